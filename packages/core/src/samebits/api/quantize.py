@@ -1,0 +1,87 @@
+"""quantize and dequantize."""
+
+from typing import Any
+
+from samebits import arrays, dtypes
+from samebits.api import operands
+from samebits.api.call import Call
+from samebits.api.prepare import unprepare
+from samebits.arrays import Array
+from samebits.backend import Backend, Task
+from samebits.encoding import Encoding
+from samebits.errors import ArgumentError, DTypeError, UnsupportedError
+from samebits.layout import Layout
+from samebits.tensor import PreparedWeight, QuantizedTensor
+
+
+def quantize(
+    x: Any,
+    format: str,
+    *,
+    backend: str | Backend | None = None,
+    out: QuantizedTensor | None = None,
+    **params: Any,
+) -> QuantizedTensor:
+    """Quantizes a float32, float16 or bfloat16 array with any strides.
+
+    `params` are the format's, such as `block_size`; with `out`, they default to its own.
+    """
+    x = arrays.adopt(x, "x")
+    dtype = dtypes.float_name(x.dtype, "the dtype of x")
+    if out is not None and not isinstance(out, QuantizedTensor):
+        raise DTypeError(f"out is a {type(out).__name__}; expected a QuantizedTensor")
+    if out is not None and out.format == format:
+        params = {**out.params, **params}
+    layout = Layout.of(Encoding.of(format, params), tuple(x.shape))
+    if layout.encoding.format.encoder is None:
+        raise UnsupportedError(f"format is {format!r}, which samebits reads but cannot encode")
+    outs = {} if out is None else _check_out_planes(out, layout)
+
+    call = Call(backend, {"x": x, **operands.prefixed("out", outs)})
+    task = Task("quantize", layout, call.place, dtype)
+    call.require(task)
+    matrix = call.matrix(x)
+    planes = {
+        name: call.target(extent, outs.get(name), [matrix])
+        for name, extent in layout.planes.items()
+    }
+    call.run(task, {"x": matrix}, planes)
+    home = arrays.place(x)
+    planes = {name: call.deliver(plane, outs.get(name), home) for name, plane in planes.items()}
+    if out is None:
+        return QuantizedTensor(layout, dtype, planes)
+    out.dtype = dtype
+    return out
+
+
+def _check_out_planes(out: QuantizedTensor, layout: Layout) -> dict[str, Array]:
+    if out.layout != layout:
+        raise ArgumentError(
+            f"out is {out.layout.encoding} of shape {out.shape} with planes {list(out.planes)}; "
+            f"expected {layout.encoding} of shape {layout.shape} with planes {list(layout.planes)}"
+        )
+    return {
+        name: operands.check_out(out.planes[name], extent, f"plane {name} of out")
+        for name, extent in layout.planes.items()
+    }
+
+
+def dequantize(
+    w: QuantizedTensor | PreparedWeight,
+    dtype: Any = None,
+    *,
+    backend: str | Backend | None = None,
+    out: Any = None,
+) -> Array:
+    """Decodes a tensor to floats. `dtype` defaults to that of `out`, or else to `w.dtype`."""
+    backend, buffers = operands.weight(w, backend)
+    extent, target = operands.float_result(w.shape, dtype, w.dtype, out)
+
+    call = Call(backend, {**operands.prefixed("w", buffers), **operands.present(out=target)})
+    task = Task("dequantize", w.layout, call.place, extent.dtype)
+    call.require(task)
+    planes = call.dense_all((unprepare(w) if isinstance(w, PreparedWeight) else w).planes)
+    result = call.target(extent, target, planes.values())
+    call.run(task, planes, {"out": result})
+    result = call.deliver(result, target, operands.home(buffers))
+    return result if out is None else out

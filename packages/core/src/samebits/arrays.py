@@ -1,0 +1,252 @@
+"""One way to handle NumPy, torch, CuPy and DLPack arrays, and a backend's own.
+
+torch and CuPy are looked up among the modules already imported: whoever passes such an array has
+imported its library, and nobody else should pay for that.
+"""
+
+import abc
+import importlib
+import importlib.util
+import sys
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from samebits import dtypes
+from samebits.errors import DeviceError, DTypeError
+from samebits.layout import Extent
+
+Array: TypeAlias = Any
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+HOST = "cpu"
+_DLPACK_CPU = 1
+
+
+class Place(NamedTuple):
+    """Which library's arrays, on which device: `Place("torch", "cuda:0")`."""
+
+    framework: str
+    device: str
+
+
+NUMPY = Place("numpy", HOST)
+
+
+class DeviceArray(abc.ABC):
+    """The base of a backend's own array type, for memory that NumPy, torch and CuPy cannot hold."""
+
+    place: Place
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    dtype: str
+    address: int
+    """Of the first element, in bytes. Only used to tell whether two arrays overlap."""
+
+    @abc.abstractmethod
+    def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> "DeviceArray":
+        """The same memory, starting `offset` elements after this array's first."""
+
+    @abc.abstractmethod
+    def copy_from(self, source: "DeviceArray", columns: "DeviceArray | None") -> None:
+        """Fills this array with `source`, or with `source[:, columns]`."""
+
+    @abc.abstractmethod
+    def to_numpy(self) -> HostArray:
+        """A copy on the host."""
+
+
+def adopt(value: Any, argument: str) -> Array:
+    """`value` as an array that the functions below take, sharing its memory where possible."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested:
+            raise DTypeError(f"{argument} is a sparse or nested tensor; expected a dense one")
+        return value.resolve_neg() if is_exotic(value) else value
+    if isinstance(value, np.ndarray | np.generic):
+        value = np.asarray(value)
+        return value.astype(value.dtype.newbyteorder("="), order="C") if is_exotic(value) else value
+    if isinstance(value, DeviceArray) or (cupy is not None and isinstance(value, cupy.ndarray)):
+        return value
+    if hasattr(value, "__dlpack_device__"):
+        return _from_dlpack(value, argument)
+    raise DTypeError(
+        f"{argument} is a {type(value).__name__}; expected a NumPy, torch, CuPy or DLPack array"
+    )
+
+
+def is_exotic(value: Any) -> bool:
+    """Whether `adopt` must copy, because the memory does not hold the values as they read."""
+    if isinstance(value, np.ndarray):
+        odd_strides = any(stride % (value.itemsize or 1) for stride in value.strides)
+        return odd_strides or not value.dtype.isnative
+    return hasattr(value, "is_neg") and bool(value.is_neg())
+
+
+def _from_dlpack(value: Any, argument: str) -> Array:
+    on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
+    # NumPy cannot import bf16 through DLPack, so torch gets a turn on the host too.
+    libraries = ["numpy", "torch"] if on_host else ["torch", "cupy"]
+    if not on_host and "torch" not in sys.modules:
+        libraries.reverse()
+    problem = "neither torch nor CuPy is installed"
+    for library in filter(importlib.util.find_spec, libraries):
+        try:
+            return importlib.import_module(library).from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError) as error:
+            problem = str(error)
+    raise DeviceError(f"{argument} is a DLPack array that cannot be imported: {problem}")
+
+
+def place(array: Array) -> Place:
+    if isinstance(array, np.ndarray):
+        return NUMPY
+    if isinstance(array, DeviceArray):
+        return array.place
+    if _is_torch(array):
+        return Place("torch", str(array.device))
+    return Place("cupy", f"cuda:{array.device.id}")
+
+
+def _is_torch(array: Array) -> bool:
+    return hasattr(array, "data_ptr")
+
+
+def dtype(array: Array) -> str:
+    return dtypes.name_of(array.dtype)
+
+
+def extent(array: Array) -> Extent:
+    return Extent(tuple(array.shape), dtype(array))
+
+
+def strides(array: Array) -> tuple[int, ...]:
+    """In elements."""
+    if isinstance(array, DeviceArray):
+        return array.strides
+    if _is_torch(array):
+        return tuple(array.stride())
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def address(array: Array) -> int:
+    if isinstance(array, DeviceArray):
+        return array.address
+    if isinstance(array, np.ndarray):
+        return int(array.__array_interface__["data"][0])
+    return int(array.data_ptr() if _is_torch(array) else array.data.ptr)
+
+
+def is_writable(array: Array) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.flags.writeable
+    return not getattr(array, "requires_grad", False)
+
+
+def view(array: Array, shape: tuple[int, ...], steps: tuple[int, ...], offset: int = 0) -> Array:
+    """The same memory with other strides, `offset` elements after the array's first."""
+    if isinstance(array, DeviceArray):
+        return array.view(shape, steps, offset)
+    if _is_torch(array):
+        return array.detach().as_strided(shape, steps, array.storage_offset() + offset)
+    byte_strides = tuple(step * array.itemsize for step in steps)
+    if isinstance(array, np.ndarray):
+        # NumPy's stride tricks lose dtypes that it does not know, such as bf16.
+        as_strided = np.lib.stride_tricks.as_strided
+        start = as_strided(array.view(f"u{array.itemsize}"), (offset + 1,), (array.itemsize,))
+        return as_strided(start[offset:], shape, byte_strides).view(array.dtype)
+    memory = array.data + offset * array.itemsize
+    return sys.modules["cupy"].ndarray(shape, array.dtype, memory, byte_strides)
+
+
+def empty(shape: tuple[int, ...], dtype: str, where: Place) -> Array:
+    if where.framework == "numpy":
+        return np.empty(shape, dtypes.numpy_dtype(dtype))
+    library = importlib.import_module(where.framework)
+    if where.framework == "torch":
+        return library.empty(shape, dtype=getattr(library, dtype), device=where.device)
+    with library.cuda.Device(device_index(where)):
+        return library.empty(shape, dtypes.numpy_dtype(dtype))
+
+
+def device_index(where: Place) -> int:
+    return int(where.device.partition(":")[2])
+
+
+def current_stream(where: Place) -> int:
+    """The handle of the stream on which the caller's library is queueing work for a GPU."""
+    library = sys.modules[where.framework]
+    if where.framework == "torch":
+        return int(library.cuda.current_stream(device_index(where)).cuda_stream)
+    return int(library.cuda.get_current_stream(device_index(where)).ptr)
+
+
+def to_numpy(array: Array) -> HostArray:
+    """The array on the host, sharing its memory if it is there already."""
+    if isinstance(array, np.ndarray):
+        return array
+    if isinstance(array, DeviceArray):
+        return array.to_numpy()
+    if not _is_torch(array):
+        with array.device:
+            return np.asarray(_bits(array).get()).view(array.dtype)
+    if array.is_meta:
+        raise DeviceError("a tensor on the meta device has no data")
+    bits = array.detach().cpu().view(getattr(sys.modules["torch"], _integer(array.itemsize)))
+    return np.asarray(bits.numpy()).view(dtypes.numpy_dtype(dtype(array)))
+
+
+def from_numpy(host: HostArray, framework: str) -> Array:
+    """A host array as the host array of `framework`, sharing its memory where that is allowed."""
+    if framework != "torch":
+        return host
+    if not host.flags.writeable or any(stride < 0 for stride in host.strides):
+        host = host.copy()
+    torch = sys.modules["torch"]
+    return torch.from_numpy(_bits(host)).view(getattr(torch, dtype(host)))
+
+
+def copy(source: Array, into: Array, columns: Array | None = None) -> None:
+    """Fills `into` with `source`, or with `source[:, columns]`, on the stream of `into`."""
+    if isinstance(into, DeviceArray):
+        into.copy_from(source, columns)
+        return
+    framework = place(into).framework
+    source = _as_framework(source, framework)
+    columns = None if columns is None else _as_framework(columns, framework)
+    if framework == "torch":
+        if columns is None:
+            into.copy_(source.detach())
+        else:
+            sys.modules["torch"].index_select(source.detach(), 1, columns, out=into)
+    elif framework == "numpy":
+        _bits(into)[...] = _bits(source if columns is None else source[:, columns])
+    else:
+        with into.device:
+            if columns is None:
+                _bits(into)[...] = _bits(source)
+            else:
+                _bits(source).take(columns, axis=1, out=_bits(into))
+
+
+def _as_framework(array: Array, framework: str) -> Array:
+    if place(array).framework == framework:
+        return array
+    if framework == "numpy":
+        return to_numpy(array)
+    library = sys.modules[framework]
+    if not isinstance(array, np.ndarray):
+        return library.from_dlpack(array.detach() if _is_torch(array) else array)
+    if framework == "torch":
+        return from_numpy(array, framework)
+    return library.asarray(_bits(array)).view(array.dtype)
+
+
+def _integer(itemsize: int) -> str:
+    return f"int{8 * itemsize}"
+
+
+def _bits(array: Array) -> Array:
+    """A NumPy or CuPy array as integers, which every library moves without touching a NaN."""
+    return array.view(_integer(array.itemsize))

@@ -1,0 +1,114 @@
+"""The public interface of a backend. docs/backends.md is its guide.
+
+Core validates every call, sizes every buffer and gets it from `Backend.alloc`. A backend only runs
+kernels, on buffers that are already on its device.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from samebits import arrays
+from samebits.arrays import Array, DeviceArray, HostArray, Place
+from samebits.encoding import Encoding, Field
+from samebits.layout import Extent, Layout
+
+__all__ = [
+    "API_VERSION",
+    "Array",
+    "Backend",
+    "Buffers",
+    "Device",
+    "DeviceArray",
+    "Encoding",
+    "Extent",
+    "Field",
+    "Layout",
+    "Place",
+    "Task",
+]
+
+API_VERSION = 1
+
+Buffers = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    """As in `Place.device`: "cpu", "cuda:0"."""
+    name: str
+    driver: str = ""
+    emulated: bool = False
+    """Whether GPU kernels run on the CPU here. Such a device is only used when asked for."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One operation, and where it runs.
+
+    | op         | inputs                                    | outputs              |
+    |------------|-------------------------------------------|----------------------|
+    | quantize   | x                                         | the planes           |
+    | dequantize | the planes                                | out                  |
+    | prepare    | the planes                                | the private buffers  |
+    | unprepare  | the private buffers of prepare            | the planes           |
+    | matmul     | the weight, x.<plane> for x's, maybe bias | out, of M rows by N  |
+
+    `x` is a matrix with any strides. Every other buffer is dense, and aligned to its element only.
+    The weight is the private buffers of prepare or, where there are none, its planes. One with
+    g_idx adds the input `columns`, the stable order of its groups: x arrives in that order, and
+    core fills the g_idx plane of unprepare.
+    """
+
+    op: Literal["quantize", "dequantize", "prepare", "unprepare", "matmul"]
+    layout: Layout
+    """Of the tensor that is quantized, dequantized or prepared, or of the weight."""
+    place: Place
+    dtype: str | None = None
+    """Of `x` in quantize, and of `out`."""
+    activation: Layout | None = None
+    """Of the quantized x in matmul."""
+
+
+class Backend(abc.ABC):
+    """Subclass this, and name the class in the entry-point group `samebits.backends`."""
+
+    name: str
+    api_version: int
+    """The `API_VERSION` that the backend was written for, as a literal."""
+    frameworks: tuple[str, ...] = ("numpy",)
+    """Whose arrays `run` takes. Host operands are uploaded into the first one's."""
+
+    @abc.abstractmethod
+    def probe(self) -> Sequence[Device]:
+        """The devices, the default first. Raises `BackendUnavailableError` if there is none."""
+
+    @abc.abstractmethod
+    def supports(self, task: Task) -> bool:
+        """Whether `run` takes this task. Answer False to operations that you do not know."""
+
+    @abc.abstractmethod
+    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
+        """Fills `outputs`, which also holds the task's private buffers, uninitialized."""
+
+    def private_buffers(self, task: Task) -> Mapping[str, Extent]:
+        """The workspace of a task or, for prepare, the buffers of the prepared weight."""
+        return {}
+
+    def alloc(self, extent: Extent, place: Place) -> Array:
+        """A dense, uninitialized array."""
+        return arrays.empty(extent.shape, extent.dtype, place)
+
+    def upload(self, host: HostArray, into: Array) -> None:
+        """Copies a host array with any strides into a dense array of its shape and dtype."""
+        arrays.copy(host, into)
+
+    def download(self, array: Array) -> HostArray:
+        """The content of a dense array, once the work queued for it is done."""
+        return arrays.to_numpy(array)
+
+    def variants(self) -> Mapping[str, "Backend"]:
+        """Copies of this backend that each force one code path, for conformance to run too."""
+        return {}

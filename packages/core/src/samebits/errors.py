@@ -1,0 +1,41 @@
+"""Everything that samebits raises on purpose."""
+
+
+class Error(Exception):
+    """The base of every error below."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that the operation does not take."""
+
+
+class ShapeError(ArgumentError):
+    """A shape does not fit the format or another operand."""
+
+
+class DTypeError(ArgumentError, TypeError):
+    """An operand has the wrong type or element type."""
+
+
+class DeviceError(Error, ValueError):
+    """Operands live on different devices, or where the backend cannot reach them."""
+
+
+class UnsupportedError(Error):
+    """The format or the backend does not have this operation."""
+
+
+class BackendUnavailableError(Error):
+    """A backend cannot run on this machine. `fix` is the command that mends that, if one does."""
+
+    def __init__(self, reason: str, fix: str | None = None) -> None:
+        super().__init__(reason, fix)
+        self.reason = reason
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return self.reason if self.fix is None else f"{self.reason}; run: {self.fix}"
+
+
+class SpecError(Error):
+    """A file of the spec is malformed."""

@@ -1,0 +1,117 @@
+"""An encoding applied to a shape: the exact extent of every plane."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from samebits import dtypes
+from samebits.encoding import Encoding
+from samebits.errors import ShapeError
+
+
+class Extent(NamedTuple):
+    """The shape and element type of a dense buffer."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.numpy_dtype(self.dtype).itemsize
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns of a tensor: its last dimension is the columns."""
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Blocks start afresh on each of `lines` runs of `line_elems` elements.
+
+    A line is a row, or the whole tensor where blocks cross rows.
+    """
+
+    encoding: Encoding
+    shape: tuple[int, ...]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def of(encoding: Encoding, shape: tuple[int, ...]) -> "Layout":
+        blocks, name = encoding.format.blocks, encoding.format.name
+        if blocks.span == "row" and not shape:
+            raise ShapeError(f"shape is (); {name} needs at least one dimension")
+        if blocks.tail == "refused" and shape[-1] % (encoding.block_elems or 1):
+            raise ShapeError(
+                f"shape is {shape}; {name} needs a last dimension that is a multiple of "
+                f"{encoding.block_elems}"
+            )
+        return Layout(encoding, shape)
+
+    @functools.cached_property
+    def matrix(self) -> tuple[int, int]:
+        return as_matrix(self.shape)
+
+    @functools.cached_property
+    def _one_line(self) -> bool:
+        blocks = self.encoding.format.blocks
+        return blocks.span == "flat" or blocks.size == "tensor"
+
+    @property
+    def lines(self) -> int:
+        return 1 if self._one_line else self.matrix[0]
+
+    @property
+    def line_elems(self) -> int:
+        return math.prod(self.shape) if self._one_line else self.shape[-1]
+
+    @property
+    def block_elems(self) -> int:
+        return self.encoding.block_elems or max(self.line_elems, 1)
+
+    @property
+    def line_blocks(self) -> int:
+        if self.encoding.block_elems is None:
+            return 1
+        return ceil_div(self.line_elems, self.encoding.block_elems)
+
+    @functools.cached_property
+    def planes(self) -> Mapping[str, Extent]:
+        return {
+            name: Extent(self._plane_shape(name), self.encoding.plane_dtype(name))
+            for name in self.encoding.planes
+        }
+
+    @property
+    def nbytes(self) -> int:
+        return sum(extent.nbytes for extent in self.planes.values())
+
+    def line_values(self, field: str) -> int:
+        """How many values of a field each line stores, padding included."""
+        found = self.encoding.fields[field]
+        if found.elems is None:
+            return 1
+        count = ceil_div(self._stored_elems(self.line_elems), found.elems)
+        return ceil_div(count, found.record_values) * found.record_values
+
+    def _stored_elems(self, elems: int) -> int:
+        if self.encoding.format.blocks.tail == "padded":
+            return ceil_div(elems, self.block_elems) * self.block_elems
+        return elems
+
+    def _plane_shape(self, name: str) -> tuple[int, ...]:
+        plane, blocks = self.encoding.planes[name], self.encoding.format.blocks
+        if plane.per == "column":
+            return (self.shape[-1],)
+        if plane.per == "block" and self.encoding.block_elems is None:
+            return (1,) if blocks.size == "tensor" else self.shape[:-1]
+        *leading, elems = (self.line_elems,) if blocks.span == "flat" else self.shape
+        if plane.record is not None:
+            return (*leading, ceil_div(elems, plane.record.elements) * plane.record.bytes)
+        return (*leading, self.line_blocks if plane.per == "block" else self._stored_elems(elems))

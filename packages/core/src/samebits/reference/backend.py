@@ -1,0 +1,33 @@
+"""The reference behind the backend interface."""
+
+import platform
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits.arrays import HOST
+from samebits.backend import Backend, Buffers, Device, Task
+from samebits.reference import decode, encode, fields, product
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    api_version = 1
+
+    def probe(self) -> Sequence[Device]:
+        return [Device(HOST, f"{platform.machine()} CPU", f"NumPy {np.__version__}")]
+
+    def supports(self, task: Task) -> bool:
+        return task.op in ("quantize", "dequantize", "matmul")
+
+    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
+        # Overflow and NaN are part of the spec, not accidents to warn of.
+        with np.errstate(all="ignore"):
+            if task.op == "quantize":
+                results = fields.pack(task.layout, encode.encode(task.layout, inputs["x"]))
+            elif task.op == "dequantize":
+                results = {"out": decode.decode(task, inputs)}
+            else:
+                results = {"out": product.matmul(task, inputs)}
+        for name, result in results.items():
+            outputs[name][...] = result.reshape(outputs[name].shape)

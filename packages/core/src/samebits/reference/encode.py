@@ -1,0 +1,118 @@
+"""Floats to fields: one function per family of encoders.
+
+Each takes blocks along the last axis, with their amax, and gives the fields of an ordinary block
+and of a zero block. `encode` adds what all families share.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits import dtypes, spec
+from samebits.arrays import HostArray
+from samebits.encoding import Encoding
+from samebits.layout import Layout
+from samebits.reference import floats
+from samebits.reference.floats import NAN, ONE, ZERO
+
+
+class _Encoded(NamedTuple):
+    fields: dict[str, HostArray]
+    zero_block: dict[str, int]
+    also_zero: HostArray | bool = False
+
+
+def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
+    encoding, encoder = layout.encoding, layout.encoding.format.encoder
+    padded_elems = layout.line_blocks * layout.block_elems
+    lines = floats.read(x).reshape(layout.lines, layout.line_elems)
+    fill = spec.load().fill("quantize", "x")
+    lines = np.pad(lines, ((0, 0), (0, padded_elems - layout.line_elems)), constant_values=fill)
+    blocks = lines.reshape(layout.lines, layout.line_blocks, layout.block_elems)
+    amax = np.abs(blocks).max(axis=-1, keepdims=True)
+
+    if isinstance(encoder, spec.CodebookEncoder):
+        encoded = _codebook(encoding, encoder, blocks, amax)
+    elif isinstance(encoder, spec.SymmetricEncoder):
+        encoded = _symmetric(encoding, encoder, blocks, amax)
+    else:
+        assert isinstance(encoder, spec.RangeEncoder)
+        encoded = _range(encoding, encoder, blocks)
+
+    is_zero = (amax < np.float32(spec.load().arithmetic.block_floor)) | encoded.also_zero
+    stored_scale = floats.round_to(encoded.fields["scale"], encoding.fields["scale"].dtype)
+    non_finite = ~np.isfinite(amax) | ~np.isfinite(stored_scale)
+    fields = {}
+    for name, values in encoded.fields.items():
+        dtype = encoding.fields[name].dtype
+        values = np.where(is_zero, values.dtype.type(encoded.zero_block[name]), values)
+        if dtype in dtypes.FLOATS:
+            values = floats.write(np.where(non_finite, NAN, values), dtype)
+        else:
+            values = np.where(non_finite, values.dtype.type(0), values).astype(dtype)
+        values = values.reshape(layout.lines, layout.line_blocks * values.shape[-1])
+        fields[name] = values[:, : layout.line_values(name)]
+    fields["code"][:, layout.line_elems :] = encoding.zero_code
+    return fields
+
+
+def _prescaled(blocks: HostArray, amax: HostArray) -> tuple[HostArray, HostArray]:
+    """arithmetic.reciprocal."""
+    arithmetic = spec.load().arithmetic
+    large = amax > np.float32(arithmetic.reciprocal_ceiling)
+    prescale = np.where(large, np.float32(arithmetic.reciprocal_prescale), ONE)
+    return blocks * prescale, amax * prescale
+
+
+def _codebook(
+    encoding: Encoding, encoder: spec.CodebookEncoder, blocks: HostArray, amax: HostArray
+) -> _Encoded:
+    scaled, scaled_amax = _prescaled(blocks, amax)
+    normalized = scaled * (ONE / scaled_amax)
+    if encoder.sign_code:
+        normalized = np.abs(normalized)
+    code = np.zeros(blocks.shape, np.uint8)
+    for threshold in encoder.thresholds:
+        code += normalized > np.float32(threshold)
+    if encoder.order:
+        code = np.array(encoder.order, np.uint8)[code]
+    code += (blocks < ZERO) * np.uint8(encoder.sign_code)
+    return _Encoded({"code": code, "scale": amax}, {"code": encoding.zero_code, "scale": 0})
+
+
+def _symmetric(
+    encoding: Encoding, encoder: spec.SymmetricEncoder, blocks: HostArray, amax: HostArray
+) -> _Encoded:
+    limit = np.float32(encoder.limit)
+    step = amax / limit
+    if encoder.multiplier == "limit/amax":
+        scaled = blocks * (limit / amax)
+    elif encoder.multiplier == "1/step":
+        scaled = blocks * (ONE / step)
+    else:
+        blocks, scaled_amax = _prescaled(blocks, amax)
+        scaled = blocks * ((ONE / scaled_amax) * limit)
+    code = np.rint(scaled)
+    if encoder.ties == "away":
+        half = np.float32(0.5)
+        code = np.where(np.abs(scaled - code) == half, scaled + np.copysign(half, scaled), code)
+    code = np.clip(code, -limit, limit)
+
+    fields = {"code": code, "scale": amax if encoder.stores == "amax" else step}
+    if "sum" in encoding.fields:
+        fields["sum"] = step * code.astype(np.int32).sum(-1, keepdims=True).astype(np.float32)
+    return _Encoded(fields, {"code": 0, "scale": encoder.zero_block_scale, "sum": 0})
+
+
+def _range(encoding: Encoding, encoder: spec.RangeEncoder, blocks: HostArray) -> _Encoded:
+    largest = np.float32(encoding.largest_code)
+    low = np.minimum(blocks.min(axis=-1, keepdims=True), ZERO)
+    high = np.maximum(blocks.max(axis=-1, keepdims=True), ZERO)
+    scale = floats.round_to((high - low) / largest, encoding.fields["scale"].dtype)
+    zero_point = np.minimum(np.rint(-low / scale), largest)
+    code = np.clip(np.rint(blocks / scale) + zero_point, ZERO, largest)
+    return _Encoded(
+        {"code": code, "scale": scale, "zero_point": zero_point},
+        {"code": encoder.zero_block_code, "scale": 0, "zero_point": encoder.zero_block_code},
+        also_zero=scale == ZERO,
+    )

@@ -1,0 +1,143 @@
+"""Finds backends, and chooses one where the caller names none."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from samebits.arrays import HOST
+from samebits.backend import API_VERSION, Backend, Device
+from samebits.errors import ArgumentError, BackendUnavailableError, DeviceError
+
+ENTRY_POINT_GROUP = "samebits.backends"
+REFERENCE = "reference"
+
+# Known by module name too, so that a source tree works uninstalled. In order of preference.
+_OWN = {
+    REFERENCE: "samebits.reference:ReferenceBackend",
+    "triton": "samebits_triton:TritonBackend",
+}
+
+_probed: "weakref.WeakKeyDictionary[Backend, Sequence[Device]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class BackendStatus:
+    name: str
+    devices: tuple[Device, ...] = ()
+    reason: str | None = None
+    """Why the backend is unavailable."""
+    fix: str | None = None
+    """The command that makes it available, if one does."""
+
+    @property
+    def available(self) -> bool:
+        return bool(self.devices)
+
+
+def backends() -> dict[str, BackendStatus]:
+    """Each known backend's devices, or why it is unavailable."""
+    statuses = {}
+    for name in _factories():
+        try:
+            statuses[name] = BackendStatus(name, tuple(devices(get_backend(name))))
+        except BackendUnavailableError as error:
+            statuses[name] = BackendStatus(name, reason=error.reason, fix=error.fix)
+    return statuses
+
+
+def get_backend(backend: str | Backend) -> Backend:
+    """The backend of that name, loaded but not probed."""
+    if isinstance(backend, Backend):
+        return backend
+    if not isinstance(backend, str) or backend not in _factories():
+        raise ArgumentError(f"backend is {backend!r}; expected one of {', '.join(_factories())}")
+    return _load(backend)
+
+
+def devices(backend: Backend) -> Sequence[Device]:
+    """The backend's devices. Raises `BackendUnavailableError` if it has none."""
+    found = _probed.get(backend)
+    if found is None:
+        version = getattr(backend, "api_version", None)
+        if version not in range(1, API_VERSION + 1):
+            raise BackendUnavailableError(
+                f"backend {backend.name} is written for interface version {version}, and this "
+                f"samebits has version {API_VERSION}"
+            )
+        try:
+            found = tuple(backend.probe())
+        except BackendUnavailableError:
+            raise
+        except Exception as error:
+            reason = f"backend {backend.name} failed to probe its devices: {error!r}"
+            raise BackendUnavailableError(reason) from error
+        if not found:
+            raise BackendUnavailableError(f"backend {backend.name} found no device")
+        _probed[backend] = found
+    return found
+
+
+@functools.cache
+def backend_for(device: str) -> Backend:
+    """The preferred backend for data on `device`. Host data opens no device."""
+    if device == HOST:
+        return get_backend(REFERENCE)
+    for backend, found in _available():
+        if found.id == device:
+            return backend
+    raise DeviceError(f"no available backend runs on {device}; `samebits doctor` lists them")
+
+
+def best_backend() -> Backend:
+    """The preferred backend that has a real accelerator, or else the reference."""
+    for backend, found in _available():
+        if found.id != HOST and not found.emulated:
+            return backend
+    return get_backend(REFERENCE)
+
+
+def _available() -> Iterator[tuple[Backend, Device]]:
+    for name in _factories():
+        try:
+            backend = get_backend(name)
+            yield from ((backend, device) for device in devices(backend))
+        except BackendUnavailableError:
+            continue
+
+
+@functools.cache
+def _factories() -> dict[str, Callable[[], type[Backend]]]:
+    factories: dict[str, Callable[[], type[Backend]]] = {
+        name: functools.partial(_import_own, name) for name in _OWN
+    }
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        factories.setdefault(entry.name, entry.load)
+    return factories
+
+
+def _import_own(name: str) -> type[Backend]:
+    module, _, attribute = _OWN[name].partition(":")
+    if importlib.util.find_spec(module) is None:
+        raise BackendUnavailableError(
+            f"the package samebits-{name} is not installed",
+            f"pip install ./packages/core ./packages/{name}",
+        )
+    found: type[Backend] = getattr(importlib.import_module(module), attribute)
+    return found
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    try:
+        backend = _factories()[name]()()
+    except BackendUnavailableError:
+        raise
+    except Exception as error:
+        raise BackendUnavailableError(f"backend {name} failed to load: {error!r}") from error
+    if not isinstance(backend, Backend):
+        raise BackendUnavailableError(f"backend {name} is not a samebits.backend.Backend")
+    return backend

@@ -1,0 +1,28 @@
+"""The YAML spec as frozen dataclasses. `load()` gives the one that this package ships."""
+
+from samebits.spec.loader import load, read
+from samebits.spec.model import (
+    CodebookEncoder,
+    Format,
+    Operation,
+    Piece,
+    Plane,
+    RangeEncoder,
+    Rule,
+    Spec,
+    SymmetricEncoder,
+)
+
+__all__ = [
+    "CodebookEncoder",
+    "Format",
+    "Operation",
+    "Piece",
+    "Plane",
+    "RangeEncoder",
+    "Rule",
+    "Spec",
+    "SymmetricEncoder",
+    "load",
+    "read",
+]

@@ -1,0 +1,64 @@
+"""What a format must satisfy beyond the shape of its YAML."""
+
+import itertools
+from collections.abc import Iterator
+
+from samebits.errors import SpecError
+from samebits.spec.model import Arithmetic, CodebookEncoder, Format, Record
+
+_SMALLEST_NORMAL = 2.0**-126
+
+
+def check_format(format: Format, arithmetic: Arithmetic) -> None:
+    for problem in _problems(format, arithmetic):
+        raise SpecError(f"formats/{format.name}.yaml: {problem}")
+
+
+def _problems(format: Format, arithmetic: Arithmetic) -> Iterator[str]:
+    if "code" not in format.fields or "scale" not in format.fields:
+        yield "the fields code and scale are required"
+    for name, param in format.params.items():
+        if param.default not in param.choices:
+            yield f"the default of {name} is not among its choices"
+    for name, field in format.fields.items():
+        if field.plane not in format.planes:
+            yield f"field {name} lies in {field.plane}, which is not a plane"
+        elif bool(field.pieces) != (format.planes[field.plane].record is not None):
+            yield f"field {name} must have pieces exactly if its plane has records"
+    for name, plane in format.planes.items():
+        if (plane.per is None) == (plane.record is None):
+            yield f"plane {name} needs either per or record"
+        if plane.record is not None:
+            yield from _record_problems(format, name, plane.record)
+    for name in format.rules:
+        if not name.startswith(f"{format.name}."):
+            yield f"rule {name} must start with {format.name}."
+
+    levels = [abs(level) for level in format.decoder.table if level]
+    if levels and min(levels) * arithmetic.scale_floor < _SMALLEST_NORMAL:
+        yield "the table's smallest level times the scale floor is subnormal"
+    if isinstance(format.encoder, CodebookEncoder):
+        thresholds = format.encoder.thresholds
+        if list(thresholds) != sorted(set(thresholds)):
+            yield "the thresholds must ascend"
+        if (len(thresholds) + 1) * (2 if format.encoder.sign_code else 1) != len(
+            format.decoder.table
+        ):
+            yield "the thresholds must separate the levels of the table"
+
+
+def _record_problems(format: Format, plane: str, record: Record) -> Iterator[str]:
+    """Pieces must tile a record exactly, or repacking it would lose or invent bits."""
+    used: list[int] = []
+    for name, field in format.fields.items():
+        for piece in field.pieces if field.plane == plane else ():
+            if piece.count % (piece.run * len(piece.lanes)):
+                yield f"a piece of {name} must fill all its lanes"
+            if any(b - a != piece.lane_step for a, b in itertools.pairwise(piece.lanes)):
+                yield f"the lanes of a piece of {name} must be evenly spaced"
+            if max(piece.lanes) + piece.bits > 8 * piece.width:
+                yield f"a piece of {name} straddles a byte"
+            for byte, bit in map(piece.locate, range(piece.count)):
+                used += range(8 * byte + bit, 8 * byte + bit + piece.bits)
+    if sorted(used) != list(range(8 * record.bytes)):
+        yield f"the pieces must cover each bit of a record of {plane} exactly once"

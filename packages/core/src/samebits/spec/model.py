@@ -1,0 +1,249 @@
+"""What the spec's files hold. The attributes are the YAML keys; docs/spec.md explains them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NewType
+
+F32 = NewType("F32", float)
+"""A float that the YAML gives as its f32 bit pattern."""
+
+FieldName = Literal[
+    "code", "scale", "sub_scale", "minimum", "sub_minimum", "zero_point", "sum", "group"
+]
+
+
+@dataclass(frozen=True)
+class Rule:
+    text: str
+    cases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Param:
+    choices: tuple[int | str, ...]
+    default: int | str
+
+
+@dataclass(frozen=True)
+class Blocks:
+    span: Literal["flat", "row"]
+    size: int | Literal["block_size", "row", "tensor"]
+    tail: Literal["short", "padded", "refused"]
+    sub_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    elements: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One stored array: either a value `per` something, or bytes cut into records."""
+
+    dtype: str
+    per: Literal["element", "block", "column"] | None = None
+    record: Record | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Where some bits of consecutive values lie in a record.
+
+    The piece holds `bits` bits, from bit `shift` up, of the `count` values from `first` on. They
+    come in runs of `run` values, which lie in consecutive bytes from `byte`. Successive runs take
+    turns at the bit positions in `lanes`, and move on to the next bytes once those are used up.
+    """
+
+    byte: int
+    count: int
+    bits: int
+    lanes: tuple[int, ...] = (0,)
+    run: int = 1
+    first: int = 0
+    shift: int = 0
+
+    @property
+    def width(self) -> int:
+        """The bytes that one value touches."""
+        return max(self.bits // 8, 1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count // len(self.lanes) * self.width
+
+    @property
+    def lane_step(self) -> int:
+        return self.lanes[1] - self.lanes[0] if len(self.lanes) > 1 else 0
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The byte and the bit at which the piece's value `index` starts."""
+        turn, step = divmod(index, self.run)
+        cycle, lane = divmod(turn, len(self.lanes))
+        return self.byte + (cycle * self.run + step) * self.width, self.lanes[lane]
+
+
+@dataclass(frozen=True)
+class Field:
+    """A quantity of a format: a whole plane, or `pieces` of the plane's records."""
+
+    plane: str
+    dtype: str | None = None
+    per: Literal["element", "sub_block", "block"] | None = None
+    pieces: tuple[Piece, ...] = ()
+
+
+@dataclass(frozen=True)
+class Decoder:
+    table: tuple[F32, ...] = ()
+    divisor: int | None = None
+
+
+@dataclass(frozen=True)
+class CodebookEncoder:
+    family: Literal["codebook"]
+    thresholds: tuple[F32, ...]
+    order: tuple[int, ...] = ()
+    sign_code: int = 0
+
+
+@dataclass(frozen=True)
+class SymmetricEncoder:
+    family: Literal["symmetric"]
+    limit: int
+    multiplier: Literal["limit/amax", "1/step", "(1/amax)*limit"]
+    ties: Literal["even", "away"]
+    stores: Literal["amax", "step"]
+    zero_block_scale: int
+
+
+@dataclass(frozen=True)
+class RangeEncoder:
+    family: Literal["range"]
+    zero_block_code: int
+
+
+@dataclass(frozen=True)
+class Product:
+    sum: Literal["blocks", "whole_row"]
+    table_scale: int | None = None
+    activation: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    name: str
+    title: str
+    home: str
+    blocks: Blocks
+    planes: Mapping[str, Plane]
+    fields: Mapping[FieldName, Field]
+    rules: Mapping[str, Rule]
+    params: Mapping[str, Param] = field(default_factory=dict)
+    decoder: Decoder = Decoder()
+    encoder: CodebookEncoder | SymmetricEncoder | RangeEncoder | None = None
+    matmul: Product | None = None
+
+
+@dataclass(frozen=True)
+class Masking:
+    extent: str
+    fill: int | None = None
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    title: str
+    buffers: Mapping[str, Masking]
+    rules: Mapping[str, Rule]
+
+
+@dataclass(frozen=True)
+class PrepareConstants:
+    size_limit_percent: int
+    size_limit_min_side: int
+
+
+@dataclass(frozen=True)
+class Prepare(Operation):
+    constants: PrepareConstants
+
+
+@dataclass(frozen=True)
+class MatmulConstants:
+    block_activation: str
+    unit_elems: int
+    slices: int
+    factor_floor_log2: int
+    whole_row_max_k: int
+
+    @property
+    def factor_floor(self) -> float:
+        return 2.0**self.factor_floor_log2
+
+
+@dataclass(frozen=True)
+class Matmul(Operation):
+    constants: MatmulConstants
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    block_floor_log2: int
+    scale_floor_log2: int
+    reciprocal_ceiling_log2: int
+    reciprocal_prescale_log2: int
+    nan_bits: Mapping[str, int]
+    rules: Mapping[str, Rule]
+
+    @property
+    def block_floor(self) -> float:
+        return 2.0**self.block_floor_log2
+
+    @property
+    def scale_floor(self) -> float:
+        return 2.0**self.scale_floor_log2
+
+    @property
+    def reciprocal_ceiling(self) -> float:
+        return 2.0**self.reciprocal_ceiling_log2
+
+    @property
+    def reciprocal_prescale(self) -> float:
+        return 2.0**self.reciprocal_prescale_log2
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    arithmetic: Arithmetic
+    formats: Mapping[str, Format]
+    operations: Mapping[str, Operation]
+    digest: str
+    """SHA-256 of the YAML files."""
+
+    @property
+    def matmul(self) -> MatmulConstants:
+        operation = self.operations["matmul"]
+        assert isinstance(operation, Matmul)
+        return operation.constants
+
+    @property
+    def prepare(self) -> PrepareConstants:
+        operation = self.operations["prepare"]
+        assert isinstance(operation, Prepare)
+        return operation.constants
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        owners: list[Arithmetic | Format | Operation] = [self.arithmetic]
+        owners += [*self.formats.values(), *self.operations.values()]
+        return {name: rule for owner in owners for name, rule in owner.rules.items()}
+
+    def fill(self, operation: str, buffer: str) -> int:
+        """What a masked load of this buffer gives."""
+        fill = self.operations[operation].buffers[buffer].fill
+        assert fill is not None, f"{operation} only writes {buffer}"
+        return fill

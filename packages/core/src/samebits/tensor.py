@@ -1,0 +1,205 @@
+"""Quantized tensors, as they are stored and as a backend has prepared them."""
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from samebits import arrays, dtypes, strides
+from samebits.api.call import Call
+from samebits.arrays import Array, HostArray
+from samebits.backend import Backend
+from samebits.encoding import Encoding, find_format
+from samebits.errors import ArgumentError, DTypeError, ShapeError
+from samebits.groups import Groups
+from samebits.layout import Layout
+
+
+class _Quantized:
+    """What a stored and a prepared tensor both say about themselves."""
+
+    def __init__(self, layout: Layout, dtype: str, groups: Groups | None) -> None:
+        self.layout = layout
+        self.dtype = dtype
+        """The dtype of the floats that were quantized, and the default of `dequantize`."""
+        self._groups = groups
+
+    @property
+    def format(self) -> str:
+        return self.layout.encoding.format.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.layout.encoding.params
+
+    def __repr__(self) -> str:
+        described = f"{self.layout.encoding}, shape={self.shape}, dtype={self.dtype}"
+        return f"{type(self).__name__}({described})"
+
+
+class QuantizedTensor(_Quantized):
+    """A tensor in a format's own bytes. Made by `quantize`, `from_planes` or `empty`."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        dtype: str,
+        planes: Mapping[str, Array],
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(layout, dtype, groups)
+        self._planes = {name: planes[name] for name in layout.planes}
+
+    @property
+    def planes(self) -> Mapping[str, Array]:
+        return MappingProxyType(self._planes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes
+
+    @classmethod
+    def from_planes(
+        cls,
+        format: str,
+        shape: Sequence[int],
+        planes: Mapping[str, Any],
+        *,
+        dtype: Any = "float32",
+        **params: Any,
+    ) -> "QuantizedTensor":
+        """Wraps existing planes, sharing their memory.
+
+        A plane is an array or a bytes-like object. It may be flat, or have its dimensions merged
+        or padded with ones; the result has the shapes of the spec.
+        """
+        found = find_format(format)
+        if not isinstance(planes, Mapping):
+            raise DTypeError(f"planes is a {type(planes).__name__}; expected a mapping by name")
+        optional = {name for name, plane in found.planes.items() if plane.optional}
+        given = {name: plane for name, plane in planes.items() if plane is not None}
+        if given.keys() - optional != found.planes.keys() - optional:
+            names = (f"{name} (optional)" if name in optional else name for name in found.planes)
+            raise ArgumentError(f"planes has {list(given)}; {format} has {', '.join(names)}")
+        for name, plane in given.items():
+            dtype_param = found.planes[name].dtype
+            if dtype_param in found.params and hasattr(plane, "dtype"):
+                params[dtype_param] = params.get(dtype_param) or plane.dtype
+        encoding = Encoding.of(format, params, frozenset(optional & given.keys()))
+        layout = Layout.of(encoding, _check_shape(shape))
+        checked = {name: _check_plane(layout, name, plane) for name, plane in given.items()}
+
+        # Kernels index with these values, so they are read once here and never trusted blindly.
+        fields, groups = encoding.fields, None
+        if "zero_point" in fields:
+            _check_range(checked, fields["zero_point"].plane, encoding.largest_code)
+        if "group" in fields:
+            index = _check_range(checked, fields["group"].plane, layout.line_blocks - 1)
+            groups = Groups(index, layout.block_elems)
+        return cls(layout, dtypes.float_name(dtype, "dtype"), checked, groups)
+
+    @classmethod
+    def empty(
+        cls,
+        format: str,
+        shape: Sequence[int],
+        *,
+        dtype: Any = "float32",
+        backend: str | Backend | None = None,
+        device: Any = None,
+        **params: Any,
+    ) -> "QuantizedTensor":
+        """Uninitialized planes for `quantize(..., out=)`: on the host, unless told otherwise."""
+        layout = Layout.of(Encoding.of(format, params), _check_shape(shape))
+        name, call = dtypes.float_name(dtype, "dtype"), Call(backend, {}, device)
+        return cls(layout, name, call.alloc_all(layout.planes))
+
+
+class PreparedWeight(_Quantized):
+    """A weight in one backend's private layout, on its device. Made by `prepare`; never saved."""
+
+    def __init__(
+        self,
+        weight: QuantizedTensor,
+        backend: Backend,
+        buffers: Mapping[str, Array],
+        repacked: bool,
+    ) -> None:
+        super().__init__(weight.layout, weight.dtype, weight._groups)
+        self._backend = backend
+        self._buffers = buffers
+        self._repacked = repacked
+
+    @property
+    def backend(self) -> str:
+        return self._backend.name
+
+    @property
+    def device(self) -> str:
+        return arrays.place(next(iter(self._buffers.values()))).device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(arrays.extent(buffer).nbytes for buffer in self._buffers.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise ArgumentError(
+            "a PreparedWeight cannot be saved or copied, since its layout is private to one "
+            "version of one backend; use samebits.unprepare(weight)"
+        )
+
+
+def _check_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(operator.index(size) for size in shape)
+    except TypeError:
+        sizes = (-1,)
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"shape is {shape!r}; expected a sequence of integers, none negative")
+    return sizes
+
+
+def _check_plane(layout: Layout, name: str, plane: Any) -> Array:
+    shape, dtype = extent = layout.planes[name]
+    argument, tensor = f"plane {name}", f"{layout.encoding} of shape {layout.shape}"
+    if isinstance(plane, bytes | bytearray | memoryview):
+        raw = memoryview(plane)
+        if raw.nbytes != extent.nbytes:
+            raise ShapeError(f"{argument} has {raw.nbytes} bytes; {tensor} needs {extent.nbytes}")
+        plane = np.frombuffer(raw if raw.c_contiguous else bytes(raw), dtypes.numpy_dtype(dtype))
+    array = arrays.adopt(plane, argument)
+    if arrays.dtype(array) != dtype:
+        raise DTypeError(f"{argument} is {arrays.dtype(array)}; {tensor} needs {dtype}")
+    given = tuple(array.shape)
+    if given == shape:
+        return array
+    record = layout.encoding.planes[name].record
+    finest = shape if record is None else (*shape[:-1], shape[-1] // record.bytes, record.bytes)
+    if not _merges(finest, given):
+        raise ShapeError(f"{argument} has shape {given}; {tensor} needs {shape}")
+    if not strides.is_dense(array):
+        return array.reshape(shape)
+    return strides.reshape(array, shape)
+
+
+def _merges(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:
+    """Whether `coarse` only joins neighbouring dimensions of `fine`. A transpose does not."""
+    fine_cuts, coarse_cuts = (
+        list(itertools.accumulate(shape, operator.mul, initial=1)) for shape in (fine, coarse)
+    )
+    return fine_cuts[-1] == coarse_cuts[-1] and set(coarse_cuts) <= set(fine_cuts)
+
+
+def _check_range(planes: Mapping[str, Array], name: str, largest: int) -> HostArray:
+    values = arrays.to_numpy(planes[name])
+    outside = (values < 0) | (values > largest)
+    if outside.any():
+        raise ArgumentError(f"plane {name} holds {values[outside][0]}; expected 0 to {largest}")
+    return values

@@ -1,0 +1,65 @@
+# What holds for every format and operation. Floors are powers of two, given by their exponent.
+
+block_floor_log2: -100
+scale_floor_log2: -110
+reciprocal_ceiling_log2: 126
+reciprocal_prescale_log2: -2
+nan_bits: {float32: 0x7fc00000, float16: 0x7e00, bfloat16: 0x7fc0}
+
+rules:
+  arithmetic.steps:
+    text: >-
+      Each float step is one IEEE f32 operation, rounded to nearest even, in the order written.
+      Nothing is fused, no division is approximate and no factor moves across a step. Integer sums
+      may run in any order. rne() rounds to the nearest integer, ties to even.
+    cases: ["matmul:*:shape:*", "quantize:*:ties:*", "quantize:int4_group:hazard:exact_division"]
+  arithmetic.subnormals:
+    text: >-
+      A subnormal f32 or bf16 input reads as a zero of the same sign, and a subnormal f32 result is
+      written as one. f16 subnormals are kept. The floors keep every other subnormal from reaching a
+      result, so it does not matter whether or when a device flushes them.
+    cases: ["quantize:*:extremes:*", "matmul:*:extremes:*", "matmul:*:hazard:subnormal_bias*"]
+  arithmetic.block_floor:
+    text: >-
+      amax is the largest magnitude of a block. A block whose amax is below the block floor is a
+      zero block, which decodes to zeros. The home libraries have no such floor.
+    cases: ["quantize:*:extremes:*", "quantize:*:hazard:tiny_block"]
+  arithmetic.scale_floor:
+    text: A stored scale below the scale floor in magnitude reads as a zero of the same sign.
+    cases: ["dequantize:*:scales:*"]
+  arithmetic.reciprocal:
+    text: >-
+      Where an encoder takes 1/amax and amax is above the reciprocal ceiling, the block and amax are
+      first multiplied by the prescale, so that the reciprocal is normal. The stored scale is not.
+    cases: ["quantize:*:extremes:*", "quantize:*:hazard:largest_block"]
+  arithmetic.non_finite:
+    text: >-
+      A block that holds a NaN or an infinity, or whose scale overflows its field, stores NaN in its
+      float fields and 0 in its integer fields, the codes included. It decodes to NaN and changes no
+      other block. A stored scale that is not finite reads as NaN. The home libraries differ among
+      their own paths here.
+    cases: ["quantize:*:extremes:*", "dequantize:*:scales:*", "quantize:*:hazard:one_nan"]
+  arithmetic.nan:
+    text: Every NaN that is written has the one bit pattern of its dtype.
+    cases: ["dequantize:*:scales:*", "matmul:*:extremes:*"]
+  arithmetic.output:
+    text: >-
+      A float result is computed in f32 and rounded once to the output dtype, to nearest even.
+      It overflows to infinity.
+    cases: ["dequantize:*:scales:*", "matmul:*:extremes:*"]
+  memory.extent:
+    text: >-
+      No load or store leaves the extent of its buffer, at any size. Every element of an output is
+      written, and its earlier content has no effect. Inputs are not changed.
+    cases: ["*:tail:*", "matmul:*:shape:*", "*:empty:*"]
+  memory.strides:
+    text: >-
+      Float operands have any strides, zero included, and no buffer is aligned beyond its element.
+      The result is that of a dense copy.
+    cases: ["*:strides:*"]
+  memory.offsets:
+    text: Offsets are right past 2^31 elements, and grids past 65,535 workgroups.
+    cases: ["*:huge:*"]
+  memory.stream:
+    text: Work is queued on the caller's current stream and can be captured in a graph.
+    cases: ["*:stream:*"]

@@ -1,0 +1,59 @@
+name: fp4
+title: bitsandbytes' 4-bit float, which is not E2M1
+home: bitsandbytes
+
+params:
+  block_size: {choices: [32, 64, 128, 256, 512, 1024, 2048, 4096], default: 64}
+blocks: {span: flat, size: block_size, tail: short}
+
+planes:
+  codes: {dtype: uint8, record: {elements: 2, bytes: 1}}
+  absmax: {dtype: float32, per: block}
+fields:
+  code:
+    plane: codes
+    dtype: uint8
+    per: element
+    pieces: [{byte: 0, count: 2, bits: 4, lanes: [4, 0]}]
+  scale: {plane: absmax}
+
+# Tables and thresholds are f32 bit patterns.
+decoder:
+  table: [0x00000000, 0x3baaaaab, 0x3f2aaaab, 0x3f800000, 0x3eaaaaab, 0x3f000000, 0x3e2aaaab,
+          0x3e800000, 0x80000000, 0xbbaaaaab, 0xbf2aaaab, 0xbf800000, 0xbeaaaaab, 0xbf000000,
+          0xbe2aaaab, 0xbe800000]
+encoder:
+  family: codebook
+  thresholds: [0x3b2aaab9, 0x3db00000, 0x3e555555, 0x3e955555, 0x3ed55556, 0x3f155550, 0x3f555555]
+  order: [0, 1, 6, 7, 4, 5, 2, 3]
+  sign_code: 8
+# With 120, every magnitude but the smallest is an integer.
+matmul: {sum: blocks, table_scale: 120}
+
+rules:
+  fp4.packing:
+    text: Two codes share a byte, the even element in the high nibble.
+    cases: ["quantize:fp4:values:*", "dequantize:fp4:codes:*"]
+  fp4.scale:
+    text: Blocks run over the flattened tensor, across rows. Each stores its amax.
+    cases: ["quantize:fp4:values:*", "quantize:fp4:strides:*"]
+  fp4.codes:
+    text: >-
+      The code is order[n], for n thresholds strictly below |x| * (1/amax). This is bitsandbytes'
+      CUDA rule, with a correctly rounded reciprocal. Its CPU path has slightly different thresholds.
+    cases: ["quantize:fp4:ties:*"]
+  fp4.sign:
+    text: >-
+      The sign code is added where the input is below zero, even if its product with 1/amax
+      underflows. -0 and negative subnormals are not below zero. bitsandbytes' CPU path gives the
+      smallest values the opposite sign.
+    cases: ["quantize:fp4:extremes:*", "quantize:fp4:hazard:tiny_negative"]
+  fp4.zero_block:
+    text: A zero block stores absmax 0 and code 0.
+    cases: ["quantize:fp4:extremes:*"]
+  fp4.tail:
+    text: The last block may be short. An odd count is padded with code 0.
+    cases: ["quantize:fp4:tail:*", "dequantize:fp4:tail:*"]
+  fp4.value:
+    text: A code decodes to table[code] * absmax. Code 8 is -0, as on bitsandbytes' CUDA path.
+    cases: ["dequantize:fp4:codes:*"]

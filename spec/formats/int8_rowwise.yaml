@@ -1,0 +1,43 @@
+name: int8_rowwise
+title: int8 with one scale per row
+home: bitsandbytes
+
+blocks: {span: row, size: row, tail: short}
+
+planes:
+  codes: {dtype: int8, per: element}
+  absmax: {dtype: float32, per: block}
+fields:
+  code: {plane: codes}
+  scale: {plane: absmax}
+
+decoder: {divisor: 127}
+encoder:
+  family: symmetric
+  limit: 127
+  multiplier: (1/amax)*limit
+  ties: even
+  stores: amax
+  zero_block_scale: 0
+matmul: {sum: whole_row, activation: int8_rowwise}
+
+rules:
+  int8_rowwise.packing:
+    text: The codes have the tensor's shape, row-major whatever the strides of the input.
+    cases: ["quantize:int8_rowwise:values:*", "quantize:int8_rowwise:strides:*"]
+  int8_rowwise.scale:
+    text: Each row is one block and stores its amax, 0 if it is empty.
+    cases: ["quantize:int8_rowwise:tail:*", "quantize:int8_rowwise:empty:*"]
+  int8_rowwise.codes:
+    text: >-
+      The code is rne(x * ((1/amax) * 127)), LLM.int8()'s formula with a correctly rounded
+      reciprocal. SwitchBack divides by amax instead, and keeps amax in f16.
+    cases: ["quantize:int8_rowwise:ties:*"]
+  int8_rowwise.zero_block:
+    text: A zero block stores absmax 0 and code 0.
+    cases: ["quantize:int8_rowwise:extremes:*"]
+  int8_rowwise.value:
+    text: >-
+      A code decodes to (code * (absmax/128)) * (128 * f32(1/127)). The powers of two keep the first
+      product finite, and change no bit of bitsandbytes' (code * absmax) * f32(1/127) otherwise.
+    cases: ["dequantize:int8_rowwise:codes:*", "dequantize:int8_rowwise:scales:*"]

@@ -1,0 +1,57 @@
+name: q4_k
+title: ggml's 4-bit K-quant
+home: ggml
+
+blocks: {span: row, size: 256, sub_size: 32, tail: refused}
+
+planes:
+  blocks: {dtype: uint8, record: {elements: 256, bytes: 144}}
+fields:
+  scale:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 0, count: 1, bits: 16}]
+  minimum:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 2, count: 1, bits: 16}]
+  # Twelve bytes hold sixteen 6-bit values. Those of sub-blocks 0 to 3 are whole in bytes 4 to 11.
+  # The others keep their low four bits in bytes 12 to 15, and their top two above the whole ones.
+  sub_scale:
+    plane: blocks
+    dtype: uint8
+    per: sub_block
+    pieces:
+      - {byte: 4, count: 4, bits: 6}
+      - {byte: 12, count: 4, bits: 4, first: 4}
+      - {byte: 4, count: 4, bits: 2, first: 4, lanes: [6], shift: 4}
+  sub_minimum:
+    plane: blocks
+    dtype: uint8
+    per: sub_block
+    pieces:
+      - {byte: 8, count: 4, bits: 6}
+      - {byte: 12, count: 4, bits: 4, first: 4, lanes: [4]}
+      - {byte: 8, count: 4, bits: 2, first: 4, lanes: [6], shift: 4}
+  code:
+    plane: blocks
+    dtype: uint8
+    per: element
+    pieces: [{byte: 16, count: 256, bits: 4, lanes: [0, 4], run: 32}]
+
+matmul: {sum: blocks}
+
+rules:
+  q4_k.packing:
+    text: >-
+      A block is its f16 scale and minimum, a 6-bit scale and minimum for each of 8 sub-blocks, then
+      four runs of 32 bytes. A run holds one sub-block in its low nibbles and the next in its high.
+    cases: ["dequantize:q4_k:codes:*", "prepare:q4_k:*"]
+  q4_k.tail:
+    text: Rows hold whole blocks. Other widths are refused.
+    cases: ["dequantize:q4_k:refused:*"]
+  q4_k.value:
+    text: A code decodes to code * (scale * sub_scale) - minimum * sub_minimum.
+    cases: ["dequantize:q4_k:codes:*", "dequantize:q4_k:scales:*"]

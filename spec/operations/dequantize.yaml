@@ -1,0 +1,16 @@
+name: dequantize
+title: A format's planes to floats
+
+buffers:
+  planes: {extent: "the shape that the format gives each plane, dense", fill: 0}
+  out: {extent: "the tensor's shape, dense"}
+
+rules:
+  dequantize.value:
+    text: >-
+      Every format decodes as (level - zero_point) * (scale * sub_scale) - minimum * sub_minimum,
+      leaving out the fields that it lacks. The level is table[code], or the code itself.
+    cases: ["dequantize:*:codes:*"]
+  dequantize.padding:
+    text: Codes that pad a byte or a block are not decoded, whatever they hold.
+    cases: ["dequantize:*:tail:*"]

@@ -1,0 +1,20 @@
+name: prepare
+title: A weight's planes to a backend's own layout, and back
+
+buffers:
+  planes: {extent: "the shape that the format gives each plane, dense", fill: 0}
+  tiles: {extent: "the shapes that the backend declares, dense", fill: 0}
+
+constants:
+  size_limit_percent: 110
+  size_limit_min_side: 576
+
+rules:
+  prepare.reversible:
+    text: unprepare gives back every byte of every plane, padding and NaN payloads included.
+    cases: ["prepare:*:tail:*", "prepare:*:groups:*"]
+  prepare.size:
+    text: >-
+      A prepared weight takes at most the size limit of its stored size, when both its sides are at
+      least the minimum side. Padding to whole tiles may cost a smaller weight more.
+    cases: ["prepare:*:size:*"]
