@@ -1,0 +1,50 @@
+"""The backend interface. torch, Triton and the kernels are imported on first use."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from samebits import BackendUnavailableError
+from samebits.backend import Backend, Buffers, Device, Extent, Task
+from samebits_triton import buffers, tuning
+
+if TYPE_CHECKING:
+    from samebits_triton.launch import Launch
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    api_version = 1
+    frameworks = ("torch", "cupy")
+
+    def __init__(self, matmul_tile: str | None = None) -> None:
+        """`matmul_tile` forces one entry of the tuning tables, whatever the shape."""
+        self._matmul_tile = matmul_tile
+
+    def probe(self) -> Sequence[Device]:
+        for module in ("torch", "triton"):
+            if importlib.util.find_spec(module) is None:
+                raise BackendUnavailableError(f"{module} is not installed", f"pip install {module}")
+        from samebits_triton import launch
+
+        return launch.devices()
+
+    def supports(self, task: Task) -> bool:
+        return task.op in ("quantize", "dequantize", "prepare", "unprepare", "matmul")
+
+    def private_buffers(self, task: Task) -> Mapping[str, Extent]:
+        return buffers.private(task, self._matmul_tile)
+
+    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
+        from samebits_triton import kernels
+
+        operands = {**inputs, **outputs}
+        kernels.run(self.launcher(task), task, operands, self._matmul_tile)
+
+    def launcher(self, task: Task) -> "Launch":
+        from samebits_triton import launch
+
+        return launch.launcher(task.place)
+
+    def variants(self) -> Mapping[str, Backend]:
+        return {tile: type(self)(tile) for tile in tuning.MATMUL_TILES}

@@ -1,0 +1,49 @@
+"""Runs the kernels on CPU tensors, in Triton's interpreter.
+
+The public switch, TRITON_INTERPRET, works only if it is set before anything imports Triton, and
+then holds for every kernel of the process. This drives the same interpreter for one launch.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language import core  # noqa: F401  (_patch_lang patches the modules that it sees here)
+from triton.runtime import interpreter
+
+# The interpreter patches triton.language while it runs, and keeps the program's id in a global.
+_one_at_a_time = threading.Lock()
+
+
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    if "PTX" in kernel.arg_names:
+        constants["PTX"] = False
+    constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
+    function = _rewritten(kernel.fn)
+    with _one_at_a_time, np.errstate(all="ignore"):
+        patches = interpreter._patch_lang(launch)
+        try:
+            # Triton 3.6 reads a loop bound in a way that NumPy 2.4 refuses.
+            patches.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+            with mock.patch.object(triton.JITFunction, "__call__", _call_device_function):
+                operands = [interpreter._implicit_cvt(arg) for arg in args]
+                interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+                for program in range(programs):
+                    interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                    function(*operands, **constants)
+        finally:
+            patches.restore()
+
+
+def _call_device_function(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _rewritten(self.fn)(*args, **kwargs)
+
+
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.InterpretedFunction(function).rewrite()

@@ -1,0 +1,26 @@
+"""The kernels, one operation per module, each followed by its launcher."""
+
+from samebits.backend import Buffers, Task
+from samebits_triton import tuning
+from samebits_triton.kernels import (
+    dequantize,
+    matmul_blocks,
+    matmul_rows,
+    prepare,
+    quantize_blocks,
+    quantize_rows,
+    unprepare,
+)
+from samebits_triton.launch import Launch
+
+
+def run(launch: Launch, task: Task, operands: Buffers, forced_tile: str | None) -> None:
+    by_blocks = task.layout.encoding.block_elems is not None
+    if task.op == "matmul":
+        matmul = matmul_blocks if by_blocks else matmul_rows
+        matmul.run(launch, task, operands, tuning.matmul_tile(task, forced_tile))
+    elif task.op == "quantize":
+        (quantize_blocks if by_blocks else quantize_rows).run(launch, task, operands)
+    else:
+        others = {"dequantize": dequantize, "prepare": prepare, "unprepare": unprepare}
+        others[task.op].run(launch, task, operands)

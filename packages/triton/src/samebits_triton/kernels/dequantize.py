@@ -1,0 +1,117 @@
+"""dequantize, for every format (dequantize.value).
+
+A program takes ROWS lines by ELEMS elements, in runs of RUN. A run shares its scales, and is as
+much as one thread stores at once.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits.backend import Buffers, Task
+from samebits_triton import static, tuning
+from samebits_triton.kernels import fields, floats, tiles
+from samebits_triton.launch import Launch
+
+
+@triton.jit
+def _look_up(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    entry = tl.arange(0, len(FORMAT.table_bits))
+    table = tl.zeros_like(entry)
+    for i in tl.static_range(len(FORMAT.table_bits)):
+        table = tl.where(entry == i, FORMAT.table_bits[i], table)
+    return floats.from_bits(tiles.gather(table, code.to(tl.int32)))
+
+
+@triton.jit
+def _factor(
+    planes: tl.tuple,
+    sub_block: tl.tensor,
+    mask: tl.tensor,
+    FIELD: tl.constexpr,
+    SUB_FIELD: tl.constexpr,
+) -> tl.tensor:
+    """The scale or the minimum of a sub-block: the block's, times the sub-block's if any."""
+    if SUB_FIELD is None:
+        return floats.read_scale(fields.load(planes[0], sub_block, mask, FIELD))
+    else:
+        block = sub_block // (FIELD.elems // SUB_FIELD.elems)
+        multiple = fields.load(planes[1], sub_block, mask, SUB_FIELD).to(tl.float32)
+        return floats.read_scale(fields.load(planes[0], block, mask, FIELD)) * multiple
+
+
+@triton.jit(do_not_specialize=["lines", "line_tiles", "line_sub_blocks"])
+def dequantize(
+    planes: static.Fields,
+    out: tl.tensor,
+    lines: tl.tensor,
+    line_elems: tl.tensor,
+    line_tiles: tl.tensor,
+    line_sub_blocks: tl.tensor,
+    line_codes: tl.tensor,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    ELEMS: tl.constexpr,
+    RUN: tl.constexpr,
+    RAGGED: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    line, first, count = tiles.stream_runs(lines, line_elems, line_tiles, ROWS, ELEMS, RUN)
+    step = tl.arange(0, RUN)[None, :]
+    in_out = fields.exists(count, RUN, 1, RAGGED)
+    code = fields.load_runs(planes.code, line * line_codes + first, count, RUN, RAGGED, FORMAT.code)
+
+    sub_block, in_planes = (line * line_sub_blocks)[:, None], count[:, None] > 0
+    if FORMAT.group is not None:
+        group = tl.load(planes.group + first[:, None] + step, in_out, fields.FILL)
+        # Core checked g_idx, but its memory is the caller's and may have changed since.
+        sub_block, in_planes = sub_block + group, in_out & (group >= 0) & (group < line_sub_blocks)
+    elif FORMAT.sub_block_elems is not None:
+        sub_block += (first // FORMAT.sub_block_elems)[:, None]
+
+    if len(FORMAT.table_bits) > 0:
+        level = _look_up(code, FORMAT)
+    elif FORMAT.zero_point is not None:
+        zero_point = fields.load(planes.zero_point, sub_block, in_planes, FORMAT.zero_point)
+        level = (code.to(tl.int32) - (zero_point & FORMAT.largest_code).to(tl.int32)).to(tl.float32)
+    else:
+        level = code.to(tl.float32)
+    scales = (planes.scale, planes.sub_scale)
+    scale = _factor(scales, sub_block, in_planes, FORMAT.scale, FORMAT.sub_scale)
+    is_nan = scale != scale
+    if FORMAT.divisor_factors is None:
+        value = level * scale
+    else:
+        value = (level * (scale * FORMAT.divisor_factors[0])) * FORMAT.divisor_factors[1]
+    if FORMAT.minimum is not None:
+        minimums = (planes.minimum, planes.sub_minimum)
+        minimum = _factor(minimums, sub_block, in_planes, FORMAT.minimum, FORMAT.sub_minimum)
+        value, is_nan = value - minimum, is_nan | (minimum != minimum)
+
+    result = floats.narrow_with_nan(value, is_nan, out.dtype.element_ty, PTX)
+    tl.store(out + (line * line_elems + first)[:, None] + step, result, in_out)
+
+
+def run(launch: Launch, task: Task, operands: Buffers) -> None:
+    layout, encoding = task.layout, task.layout.encoding
+    # Rows of whole blocks follow each other without a gap, so they can be taken as one line.
+    gapless = encoding.block_elems is not None and layout.line_elems % encoding.block_elems == 0
+    merged = layout.lines if gapless and "group" not in encoding.fields else 1
+    lines, line_elems = layout.lines // merged, layout.line_elems * merged
+    tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, transposed=False)
+    launch(
+        dequantize,
+        tile.programs,
+        static.planes_of(encoding, operands),
+        operands["out"],
+        lines,
+        line_elems,
+        tile.line_tiles,
+        layout.line_values("sub_scale" if "sub_scale" in encoding.fields else "scale") * merged,
+        layout.line_values("code") * merged,
+        FORMAT=static.format_of(encoding),
+        ROWS=tile.rows,
+        ELEMS=tile.elems,
+        RUN=tuning.RUN_ELEMS,
+        RAGGED=line_elems % tuning.RUN_ELEMS > 0,
+        num_warps=tuning.STREAM_WARPS,
+    )

@@ -1,0 +1,188 @@
+"""Loads and stores any field of any format, from the pieces that the spec lists.
+
+An `index` counts a field's values from the start of the tensor, padding included, as an int64.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits import spec
+
+FILL = tl.constexpr(spec.load().fill("dequantize", "planes"))
+
+
+@triton.jit
+def _locate(position: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
+    """`Piece.locate`."""
+    turn = position // PIECE.run
+    byte = turn // len(PIECE.lanes) * PIECE.run + position % PIECE.run
+    return PIECE.byte + byte * PIECE.width, PIECE.lanes[0] + turn % len(PIECE.lanes) * PIECE.lane_step
+
+
+@triton.jit
+def _record(plane: tl.tensor, index: tl.tensor, FIELD: tl.constexpr) -> tl.tuple:
+    """The start of the record that holds a value, and the value's position in it."""
+    index = index.to(tl.uint64)  # Unsigned, dividing by a power of two is one shift.
+    record = index // FIELD.record_values
+    return plane + record * FIELD.record_bytes, (index % FIELD.record_values).to(tl.int32)
+
+
+@triton.jit
+def exists(
+    count: tl.tensor, SLOTS: tl.constexpr, SLOT_ELEMS: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """The mask of each run's slots, of SLOT_ELEMS elements each, when `count` elements exist.
+
+    Unless RAGGED, a run is whole or absent. Saying so lets the compiler use wide accesses.
+    """
+    if RAGGED:
+        return tl.arange(0, SLOTS)[None, :] * SLOT_ELEMS < count[:, None]
+    else:
+        return tl.broadcast_to(count[:, None] > 0, (count.shape[0], SLOTS))
+
+
+@triton.jit
+def as_bits(value: tl.tensor) -> tl.tensor:
+    """A value's stored bits, in the low end of an int32."""
+    if value.dtype.primitive_bitwidth == 8:
+        return value.to(tl.uint8, bitcast=True).to(tl.int32)
+    elif value.dtype.primitive_bitwidth == 16:
+        return value.to(tl.uint16, bitcast=True).to(tl.int32)
+    else:
+        return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE.primitive_bitwidth == 8:
+        return bits.to(tl.uint8).to(DTYPE, bitcast=True)
+    elif DTYPE.primitive_bitwidth == 16:
+        return bits.to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        return bits.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _extract(stored: tl.tensor, bit: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    return ((stored.to(tl.int32) >> bit) & ((1 << PIECE.bits) - 1)) << PIECE.shift
+
+
+@triton.jit
+def _load_piece(
+    record: tl.tensor, position: tl.tensor, mask: tl.tensor, PIECE: tl.constexpr
+) -> tl.tensor:
+    position -= PIECE.first
+    in_piece = mask & (position >= 0) & (position < PIECE.count)
+    byte, bit = _locate(position, PIECE)
+    if PIECE.width == 1:
+        return _extract(tl.load(record + byte, in_piece, FILL), bit, PIECE)
+    else:
+        # Byte by byte, since a plane of records is aligned to bytes only.
+        bits = tl.zeros(position.shape, tl.int32)
+        for i in tl.static_range(PIECE.width):
+            bits |= tl.load(record + byte + i, in_piece, FILL).to(tl.int32) << (8 * i)
+        return bits
+
+
+@triton.jit
+def load(plane: tl.tensor, index: tl.tensor, mask: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """The values at `index`, in the field's dtype."""
+    if len(FIELD.pieces) == 0:
+        return tl.load(plane + index, mask, FILL)
+    else:
+        record, position = _record(plane, index, FIELD)
+        bits = tl.zeros(index.shape, tl.int32)
+        for p in tl.static_range(len(FIELD.pieces)):
+            bits |= _load_piece(record, position, mask, FIELD.pieces[p])
+        return from_bits(bits, FIELD.dtype)
+
+
+@triton.jit
+def _load_piece_runs(
+    plane: tl.tensor,
+    index: tl.tensor,
+    count: tl.tensor,
+    RUN: tl.constexpr,
+    RAGGED: tl.constexpr,
+    FIELD: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tensor:
+    step, in_plane = tl.arange(0, RUN)[None, :], exists(count, RUN, 1, RAGGED)
+    record, position = _record(plane, index, FIELD)
+    if PIECE.run % RUN == 0 or len(PIECE.lanes) == 1:
+        byte, bit = _locate(position, PIECE)
+        return _extract(tl.load((record + byte)[:, None] + step, in_plane, FILL), bit[:, None], PIECE)
+    elif FIELD.record_bytes == 1 and len(PIECE.lanes) == 2:
+        # Written as a product, so that the compiler sees that a whole run is aligned.
+        start = index >> 1 if RAGGED else (index.to(tl.uint64) // RUN) * (RUN // 2)
+        pairs = plane + start[:, None] + tl.arange(0, RUN // 2)[None, :]
+        stored = tl.load(pairs, exists(count, RUN // 2, 2, RAGGED), FILL)
+        even, odd = _extract(stored, PIECE.lanes[0], PIECE), _extract(stored, PIECE.lanes[1], PIECE)
+        return tl.interleave(even, odd)
+    else:
+        return _load_piece(record[:, None], position[:, None] + step, in_plane, PIECE)
+
+
+@triton.jit
+def load_runs(
+    plane: tl.tensor, index: tl.tensor, count: tl.tensor, RUN: tl.constexpr, RAGGED: tl.constexpr, FIELD: tl.constexpr
+) -> tl.tensor:
+    """Runs of RUN codes from each `index`, of which `count` exist, with loads that can be wide."""
+    if len(FIELD.pieces) == 0:
+        step = tl.arange(0, RUN)[None, :]
+        return tl.load(plane + index[:, None] + step, exists(count, RUN, 1, RAGGED), FILL)
+    else:
+        bits = tl.zeros((index.shape[0], RUN), tl.int32)
+        for p in tl.static_range(len(FIELD.pieces)):
+            tl.static_assert(FIELD.pieces[p].count == FIELD.record_values)
+            bits |= _load_piece_runs(plane, index, count, RUN, RAGGED, FIELD, FIELD.pieces[p])
+        return from_bits(bits, FIELD.dtype)
+
+
+@triton.jit
+def store(
+    plane: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor, FIELD: tl.constexpr
+) -> None:
+    """Stores values that fill whole bytes."""
+    if len(FIELD.pieces) == 0:
+        tl.store(plane + index, value, mask)
+    else:
+        tl.static_assert(len(FIELD.pieces) == 1 and FIELD.bits % 8 == 0)
+        record, position = _record(plane, index, FIELD)
+        byte, _ = _locate(position, FIELD.pieces[0])
+        for i in tl.static_range(FIELD.bits // 8):
+            tl.store(record + byte + i, (as_bits(value) >> (8 * i)).to(tl.uint8), mask)
+
+
+@triton.jit
+def _store_piece_blocks(
+    record: tl.tensor, codes: tl.tensor, count: tl.tensor, RAGGED: tl.constexpr, PIECE: tl.constexpr
+) -> None:
+    BLOCKS: tl.constexpr = codes.shape[0]
+    LANES: tl.constexpr = len(PIECE.lanes)
+    BYTES: tl.constexpr = codes.shape[1] // LANES
+    packed = (codes >> PIECE.shift) & ((1 << PIECE.bits) - 1)
+    if LANES > 1:
+        bit = PIECE.lanes[0] + tl.arange(0, LANES) * PIECE.lane_step
+        lanes = tl.reshape(packed, (BLOCKS, BYTES // PIECE.run, LANES, PIECE.run))
+        packed = tl.reshape(tl.sum(lanes << bit[None, None, :, None], 2), (BLOCKS, BYTES))
+    byte = tl.arange(0, BYTES)[None, :]
+    in_plane = exists(count, BYTES, LANES, RAGGED)
+    tl.store(record[:, None] + PIECE.byte + byte, packed.to(tl.uint8), in_plane)
+
+
+@triton.jit
+def store_blocks(
+    plane: tl.tensor, index: tl.tensor, codes: tl.tensor, count: tl.tensor, RAGGED: tl.constexpr, FIELD: tl.constexpr
+) -> None:
+    """Packs a block of int32 codes at each `index`, and stores the bytes of the first `count`."""
+    if len(FIELD.pieces) == 0:
+        step = tl.arange(0, codes.shape[1])[None, :]
+        in_plane = exists(count, codes.shape[1], 1, RAGGED)
+        tl.store(plane + index[:, None] + step, codes.to(FIELD.dtype), in_plane)
+    else:
+        # A block's bytes are adjacent: it is one record, or its records hold nothing but codes.
+        tl.static_assert(FIELD.record_values == codes.shape[1] or FIELD.record_bytes == 1)
+        record, _ = _record(plane, index, FIELD)
+        for p in tl.static_range(len(FIELD.pieces)):
+            _store_piece_blocks(record, codes, count, RAGGED, FIELD.pieces[p])

@@ -1,0 +1,131 @@
+"""How floats enter and leave a kernel (spec/arithmetic.yaml).
+
+Subnormals, NaN and signs are handled on the bits, so no mode of a device can change the outcome.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits import spec
+
+_ARITHMETIC = spec.load().arithmetic
+NAN_F32 = tl.constexpr(_ARITHMETIC.nan_bits["float32"])
+NAN_F16 = tl.constexpr(_ARITHMETIC.nan_bits["float16"])
+NAN_BF16 = tl.constexpr(_ARITHMETIC.nan_bits["bfloat16"])
+SCALE_FLOOR = tl.constexpr(_ARITHMETIC.scale_floor)
+FACTOR_FLOOR = tl.constexpr(spec.load().matmul.factor_floor)
+
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+EXPONENT = tl.constexpr(0x7F800000)
+SMALLEST_NORMAL = tl.constexpr(2.0**-126)
+# In [2^23, 2^24) an f32 has no fraction, so adding 1.5 * 2^23 rounds to the nearest even integer.
+ROUNDER = tl.constexpr(12582912.0)
+ROUNDER_BITS = tl.constexpr(0x4B400000)
+
+
+@triton.jit
+def bits_of(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """Any float to f32, exactly. The interpreter's own cast gets bf16 subnormals wrong."""
+    if value.dtype == tl.bfloat16:
+        return from_bits(value.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    else:
+        return value.to(tl.float32)
+
+
+@triton.jit
+def narrow(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """arithmetic.output and arithmetic.nan, for a value that is not subnormal."""
+    return narrow_with_nan(value, value != value, DTYPE, PTX)
+
+
+@triton.jit
+def narrow_with_nan(
+    value: tl.tensor, is_nan: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """`narrow`, for a caller that knows where NaN is without testing each element."""
+    if DTYPE == tl.float32:  # noqa: SIM300
+        bits = tl.where(is_nan, NAN_F32, bits_of(value))
+    elif DTYPE == tl.float16:  # noqa: SIM300
+        bits = tl.where(is_nan, NAN_F16, value.to(DTYPE).to(tl.int16, bitcast=True)).to(tl.int16)
+    elif PTX:
+        bits = tl.where(is_nan, NAN_BF16, value.to(DTYPE).to(tl.int16, bitcast=True)).to(tl.int16)
+    else:
+        # The interpreter's cast truncates. Adding just under half, plus the last kept bit, rounds
+        # to nearest even.
+        rounded = (bits_of(value) + 0x7FFF + ((bits_of(value) >> 16) & 1)) >> 16
+        bits = tl.where(is_nan, NAN_BF16, rounded).to(tl.int16)
+    return bits.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def round_to(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    return widen(narrow(value, DTYPE, PTX))
+
+
+@triton.jit
+def is_finite(value: tl.tensor) -> tl.tensor:
+    return (bits_of(value) & EXPONENT) != EXPONENT
+
+
+@triton.jit
+def nan_unless(condition: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return from_bits(tl.where(condition, bits_of(value), NAN_F32))
+
+
+@triton.jit
+def zero_below(value: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
+    """Keeps the sign."""
+    bits = bits_of(value)
+    return from_bits(tl.where(tl.abs(value) < FLOOR, bits ^ (bits & MAGNITUDE), bits))
+
+
+@triton.jit
+def flush(value: tl.tensor) -> tl.tensor:
+    """arithmetic.subnormals."""
+    return zero_below(value, SMALLEST_NORMAL)
+
+
+@triton.jit
+def read_scale(stored: tl.tensor) -> tl.tensor:
+    """arithmetic.scale_floor and arithmetic.non_finite."""
+    scale = widen(stored)
+    if stored.dtype != tl.float16:  # No f16 but zero is below the floor.
+        scale = zero_below(scale, SCALE_FLOOR)
+    return nan_unless(is_finite(scale), scale)
+
+
+@triton.jit
+def read_factor(factor: tl.tensor) -> tl.tensor:
+    """matmul.floor."""
+    return nan_unless(is_finite(factor), tl.where(tl.abs(factor) < FACTOR_FLOOR, 0.0, factor))
+
+
+@triton.jit
+def largest_magnitude(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Magnitudes order like their bits, with NaN on top, where a float maximum would drop it."""
+    return from_bits(tl.max(bits_of(values) & MAGNITUDE, AXIS))
+
+
+@triton.jit
+def nearest_integer(value: tl.tensor) -> tl.tensor:
+    """rne(), as an int32, for magnitudes below 2^22."""
+    return bits_of(value + ROUNDER) - ROUNDER_BITS
+
+
+@triton.jit
+def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is not on a GPU. Either side may be a constant."""
+    numerator, denominator = tl.broadcast(
+        tl.cast(numerator, tl.float32), tl.cast(denominator, tl.float32)
+    )
+    return tl.div_rn(numerator, denominator)

@@ -1,0 +1,134 @@
+"""matmul, for int8 weights that are summed by whole rows (matmul.whole_row).
+
+One kernel serves a scale per weight row and a single scale: they differ in a stride. With SPLITS
+above 1, programs share K and write int32 sums, which `add_splits` adds exactly before the one
+epilogue, so the bias is added once.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits.backend import Buffers, Task
+from samebits.layout import ceil_div
+from samebits_triton import static, tuning
+from samebits_triton.kernels import floats, tiles
+from samebits_triton.kernels.matmul_blocks import (
+    BIAS_FILL,
+    WEIGHT_FILL,
+    WORKSPACE_FILL,
+    X_CODE_FILL,
+    X_SCALE_FILL,
+)
+from samebits_triton.launch import Launch
+
+
+@triton.jit
+def _store_result(
+    acc: tl.tensor,
+    x: static.Fields,
+    weight: static.Fields,
+    bias: tl.tensor,
+    out: tl.tensor,
+    token: tl.tensor,
+    feature: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    PRODUCT: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    """matmul.whole_row_output. The brackets and the roundings are the spec's."""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    x_absmax = floats.read_factor(tl.load(x.scale + token, token < m, X_SCALE_FILL))
+    weight_scale = weight.scale + feature * PRODUCT.scale_stride
+    weight_absmax = floats.read_factor(tl.load(weight_scale, feature < n, WEIGHT_FILL))
+    y = weight_absmax * (x_absmax * (acc.to(tl.float32) * PRODUCT.factor))
+    if bias is not None:
+        addend = floats.flush(floats.widen(tl.load(bias + feature, feature < n, BIAS_FILL)))
+        y = floats.flush(floats.round_to(y, DTYPE, PTX) + floats.round_to(addend, DTYPE, PTX))
+    tl.store(out + token * n + feature, floats.narrow(y, DTYPE, PTX), (token < m) & (feature < n))
+
+
+@triton.jit(do_not_specialize=["m"])
+def matmul_rows(
+    x: static.Fields,
+    weight: static.Fields,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    PRODUCT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    STEP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    """With SPLITS above 1, `out` is the workspace of SPLITS by M by N sums."""
+    tile_count, steps = tl.num_programs(0) // SPLITS, tl.cdiv(k, STEP)
+    tile, split = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
+    token, feature = tiles.matmul_tile(tile, m, n, TOKENS, FEATURES)
+    token, feature = token[:, None], feature[None, :]
+    x_rows, weight_rows = x.code + token * k, weight.code + feature * k
+
+    acc = tl.zeros((TOKENS, FEATURES), tl.int32)
+    for step in range(split * steps // SPLITS, (split + 1) * steps // SPLITS):
+        column = step * STEP + tl.arange(0, STEP)
+        in_x, in_weight = (token < m) & (column[None, :] < k), (feature < n) & (column[:, None] < k)
+        qx = tl.load(x_rows + column[None, :], in_x, X_CODE_FILL)
+        qw = tl.load(weight_rows + column[:, None], in_weight, WEIGHT_FILL)
+        acc = tl.dot(qx, qw, acc, out_dtype=tl.int32)
+
+    if SPLITS > 1:
+        rows = split.to(tl.int64) * m + token
+        tl.store(out + rows * n + feature, acc, (token < m) & (feature < n))
+    else:
+        _store_result(acc, x, weight, bias, out, token, feature, m, n, PRODUCT, PTX)
+
+
+@triton.jit(do_not_specialize=["m"])
+def add_splits(
+    partials: tl.tensor,
+    x: static.Fields,
+    weight: static.Fields,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    PRODUCT: tl.constexpr,
+    FEATURES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    token, feature = tiles.output_run(n, FEATURES)
+    acc = tl.zeros((FEATURES,), tl.int32)
+    for i in tl.static_range(SPLITS):
+        acc += tl.load(partials + (i * m + token) * n + feature, feature < n, WORKSPACE_FILL)
+    _store_result(acc, x, weight, bias, out, token, feature, m, n, PRODUCT, PTX)
+
+
+def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) -> None:
+    assert task.activation is not None
+    encoding, (n, k), m = task.layout.encoding, task.layout.shape, task.activation.matrix[0]
+    x = static.planes_of(task.activation.encoding, operands, "x.")
+    weight, bias, out = static.planes_of(encoding, operands), operands.get("bias"), operands["out"]
+    splits = tuning.WHOLE_ROW_SPLITS if tile.split else 1
+    shared = {"PRODUCT": static.product_of(encoding), "SPLITS": splits}
+    launch(
+        matmul_rows,
+        ceil_div(m, tile.tokens) * ceil_div(n, tile.features) * splits,
+        x,
+        weight,
+        *((None, operands["partials"]) if tile.split else (bias, out)),
+        *(m, n, k),
+        TOKENS=tile.tokens,
+        FEATURES=tile.features,
+        STEP=tile.step_elems,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **shared,
+    )
+    if tile.split:
+        features = tuning.SUM_TILE_FEATURES
+        arguments = (operands["partials"], x, weight, bias, out, m, n)
+        launch(add_splits, m * ceil_div(n, features), *arguments, FEATURES=features, **shared)

@@ -1,0 +1,152 @@
+"""quantize, for the formats whose block is a whole row or the whole tensor.
+
+Such a block may not fit a tile, so x is read twice: for its amax, then for its codes. A row's
+second read comes from the cache.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits import arrays, strides
+from samebits.backend import Buffers, Task
+from samebits.layout import ceil_div
+from samebits_triton import static, tuning
+from samebits_triton.kernels import encoders, floats
+from samebits_triton.kernels.quantize_blocks import X_FILL
+from samebits_triton.launch import Launch
+
+
+@triton.jit
+def _load_tile(
+    x_ptr: tl.tensor,
+    matrix: tl.tuple,
+    row: tl.tensor,
+    column_tile: tl.tensor,
+    ELEMS: tl.constexpr,
+) -> tl.tuple:
+    """A tile of x, where its codes go, and its mask. `matrix` is x's shape and strides."""
+    rows, columns, row_stride, column_stride = matrix
+    column = tl.cast(column_tile, tl.int64) * ELEMS + tl.arange(0, ELEMS)[None, :]
+    in_x = (row[:, None] < rows) & (column < columns)
+    x = tl.load(x_ptr + row[:, None] * row_stride + column * column_stride, in_x, X_FILL)
+    return x, row[:, None] * columns + column, in_x
+
+
+@triton.jit
+def _magnitude_bits(x: tl.tensor) -> tl.tensor:
+    return floats.bits_of(floats.widen(x)) & floats.MAGNITUDE
+
+
+@triton.jit
+def _codes(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    ordinary = floats.is_finite(amax) & (amax >= encoders.BLOCK_FLOOR)
+    return tl.where(ordinary[:, None], encoders.symmetric(x, amax, FORMAT), 0).to(tl.int8)
+
+
+@triton.jit
+def _scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    tl.static_assert(FORMAT.scale.dtype == tl.float32)
+    return floats.nan_unless(floats.is_finite(amax), encoders.symmetric_scale(amax, FORMAT))
+
+
+@triton.jit
+def quantize_rows(
+    x_ptr: tl.tensor,
+    planes: static.Fields,
+    matrix: tl.tuple,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    ELEMS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    largest = tl.zeros((ROWS, ELEMS), tl.int32)
+    for column_tile in range(tl.cdiv(matrix[1], ELEMS)):
+        x, _index, _in_x = _load_tile(x_ptr, matrix, row, column_tile, ELEMS)
+        largest = tl.maximum(largest, _magnitude_bits(x))
+    amax = floats.from_bits(tl.max(largest, 1))
+    tl.store(planes.scale + row, _scale(amax, FORMAT), row < matrix[0])
+    for column_tile in range(tl.cdiv(matrix[1], ELEMS)):
+        x, index, in_x = _load_tile(x_ptr, matrix, row, column_tile, ELEMS)
+        tl.store(planes.code + index, _codes(x, amax, FORMAT), in_x)
+
+
+@triton.jit(do_not_specialize=["row_tiles", "tile_count"])
+def tensor_amax(
+    x_ptr: tl.tensor,
+    partial_amax: tl.tensor,
+    matrix: tl.tuple,
+    row_tiles: tl.tensor,
+    tile_count: tl.tensor,
+    ROWS: tl.constexpr,
+    ELEMS: tl.constexpr,
+) -> None:
+    """One amax per program, so that nothing needs atomics or an initial value."""
+    largest = tl.zeros((ROWS, ELEMS), tl.int32)
+    for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
+        row = tl.cast(tile // row_tiles, tl.int64) * ROWS + tl.arange(0, ROWS)
+        x, _index, _in_x = _load_tile(x_ptr, matrix, row, tile % row_tiles, ELEMS)
+        largest = tl.maximum(largest, _magnitude_bits(x))
+    tl.store(partial_amax + tl.program_id(0), floats.from_bits(tl.max(tl.max(largest, 1), 0)))
+
+
+@triton.jit(do_not_specialize=["row_tiles", "tile_count"])
+def quantize_tensor(
+    x_ptr: tl.tensor,
+    partial_amax: tl.tensor,
+    planes: static.Fields,
+    matrix: tl.tuple,
+    row_tiles: tl.tensor,
+    tile_count: tl.tensor,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    ELEMS: tl.constexpr,
+    MOST_PROGRAMS: tl.constexpr,
+) -> None:
+    """Runs on the grid of `tensor_amax`."""
+    program = tl.arange(0, MOST_PROGRAMS)[None, :]
+    partials = tl.load(partial_amax + program, program < tl.num_programs(0), X_FILL)
+    amax = floats.largest_magnitude(partials, 1)
+    tl.store(planes.scale + tl.arange(0, 1), _scale(amax, FORMAT), tl.program_id(0) == 0)
+    for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
+        row = tl.cast(tile // row_tiles, tl.int64) * ROWS + tl.arange(0, ROWS)
+        x, index, in_x = _load_tile(x_ptr, matrix, row, tile % row_tiles, ELEMS)
+        tl.store(planes.code + index, _codes(x, amax, FORMAT), in_x)
+
+
+def run(launch: Launch, task: Task, operands: Buffers) -> None:
+    layout, x = task.layout, operands["x"]
+    (rows, columns), steps = layout.matrix, arrays.strides(x)
+    planes, format = static.planes_of(layout.encoding, operands), static.format_of(layout.encoding)
+    if layout.encoding.format.blocks.size == "row":
+        tile_rows, elems = tuning.row_tile(columns, tuning.is_transposed(x))
+        launch(
+            quantize_rows,
+            ceil_div(rows, tile_rows),
+            x,
+            planes,
+            (rows, columns, *steps),
+            FORMAT=format,
+            ROWS=tile_rows,
+            ELEMS=elems,
+            num_warps=tuning.ROW_WARPS,
+        )
+        return
+
+    if strides.is_dense(x):
+        rows, columns, steps = 1, rows * columns, (0, 1)
+    tile = tuning.stream_tile(rows, columns, 1, rows > 1 and tuning.is_transposed(x))
+    programs = min(tile.programs, tuning.TENSOR_AMAX_PROGRAMS)
+    geometry = ((rows, columns, *steps), tile.line_tiles, tile.programs)
+    shape = {"ROWS": tile.rows, "ELEMS": tile.elems, "num_warps": tuning.STREAM_WARPS}
+    launch(tensor_amax, programs, x, operands["partial_amax"], *geometry, **shape)
+    launch(
+        quantize_tensor,
+        programs,
+        x,
+        operands["partial_amax"],
+        planes,
+        *geometry,
+        FORMAT=format,
+        MOST_PROGRAMS=tuning.TENSOR_AMAX_PROGRAMS,
+        **shape,
+    )

@@ -1,0 +1,67 @@
+"""Which part of a tensor a program takes. Positions are int64, for tensors past 2^31 elements."""
+
+import triton
+import triton.language as tl
+
+from samebits_triton import tuning
+
+BAND_TILES = tl.constexpr(tuning.BAND_TILES)
+
+
+@triton.jit
+def stream_runs(
+    lines: tl.tensor,
+    line_elems: tl.tensor,
+    line_tiles: tl.tensor,
+    ROWS: tl.constexpr,
+    ELEMS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tuple:
+    """Cuts this program's ROWS lines by ELEMS elements into runs of RUN elements.
+
+    Gives each run's line, its first element in the line, and how many of its elements exist.
+    """
+    PER_LINE: tl.constexpr = ELEMS // RUN
+    run = tl.arange(0, ROWS * PER_LINE)
+    program = tl.program_id(0)
+    first_line = (program // line_tiles).to(tl.int64) * ROWS
+    first_elem = (program % line_tiles).to(tl.int64) * ELEMS
+    # What is left is clamped to the tile, so that the masks are worked out in 32 bits.
+    lines_left = tl.minimum(lines - first_line, ROWS).to(tl.int32)
+    elems_left = tl.minimum(line_elems - first_elem, ELEMS).to(tl.int32)
+    if ROWS == 1:
+        row, offset = tl.zeros_like(run), run * RUN
+    elif PER_LINE == 1:
+        row, offset = run, tl.zeros_like(run)
+    else:
+        row, offset = run // PER_LINE, run % PER_LINE * RUN
+    count = tl.where(row < lines_left, elems_left - offset, 0)
+    return first_line + row, first_elem + offset, count
+
+
+@triton.jit
+def matmul_tile(
+    tile: tl.tensor, m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, FEATURES: tl.constexpr
+) -> tl.tuple:
+    """The rows of x and of the weight that a tile covers. Neighbouring tiles share operands."""
+    token_tiles, feature_tiles = tl.cdiv(m, TOKENS), tl.cdiv(n, FEATURES)
+    band_start = tile // (BAND_TILES * feature_tiles) * BAND_TILES
+    band_tiles = tl.minimum(token_tiles - band_start, BAND_TILES)
+    in_band = tile % (BAND_TILES * feature_tiles)
+    token = (band_start + in_band % band_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    feature = (in_band // band_tiles).to(tl.int64) * FEATURES + tl.arange(0, FEATURES)
+    return token, feature
+
+
+@triton.jit
+def output_run(n: tl.tensor, FEATURES: tl.constexpr) -> tl.tuple:
+    """One row of the output, and FEATURES of its columns."""
+    row_tiles = tl.cdiv(n, FEATURES)
+    first = (tl.program_id(0) % row_tiles).to(tl.int64) * FEATURES
+    return (tl.program_id(0) // row_tiles).to(tl.int64), first + tl.arange(0, FEATURES)
+
+
+@triton.jit
+def gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """`table[index]`, through shared memory. A table built from constants so needs no buffer."""
+    return tl.reshape(tl.gather(table, tl.reshape(index, (index.numel,)), 0), index.shape)

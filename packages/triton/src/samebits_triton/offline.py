@@ -1,0 +1,47 @@
+"""Compiles the kernels for a GPU that is not there, to check them and to read their code."""
+
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from samebits.backend import Task
+from samebits_triton import launch
+from samebits_triton.backend import TritonBackend
+
+TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+
+
+class _AbsentDriver:
+    """All that Triton asks of a driver before it loads a kernel."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+
+    def get_current_device(self) -> str:
+        return self._target
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return TARGETS[self._target]
+
+
+class CompilingBackend(TritonBackend):
+    """Compiles what each call would launch, as it would be launched, and computes nothing."""
+
+    def __init__(self, target: str, matmul_tile: str | None = None) -> None:
+        super().__init__(matmul_tile)
+        self._target = target
+        self.compiled: list[Any] = []
+
+    def launcher(self, task: Task) -> launch.Launch:
+        return self._compile
+
+    def _compile(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        ptx = TARGETS[self._target].backend == "cuda"
+        constants = launch.compiler_arguments(kernel, constants, ptx)
+        with mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(self._target)):
+            self.compiled.append(kernel.run(*args, grid=(programs,), warmup=True, **constants))

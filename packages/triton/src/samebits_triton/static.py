@@ -1,0 +1,178 @@
+"""The spec as compile-time arguments of the kernels.
+
+Triton keys its caches on the repr of such an argument, so each holds all that a kernel reads.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton.language as tl
+
+from samebits import UnsupportedError, spec
+from samebits.backend import Array, Buffers, Encoding, Field
+from samebits_triton import buffers
+
+CELLS = 32
+CELL_SCALE = float(CELLS // 2 - 1)
+
+
+class Fields(NamedTuple):
+    """For each field, the buffer that holds it, or None."""
+
+    code: Array = None
+    scale: Array = None
+    sub_scale: Array = None
+    minimum: Array = None
+    sub_minimum: Array = None
+    zero_point: Array = None
+    sum: Array = None
+    group: Array = None
+
+
+def planes_of(encoding: Encoding, operands: Buffers, prefix: str = "") -> Fields:
+    return Fields(**{name: operands[prefix + f.plane] for name, f in encoding.fields.items()})
+
+
+def tiles_of(operands: Buffers) -> Fields:
+    return Fields(*(operands.get(f"tile.{name}") for name in Fields._fields))
+
+
+@dataclass(frozen=True, eq=False)
+class StaticField:
+    dtype: Any
+    bits: int
+    elems: int | None
+    pieces: tuple[spec.Piece, ...]
+    record_values: int
+    record_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class StaticFormat:
+    code: StaticField
+    scale: StaticField
+    sub_scale: StaticField | None
+    minimum: StaticField | None
+    sub_minimum: StaticField | None
+    zero_point: StaticField | None
+    sum: StaticField | None
+    group: StaticField | None
+    block_elems: int | None
+    sub_block_elems: int | None
+    largest_code: int
+    zero_code: int
+    padded: bool
+    table_bits: tuple[int, ...]
+    """As int32, since Triton would turn a float constant of -0 into +0."""
+    divisor_factors: tuple[float, float] | None
+    encoder: spec.CodebookEncoder | spec.SymmetricEncoder | spec.RangeEncoder | None
+    threshold_cells: tuple[int, ...]
+    codes_above: tuple[int, ...]
+    """The code just above each threshold. Below the first it is 0."""
+    slab_elems: int
+
+
+@dataclass(frozen=True, eq=False)
+class StaticPlane:
+    fields: tuple[StaticField, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class StaticProduct:
+    x_block_elems: int | None
+    factor: float
+    scale_stride: int
+    """From the scale of one whole row to that of the next."""
+    table_words: tuple[int, ...]
+    """The table's int8 image, four entries to a little-endian int32."""
+
+
+_DTYPES: Mapping[str, Any] = {
+    name: getattr(tl, name) for name in ("uint8", "int8", "int32", "float16", "bfloat16", "float32")
+}
+
+
+def cell_of(value: float) -> int:
+    """Which of CELLS equal cells a value in [-1, 1] falls in, by the kernel's own f32 steps."""
+    return int(np.rint(np.float32(value) * np.float32(CELL_SCALE))) + CELLS // 2
+
+
+def _field(field: Field | None) -> StaticField | None:
+    if field is None:
+        return None
+    return StaticField(
+        _DTYPES[field.dtype],
+        field.bits,
+        field.elems,
+        field.pieces,
+        field.record_values,
+        field.record_bytes,
+    )
+
+
+@functools.cache
+def format_of(encoding: Encoding) -> StaticFormat:
+    format = encoding.format
+    fields: dict[str, Any] = {name: _field(encoding.fields.get(name)) for name in Fields._fields}
+    cells = tuple(map(cell_of, getattr(format.encoder, "thresholds", ())))
+    order = getattr(format.encoder, "order", ()) or tuple(range(len(cells) + 1))
+    if len(set(cells)) < len(cells) or order[0] != 0:
+        raise UnsupportedError(f"the Triton kernels cannot search the thresholds of {format.name}")
+    return StaticFormat(
+        **fields,
+        block_elems=encoding.block_elems,
+        sub_block_elems=encoding.sub_block_elems,
+        largest_code=encoding.largest_code,
+        zero_code=encoding.zero_code,
+        padded=format.blocks.tail == "padded",
+        table_bits=tuple(np.array(format.decoder.table, np.float32).view(np.int32).tolist()),
+        divisor_factors=encoding.divisor_factors,
+        encoder=format.encoder,
+        threshold_cells=cells,
+        codes_above=order[1:],
+        slab_elems=buffers.slab_elems(encoding.fields["code"].bits),
+    )
+
+
+@functools.cache
+def plane_of(encoding: Encoding, field_names: tuple[str, ...]) -> StaticPlane:
+    return StaticPlane(tuple(getattr(format_of(encoding), name) for name in field_names))
+
+
+@functools.cache
+def product_of(encoding: Encoding) -> StaticProduct:
+    words = np.array(encoding.integer_table, np.int8).view("<i4")
+    return StaticProduct(
+        x_block_elems=encoding.activation.block_elems,
+        factor=encoding.product_factor,
+        scale_stride=int(encoding.format.blocks.size != "tensor"),
+        table_words=tuple(words.tolist()),
+    )
+
+
+class _Members(SimpleNamespace):
+    """Compared and hashed by identity, which is all that a launch has time for."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def for_compiler(value: Any) -> Any:
+    """The same value with every member a `tl.constexpr`, as the compiler needs to pass it on."""
+    return _wrap_members(value)
+
+
+def _wrap_members(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(tl.constexpr(_wrap_members(item)) for item in value)
+    if not dataclasses.is_dataclass(value):
+        return value
+    names = [field.name for field in dataclasses.fields(value)]
+    names += [name for name, member in vars(type(value)).items() if isinstance(member, property)]
+    return _Members(**{name: tl.constexpr(_wrap_members(getattr(value, name))) for name in names})
