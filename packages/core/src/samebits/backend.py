@@ -43,6 +43,10 @@ class Device:
     emulated: bool = False
     """Whether GPU kernels run on the CPU here. Such a device is only used when asked for."""
 
+    @property
+    def is_accelerator(self) -> bool:
+        return self.id != arrays.HOST and not self.emulated
+
 
 @dataclass(frozen=True)
 class Task:

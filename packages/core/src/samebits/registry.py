@@ -95,7 +95,7 @@ def backend_for(device: str) -> Backend:
 def best_backend() -> Backend:
     """The preferred backend that has a real accelerator, or else the reference."""
     for backend, found in _available():
-        if found.id != HOST and not found.emulated:
+        if found.is_accelerator:
             return backend
     return get_backend(REFERENCE)
 

@@ -4,11 +4,11 @@ The public switch, TRITON_INTERPRET, works only if it is set before anything imp
 then holds for every kernel of the process. This drives the same interpreter for one launch.
 """
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import triton
@@ -24,18 +24,21 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     if "PTX" in kernel.arg_names:
         constants["PTX"] = False
     constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
-    function = _rewritten(kernel.fn)
+    function, builder = _rewritten(kernel.fn), interpreter.interpreter_builder
     with _one_at_a_time, np.errstate(all="ignore"):
         patches = interpreter._patch_lang(launch)
         try:
             # Triton 3.6 reads a loop bound in a way that NumPy 2.4 refuses.
             patches.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
-            with mock.patch.object(triton.JITFunction, "__call__", _call_device_function):
-                operands = [interpreter._implicit_cvt(arg) for arg in args]
-                interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
-                for program in range(programs):
-                    interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
-                    function(*operands, **constants)
+            patches.set_attr(triton.JITFunction, "__call__", _call_device_function)
+            # A quarter of the time would go into overflow checks whose verdict only debug mode reads.
+            options = dataclasses.replace(builder.options, sanitize_overflow=False)
+            patches.set_attr(builder, "options", options)
+            operands = [interpreter._implicit_cvt(arg) for arg in args]
+            builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                builder.set_grid_idx(program, 0, 0)
+                function(*operands, **constants)
         finally:
             patches.restore()
 

@@ -42,9 +42,7 @@ class _Choice(NamedTuple):
 
 
 MATMUL_TILES = {
-    "decode": _Choice(
-        16, MatmulTile(16, 64, 128, 4, 3, True), MatmulTile(16, 64, 256, 4, 4, True)
-    ),
+    "decode": _Choice(16, MatmulTile(16, 64, 128, 4, 3, True), MatmulTile(16, 64, 256, 4, 4, True)),
     "batch": _Choice(
         128, MatmulTile(32, 64, 128, 4, 3, False), MatmulTile(64, 64, 256, 4, 4, False)
     ),

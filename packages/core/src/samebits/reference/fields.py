@@ -27,7 +27,9 @@ def unpack(layout: Layout, planes: Mapping[str, HostArray]) -> dict[str, HostArr
             values = np.zeros((len(records), field.record_values), dtypes.numpy_dtype(field.dtype))
             value_bytes = values.view(np.uint8)
             for record_byte, position, value_byte, shift, mask in _moves(field):
-                value_bytes[:, value_byte] |= ((records[:, record_byte] >> position) & mask) << shift
+                value_bytes[:, value_byte] |= (
+                    (records[:, record_byte] >> position) & mask
+                ) << shift
             plane = values
         fields[name] = plane.reshape(layout.lines, layout.line_values(name))
     if "zero_point" in fields:

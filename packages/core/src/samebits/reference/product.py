@@ -21,7 +21,9 @@ def matmul(task: Task, inputs: Mapping[str, HostArray]) -> HostArray:
 
     if task.layout.encoding.product.sum == "whole_row":
         y = floats.round_to(_whole_row(task.layout, weight, x), task.dtype)
-        return floats.write(y if bias is None else y + floats.round_to(bias, task.dtype), task.dtype)
+        return floats.write(
+            y if bias is None else y + floats.round_to(bias, task.dtype), task.dtype
+        )
 
     if "columns" in inputs:
         weight["code"] = weight["code"][:, inputs["columns"]]

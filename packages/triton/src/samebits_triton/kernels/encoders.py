@@ -100,9 +100,7 @@ def range_scale(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def range_codes(
-    x: tl.tensor, low: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tuple:
+def range_codes(x: tl.tensor, low: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """The codes and the zero point, from the rounded scale."""
     zero_point = floats.nearest_integer(floats.divide(tl.abs(low), scale))
     zero_point = tl.minimum(zero_point, FORMAT.largest_code)

@@ -16,7 +16,9 @@ def _locate(position: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
     """`Piece.locate`."""
     turn = position // PIECE.run
     byte = turn // len(PIECE.lanes) * PIECE.run + position % PIECE.run
-    return PIECE.byte + byte * PIECE.width, PIECE.lanes[0] + turn % len(PIECE.lanes) * PIECE.lane_step
+    return PIECE.byte + byte * PIECE.width, PIECE.lanes[0] + turn % len(
+        PIECE.lanes
+    ) * PIECE.lane_step
 
 
 @triton.jit
@@ -111,7 +113,9 @@ def _load_piece_runs(
     record, position = _record(plane, index, FIELD)
     if PIECE.run % RUN == 0 or len(PIECE.lanes) == 1:
         byte, bit = _locate(position, PIECE)
-        return _extract(tl.load((record + byte)[:, None] + step, in_plane, FILL), bit[:, None], PIECE)
+        return _extract(
+            tl.load((record + byte)[:, None] + step, in_plane, FILL), bit[:, None], PIECE
+        )
     elif FIELD.record_bytes == 1 and len(PIECE.lanes) == 2:
         # Written as a product, so that the compiler sees that a whole run is aligned.
         start = index >> 1 if RAGGED else (index.to(tl.uint64) // RUN) * (RUN // 2)
@@ -125,7 +129,12 @@ def _load_piece_runs(
 
 @triton.jit
 def load_runs(
-    plane: tl.tensor, index: tl.tensor, count: tl.tensor, RUN: tl.constexpr, RAGGED: tl.constexpr, FIELD: tl.constexpr
+    plane: tl.tensor,
+    index: tl.tensor,
+    count: tl.tensor,
+    RUN: tl.constexpr,
+    RAGGED: tl.constexpr,
+    FIELD: tl.constexpr,
 ) -> tl.tensor:
     """Runs of RUN codes from each `index`, of which `count` exist, with loads that can be wide."""
     if len(FIELD.pieces) == 0:
@@ -173,7 +182,12 @@ def _store_piece_blocks(
 
 @triton.jit
 def store_blocks(
-    plane: tl.tensor, index: tl.tensor, codes: tl.tensor, count: tl.tensor, RAGGED: tl.constexpr, FIELD: tl.constexpr
+    plane: tl.tensor,
+    index: tl.tensor,
+    codes: tl.tensor,
+    count: tl.tensor,
+    RAGGED: tl.constexpr,
+    FIELD: tl.constexpr,
 ) -> None:
     """Packs a block of int32 codes at each `index`, and stores the bytes of the first `count`."""
     if len(FIELD.pieces) == 0:

@@ -34,7 +34,12 @@ PART = tl.constexpr(buffers.SLAB_BYTES)
 
 @triton.jit
 def _load_field(
-    tile: tl.tensor, feature: tl.tensor, column: tl.tensor, n: tl.tensor, k: tl.tensor, FIELD: tl.constexpr
+    tile: tl.tensor,
+    feature: tl.tensor,
+    column: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    FIELD: tl.constexpr,
 ) -> tl.tensor:
     position = tl.cast(column // FIELD.elems, tl.int64)
     return tl.load(tile + position * n + feature, (feature < n) & (column < k), WEIGHT_FILL)
@@ -153,7 +158,9 @@ def _add_step(
         if CROSSING:
             offset = ((feature * k + block_column) % FORMAT.block_elems).to(tl.int32)
             in_first = offset[:, None] + part * PART % X_BLOCK + lane[None, :] < FORMAT.block_elems
-            next_dot = tl.dot(tl.where(in_first, 0, qw).to(tl.int8), qx, next_dot, out_dtype=tl.int32)
+            next_dot = tl.dot(
+                tl.where(in_first, 0, qw).to(tl.int8), qx, next_dot, out_dtype=tl.int32
+            )
             qw = tl.where(in_first, qw, 0).to(tl.int8)
         dot = tl.dot(qw, qx, dot, out_dtype=tl.int32)
 
@@ -163,7 +170,16 @@ def _add_step(
             dx = floats.read_factor(tl.load(x.scale + x_block, has_x_block, X_SCALE_FILL))
             if CROSSING:
                 total = _add_crossing_terms(
-                    total, (dot, next_dot), weight.scale, dx, feature, block_column, n, k, FORMAT, PRODUCT
+                    total,
+                    (dot, next_dot),
+                    weight.scale,
+                    dx,
+                    feature,
+                    block_column,
+                    n,
+                    k,
+                    FORMAT,
+                    PRODUCT,
                 )
             else:
                 scale = _weight_scale(weight, feature, block_column, n, k, FORMAT)
@@ -236,7 +252,20 @@ def matmul_blocks(
                 total += slice_sum
                 slice_sum = tl.zeros((FEATURES, TOKENS), tl.float32)
         slice_sum = _add_step(
-            slice_sum, x, weight, token, feature, step * STEP, m, n, k, FORMAT, PRODUCT, STEP, CROSSING, PTX
+            slice_sum,
+            x,
+            weight,
+            token,
+            feature,
+            step * STEP,
+            m,
+            n,
+            k,
+            FORMAT,
+            PRODUCT,
+            STEP,
+            CROSSING,
+            PTX,
         )
 
     in_out = (feature[:, None] < n) & (token[None, :] < m)

@@ -58,9 +58,7 @@ def _look_up(code: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def split(
-    packed: tl.tensor, PRODUCT: tl.constexpr, PTX: tl.constexpr
-) -> tl.tuple:
+def split(packed: tl.tensor, PRODUCT: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """The low and the high nibbles, through the table if there is one (matmul.table)."""
     HAS_TABLE: tl.constexpr = len(PRODUCT.table_words) > 0
     if PTX:

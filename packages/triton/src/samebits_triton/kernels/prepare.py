@@ -68,7 +68,11 @@ def prepare_field(
 
 def row_codes(layout: Layout) -> int:
     """From the first code of one row to that of the next."""
-    return layout.shape[1] if layout.encoding.format.blocks.span == "flat" else layout.line_values("code")
+    return (
+        layout.shape[1]
+        if layout.encoding.format.blocks.span == "flat"
+        else layout.line_values("code")
+    )
 
 
 def programs_for(count: int) -> int:

@@ -81,7 +81,9 @@ def quantize_blocks(
         block_sum = floats.narrow(scale * tl.sum(code, 1).to(tl.float32), FORMAT.sum.dtype, PTX)
         fields.store(planes.sum, block, block_sum, in_planes, FORMAT.sum)
     SHORT_TAIL: tl.constexpr = RAGGED and not FORMAT.padded
-    fields.store_blocks(planes.code, line * line_codes + first, code, count, SHORT_TAIL, FORMAT.code)
+    fields.store_blocks(
+        planes.code, line * line_codes + first, code, count, SHORT_TAIL, FORMAT.code
+    )
 
 
 def run(launch: Launch, task: Task, operands: Buffers) -> None:

@@ -1,0 +1,81 @@
+"""What a case is."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import samebits as sb
+from samebits.arrays import HostArray
+from samebits.backend import Backend, Encoding
+from samebits_conformance.source import Source
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One call, with its operands on the host."""
+
+    op: Literal["quantize", "dequantize", "prepare", "matmul"]
+    x: HostArray | sb.QuantizedTensor | None = None
+    w: sb.QuantizedTensor | None = None
+    bias: HostArray | None = None
+    encoding: Encoding | None = None
+    """What quantize encodes to."""
+    dtype: str | None = None
+    """Of a float result."""
+    view: str = "dense"
+    """How the operands lie in memory: one of `views.VIEWS`."""
+    prepared: bool = False
+    known: Mapping[str, HostArray] = field(default_factory=dict)
+    """Results worked out without the reference, which must give them too."""
+    repeat: tuple[Literal["x", "w"], int] | None = None
+    """An operand whose rows are repeated on the device, and how often. The result repeats too."""
+    graph: str | None = None
+    """The library whose stream and graph capture the call runs under."""
+    size_limited: bool = False
+    """Whether prepare.size applies."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A call that must raise `error`, mentioning `mentions`, before it launches anything."""
+
+    error: type[sb.Error]
+    mentions: str
+    attempt: Callable[[Backend], object]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    """operation:format:family:parameters. It seeds the inputs, so it never changes."""
+    builder: Callable[[Source], Problem | Refusal]
+
+    def build(self) -> Problem | Refusal:
+        return self.builder(Source(self.name))
+
+    @property
+    def family(self) -> str:
+        return self.name.split(":")[2]
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.family in ("huge", "stream")
+
+    @property
+    def on_every_variant(self) -> bool:
+        """Whether the case also runs on each path that the backend can force."""
+        families = ("shape", "slices", "extremes", "empty", "hazard", "huge")
+        return self.name.startswith("matmul:") and self.family in families
+
+
+def case(
+    op: str, encoding: Encoding, family: str, builder: Callable[..., Problem], **arguments: Any
+) -> Case:
+    """A case that calls `builder(source, encoding, **arguments)`, and is named after them."""
+    parameters = ";".join(f"{k}={_text(v)}" for k, v in {**encoding.params, **arguments}.items())
+    name = f"{op}:{encoding.format.name}:{family}:{parameters}"
+    return Case(name, lambda source: builder(source, encoding, **arguments))
+
+
+def _text(value: Any) -> str:
+    return "x".join(map(str, value)) or "scalar" if isinstance(value, tuple) else str(value)

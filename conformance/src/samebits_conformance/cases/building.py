@@ -1,0 +1,121 @@
+"""What the families of cases build their operands from."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import samebits as sb
+from samebits import dtypes, spec
+from samebits.arrays import HostArray
+from samebits.backend import Encoding, Layout
+from samebits.layout import ceil_div
+from samebits.reference import fields
+from samebits_conformance.source import Shape, Source, cast
+
+# Cases for formats whose block is a whole row or tensor are sized as if it were this.
+NOMINAL_BLOCK = 64
+
+
+def default(format: spec.Format) -> Encoding:
+    return Encoding.of(format.name, {})
+
+
+def encodings(format: spec.Format) -> list[Encoding]:
+    """Every choice of the format's parameters."""
+    choices = itertools.product(*(param.choices for param in format.params.values()))
+    return [Encoding.of(format.name, dict(zip(format.params, c, strict=True))) for c in choices]
+
+
+def block_of(encoding: Encoding) -> int:
+    return encoding.block_elems or NOMINAL_BLOCK
+
+
+def widths(encoding: Encoding, wanted: Iterable[int]) -> list[int]:
+    """The widths, rounded up to whole blocks for a format that takes no others."""
+    return sorted({width(encoding, each) for each in wanted})
+
+
+def width(encoding: Encoding, wanted: int) -> int:
+    if encoding.format.blocks.tail != "refused":
+        return wanted
+    return ceil_div(wanted, block_of(encoding)) * block_of(encoding)
+
+
+def dtype_in_turn(index: int) -> str:
+    return dtypes.FLOATS[index % len(dtypes.FLOATS)]
+
+
+def around(value: float) -> list[float]:
+    """An f32 and its two neighbours."""
+    bits = np.array([value] * 3, np.float32).view(np.int32) + np.array([-1, 0, 1], np.int32)
+    return [float(each) for each in bits.view(np.float32)]
+
+
+def special_floats(dtype: str) -> HostArray:
+    """Zeros, subnormals, both sides of every floor and ceiling, the largest values, inf and NaN."""
+    arithmetic, matmul = spec.load().arithmetic, spec.load().matmul
+    edges = [2.0**-126, 2.0**-24, 2.0**-14, 65504.0, 2.0**120, 2.0**127, 1.0]
+    edges += [arithmetic.block_floor, arithmetic.scale_floor, arithmetic.reciprocal_ceiling]
+    edges += [matmul.factor_floor, 127 * matmul.factor_floor, 120 * matmul.factor_floor]
+    values = [0.0, 1e-45, 1e-38, 3e-6, 3.38e38, float(np.finfo(np.float32).max), np.inf, np.nan]
+    values += [near for edge in edges for near in (*around(edge), 0.99 * edge)]
+    return cast([*values, *(-value for value in values)], dtype)
+
+
+def tensor_of(encoding: Encoding, shape: Shape, values: Mapping[str, Any]) -> sb.QuantizedTensor:
+    """A tensor from its fields. Each is repeated as often as needed; one left out is 0."""
+    layout = Layout.of(encoding, shape)
+    full = {}
+    for name, field in encoding.fields.items():
+        given = np.asarray(values.get(name, 0)).astype(dtypes.numpy_dtype(field.dtype), copy=False)
+        count = layout.lines * layout.line_values(name)
+        repeated = np.tile(given.ravel(), ceil_div(count, max(given.size, 1)))[:count]
+        full[name] = repeated.reshape(layout.lines, layout.line_values(name))
+    planes = {
+        name: plane.reshape(layout.planes[name].shape)
+        for name, plane in fields.pack(layout, full).items()
+    }
+    return sb.QuantizedTensor.from_planes(encoding.format.name, shape, planes, **encoding.params)
+
+
+def random_tensor(
+    source: Source, encoding: Encoding, shape: Shape, **overrides: Any
+) -> sb.QuantizedTensor:
+    """Any codes, in the padding too, under ordinary scales."""
+    layout, values = Layout.of(encoding, shape), {}
+    for name, field in encoding.fields.items():
+        count = (layout.lines * layout.line_values(name),)
+        if field.dtype in dtypes.FLOATS:
+            values[name] = source.scales(count, field.dtype)
+        else:
+            bits = encoding.fields["code"].bits if name == "zero_point" else field.bits
+            values[name] = source.integers(count, 1 << bits)
+    return tensor_of(encoding, shape, values | overrides)
+
+
+def ones(encoding: Encoding, shape: Shape, **overrides: Any) -> sb.QuantizedTensor:
+    """Planes that hold exact ones."""
+    decoder = encoding.format.decoder
+    code = decoder.table.index(spec.model.F32(1.0)) if decoder.table else decoder.divisor or 1
+    return tensor_of(encoding, shape, {"code": code, "scale": 1, "sub_scale": 1} | overrides)
+
+
+def with_groups(w: sb.QuantizedTensor, index: HostArray) -> sb.QuantizedTensor:
+    planes = {**w.planes, w.layout.encoding.format.fields["group"].plane: index.astype(np.int32)}
+    return sb.QuantizedTensor.from_planes(w.format, w.shape, planes, **w.params)
+
+
+def grouped(source: Source, encoding: Encoding, shape: Shape, order: str) -> sb.QuantizedTensor:
+    """A random tensor with a g_idx that is `ascending` or `shuffled`."""
+    index = np.arange(shape[-1]) // block_of(encoding)
+    if order == "shuffled":
+        index = index[source.permutation(shape[-1])]
+    return with_groups(random_tensor(source, encoding, shape), index)
+
+
+def floats_for(source: Source, shape: Shape, dtype: str, view: str) -> HostArray:
+    """Random floats that `view` can hold."""
+    values = source.floats(shape, dtype)
+    return np.repeat(values[:1], shape[0], axis=0) if view == "expanded" else values

@@ -1,0 +1,155 @@
+"""Faults that users of other kernels have met, each with an answer worked out by hand."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import samebits as sb
+from samebits import dtypes, spec
+from samebits.arrays import HostArray
+from samebits.backend import Encoding
+from samebits_conformance.case import Case, Problem
+from samebits_conformance.cases import building as b
+from samebits_conformance.source import as_bits, cast
+
+
+def cases(format: spec.Format) -> Iterator[Case]:
+    usual = b.default(format)
+
+    def hazard(op: str, name: str, build: Callable[..., Problem], *arguments: Any) -> Case:
+        return Case(f"{op}:{format.name}:hazard:{name}", lambda _: build(usual, *arguments))
+
+    if isinstance(format.encoder, spec.CodebookEncoder):
+        yield hazard("quantize", "short_last_block", _short_last_block)
+        yield hazard("quantize", "one_nan", _one_nan)
+        yield hazard("quantize", "largest_block", _largest_block)
+        yield hazard("quantize", "tiny_block", _tiny_block)
+        if format.encoder.sign_code:
+            yield hazard("quantize", "tiny_negative", _tiny_negative)
+    if format.name == "int4_group":
+        yield hazard("quantize", "exact_division", _exact_division)
+        yield hazard("dequantize", "zero_points", _zero_points)
+    if format.matmul is None:
+        return
+    for k in (256, 1024):
+        yield hazard("matmul", f"bias_once_k{k}" if k > 256 else "bias_once", _bias_once, k)
+    yield hazard("matmul", "subnormal_bias", _subnormal_bias)
+    yield hazard("matmul", "large_activations", _large_activations)
+    if format.matmul.sum == "whole_row":
+        yield hazard("matmul", "longest_row", _longest_row)
+    if format.blocks.span == "flat":
+        yield hazard("matmul", "nan_in_next_row", _nan_in_next_row)
+    if "block_size" in format.params or usual.block_elems == 32:
+        yield hazard("matmul", "scale_per_group", _scale_per_group)
+    for m in (1, 8, 9) if format.name == "q8_0" else ():
+        yield hazard("matmul", f"k_tail_m{m}", _k_tail, m)
+
+
+def _known(values: Any, dtype: str) -> HostArray:
+    result = cast(values, dtype)
+    as_bits(result)[np.isnan(values)] = spec.load().arithmetic.nan_bits[dtype]
+    return result
+
+
+def _code_of(encoding: Encoding, level: float) -> int:
+    return encoding.format.decoder.table.index(spec.model.F32(level))
+
+
+def _bytes(*runs: tuple[int, int, int]) -> HostArray:
+    """Runs of (high nibble, low nibble, count)."""
+    return np.array([high << 4 | low for high, low, count in runs for _ in range(count)], np.uint8)
+
+
+def _short_last_block(encoding: Encoding) -> Problem:
+    one = _code_of(encoding, 1.0)
+    codes = _bytes((one, one, 32), (one, encoding.zero_code, 1))
+    known = {"absmax": cast([1, 0.5], "float32"), "codes": codes}
+    return Problem("quantize", x=cast([1] * 64 + [0.5], "float32"), encoding=encoding, known=known)
+
+
+def _one_nan(encoding: Encoding) -> Problem:
+    x, one = cast([2] * 100 + [np.nan] + [2] * 91, "float16"), _code_of(encoding, 1.0)
+    codes = _bytes((one, one, 32), (0, 0, 32), (one, one, 32))
+    known = {"absmax": _known([2, np.nan, 2], "float32"), "codes": codes}
+    return Problem("quantize", x=x, encoding=encoding, known=known)
+
+
+def _largest_block(encoding: Encoding) -> Problem:
+    codes = _bytes((_code_of(encoding, 1.0), _code_of(encoding, -1.0), 1))
+    known = {"absmax": cast([2.0**127], "float32"), "codes": codes}
+    x = cast([2.0**127, -(2.0**127)], "float32")
+    return Problem("quantize", x=x, encoding=encoding, known=known)
+
+
+def _tiny_block(encoding: Encoding) -> Problem:
+    codes = _bytes((encoding.zero_code, encoding.zero_code, 32))
+    known = {"absmax": cast([0], "float32"), "codes": codes}
+    return Problem(
+        "quantize", x=cast([1e-38, -1e-38] * 32, "float32"), encoding=encoding, known=known
+    )
+
+
+def _tiny_negative(encoding: Encoding) -> Problem:
+    known = {"codes": _bytes((3, 8, 1), (0, 0, 1))}
+    x = cast([4, -2e-38, -0.0, -1e-40], "float32")
+    return Problem("quantize", x=x, encoding=encoding, known=known)
+
+
+def _exact_division(encoding: Encoding) -> Problem:
+    """The scale is 0.9375. 4.6875 is exactly 5 of it, and 2.5 and 3.5 of it are exact ties."""
+    x = cast([[14.0625, 4.6875, 2.34375, 3.28125]], "float32")
+    known = {"scales": cast([[0.9375]], "float16"), "codes": _bytes((5, 15, 1), (4, 2, 1))[None]}
+    return Problem("quantize", x=x, encoding=encoding, known=known)
+
+
+def _zero_points(encoding: Encoding) -> Problem:
+    points, codes = np.array([0, 1, 2, 7, 8, 9, 14, 15]), np.arange(16)
+    w = b.tensor_of(encoding, (8, 16), {"code": codes, "scale": 0.5, "zero_point": points})
+    known = {"out": cast((codes - points[:, None]) / 2, "float32")}
+    return Problem("dequantize", w=w, known=known)
+
+
+def _product(w: sb.QuantizedTensor, x: Any, answer: Any, dtype: str, bias: Any = None) -> Problem:
+    known = _known(np.broadcast_to(answer, (x.shape[0], w.shape[0])), dtype)
+    return Problem("matmul", x=x, w=w, bias=bias, dtype=dtype, known={"out": known})
+
+
+def _bias_once(encoding: Encoding, k: int) -> Problem:
+    x = b.ones(encoding.activation, (2, k))
+    return _product(b.ones(encoding, (3, k)), x, k + 1, "float16", cast([1] * 3, "float16"))
+
+
+def _subnormal_bias(encoding: Encoding) -> Problem:
+    k = b.width(encoding, 32)
+    bias = cast([1e-40, -1e-40, 2.0**-126], "float32")
+    x = np.zeros((1, k), dtypes.numpy_dtype("bfloat16"))
+    return _product(b.ones(encoding, (3, k)), x, [0, 0, 2.0**-126], "float32", bias)
+
+
+def _large_activations(encoding: Encoding) -> Problem:
+    """The sum is 2^20, which bf16 holds and which any 16-bit step on the way would overflow."""
+    return _product(b.ones(encoding, (3, 256)), cast([[4096] * 256], "float16"), 2**20, "bfloat16")
+
+
+def _longest_row(encoding: Encoding) -> Problem:
+    """The sum is 131071 * 128^2, just below 2^31."""
+    k = spec.load().matmul.whole_row_max_k
+    w, x = (b.ones(each, (1, k), code=-128) for each in (encoding, encoding.activation))
+    return _product(w, x, k * 128**2 / 127**2, "bfloat16")
+
+
+def _nan_in_next_row(encoding: Encoding) -> Problem:
+    """Rows of 96 in blocks of 64: block 3 starts with row 2, just past the end of row 1."""
+    w = b.ones(encoding, (4, 96), scale=cast([1, 1, 1, np.nan, 1, 1], "float32"))
+    return _product(w, cast([[1] * 96], "float32"), [96, 96, np.nan, 96], "float16")
+
+
+def _scale_per_group(encoding: Encoding) -> Problem:
+    params = {"block_size": 32} if "block_size" in encoding.params else {}
+    w = b.ones(Encoding.of(encoding.format.name, params), (3, 128), scale=[1, 2, 4, 8])
+    return _product(w, cast([[1] * 128], "float32"), 480, "float16")
+
+
+def _k_tail(encoding: Encoding, m: int) -> Problem:
+    return _product(b.ones(encoding, (3, 96)), cast([[127] * 96] * m, "float32"), 12192, "float32")

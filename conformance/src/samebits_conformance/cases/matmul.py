@@ -1,0 +1,145 @@
+"""Cases of matmul. A shape is M x N x K."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+import samebits as sb
+from samebits import dtypes, spec
+from samebits.backend import Encoding
+from samebits_conformance import views
+from samebits_conformance.case import Case, Problem, case
+from samebits_conformance.cases import building as b
+from samebits_conformance.source import Shape, Source, as_bits, cast
+
+# Widths of real models that are no multiple of a unit, nor of most blocks.
+AWKWARD_WIDTHS = (576, 4304, 10944)
+
+
+def cases(format: spec.Format) -> Iterator[Case]:
+    if format.matmul is None:
+        return
+    usual, op = b.default(format), "matmul"
+    unit, slices = spec.load().matmul.unit_elems, spec.load().matmul.slices
+
+    def shape(m: int, n: int, k: int) -> Shape:
+        return m, n, b.width(usual, k)
+
+    for encoding in b.encodings(format):
+        size = b.block_of(encoding)
+        # Whole blocks and ragged ones, in f32, which hides no rounding.
+        for k in b.widths(encoding, [2 * size] * (size <= 2 * unit) + [min(size, unit) + 45]):
+            yield case(op, encoding, "shape", _random, shape=(3, 19, k), dtype="float32")
+        for order in ("ascending", "shuffled") if "group" in format.fields else ():
+            yield case(op, encoding, "groups", _groups, shape=(3, 5, 2 * size + 7), order=order)
+    # Past the edges of tiles of 16 to 256 tokens and features.
+    for i, sizes in enumerate((shape(1, 1, 1), shape(17, 65, 96), shape(65, 130, 128))):
+        dtype = b.dtype_in_turn(i)
+        yield case(op, usual, "shape", _random, shape=sizes, dtype=dtype, bias=dtype)
+    yield case(op, usual, "edges", _random, shape=shape(129, 257, 64), dtype="bfloat16")
+    for dtype, bias in zip(dtypes.FLOATS, dtypes.FLOATS[::-1], strict=True):
+        yield case(op, usual, "dtypes", _mixed, shape=shape(2, 5, 64), dtype=dtype, bias=bias)
+
+    # Fewer units than slices, and one more, so that slices are empty, then unequal.
+    for units in (3, slices + 1):
+        sizes = shape(2, 7, units * unit - 64)
+        yield case(op, usual, "slices", _random, shape=sizes, dtype="float32", bias="float32")
+    for k in AWKWARD_WIDTHS:
+        if b.width(usual, k) == k:
+            yield case(op, usual, "widths", _random, shape=(1, 3, k), dtype="float32")
+    for m in (2, 17, 257):
+        yield case(op, usual, "batch", _batch, shape=shape(m, 9, unit + 64))
+    for dtype in dtypes.FLOATS:
+        yield case(op, usual, "extremes", _extremes, dtype=dtype)
+    yield case(op, usual, "quantized_x", _quantized_x, shape=shape(3, 5, 150))
+    for view in views.STRIDED:
+        sizes = shape(3, 5, 46)
+        yield case(
+            op, usual, "strides", _random, shape=sizes, dtype="bfloat16", bias="bfloat16", view=view
+        )
+    for batch in ((), (2, 3)):
+        yield case(op, usual, "batch_dims", _batch_dims, batch=batch)
+    for sizes in (shape(0, 3, 64), shape(2, 0, 64), (2, 3, 0)):
+        yield case(op, usual, "empty", _random, shape=sizes, dtype="float32", bias="float32")
+
+
+def _random(
+    source: Source,
+    encoding: Encoding,
+    shape: Shape,
+    dtype: str,
+    bias: str | None = None,
+    view: str = "dense",
+) -> Problem:
+    m, n, k = shape
+    return Problem(
+        "matmul",
+        x=b.floats_for(source, (m, k), dtype, view),
+        w=b.random_tensor(source, encoding, (n, k)),
+        bias=None if bias is None else source.floats((n,), bias),
+        view=view,
+        prepared=bias is None,
+    )
+
+
+def _mixed(source: Source, encoding: Encoding, shape: Shape, dtype: str, bias: str) -> Problem:
+    m, n, k = shape
+    x, w = source.floats((m, k), "bfloat16"), b.random_tensor(source, encoding, (n, k))
+    return Problem("matmul", x=x, w=w, bias=source.floats((n,), bias), dtype=dtype)
+
+
+def _batch_dims(source: Source, encoding: Encoding, batch: Shape) -> Problem:
+    k = b.width(encoding, 64)
+    x, w = source.floats((*batch, k), "float16"), b.random_tensor(source, encoding, (5, k))
+    return Problem("matmul", x=x, w=w)
+
+
+def _groups(source: Source, encoding: Encoding, shape: Shape, order: str) -> Problem:
+    m, n, k = shape
+    w = b.grouped(source, encoding, (n, k), order)
+    return Problem("matmul", x=source.floats((m, k)), w=w, prepared=True)
+
+
+def _batch(source: Source, encoding: Encoding, shape: Shape) -> Problem:
+    """One row comes first and last among rows of NaN, and must give what it gives alone."""
+    m, n, k = shape
+    row, w = source.floats((k,)), b.random_tensor(source, encoding, (n, k))
+    x, known = cast(np.full((m, k), np.nan), "float32"), np.empty((m, n), np.float32)
+    as_bits(known)[...] = spec.load().arithmetic.nan_bits["float32"]
+    x[[0, -1]], known[[0, -1]] = row, sb.matmul(row, w, backend="reference")
+    return Problem("matmul", x=x, w=w, known={"out": known}, prepared=True)
+
+
+def _quantized_x(source: Source, encoding: Encoding, shape: Shape) -> Problem:
+    """Its padding holds arbitrary codes, and its sums, where unused, are NaN."""
+    m, n, k = shape
+    unused = {} if "minimum" in encoding.fields else {"sum": cast(np.nan, "float32")}
+    x = b.random_tensor(source, encoding.activation, (m, k), **unused)
+    return Problem("matmul", x=x, w=b.random_tensor(source, encoding, (n, k)))
+
+
+def _extremes(source: Source, encoding: Encoding, dtype: str) -> Problem:
+    """Each special weight scale meets a spread of special activation scales and biases."""
+    k = b.block_of(encoding)
+    special = {
+        name: b.special_floats(field.dtype)[:: 1 if name == "scale" else -1]
+        for name, field in encoding.fields.items()
+        if field.dtype in dtypes.FLOATS
+    }
+    n = len(special["scale"])
+    if encoding.format.blocks.size == "tensor":
+        special["scale"] = cast(2.0**-49, "float32")
+    x_blocks = k // b.block_of(encoding.activation) if encoding.block_elems else 1
+    x_scales = b.special_floats("float32")[source.permutation(n)[:10]]
+    floor = spec.load().matmul.factor_floor
+    x_scales = np.concatenate([x_scales, cast([*b.around(floor), 1, 1e30, np.inf], "float32")])
+    x = b.random_tensor(
+        source,
+        encoding.activation,
+        (len(x_scales), k),
+        scale=np.repeat(x_scales, x_blocks),
+        sum=np.repeat(np.roll(x_scales, 3), x_blocks),
+    )
+    bias = b.special_floats("float32")[source.permutation(n)] if dtype != "float32" else None
+    w = b.random_tensor(source, encoding, (n, k), **special)
+    return Problem("matmul", x=x, w=w, bias=bias, dtype=dtype)

@@ -1,0 +1,49 @@
+"""Cases of prepare, each of which is undone by unprepare and compared with its input."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from samebits import dtypes, spec
+from samebits.backend import Encoding
+from samebits_conformance.case import Case, Problem, case
+from samebits_conformance.cases import building as b
+from samebits_conformance.source import Shape, Source, as_bits, cast
+
+
+def cases(format: spec.Format) -> Iterator[Case]:
+    if format.matmul is None:
+        return
+    usual, op = b.default(format), "prepare"
+    for encoding in b.encodings(format):
+        size = b.block_of(encoding)
+        for columns in b.widths(encoding, (size + 1, 2 * size)):
+            yield case(op, encoding, "tail", _any_bits, shape=(3, columns))
+        for order in ("ascending", "shuffled") if "group" in format.fields else ():
+            yield case(op, encoding, "groups", _groups, shape=(5, 2 * size + 7), order=order)
+    for shape in ((1, b.width(usual, 1)), (65, b.width(usual, 96))):
+        yield case(op, usual, "tail", _any_bits, shape=shape)
+    for view in ("offset", "every_second_row"):
+        yield case(op, usual, "strides", _any_bits, shape=(3, b.width(usual, 46)), view=view)
+    for shape in ((0, b.block_of(usual)), (3, 0)):
+        yield case(op, usual, "empty", _any_bits, shape=shape)
+    side = spec.load().prepare.size_limit_min_side
+    yield case(op, usual, "size", _size, shape=(side, b.width(usual, side)))
+
+
+def _any_bits(source: Source, encoding: Encoding, shape: Shape, view: str = "dense") -> Problem:
+    """Half the scales are NaN with some payload, which a move through arithmetic would lose."""
+    scales = {}
+    for name, field in encoding.fields.items():
+        if field.dtype in dtypes.FLOATS:
+            scales[name] = source.bits((63,), field.dtype)
+            as_bits(scales[name])[::2] |= as_bits(cast(np.inf, field.dtype))
+    return Problem("prepare", w=b.random_tensor(source, encoding, shape, **scales), view=view)
+
+
+def _groups(source: Source, encoding: Encoding, shape: Shape, order: str) -> Problem:
+    return Problem("prepare", w=b.grouped(source, encoding, shape, order))
+
+
+def _size(source: Source, encoding: Encoding, shape: Shape) -> Problem:
+    return Problem("prepare", w=b.random_tensor(source, encoding, shape), size_limited=True)

@@ -1,0 +1,101 @@
+"""Cases of quantize."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from samebits import dtypes, spec
+from samebits.backend import Encoding
+from samebits_conformance import views
+from samebits_conformance.case import Case, Problem, case
+from samebits_conformance.cases import building as b
+from samebits_conformance.source import Shape, Source, cast
+
+# On either side of the tile sizes that kernels are likely to have.
+TILE_EDGES = (255, 513, 1023, 4097)
+
+
+def cases(format: spec.Format) -> Iterator[Case]:
+    if format.encoder is None:
+        return
+    usual, op = b.default(format), "quantize"
+    block = b.block_of(usual)
+    for i, encoding in enumerate(b.encodings(format)):
+        size = b.block_of(encoding)
+        for dtype in dtypes.FLOATS if encoding is usual else [b.dtype_in_turn(i)]:
+            yield case(op, encoding, "values", _random, shape=(5, 3 * size), dtype=dtype)
+            for only in [*_CEILINGS, "all"] if format.blocks.size == "tensor" else ["all"]:
+                yield case(op, encoding, "extremes", _extremes, dtype=dtype, blocks=only)
+        for columns in b.widths(encoding, (1, size - 1, size + 1, 3 * size + 2)):
+            yield case(op, encoding, "tail", _random, shape=(3, columns), dtype=b.dtype_in_turn(i))
+
+    # Every count of blocks up to 17, where a kernel that takes several at once would overrun.
+    for count in range(1, 18):
+        shape = (count, block) if format.blocks.size == "row" else (count * block,)
+        yield case(op, usual, "tail", _random, shape=shape, dtype="bfloat16")
+    for columns in b.widths(usual, TILE_EDGES):
+        yield case(op, usual, "tail", _random, shape=(17, columns), dtype="float16")
+    yield case(op, usual, "tail", _random, shape=(1000, b.width(usual, 1000)), dtype="bfloat16")
+    yield case(op, usual, "values", _random, shape=(2, 3, 2, b.width(usual, 70)), dtype="float32")
+    if format.blocks.span == "flat":
+        yield case(op, usual, "values", _random, shape=(), dtype="float32")
+
+    for dtype in dtypes.FLOATS:
+        yield case(op, usual, "ties", _ties, dtype=dtype)
+    for view in views.STRIDED:
+        for shape in ((3, b.width(usual, 46)), (67, 2 * block)):
+            yield case(op, usual, "strides", _random, shape=shape, dtype="bfloat16", view=view)
+    for view in ("transposed", "every_second_row"):
+        shape = (2, 3, b.width(usual, 46))
+        yield case(op, usual, "strides", _random, shape=shape, dtype="float32", view=view)
+    for shape in ((0, block), (3, 0), (0,)):
+        yield case(op, usual, "empty", _random, shape=shape, dtype="float16")
+
+
+def _random(
+    source: Source, encoding: Encoding, shape: Shape, dtype: str, view: str = "dense"
+) -> Problem:
+    x = b.floats_for(source, shape, dtype, view)
+    return Problem("quantize", x=x, encoding=encoding, view=view)
+
+
+def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
+    """Values on and beside every boundary between two codes, under exact and inexact scales."""
+    encoder, size = encoding.format.encoder, b.block_of(encoding)
+    if isinstance(encoder, spec.CodebookEncoder):
+        ends, edges = [1.0, -1.0], [sign * t for t in encoder.thresholds for sign in (1, -1)]
+    elif isinstance(encoder, spec.SymmetricEncoder):
+        ends = [float(encoder.limit), -float(encoder.limit)]
+        edges = [code + 0.5 for code in range(-encoder.limit, encoder.limit)]
+    else:
+        # A zero point of 6.5 is itself a tie.
+        ends = [-6.5, encoding.largest_code - 6.5]
+        edges = [code + 0.5 for code in range(-7, encoding.largest_code - 6)]
+    near = [value for edge in edges for value in b.around(edge)]
+    body = np.resize(np.array(near, np.float32), (-(-len(near) // (size - 2)), size - 2))
+    blocks = np.concatenate([np.tile(np.array(ends, np.float32), (len(body), 1)), body], axis=1)
+    factors = [1.0] if encoding.format.blocks.size == "tensor" else [1.0, 0.9375, 3.0, 0.1]
+    x = np.concatenate([blocks * np.float32(factor) for factor in factors])
+    return Problem("quantize", x=cast(x, dtype), encoding=encoding)
+
+
+# With one block per tensor the largest value decides, so such a format gets a case per ceiling.
+_CEILINGS = {"tiny": 0.995 * 2.0**-100, "floor": 2.0**-100, "large": 3.4e38, "infinite": np.inf}
+
+
+def _extremes(source: Source, encoding: Encoding, dtype: str, blocks: str) -> Problem:
+    """Each special value as a block's largest, as its only one, and as one among ordinary ones."""
+    special, size = b.special_floats(dtype).astype(np.float32), b.block_of(encoding)
+    ordinary = source.floats((len(special), min(size, 128)))
+    fractions = ordinary / np.abs(ordinary).max(axis=1, keepdims=True)
+    with np.errstate(all="ignore"):
+        # In f64, where the products are exact and normal.
+        scaled = (fractions.astype(np.float64) * special[:, None]).astype(np.float32)
+    rows = np.concatenate([scaled, np.zeros_like(ordinary), ordinary])
+    rows[:, 1] = np.tile(special, 3)
+    rows = np.concatenate([rows, np.abs(ordinary[:1]), -np.abs(ordinary[:1])])
+    if size > rows.shape[1]:
+        rows = np.pad(rows[::7], ((0, 0), (size - rows.shape[1], 0)))
+    if blocks in _CEILINGS:
+        rows = rows[np.abs(rows).max(axis=1) <= np.float32(_CEILINGS[blocks])]
+    return Problem("quantize", x=cast(rows, dtype), encoding=encoding)

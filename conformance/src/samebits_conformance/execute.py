@@ -1,0 +1,129 @@
+"""Makes a problem's call through the public interface, with every buffer guarded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import samebits as sb
+from samebits import arrays, registry, spec
+from samebits.arrays import Array, HostArray
+from samebits.backend import Backend, Extent, Layout, Place
+from samebits_conformance.case import Problem
+from samebits_conformance.guard import GuardedBackend
+
+
+class Violation(Exception):
+    """The backend broke a rule that no comparison of results would show."""
+
+
+def default_place(backend: Backend) -> Place:
+    return Place(backend.frameworks[0], registry.devices(backend)[0].id)
+
+
+def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any = None) -> Any:
+    """The problem's operation on these operands. `w` is already prepared, if it is to be."""
+    if problem.op == "quantize":
+        assert problem.encoding is not None
+        name, params = problem.encoding.format.name, problem.encoding.params
+        return sb.quantize(x, name, backend=backend, out=out, **params)
+    if problem.op == "dequantize":
+        return sb.dequantize(w, problem.dtype, backend=backend, out=out)
+    if problem.op == "matmul":
+        return sb.matmul(x, w, bias, dtype=problem.dtype, backend=backend, out=out)
+    prepared = sb.prepare(w, backend=backend)
+    limit = spec.load().prepare.size_limit_percent
+    if problem.size_limited and 100 * prepared.nbytes > limit * w.nbytes:
+        raise Violation(f"{w.nbytes} stored bytes take {prepared.nbytes} prepared, over {limit}%")
+    return sb.unprepare(prepared)
+
+
+def by_name(result: Any) -> dict[str, Array]:
+    return dict(result.planes) if isinstance(result, sb.QuantizedTensor) else {"out": result}
+
+
+def expected(problem: Problem) -> dict[str, HostArray]:
+    """The reference's result. For a repeated operand, that is one period of it."""
+    if problem.op == "prepare":
+        return by_name(problem.w)
+    reference = registry.get_backend(registry.REFERENCE)
+    return by_name(call(problem, reference, problem.x, problem.w, problem.bias))
+
+
+def with_planes(tensor: sb.QuantizedTensor, move: Callable[[str, Array], Array]) -> Any:
+    planes = {name: move(name, plane) for name, plane in tensor.planes.items()}
+    return sb.QuantizedTensor.from_planes(
+        tensor.format, tensor.shape, planes, dtype=tensor.dtype, **tensor.params
+    )
+
+
+def execute(
+    problem: Problem, guarded: GuardedBackend, extents: dict[str, Extent]
+) -> dict[str, Any]:
+    """The results on the host, given their extents."""
+    place = default_place(guarded)
+    # Outputs cannot be expanded, and planes may be scalars, which have no rows to spread.
+    spread = "dense" if problem.view == "expanded" else problem.view
+
+    def view_of(shape: tuple[int, ...]) -> str:
+        return spread if shape or spread == "offset" else "dense"
+
+    def put(name: str, values: HostArray) -> Array:
+        return guarded.place_input(name, values, view_of(values.shape), place)
+
+    x: Any = problem.x
+    if isinstance(x, sb.QuantizedTensor):
+        x = with_planes(x, put)
+    elif x is not None:
+        x = guarded.place_input("x", x, problem.view, place)
+    w = None if problem.w is None else with_planes(problem.w, put)
+    bias = None if problem.bias is None else put("bias", problem.bias)
+    if problem.prepared:
+        w = sb.prepare(w, backend=guarded)
+
+    if problem.view == "dense" or problem.op == "prepare":
+        results = by_name(call(problem, guarded, x, w, bias))
+        return {name: guarded.download(result) for name, result in results.items()}
+
+    outs = {n: guarded.place_output(e, view_of(e.shape), place) for n, e in extents.items()}
+    if problem.encoding is None:
+        out = outs["out"][0]
+    else:
+        planes = {name: array for name, (array, _) in outs.items()}
+        out = sb.QuantizedTensor(Layout.of(problem.encoding, tuple(x.shape)), "float32", planes)
+    call(problem, guarded, x, w, bias, out)
+    return {
+        name: guarded.read_output(name, extents[name], view_of(extents[name].shape), memory)
+        for name, (_, memory) in outs.items()
+    }
+
+
+def execute_repeated(problem: Problem, guarded: GuardedBackend) -> dict[str, Array]:
+    """The results on the device, for an operand too large to build on the host."""
+    assert problem.repeat is not None
+    (repeated, times), place = problem.repeat, default_place(guarded)
+
+    def grow(period: HostArray, extent: Extent) -> Array:
+        array = guarded.alloc(extent, place)
+        guarded.fill(array, period)
+        return array
+
+    x: Any = problem.x
+    w: Any = problem.w
+    if repeated == "w":
+        layout = Layout.of(w.layout.encoding, (times * w.shape[0], w.shape[1]))
+        planes = {name: grow(w.planes[name], extent) for name, extent in layout.planes.items()}
+        w = sb.QuantizedTensor(layout, w.dtype, planes)
+    else:
+        rows, columns = x.shape
+        shape, dtype = (times * rows, columns), arrays.dtype(x)
+        if problem.view == "transposed":
+            period = sb.to_device(np.ascontiguousarray(x.T), backend=guarded)
+            memory = guarded.alloc(Extent((columns, times, rows), dtype), place)
+            arrays.copy(arrays.view(period, (columns, times, rows), (rows, 0, 1)), memory)
+            x = arrays.view(memory, shape, (1, shape[0]))
+        else:
+            x = grow(x, Extent(shape, dtype))
+    if repeated == "w" and x is not None:
+        x = sb.to_device(x, backend=guarded)
+    return by_name(call(problem, guarded, x, w, None))

@@ -1,0 +1,61 @@
+"""Writes cases as plain files, for kernels in other languages. docs/conformance.md has the layout."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import samebits as sb
+from samebits import arrays, spec
+from samebits.arrays import HostArray
+from samebits_conformance import digests, execute, rules, runner
+from samebits_conformance.case import Case, Problem
+
+EXPORT_VERSION = 1
+
+
+def export(cases: Sequence[Case], folder: Path) -> int:
+    """Gives the number of cases written. The index comes last, so it marks a complete export."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise sb.ArgumentError(f"{folder} exists and is not an empty folder; nothing was written")
+    folder.mkdir(parents=True, exist_ok=True)
+    entries = []
+    for case in cases:
+        problem = case.build()
+        # The others are about this library's own interface, not about bytes.
+        if not isinstance(problem, Problem) or problem.op == "prepare" or case.needs_gpu:
+            continue
+        expected = execute.expected(problem)
+        if fault := runner.check_reference(case, problem, expected):
+            raise sb.SpecError(f"{case.name}: {fault}")
+        directory = folder / re.sub("[:;]", ",", case.name)
+        directory.mkdir()
+        tensor = problem.w if problem.w is not None else problem.x
+        encoding = problem.encoding if problem.w is None else problem.w.layout.encoding
+        assert tensor is not None and encoding is not None
+        entries.append(
+            {
+                "name": case.name,
+                "op": problem.op,
+                "format": encoding.format.name,
+                "params": dict(encoding.params),
+                "shape": list(tensor.shape),
+                "rules": rules.rules_of(case.name),
+                "inputs": _write(directory, "input", digests.inputs(problem)),
+                "expected": _write(directory, "expected", expected),
+            }
+        )
+    index = {"export_version": EXPORT_VERSION, "spec_hash": spec.load().digest, "cases": entries}
+    (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
+    return len(entries)
+
+
+def _write(directory: Path, role: str, named: Mapping[str, HostArray]) -> dict[str, Any]:
+    described = {}
+    for name, array in named.items():
+        path = directory / f"{role}.{name}.bin"
+        path.write_bytes(array.tobytes())
+        file = f"{directory.name}/{path.name}"
+        described[name] = {"file": file, "dtype": arrays.dtype(array), "shape": list(array.shape)}
+    return described

@@ -1,0 +1,60 @@
+"""Runs cases in order, in this process or in several."""
+
+import concurrent.futures
+import functools
+import importlib
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+
+import samebits as sb
+from samebits import registry
+from samebits.backend import Backend
+from samebits_conformance.case import Case
+from samebits_conformance.cases import all_cases
+from samebits_conformance.runner import Outcome, run_case
+
+# A huge case takes about 15 GB of device memory.
+_MOST_HUGE_AT_ONCE = 4
+
+
+@functools.cache
+def load_backend(name: str) -> Backend:
+    """A registered backend, or `module:Class` for one that is not installed."""
+    if ":" not in name:
+        return registry.get_backend(name)
+    module, _, attribute = name.partition(":")
+    try:
+        backend = getattr(importlib.import_module(module), attribute)()
+    except Exception as error:
+        raise sb.BackendUnavailableError(f"backend {name} failed to load: {error!r}") from error
+    if not isinstance(backend, Backend):
+        raise sb.BackendUnavailableError(f"{name} is not a samebits.backend.Backend")
+    return backend
+
+
+def run_all(cases: Sequence[Case], backend: str, guard_bytes: int, jobs: int) -> Iterator[Outcome]:
+    if jobs == 1:
+        yield from (run_case(case, load_backend(backend), guard_bytes) for case in cases)
+        return
+    # The processes already use every core.
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    ordinary = [case.name for case in cases if case.family != "huge"]
+    huge = [case.name for case in cases if case.family == "huge"]
+    for names, workers in ((ordinary, jobs), (huge, min(jobs, _MOST_HUGE_AT_ONCE))):
+        context = multiprocessing.get_context("spawn")
+        pool = concurrent.futures.ProcessPoolExecutor(workers, context)
+        try:
+            futures = {name: pool.submit(_run_named, name, backend, guard_bytes) for name in names}
+            for name, future in futures.items():
+                try:
+                    yield future.result()
+                except concurrent.futures.BrokenExecutor:
+                    yield Outcome(name, "failed", "a worker process died; rerun with --jobs 1")
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _run_named(name: str, backend: str, guard_bytes: int) -> Outcome:
+    return run_case(all_cases()[name], load_backend(backend), guard_bytes)

@@ -1,0 +1,60 @@
+"""The JSON report of a run."""
+
+import collections
+import datetime
+import hashlib
+import inspect
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import samebits as sb
+from samebits import registry, spec
+from samebits.backend import Backend
+from samebits_conformance import digests, rules
+from samebits_conformance.runner import Outcome
+
+REPORT_VERSION = 1
+
+
+def source_digest(backend: Backend) -> str:
+    """SHA-256 of the package that defines the backend, or of its module if it has no package."""
+    module = Path(inspect.getfile(type(backend)))
+    in_package = module.with_name("__init__.py").exists()
+    hasher = hashlib.sha256()
+    for path in sorted(module.parent.rglob("*")) if in_package else [module]:
+        if path.is_file() and "__pycache__" not in path.parts:
+            hasher.update(path.relative_to(module.parent).as_posix().encode() + b"\n")
+            hasher.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return hasher.hexdigest()
+
+
+def build(backend: Backend, outcomes: Sequence[Outcome], run: dict[str, Any]) -> dict[str, Any]:
+    """`run` says how the cases were chosen and guarded."""
+    device = registry.devices(backend)[0]
+    table: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for outcome in outcomes:
+        table[":".join(outcome.name.split(":")[:2])][outcome.status] += 1
+    passed = [outcome.name for outcome in outcomes if outcome.status == "passed"]
+    checked = {rule for name in passed for rule in rules.rules_of(name)}
+    results = "".join(f"{digests.frozen().get(name)} {name}\n" for name in sorted(passed))
+    return {
+        "report_version": REPORT_VERSION,
+        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
+        "samebits": sb.__version__,
+        "backend": backend.name,
+        "variants": list(backend.variants()),
+        "spec_hash": spec.load().digest,
+        "kernel_source_hash": source_digest(backend),
+        "device": device.name,
+        "driver": device.driver,
+        "emulated": device.emulated,
+        **run,
+        "under_compute_sanitizer": "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ,
+        "counts": dict(collections.Counter(outcome.status for outcome in outcomes)),
+        "passed_digest": hashlib.sha256(results.encode()).hexdigest(),
+        "rules_not_checked": sorted(spec.load().rules.keys() - checked),
+        "by_operation_and_format": {name: dict(counts) for name, counts in sorted(table.items())},
+        "not_passed": {o.name: f"{o.status}: {o.detail}" for o in outcomes if o.status != "passed"},
+    }

@@ -1,0 +1,100 @@
+"""Runs one case on one backend."""
+
+import itertools
+import traceback
+from dataclasses import dataclass
+from typing import Literal
+
+import samebits as sb
+from samebits import arrays, registry
+from samebits.arrays import HostArray
+from samebits.backend import Backend
+from samebits_conformance import compare, digests, execute, graphs
+from samebits_conformance.case import Case, Problem, Refusal
+from samebits_conformance.guard import GUARD_BYTES, POISONS, GuardedBackend
+
+Status = Literal["passed", "failed", "unsupported", "not run"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    status: Status
+    detail: str = ""
+    ran: bool = False
+    """Whether the backend's `run` was called."""
+
+
+def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Outcome:
+    if case.needs_gpu and not registry.devices(backend)[0].is_accelerator:
+        return Outcome(case.name, "not run", "needs a GPU")
+    guards: list[GuardedBackend] = []
+    try:
+        problem = case.build()
+        if isinstance(problem, Refusal):
+            fault = _check_refusal(problem, GuardedBackend(backend, POISONS[0], guard_bytes))
+        else:
+            expected = execute.expected(problem)
+            fault = check_reference(case, problem, expected)
+            for label, variant, poison in _runs(case, backend):
+                guards.append(GuardedBackend(variant, poison, guard_bytes))
+                if not fault and (found := check_problem(problem, expected, guards[-1])):
+                    fault = f"{found}{label}"
+    except sb.UnsupportedError as error:
+        return Outcome(case.name, "unsupported", str(error))
+    except graphs.LibraryMissing as error:
+        return Outcome(case.name, "not run", str(error))
+    except Exception:
+        fault = traceback.format_exc(limit=-3)
+    ran = case.needs_gpu or any(guarded.launches for guarded in guards)
+    return Outcome(case.name, "failed" if fault else "passed", fault or "", ran)
+
+
+def _runs(case: Case, backend: Backend) -> list[tuple[str, Backend, int]]:
+    """The backend and its variants, with the poisons in turn, so that each is used."""
+    backends = [("", backend)]
+    if case.on_every_variant:
+        backends += [(f" (variant {name})", each) for name, each in backend.variants().items()]
+    if len(backends) == 1 and not case.needs_gpu:
+        backends *= len(POISONS)
+    return [(*each, poison) for each, poison in zip(backends, itertools.cycle(POISONS))]
+
+
+def check_reference(case: Case, problem: Problem, expected: dict[str, HostArray]) -> str | None:
+    if found := compare.difference(expected, problem.known):
+        return f"the reference misses the known answer: {found}"
+    frozen, current = digests.frozen().get(case.name), digests.digest(problem, expected)
+    if frozen is None:
+        return "the case has no frozen digest; add it with --freeze"
+    if frozen != current:
+        return f"the spec or the reference has moved: digest {current}, frozen {frozen}"
+    return None
+
+
+def check_problem(
+    problem: Problem, expected: dict[str, HostArray], guarded: GuardedBackend
+) -> str | None:
+    """What the backend does wrong on this problem, if anything."""
+    try:
+        if problem.graph is not None:
+            return compare.difference(graphs.execute_in_graph(problem, guarded.inner), expected)
+        if problem.repeat is not None:
+            results = execute.execute_repeated(problem, guarded)
+            return guarded.damage() or compare.periodic_difference(guarded, results, expected)
+        extents = {name: arrays.extent(array) for name, array in expected.items()}
+        results = execute.execute(problem, guarded, extents)
+        return guarded.damage() or compare.difference(results, expected)
+    except execute.Violation as violation:
+        return str(violation)
+    finally:
+        guarded.release()
+
+
+def _check_refusal(refusal: Refusal, guarded: GuardedBackend) -> str | None:
+    try:
+        refusal.attempt(guarded)
+    except refusal.error as error:
+        if refusal.mentions not in str(error):
+            return f"the refusal does not mention {refusal.mentions!r}: {error}"
+        return "a kernel ran before the refusal" if guarded.launches else None
+    return f"the call was not refused with {refusal.error.__name__}"

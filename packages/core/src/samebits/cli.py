@@ -1,0 +1,53 @@
+"""The `samebits` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import samebits as sb
+from samebits import demo, spec
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="samebits", description=sb.__doc__)
+    parser.add_argument("--version", action="version", version=f"samebits {sb.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="list each backend's devices, or why it has none")
+    add = commands.add_parser(
+        "demo", help="multiply a real model's layers on every backend"
+    ).add_argument
+    add(
+        "--model",
+        metavar="PATH",
+        help=f"a Llama-style safetensors file or folder (default: {demo.MODEL})",
+    )
+    add(
+        "--backend",
+        action="append",
+        metavar="NAME",
+        help="only this one and the reference; repeatable",
+    )
+    add("--format", action="append", metavar="NAME", help="only this format; repeatable")
+    options = parser.parse_args(argv)
+    try:
+        if options.command == "doctor":
+            return doctor()
+        return 0 if demo.run(options.model, options.backend, options.format) else 1
+    except sb.Error as error:
+        print(f"samebits: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def doctor() -> int:
+    print(f"samebits {sb.__version__}, spec {spec.load().digest[:12]}")
+    for name, status in sb.backends().items():
+        for device in status.devices:
+            emulated = ", emulated: the same bits, slowly" if device.emulated else ""
+            print(f"{name:<10} {device.id:<7} {device.name} ({device.driver}){emulated}")
+        if not status.available:
+            print(f"{name:<10} unavailable: {status.reason}")
+        if status.fix is not None:
+            print(f"{'':<10} fix: {status.fix}")
+    return 0
