@@ -1,4 +1,4 @@
-"""Times samebits beside its peers on one GPU. docs/performance.md has the method and the results."""
+"""Times samebits beside its peers on one GPU. docs/performance.md has the method."""
 
 import argparse
 import datetime
@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import ours
 import peers
-import torch
-from timing import Timing, measure
-
 from samebits import registry, spec
 from samebits.backend import Encoding, Layout
 from samebits_conformance.report import source_digest
+from timing import Timing, measure
 
 Row = dict[str, Any]
 
 
 def _row(work: str, who: str, what: str, timing: Timing, **ratios: float) -> Row:
-    row = {"work": work, "by": who, "format": what}
+    row: Row = {"work": work, "by": who, "format": what}
     row |= {name: round(us, 2) for name, us in zip(("us", "low", "high"), timing, strict=True)}
     return row | {name: round(ratio, 3) for name, ratio in ratios.items()}
 
@@ -106,10 +106,8 @@ def main() -> None:
     for row in (row for group in groups for row in group):
         rows.append(row)
         ratios = "  ".join(f"{name} {value}" for name, value in list(row.items())[6:])
-        print(
-            f"{row['work']:<20}{row['by']:<13}{row['format'].split('(')[0]:<16}{row['us']:>9} us  {ratios}",
-            flush=True,
-        )
+        label = f"{row['work']:<20}{row['by']:<13}{row['format'].split('(')[0]:<16}"
+        print(f"{label}{row['us']:>9} us  {ratios}", flush=True)
     if options.output:
         loaded = {name: registry.get_backend(name) for name in backends}
         header = {

@@ -1,5 +1,6 @@
 """Device time of one call, with its operands out of the cache."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -55,7 +56,5 @@ def measure(calls: Sequence[Call], graph: bool = True) -> Timing:
         replay()
     marks[-1].record()
     torch.cuda.synchronize()
-    times = [
-        1e3 * a.elapsed_time(b) / len(sequence) for a, b in zip(marks, marks[1:], strict=False)
-    ]
+    times = [1e3 * a.elapsed_time(b) / len(sequence) for a, b in itertools.pairwise(marks)]
     return Timing(statistics.median(times), min(times), max(times))

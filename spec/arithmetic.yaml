@@ -46,7 +46,8 @@ rules:
     text: >-
       A float result is computed in f32 and rounded once to the output dtype, to nearest even.
       It overflows to infinity.
-    cases: ["dequantize:*:scales:*", "matmul:*:extremes:*"]
+    cases: ["dequantize:*:scales:*", "matmul:*:extremes:*", "matmul:*:dtypes:*",
+            "matmul:*:hazard:large_activations"]
   memory.extent:
     text: >-
       No load or store leaves the extent of its buffer, at any size. Every element of an output is
@@ -57,6 +58,9 @@ rules:
       Float operands have any strides, zero included, and no buffer is aligned beyond its element.
       The result is that of a dense copy.
     cases: ["*:strides:*"]
+  memory.any_call:
+    text: These rules hold together, for any parameters, shapes, dtypes, strides and values.
+    cases: ["*:random:*"]
   memory.offsets:
     text: Offsets are right past 2^31 elements, and grids past 65,535 workgroups.
     cases: ["*:huge:*"]

@@ -52,7 +52,7 @@ rules:
     cases: ["quantize:int4_group:tail:*", "dequantize:int4_group:tail:*"]
   int4_group.value:
     text: A code decodes to (code - zero point) * scale.
-    cases: ["dequantize:int4_group:codes:*"]
+    cases: ["dequantize:int4_group:codes:*", "dequantize:int4_group:hazard:zero_points"]
   int4_group.groups:
     text: >-
       With g_idx, column k takes the scale and zero point of group g_idx[k]. A group that does not

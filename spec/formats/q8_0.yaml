@@ -42,7 +42,7 @@ rules:
     cases: ["quantize:q8_0:extremes:*"]
   q8_0.tail:
     text: Rows hold whole blocks. Other widths are refused.
-    cases: ["quantize:q8_0:refused:*"]
+    cases: ["*:q8_0:refused:ragged"]
   q8_0.value:
     text: A code decodes to code * scale.
     cases: ["dequantize:q8_0:codes:*"]

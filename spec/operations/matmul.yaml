@@ -27,7 +27,7 @@ rules:
       A term is the overlap of one weight (sub-)block and one activation block:
       f32(sum of qw * qx) * (dw * dx). qw is the code less any zero point, dw is scale * sub_scale,
       and dx is the activation's scale. The integer sum stays below 2^22.
-    cases: ["matmul:*:shape:*", "matmul:*:hazard:scale_per_group"]
+    cases: ["matmul:*:shape:*", "matmul:*:hazard:scale_per_group", "matmul:*:hazard:k_tail*"]
   matmul.table:
     text: >-
       A format with a table has qw = rne(table[code] * T) and dw = scale * f32(1/T), where T is its
@@ -53,10 +53,10 @@ rules:
       K is U units, the last possibly short, and slice i starts at unit floor(i*U/slices). A slice
       adds its terms in order, from +0. The slices are added in order, then the bias, and the result
       is rounded once. The order depends on K alone.
-    cases: ["matmul:*:slices:*"]
+    cases: ["matmul:*:slices:*", "matmul:*:widths:*"]
   matmul.batch:
     text: The result of a row does not depend on the other rows, on M, or on the run.
-    cases: ["matmul:*:batch:*"]
+    cases: ["matmul:*:batch:*", "matmul:*:batch_dims:*", "matmul:*:edges:*"]
   matmul.groups:
     text: >-
       With g_idx, the columns of both operands are put in the stable order of their groups before x
@@ -74,7 +74,7 @@ rules:
       With R rounding to the output dtype and c = f32(1/127^2), the result of a whole row is
       y = R(weight absmax * (x absmax * (f32(acc) * c))), and with a bias R(y + R(bias)). This is
       SwitchBack's order. The bias is added once, however K is split.
-    cases: ["matmul:int8_*:shape:*", "matmul:*:hazard:bias_once"]
+    cases: ["matmul:int8_*:shape:*", "matmul:*:hazard:bias_once*"]
   matmul.empty:
     text: M, N or K may be 0. With K = 0 the sum is +0, to which the bias is added.
     cases: ["matmul:*:empty:*"]

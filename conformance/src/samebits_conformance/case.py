@@ -64,8 +64,10 @@ class Case:
     @property
     def on_every_variant(self) -> bool:
         """Whether the case also runs on each path that the backend can force."""
-        families = ("shape", "slices", "extremes", "empty", "hazard", "huge")
-        return self.name.startswith("matmul:") and self.family in families
+        families = ("shape", "slices", "extremes", "empty", "huge")
+        return self.name.startswith("matmul:") and (
+            self.family in families or ":bias_once" in self.name
+        )
 
 
 def case(

@@ -18,7 +18,7 @@ FILE = Path(__file__).with_name("digests.txt")
 
 
 def inputs(problem: Problem) -> dict[str, HostArray]:
-    named = {}
+    named: dict[str, HostArray] = {}
     for name, operand in (("x", problem.x), ("w", problem.w), ("bias", problem.bias)):
         if isinstance(operand, sb.QuantizedTensor):
             named |= {f"{name}.{plane}": array for plane, array in operand.planes.items()}

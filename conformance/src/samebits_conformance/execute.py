@@ -76,7 +76,7 @@ def execute(
         x = with_planes(x, put)
     elif x is not None:
         x = guarded.place_input("x", x, problem.view, place)
-    w = None if problem.w is None else with_planes(problem.w, put)
+    w: Any = None if problem.w is None else with_planes(problem.w, put)
     bias = None if problem.bias is None else put("bias", problem.bias)
     if problem.prepared:
         w = sb.prepare(w, backend=guarded)

@@ -1,4 +1,4 @@
-"""Writes cases as plain files, for kernels in other languages. docs/conformance.md has the layout."""
+"""Writes cases as plain files, for kernels in other languages. See docs/conformance.md."""
 
 import json
 import re
@@ -31,9 +31,9 @@ def export(cases: Sequence[Case], folder: Path) -> int:
             raise sb.SpecError(f"{case.name}: {fault}")
         directory = folder / re.sub("[:;]", ",", case.name)
         directory.mkdir()
-        tensor = problem.w if problem.w is not None else problem.x
+        tensor: Any = problem.w if problem.w is not None else problem.x
         encoding = problem.encoding if problem.w is None else problem.w.layout.encoding
-        assert tensor is not None and encoding is not None
+        assert encoding is not None
         entries.append(
             {
                 "name": case.name,

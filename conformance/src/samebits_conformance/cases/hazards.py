@@ -48,7 +48,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
 
 def _known(values: Any, dtype: str) -> HostArray:
     result = cast(values, dtype)
-    as_bits(result)[np.isnan(values)] = spec.load().arithmetic.nan_bits[dtype]
+    as_bits(result)[np.isnan(values)] = spec.load().arithmetic.nan(dtype)
     return result
 
 

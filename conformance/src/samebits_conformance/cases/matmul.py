@@ -105,7 +105,7 @@ def _batch(source: Source, encoding: Encoding, shape: Shape) -> Problem:
     m, n, k = shape
     row, w = source.floats((k,)), b.random_tensor(source, encoding, (n, k))
     x, known = cast(np.full((m, k), np.nan), "float32"), np.empty((m, n), np.float32)
-    as_bits(known)[...] = spec.load().arithmetic.nan_bits["float32"]
+    as_bits(known)[...] = spec.load().arithmetic.nan("float32")
     x[[0, -1]], known[[0, -1]] = row, sb.matmul(row, w, backend="reference")
     return Problem("matmul", x=x, w=w, known={"out": known}, prepared=True)
 

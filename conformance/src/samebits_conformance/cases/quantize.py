@@ -20,6 +20,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
         return
     usual, op = b.default(format), "quantize"
     block = b.block_of(usual)
+    shape: Shape
     for i, encoding in enumerate(b.encodings(format)):
         size = b.block_of(encoding)
         for dtype in dtypes.FLOATS if encoding is usual else [b.dtype_in_turn(i)]:

@@ -1,4 +1,4 @@
-"""Calls that must be refused before any kernel runs, since one would read or write out of bounds."""
+"""Calls that must be refused before any kernel runs."""
 
 from collections.abc import Callable, Iterator
 

@@ -54,10 +54,9 @@ def run(
             same &= agree
             label = f"{'.'.join(layer.split('.')[2:-1]):<20} {_label(format):<16}"
             print(f"{label} {error:>6.2%}{cells}{'' if agree else '  DIFFERENT'}", flush=True)
-    print(
-        f"\nerror: of {TOKENS} tokens' output, against the float layer. ms: one matmul call, host time"
-        " included.\ndigest: of the quantized planes and the f32 output, both made by that backend."
-    )
+    print(f"\nerror:  of {TOKENS} tokens' output, against the float layer")
+    print("ms:     one matmul call, host time included")
+    print("digest: of the quantized planes and the f32 output, both made by that backend")
     print(f"Same bits on {', '.join(names)}." if same else "The backends DISAGREE.")
     return same
 

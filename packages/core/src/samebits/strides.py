@@ -58,11 +58,11 @@ def overlaps_itself(array: Array) -> bool:
 
 def may_overlap(first: Array, second: Array) -> bool:
     """Whether the address ranges of two arrays on one device meet."""
-    (start, end), (other_start, other_end) = _address_range(first), _address_range(second)
+    (start, end), (other_start, other_end) = address_range(first), address_range(second)
     return max(start, other_start) < min(end, other_end)
 
 
-def _address_range(array: Array) -> tuple[int, int]:
+def address_range(array: Array) -> tuple[int, int]:
     start = arrays.address(array)
     if 0 in array.shape:
         return start, start

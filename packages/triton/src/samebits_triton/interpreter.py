@@ -7,6 +7,7 @@ then holds for every kernel of the process. This drives the same interpreter for
 import dataclasses
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,27 +21,31 @@ from triton.runtime import interpreter
 _one_at_a_time = threading.Lock()
 
 
-def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-    if "PTX" in kernel.arg_names:
-        constants["PTX"] = False
-    constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
-    function, builder = _rewritten(kernel.fn), interpreter.interpreter_builder
-    with _one_at_a_time, np.errstate(all="ignore"):
-        patches = interpreter._patch_lang(launch)
-        try:
-            # Triton 3.6 reads a loop bound in a way that NumPy 2.4 refuses.
-            patches.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
-            patches.set_attr(triton.JITFunction, "__call__", _call_device_function)
-            # A quarter of the time would go into overflow checks whose verdict only debug mode reads.
-            options = dataclasses.replace(builder.options, sanitize_overflow=False)
-            patches.set_attr(builder, "options", options)
-            operands = [interpreter._implicit_cvt(arg) for arg in args]
-            builder.set_grid_dim(programs, 1, 1)
-            for program in range(programs):
-                builder.set_grid_idx(program, 0, 0)
-                function(*operands, **constants)
-        finally:
-            patches.restore()
+class Interpreter:
+    interpreted = True
+
+    def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        if "PTX" in kernel.arg_names:
+            constants["PTX"] = False
+        constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
+        function, builder = _rewritten(kernel.fn), interpreter.interpreter_builder
+        with _one_at_a_time, np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+            patches = interpreter._patch_lang(_call_device_function)
+            try:
+                # Triton 3.6 reads a loop bound in a way that NumPy 2.4 refuses.
+                patches.set_attr(tl.tensor, "__index__", lambda bound: bound.handle.data.item())
+                patches.set_attr(triton.JITFunction, "__call__", _call_device_function)
+                # Only debug mode reads the overflow checks, which take a quarter of the time.
+                options = dataclasses.replace(builder.options, sanitize_overflow=False)
+                patches.set_attr(builder, "options", options)
+                operands = [interpreter._implicit_cvt(arg) for arg in args]
+                builder.set_grid_dim(programs, 1, 1)
+                for program in range(programs):
+                    builder.set_grid_idx(program, 0, 0)
+                    function(*operands, **constants)
+            finally:
+                patches.restore()
 
 
 def _call_device_function(self: Any, *args: Any, **kwargs: Any) -> Any:

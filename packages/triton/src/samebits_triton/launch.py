@@ -1,7 +1,6 @@
 """Devices, and launching a kernel on the caller's device and stream."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -16,6 +15,8 @@ _FIRST_WITH_INT8_DOT = (8, 0)
 
 
 class Launch(Protocol):
+    interpreted: bool
+
     def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         """Runs a kernel on a flat grid, the one axis that has no limit of 65,535."""
 
@@ -41,8 +42,8 @@ def devices() -> list[Device]:
 
 def launcher(place: Place) -> Launch:
     if place.device == arrays.HOST:
-        return interpreter.launch
-    return functools.partial(_launch_on_gpu, place)
+        return interpreter.Interpreter()
+    return _Gpu(place)
 
 
 def compiler_arguments(kernel: Any, constants: dict[str, Any], ptx: bool) -> dict[str, Any]:
@@ -54,10 +55,16 @@ def compiler_arguments(kernel: Any, constants: dict[str, Any], ptx: bool) -> dic
     return arguments
 
 
-def _launch_on_gpu(place: Place, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-    constants = compiler_arguments(kernel, constants, ptx=torch.version.hip is None)
-    with _callers_stream(place):
-        kernel[(programs,)](*map(_as_argument, args), **constants)
+class _Gpu:
+    interpreted = False
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+    def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        constants = compiler_arguments(kernel, constants, ptx=torch.version.hip is None)
+        with _callers_stream(self._place):
+            kernel[(programs,)](*map(_as_argument, args), **constants)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,20 @@ from samebits_triton.backend import TritonBackend
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
 
-class _AbsentDriver:
-    """All that Triton asks of a driver before it loads a kernel."""
+class _Compiler:
+    """A launcher that compiles, and all that Triton asks of a driver before it loads a kernel."""
+
+    interpreted = False
 
     def __init__(self, target: str) -> None:
         self._target = target
+        self.compiled: list[Any] = []
+
+    def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        ptx = TARGETS[self._target].backend == "cuda"
+        constants = launch.compiler_arguments(kernel, constants, ptx)
+        with mock.patch.object(triton.runtime.driver, "_active", self):
+            self.compiled.append(kernel.run(*args, grid=(programs,), warmup=True, **constants))
 
     def get_current_device(self) -> str:
         return self._target
@@ -34,14 +43,8 @@ class CompilingBackend(TritonBackend):
 
     def __init__(self, target: str, matmul_tile: str | None = None) -> None:
         super().__init__(matmul_tile)
-        self._target = target
-        self.compiled: list[Any] = []
+        self._compiler = _Compiler(target)
+        self.compiled = self._compiler.compiled
 
     def launcher(self, task: Task) -> launch.Launch:
-        return self._compile
-
-    def _compile(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        ptx = TARGETS[self._target].backend == "cuda"
-        constants = launch.compiler_arguments(kernel, constants, ptx)
-        with mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(self._target)):
-            self.compiled.append(kernel.run(*args, grid=(programs,), warmup=True, **constants))
+        return self._compiler

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,11 +154,14 @@ def product_of(encoding: Encoding) -> StaticProduct:
     )
 
 
-class _Members(SimpleNamespace):
+class _Members:
     """Compared and hashed by identity, which is all that a launch has time for."""
 
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
+    def __init__(self, **members: Any) -> None:
+        vars(self).update(members)
+
+    def __repr__(self) -> str:
+        return repr(vars(self))
 
 
 @functools.lru_cache(maxsize=None, typed=True)

@@ -1,5 +1,6 @@
 """Launch geometry, chosen on an H200. Nothing here can change a bit of a result."""
 
+import math
 from typing import NamedTuple
 
 from samebits import arrays
@@ -35,32 +36,62 @@ class MatmulTile(NamedTuple):
     """Whether K is shared among programs, whose sums a second kernel adds."""
 
 
-class _Choice(NamedTuple):
-    most_tokens: int | None
-    blocks: MatmulTile
-    whole_row: MatmulTile
-
-
-MATMUL_TILES = {
-    "decode": _Choice(16, MatmulTile(16, 64, 128, 4, 3, True), MatmulTile(16, 64, 256, 4, 4, True)),
-    "batch": _Choice(
-        128, MatmulTile(32, 64, 128, 4, 3, False), MatmulTile(64, 64, 256, 4, 4, False)
+# By the most tokens that an entry is for, then by the activation's block, None being a whole row.
+# Shared memory stays within the 99 KB of consumer cards and the 64 KB of AMD's.
+MATMUL_TILES: dict[str, tuple[float, dict[int | None, MatmulTile]]] = {
+    "single": (
+        8,
+        {
+            32: MatmulTile(8, 64, 64, 2, 3, True),
+            64: MatmulTile(8, 128, 64, 4, 4, True),
+            128: MatmulTile(8, 64, 128, 4, 3, True),
+            None: MatmulTile(16, 64, 256, 4, 4, True),
+        },
     ),
-    "prefill": _Choice(
-        None, MatmulTile(64, 128, 128, 8, 3, False), MatmulTile(128, 256, 128, 8, 3, False)
+    "decode": (
+        16,
+        {
+            32: MatmulTile(16, 64, 64, 2, 3, True),
+            64: MatmulTile(16, 128, 128, 4, 3, True),
+            128: MatmulTile(16, 64, 128, 4, 3, True),
+            None: MatmulTile(16, 64, 256, 4, 4, True),
+        },
+    ),
+    "batch": (
+        128,
+        {
+            32: MatmulTile(64, 64, 64, 4, 3, False),
+            64: MatmulTile(64, 64, 128, 4, 3, False),
+            128: MatmulTile(64, 64, 128, 4, 3, False),
+            None: MatmulTile(64, 64, 128, 4, 4, False),
+        },
+    ),
+    "prefill": (
+        math.inf,
+        {
+            32: MatmulTile(32, 128, 64, 4, 3, False),
+            64: MatmulTile(32, 128, 128, 4, 3, False),
+            128: MatmulTile(64, 64, 256, 4, 3, False),
+            None: MatmulTile(128, 128, 128, 4, 3, False),
+        },
     ),
 }
 # Programs take tiles in bands of this many tiles of tokens, so that a band's operands stay in L2.
 BAND_TILES = 16
 WHOLE_ROW_SPLITS = 4
+# From this many tiles on, whole rows keep memory busy without a split of K.
+WHOLE_ROW_ENOUGH_TILES = 128
 
 
 def matmul_tile(task: Task, forced: str | None) -> MatmulTile:
     assert task.activation is not None
-    tokens = task.activation.matrix[0]
-    fitting = (c for c in MATMUL_TILES.values() if c.most_tokens is None or tokens <= c.most_tokens)
-    choice = next(fitting) if forced is None else MATMUL_TILES[forced]
-    return choice.blocks if task.layout.encoding.product.sum == "blocks" else choice.whole_row
+    tokens, block = task.activation.matrix[0], task.activation.encoding.block_elems
+    if forced is not None:
+        return MATMUL_TILES[forced][1][block]
+    tile = next(tiles[block] for most, tiles in MATMUL_TILES.values() if tokens <= most)
+    if block is None and task.layout.shape[0] >= WHOLE_ROW_ENOUGH_TILES * tile.features:
+        return tile._replace(split=False)
+    return tile
 
 
 def is_transposed(matrix: Array) -> bool:
@@ -77,10 +108,19 @@ class StreamTile(NamedTuple):
     programs: int
 
 
-def stream_tile(lines: int, line_elems: int, least_elems: int, transposed: bool) -> StreamTile:
+def interpreted_tile_elems(count: int) -> int:
+    """The interpreter pays per program, not per element. A few programs still meet tile edges."""
+    return min(max(1 << (count // 8).bit_length(), SMALL_TILE_ELEMS), 1 << 17)
+
+
+def stream_tile(
+    lines: int, line_elems: int, least_elems: int, transposed: bool, interpreted: bool
+) -> StreamTile:
     """`least_elems` is what one tile must hold of a line, such as a block."""
     small = lines * line_elems < SMALL_BELOW_TILES * STREAM_TILE_ELEMS and not transposed
     total = SMALL_TILE_ELEMS if small else STREAM_TILE_ELEMS
+    if interpreted:
+        total = max(total, interpreted_tile_elems(lines * line_elems))
     rows = TRANSPOSED_TILE_ROWS if transposed else 1 if lines == 1 else RAGGED_TILE_ROWS
     elems = max(total // rows, least_elems)
     rows = min(rows, max(2 * total // elems, 1))
@@ -88,10 +128,11 @@ def stream_tile(lines: int, line_elems: int, least_elems: int, transposed: bool)
     return StreamTile(rows, elems, line_tiles, ceil_div(lines, rows) * line_tiles)
 
 
-def row_tile(columns: int, transposed: bool) -> tuple[int, int]:
+def row_tile(rows: int, columns: int, transposed: bool, interpreted: bool) -> tuple[int, int]:
     """The rows and columns of a tile, for a program that takes whole rows."""
     if transposed:
-        rows = TRANSPOSED_TILE_ROWS // 2
+        tile_rows = TRANSPOSED_TILE_ROWS // 2
     else:
-        rows = STREAM_TILE_ELEMS // SMALL_TILE_ELEMS if columns <= 2 * SMALL_TILE_ELEMS else 1
-    return rows, STREAM_TILE_ELEMS // rows
+        tile_rows = STREAM_TILE_ELEMS // SMALL_TILE_ELEMS if columns <= 2 * SMALL_TILE_ELEMS else 1
+    taller = interpreted_tile_elems(rows * columns) // STREAM_TILE_ELEMS if interpreted else 1
+    return tile_rows * max(taller, 1), STREAM_TILE_ELEMS // tile_rows

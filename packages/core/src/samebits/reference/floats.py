@@ -23,7 +23,7 @@ def read(values: HostArray) -> HostArray:
 def write(values: HostArray, dtype: str) -> HostArray:
     """arithmetic.output and arithmetic.nan."""
     rounded = flush(values).astype(dtypes.numpy_dtype(dtype), copy=False)
-    rounded.view(f"u{rounded.itemsize}")[np.isnan(values)] = spec.load().arithmetic.nan_bits[dtype]
+    rounded.view(f"u{rounded.itemsize}")[np.isnan(values)] = spec.load().arithmetic.nan(dtype)
     return rounded
 
 

@@ -1,5 +1,6 @@
 """The matmul (spec/operations/matmul.yaml)."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -42,7 +43,7 @@ def slices(k: int) -> list[tuple[int, int]]:
         min(i * units // constants.slices * constants.unit_elems, k)
         for i in range(constants.slices + 1)
     ]
-    return list(zip(edges, edges[1:], strict=False))
+    return list(itertools.pairwise(edges))
 
 
 def slice_sum(terms: "Terms", start: int, stop: int) -> HostArray:

@@ -196,8 +196,11 @@ class Arithmetic:
     scale_floor_log2: int
     reciprocal_ceiling_log2: int
     reciprocal_prescale_log2: int
-    nan_bits: Mapping[str, int]
+    nan_bits: Mapping[Literal["float32", "float16", "bfloat16"], int]
     rules: Mapping[str, Rule]
+
+    def nan(self, dtype: str) -> int:
+        return next(bits for name, bits in self.nan_bits.items() if name == dtype)
 
     @property
     def block_floor(self) -> float:

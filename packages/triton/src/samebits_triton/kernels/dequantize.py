@@ -97,7 +97,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
     gapless = encoding.block_elems is not None and layout.line_elems % encoding.block_elems == 0
     merged = layout.lines if gapless and "group" not in encoding.fields else 1
     lines, line_elems = layout.lines // merged, layout.line_elems * merged
-    tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, transposed=False)
+    tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, False, launch.interpreted)
     launch(
         dequantize,
         tile.programs,

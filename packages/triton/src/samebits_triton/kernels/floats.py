@@ -9,9 +9,9 @@ import triton.language as tl
 from samebits import spec
 
 _ARITHMETIC = spec.load().arithmetic
-NAN_F32 = tl.constexpr(_ARITHMETIC.nan_bits["float32"])
-NAN_F16 = tl.constexpr(_ARITHMETIC.nan_bits["float16"])
-NAN_BF16 = tl.constexpr(_ARITHMETIC.nan_bits["bfloat16"])
+NAN_F32 = tl.constexpr(_ARITHMETIC.nan("float32"))
+NAN_F16 = tl.constexpr(_ARITHMETIC.nan("float16"))
+NAN_BF16 = tl.constexpr(_ARITHMETIC.nan("bfloat16"))
 SCALE_FLOOR = tl.constexpr(_ARITHMETIC.scale_floor)
 FACTOR_FLOOR = tl.constexpr(spec.load().matmul.factor_floor)
 
@@ -105,9 +105,15 @@ def read_scale(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nan_unless_finite(value: tl.tensor) -> tl.tensor:
+    """Two additions are cheaper than a test of the exponent. They also turn -0 into +0."""
+    return value + (value - value)
+
+
+@triton.jit
 def read_factor(factor: tl.tensor) -> tl.tensor:
     """matmul.floor."""
-    return nan_unless(is_finite(factor), tl.where(tl.abs(factor) < FACTOR_FLOOR, 0.0, factor))
+    return nan_unless_finite(tl.where(tl.abs(factor) < FACTOR_FLOOR, 0.0, factor))
 
 
 @triton.jit

@@ -6,8 +6,6 @@ a few tokens waste little of the narrow right operand.
 
 For prefill, a program walks all of K. For decode there would be too few programs to keep memory
 busy, so each takes one slice (SPLIT) and `add_slices` adds their sums in order.
-
-Every product and sum of floats below is a step of the spec. None may be fused or reordered.
 """
 
 import triton
@@ -17,179 +15,14 @@ from samebits import spec
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_triton import buffers, static, tuning
-from samebits_triton.kernels import floats, nibbles, tiles
+from samebits_triton.kernels import floats, terms, tiles
 from samebits_triton.launch import Launch
 
 _SPEC = spec.load()
 UNIT = tl.constexpr(_SPEC.matmul.unit_elems)
 SLICES = tl.constexpr(_SPEC.matmul.slices)
-X_CODE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.codes"))
-X_SCALE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.scales"))
-WEIGHT_FILL = tl.constexpr(_SPEC.fill("matmul", "weight"))
 BIAS_FILL = tl.constexpr(_SPEC.fill("matmul", "bias"))
 WORKSPACE_FILL = tl.constexpr(_SPEC.fill("matmul", "workspace"))
-# The K of one dot: either nibble of a slab.
-PART = tl.constexpr(buffers.SLAB_BYTES)
-
-
-@triton.jit
-def _load_field(
-    tile: tl.tensor,
-    feature: tl.tensor,
-    column: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    FIELD: tl.constexpr,
-) -> tl.tensor:
-    position = tl.cast(column // FIELD.elems, tl.int64)
-    return tl.load(tile + position * n + feature, (feature < n) & (column < k), WEIGHT_FILL)
-
-
-@triton.jit
-def _weight_scale(
-    weight: static.Fields,
-    feature: tl.tensor,
-    column: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:
-    scale = floats.widen(_load_field(weight.scale, feature, column, n, k, FORMAT.scale))
-    if FORMAT.sub_scale is not None:
-        multiple = _load_field(weight.sub_scale, feature, column, n, k, FORMAT.sub_scale)
-        scale *= multiple.to(tl.float32)
-    return scale
-
-
-@triton.jit
-def _weight_minimum(
-    weight: static.Fields,
-    feature: tl.tensor,
-    column: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:
-    minimum = floats.read_scale(_load_field(weight.minimum, feature, column, n, k, FORMAT.minimum))
-    if FORMAT.sub_minimum is not None:
-        multiple = _load_field(weight.sub_minimum, feature, column, n, k, FORMAT.sub_minimum)
-        minimum *= multiple.to(tl.float32)
-    return minimum
-
-
-@triton.jit
-def _term(dot: tl.tensor, scale: tl.tensor, dx: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
-    """The factor floor is far above the scale floor, so it alone decides what reads as zero."""
-    dw = floats.read_factor(scale * PRODUCT.factor)
-    return dot.to(tl.float32) * (dw[:, None] * dx[None, :])
-
-
-@triton.jit
-def _add_crossing_terms(
-    total: tl.tensor,
-    dots: tl.tuple,
-    scales: tl.tensor,
-    dx: tl.tensor,
-    feature: tl.tensor,
-    column: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    FORMAT: tl.constexpr,
-    PRODUCT: tl.constexpr,
-) -> tl.tensor:
-    """matmul.overlap: the terms of the weight block in which `column` lies, and of the next."""
-    block = (feature * k + column) // FORMAT.block_elems
-    next_column = (block + 1) * FORMAT.block_elems - feature * k
-    has_first = (feature < n) & (column < k)
-    has_second = has_first & (next_column < k) & (next_column < column + PRODUCT.x_block_elems)
-    total += _term(dots[0], tl.load(scales + block, has_first, WEIGHT_FILL), dx, PRODUCT)
-    return total + _term(dots[1], tl.load(scales + block + 1, has_second, WEIGHT_FILL), dx, PRODUCT)
-
-
-@triton.jit
-def _add_step(
-    total: tl.tensor,
-    x: static.Fields,
-    weight: static.Fields,
-    token: tl.tensor,
-    feature: tl.tensor,
-    start: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    FORMAT: tl.constexpr,
-    PRODUCT: tl.constexpr,
-    STEP: tl.constexpr,
-    CROSSING: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tensor:
-    """Adds the terms of STEP columns in order. Past K, codes and scales load as 0 and add 0."""
-    X_BLOCK: tl.constexpr = PRODUCT.x_block_elems
-    x_blocks = tl.cdiv(k, X_BLOCK)
-    lane = tl.arange(0, PART)
-    for part in tl.static_range(STEP // PART):
-        column = start + part * PART
-        block_column = start + part * PART // X_BLOCK * X_BLOCK
-        if part * PART % FORMAT.slab_elems == 0:
-            slab = tl.cast(column // FORMAT.slab_elems, tl.int64)
-            in_weight = (feature[:, None] < n) & (column < k)
-            byte = (slab * n + feature[:, None]) * PART + lane[None, :]
-            packed = tl.load(weight.code + byte, in_weight, WEIGHT_FILL)
-            if FORMAT.slab_elems == PART:
-                qw = packed.to(tl.int8, bitcast=True)
-            else:
-                qw, high = nibbles.split(packed, PRODUCT, PTX)
-        else:
-            qw = high
-        if part * PART % X_BLOCK == 0:
-            dot = tl.zeros(total.shape, tl.int32)
-            next_dot = tl.zeros(total.shape, tl.int32)
-            if FORMAT.zero_point is not None:
-                stored = _load_field(
-                    weight.zero_point, feature[:, None], column, n, k, FORMAT.zero_point
-                )
-                zero_point = (stored & FORMAT.largest_code).to(tl.int8)
-        if FORMAT.zero_point is not None:
-            qw = nibbles.subtract(qw, zero_point, PTX)
-
-        in_x = (token[None, :] < m) & (column + lane[:, None] < k)
-        x_code = token[None, :] * x_blocks * X_BLOCK + column + lane[:, None]
-        qx = tl.load(x.code + x_code, in_x, X_CODE_FILL)
-        if CROSSING:
-            offset = ((feature * k + block_column) % FORMAT.block_elems).to(tl.int32)
-            in_first = offset[:, None] + part * PART % X_BLOCK + lane[None, :] < FORMAT.block_elems
-            next_dot = tl.dot(
-                tl.where(in_first, 0, qw).to(tl.int8), qx, next_dot, out_dtype=tl.int32
-            )
-            qw = tl.where(in_first, qw, 0).to(tl.int8)
-        dot = tl.dot(qw, qx, dot, out_dtype=tl.int32)
-
-        if (part + 1) * PART % X_BLOCK == 0:
-            x_block = token * x_blocks + block_column // X_BLOCK
-            has_x_block = (token < m) & (block_column < k)
-            dx = floats.read_factor(tl.load(x.scale + x_block, has_x_block, X_SCALE_FILL))
-            if CROSSING:
-                total = _add_crossing_terms(
-                    total,
-                    (dot, next_dot),
-                    weight.scale,
-                    dx,
-                    feature,
-                    block_column,
-                    n,
-                    k,
-                    FORMAT,
-                    PRODUCT,
-                )
-            else:
-                scale = _weight_scale(weight, feature, block_column, n, k, FORMAT)
-                term = _term(dot, scale, dx, PRODUCT)
-                if FORMAT.minimum is not None:
-                    mw = _weight_minimum(weight, feature, block_column, n, k, FORMAT)
-                    x_sum = floats.read_factor(tl.load(x.sum + x_block, has_x_block, X_SCALE_FILL))
-                    term -= mw[:, None] * x_sum[None, :]
-                total += term
-    return total
 
 
 @triton.jit
@@ -223,7 +56,9 @@ def matmul_blocks(
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
     SPLIT: tl.constexpr,
+    RAGGED: tl.constexpr,
     CROSSING: tl.constexpr,
+    STAGES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     """With SPLIT, `out` is the workspace of SLICES by M by N sums."""
@@ -241,37 +76,32 @@ def matmul_blocks(
         tile, first_step, end_step = tl.program_id(0), 0, steps
     token, feature = tiles.matmul_tile(tile, m, n, TOKENS, FEATURES)
 
+    x_first_block = tl.minimum(token, m - 1) * tl.cdiv(k, PRODUCT.x_block_elems)
+    rows = terms.Tile(x, weight, x_first_block, tl.minimum(feature, n - 1), n, k)
+    # Known to be non-negative, a column divides by a power of two with one shift.
+    tl.assume(first_step >= 0)
+
     total = tl.zeros((FEATURES, TOKENS), tl.float32)
     slice_sum = tl.zeros((FEATURES, TOKENS), tl.float32)
-    for step in range(first_step, end_step):
+    next_slice_step = 0
+    # Stages given to the loop, not the kernel, prefetch the scales as well as the dot's operands.
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
         if not SPLIT:
-            # One loop for all slices keeps the pipeline of loads full. A slice starts at unit u if
-            # floor(i * units / SLICES) = u for the first i that reaches u.
-            unit = step // UNIT_STEPS
-            if step == tl.cdiv(unit * SLICES, units) * units // SLICES * UNIT_STEPS:
+            # One loop for all slices keeps the pipeline of loads full.
+            if step == next_slice_step:
                 total += slice_sum
                 slice_sum = tl.zeros((FEATURES, TOKENS), tl.float32)
-        slice_sum = _add_step(
-            slice_sum,
-            x,
-            weight,
-            token,
-            feature,
-            step * STEP,
-            m,
-            n,
-            k,
-            FORMAT,
-            PRODUCT,
-            STEP,
-            CROSSING,
-            PTX,
+                # The first slice that starts after this unit. Those before it are empty.
+                following = tl.cdiv((step // UNIT_STEPS + 1) * SLICES, units)
+                next_slice_step = following * units // SLICES * UNIT_STEPS
+        slice_sum = terms.add_terms(
+            slice_sum, rows, step * STEP, STEP, FORMAT, PRODUCT, RAGGED, CROSSING, PTX
         )
 
     in_out = (feature[:, None] < n) & (token[None, :] < m)
     if SPLIT:
-        rows = slice_index.to(tl.int64) * m + token[None, :]
-        tl.store(out + rows * n + feature[:, None], slice_sum, in_out)
+        row = slice_index.to(tl.int64) * m + token[None, :]
+        tl.store(out + row * n + feature[:, None], slice_sum, in_out)
     else:
         result = out + token[None, :] * n + feature[:, None]
         _store_result(result, total + slice_sum, bias, feature[:, None], n, in_out, PTX)
@@ -312,6 +142,8 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
         FEATURES=tile.features,
         STEP=tile.step_elems,
         SPLIT=tile.split,
+        RAGGED=k % tile.step_elems > 0,
+        STAGES=tile.stages,
         CROSSING=buffers.blocks_cross_rows(task.layout),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -12,13 +12,8 @@ from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_triton import static, tuning
 from samebits_triton.kernels import floats, tiles
-from samebits_triton.kernels.matmul_blocks import (
-    BIAS_FILL,
-    WEIGHT_FILL,
-    WORKSPACE_FILL,
-    X_CODE_FILL,
-    X_SCALE_FILL,
-)
+from samebits_triton.kernels.matmul_blocks import BIAS_FILL, WORKSPACE_FILL
+from samebits_triton.kernels.terms import WEIGHT_FILL, X_CODE_FILL, X_SCALE_FILL, load_within
 from samebits_triton.launch import Launch
 
 
@@ -61,6 +56,7 @@ def matmul_rows(
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
+    RAGGED: tl.constexpr,
     SPLITS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
@@ -69,14 +65,16 @@ def matmul_rows(
     tile, split = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
     token, feature = tiles.matmul_tile(tile, m, n, TOKENS, FEATURES)
     token, feature = token[:, None], feature[None, :]
-    x_rows, weight_rows = x.code + token * k, weight.code + feature * k
+    # Rows past the end repeat the last one and are not stored, so only K needs a mask.
+    lane = tl.arange(0, STEP)
+    x_codes = x.code + tl.minimum(token, m - 1) * k + lane[None, :]
+    weight_codes = weight.code + tl.minimum(feature, n - 1) * k + lane[:, None]
 
     acc = tl.zeros((TOKENS, FEATURES), tl.int32)
     for step in range(split * steps // SPLITS, (split + 1) * steps // SPLITS):
-        column = step * STEP + tl.arange(0, STEP)
-        in_x, in_weight = (token < m) & (column[None, :] < k), (feature < n) & (column[:, None] < k)
-        qx = tl.load(x_rows + column[None, :], in_x, X_CODE_FILL)
-        qw = tl.load(weight_rows + column[:, None], in_weight, WEIGHT_FILL)
+        column = step * STEP
+        qx = load_within(x_codes + column, lane[None, :] < k - column, X_CODE_FILL, RAGGED)
+        qw = load_within(weight_codes + column, lane[:, None] < k - column, WEIGHT_FILL, RAGGED)
         acc = tl.dot(qx, qw, acc, out_dtype=tl.int32)
 
     if SPLITS > 1:
@@ -124,6 +122,7 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
         TOKENS=tile.tokens,
         FEATURES=tile.features,
         STEP=tile.step_elems,
+        RAGGED=k % tile.step_elems > 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **shared,

@@ -1,6 +1,7 @@
 """prepare: a weight's planes to the layout that samebits_triton.buffers describes."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,11 +13,10 @@ from samebits_triton.kernels import fields
 from samebits_triton.launch import Launch
 
 SLAB_BYTES = tl.constexpr(buffers.SLAB_BYTES)
-TILE = tl.constexpr(tuning.REPACK_TILE_ELEMS)
 
 
 @triton.jit
-def tile_index() -> tl.tensor:
+def tile_index(TILE: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
 
 
@@ -31,12 +31,13 @@ def prepare_codes(
     code_count: tl.tensor,
     byte_count: tl.tensor,
     FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Columns past K take whatever follows the row, which keeps a padding nibble for unprepare.
 
     They never reach a product, since x is masked there.
     """
-    byte = tile_index()
+    byte = tile_index(TILE)
     in_slabs = byte < byte_count
     slab, row = byte // SLAB_BYTES // n, byte // SLAB_BYTES % n
     packed = tl.zeros((TILE,), tl.int32)
@@ -58,8 +59,9 @@ def prepare_field(
     row_values: tl.tensor,
     rows: tl.tensor,
     FIELD: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    index = tile_index()
+    index = tile_index(TILE)
     position, row = index // rows, index % rows
     in_field = position < row_values
     values = fields.load(plane, row * row_values + position, in_field, FIELD)
@@ -75,8 +77,10 @@ def row_codes(layout: Layout) -> int:
     )
 
 
-def programs_for(count: int) -> int:
-    return ceil_div(count, tuning.REPACK_TILE_ELEMS)
+def launch_over(launch: Launch, kernel: Any, count: int, *args: Any, **constants: Any) -> None:
+    """Runs a kernel whose `tile_index` covers `count` items."""
+    tile = tuning.interpreted_tile_elems(count) if launch.interpreted else tuning.REPACK_TILE_ELEMS
+    launch(kernel, ceil_div(count, tile), *args, TILE=tile, **constants)
 
 
 def run(launch: Launch, task: Task, operands: Buffers) -> None:
@@ -87,9 +91,9 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         if name == "code":
             sizes = (row_codes(layout), layout.lines * layout.line_values(name), count)
             pointers = (plane, operands.get("columns"), tile)
-            launch(
-                prepare_codes, programs_for(count), *pointers, *layout.shape, *sizes, FORMAT=format
+            launch_over(
+                launch, prepare_codes, count, *pointers, *layout.shape, *sizes, FORMAT=format
             )
         else:
             field = getattr(format, name)
-            launch(prepare_field, programs_for(count), plane, tile, *extent.shape, FIELD=field)
+            launch_over(launch, prepare_field, count, plane, tile, *extent.shape, FIELD=field)

@@ -97,7 +97,8 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         lines, line_elems = rows, columns
     else:
         lines, line_elems, wrap_columns = 1, rows * columns, columns
-    tile = tuning.stream_tile(lines, line_elems, block, lines > 1 and tuning.is_transposed(x))
+    transposed = lines > 1 and tuning.is_transposed(x)
+    tile = tuning.stream_tile(lines, line_elems, block, transposed, launch.interpreted)
     launch(
         quantize_blocks,
         tile.programs,

@@ -118,7 +118,9 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
     (rows, columns), steps = layout.matrix, arrays.strides(x)
     planes, format = static.planes_of(layout.encoding, operands), static.format_of(layout.encoding)
     if layout.encoding.format.blocks.size == "row":
-        tile_rows, elems = tuning.row_tile(columns, tuning.is_transposed(x))
+        tile_rows, elems = tuning.row_tile(
+            rows, columns, tuning.is_transposed(x), launch.interpreted
+        )
         launch(
             quantize_rows,
             ceil_div(rows, tile_rows),
@@ -134,7 +136,9 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
 
     if strides.is_dense(x):
         rows, columns, steps = 1, rows * columns, (0, 1)
-    tile = tuning.stream_tile(rows, columns, 1, rows > 1 and tuning.is_transposed(x))
+    tile = tuning.stream_tile(
+        rows, columns, 1, rows > 1 and tuning.is_transposed(x), launch.interpreted
+    )
     programs = min(tile.programs, tuning.TENSOR_AMAX_PROGRAMS)
     geometry = ((rows, columns, *steps), tile.line_tiles, tile.programs)
     shape = {"ROWS": tile.rows, "ELEMS": tile.elems, "num_warps": tuning.STREAM_WARPS}

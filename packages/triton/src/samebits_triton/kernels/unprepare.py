@@ -11,13 +11,15 @@ import triton.language as tl
 from samebits.backend import Buffers, Task
 from samebits_triton import buffers, static
 from samebits_triton.kernels import fields
-from samebits_triton.kernels.prepare import SLAB_BYTES, programs_for, row_codes, tile_index
+from samebits_triton.kernels.prepare import SLAB_BYTES, launch_over, row_codes, tile_index
 from samebits_triton.launch import Launch
 
 
 @triton.jit(do_not_specialize=["k"])
-def invert_columns(columns: tl.tensor, positions: tl.tensor, k: tl.tensor) -> None:
-    position = tile_index()
+def invert_columns(
+    columns: tl.tensor, positions: tl.tensor, k: tl.tensor, TILE: tl.constexpr
+) -> None:
+    position = tile_index(TILE)
     column = tl.load(columns + position, position < k, fields.FILL)
     tl.store(positions + column, position.to(tl.int32), position < k)
 
@@ -88,9 +90,10 @@ def unprepare_plane(
     row_elems: tl.tensor,
     PLANE: tl.constexpr,
     FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """`field_tiles` are the prepared buffers of the plane's fields, PLANE.fields."""
-    index = tile_index()
+    index = tile_index(TILE)
     in_plane = index < count
     sizes = (n, k, codes_per_row, field_rows, row_elems)
     bits = tl.zeros(index.shape, tl.int32)
@@ -123,15 +126,16 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
     layout, encoding = task.layout, task.layout.encoding
     (n, k), positions = layout.shape, operands.get("positions")
     if positions is not None and k:
-        launch(invert_columns, programs_for(k), operands["columns"], positions, k)
+        launch_over(launch, invert_columns, k, operands["columns"], positions, k)
     field_rows, row_elems = (1, n * k) if buffers.blocks_cross_rows(layout) else (n, k)
     for plane, extent in layout.planes.items():
         names = tuple(f for f in buffers.tiles(layout) if encoding.fields[f].plane == plane)
         count = math.prod(extent.shape)
         if names and count:
-            launch(
+            launch_over(
+                launch,
                 unprepare_plane,
-                programs_for(count),
+                count,
                 operands[plane],
                 tuple(operands[f"tile.{name}"] for name in names),
                 positions,

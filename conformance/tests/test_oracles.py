@@ -1,0 +1,171 @@
+"""The reference against the formats' home libraries, and against float64."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from bitsandbytes import functional
+
+import samebits as sb
+from samebits import spec
+from samebits.backend import Encoding
+from samebits_conformance import execute, select
+from samebits_conformance.case import Problem
+from samebits_conformance.cases import building
+from samebits_conformance.compare import difference
+from samebits_conformance.source import Source
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+WEIGHTS = [format for format in spec.load().formats.values() if format.matmul]
+
+
+def floats(shape, dtype):
+    return torch.from_numpy(Source("oracle").floats(shape)).to(dtype)
+
+
+def raw(array):
+    return sb.to_host(array).tobytes()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("block_size", [32, 64, 128, 256, 512, 1024, 2048, 4096])
+def test_nf4_has_the_bytes_of_bitsandbytes(dtype, block_size):
+    # One row, since its AVX-512 decoder is wrong where blocks cross rows.
+    x = floats((1, 2**16), dtype)
+    codes, state = functional.quantize_4bit(x, blocksize=block_size, quant_type="nf4")
+    w = sb.quantize(x, "nf4", block_size=block_size)
+    assert (raw(w.planes["codes"]), raw(w.planes["absmax"])) == (raw(codes), raw(state.absmax))
+    assert raw(sb.dequantize(w)) == raw(functional.dequantize_4bit(codes, state))
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp4"])
+@pytest.mark.parametrize("count", [1, 65, 127])
+def test_odd_counts_are_padded_like_bitsandbytes(format, count):
+    x = torch.ones(count)
+    codes, state = functional.quantize_4bit(x, blocksize=64, quant_type=format)
+    w = sb.quantize(x, format)
+    assert (raw(w.planes["codes"]), raw(w.planes["absmax"])) == (raw(codes), raw(state.absmax))
+
+
+def test_fp4_differs_from_the_cpu_path_of_bitsandbytes_in_the_sign_of_zero_alone():
+    x = floats((1, 2**16), torch.float32)
+    codes, state = functional.quantize_4bit(x, blocksize=64, quant_type="fp4")
+    w = sb.quantize(x, "fp4")
+    ours, theirs = (
+        torch.stack([c.ravel() >> 4, c.ravel() & 15], 1).ravel() for c in (w.planes["codes"], codes)
+    )
+    is_zero = (ours & 7) == 0
+    assert raw(w.planes["absmax"]) == raw(state.absmax)
+    assert torch.equal(ours[~is_zero], theirs[~is_zero])
+    assert is_zero.any() and not (theirs[is_zero] & 7).any()
+    assert torch.equal(ours >= 8, x.ravel() < 0)  # fp4.sign
+    loaded = sb.QuantizedTensor.from_planes(
+        "fp4", x.shape, {"codes": codes, "absmax": state.absmax}
+    )
+    assert torch.equal(sb.dequantize(loaded), functional.dequantize_4bit(codes, state))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_int8_has_the_bytes_of_bitsandbytes(dtype):
+    x = floats((64, 1000), dtype)
+    for format, rows in (("int8_rowwise", x), ("int8_tensorwise", x.reshape(1, -1))):
+        # As f32, since its CPU path would otherwise multiply in the dtype of x.
+        codes, absmax, _ = torch.ops.bitsandbytes.int8_vectorwise_quant(rows.float(), 0.0)
+        w = sb.quantize(x, format)
+        assert (raw(w.planes["codes"]), raw(w.planes["absmax"])) == (raw(codes), raw(absmax))
+        decoded = functional.int8_vectorwise_dequant(codes, absmax)
+        assert raw(sb.dequantize(w, "float32")) == raw(decoded)
+
+
+@pytest.mark.parametrize("format", ["int8_rowwise", "int8_tensorwise"])
+def test_the_int8_product_is_switchbacks_epilogue(format):
+    x, bias = floats((5, 300), torch.float16), floats((7,), torch.float16)
+    qx, w = sb.quantize(x, "int8_rowwise"), sb.quantize(floats((7, 300), torch.float16), format)
+    acc = qx.planes["codes"].int() @ w.planes["codes"].int().T
+    c = torch.tensor(0x38820610, dtype=torch.int32).view(torch.float32)
+    y = (w.planes["absmax"] * (qx.planes["absmax"][:, None] * (acc.float() * c))).half() + bias
+    assert raw(sb.matmul(x, w, bias)) == raw(y)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_q8_0_has_the_bytes_of_gguf(dtype):
+    x = Source("oracle").floats((256, 1024)).astype(dtype)
+    x[0, :32], x[1, :32] = 0, np.r_[127, np.arange(31) - 15.5]
+    theirs = gguf.quantize(x.astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
+    assert raw(sb.quantize(x, "q8_0").planes["blocks"]) == raw(theirs)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_k"])
+def test_any_bytes_decode_as_in_gguf(format):
+    kind = gguf.GGMLQuantizationType[format.upper()]
+    elems, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = Source("oracle").bits((512, size), "uint8")
+    blocks[:, [1, 3]] &= 0xBF  # Finite scales, the subnormal ones among them.
+    w = sb.QuantizedTensor.from_planes(format, (512, elems), {"blocks": blocks})
+    assert raw(sb.dequantize(w)) == raw(gguf.dequantize(blocks, kind))
+
+
+def test_int4_group_rounds_to_the_nearest_level_of_a_range_that_holds_zero():
+    x = Source("oracle").floats((64, 128))
+    x[0], x[1], x[2, 5] = np.abs(x[0]) + 1, -np.abs(x[1]) - 1, 0
+    w = sb.quantize(x, "int4_group")
+    scale, zero = (w.planes[name].astype(np.float64) for name in ("scales", "zeros"))
+    span = np.maximum(x.max(1), 0) - np.minimum(x.min(1), 0)
+    np.testing.assert_allclose(scale[:, 0], span / 15, rtol=2**-10)
+    levels = (np.arange(16) - zero) * scale
+    nearest = np.abs(x[:, :, None] - levels[:, None, :]).min(axis=2)
+    assert np.array_equal(np.abs(x - sb.dequantize(w).astype(np.float64)), nearest)
+    assert (zero[0, 0], zero[1, 0], sb.dequantize(w)[2, 5]) == (0, 15, 0)
+
+
+def as_multiplied(w):
+    """The weight in float64, with a table's levels moved to their int8 image."""
+    encoding, values = w.layout.encoding, sb.dequantize(w, "float32").astype(np.float64)
+    if not encoding.format.decoder.table:
+        return values
+    absmax = np.repeat(w.planes["absmax"], w.params["block_size"])[: values.size]
+    step = absmax.reshape(values.shape).astype(np.float64) / encoding.product.table_scale
+    table = np.array(encoding.format.decoder.table, np.float32)
+    image = np.rint(table * np.float32(encoding.product.table_scale))
+    return (
+        image[np.abs((values / absmax.reshape(values.shape))[..., None] - table).argmin(-1)] * step
+    )
+
+
+@pytest.mark.parametrize("k", [45, 576, 4304])
+@pytest.mark.parametrize("encoding", [e for f in WEIGHTS for e in building.encodings(f)], ids=str)
+def test_the_matmul_is_the_float64_product_of_its_operands(encoding, k):
+    source, k = Source("oracle"), building.width(encoding, k)
+    w, bias = building.random_tensor(source, encoding, (9, k)), source.floats((9,))
+    x = source.floats((4, k))
+    activation = encoding.activation
+    x64 = sb.dequantize(sb.quantize(x, activation.format.name, **activation.params)).astype(float)
+    w64 = as_multiplied(w)
+    error = np.abs(sb.matmul(x, w, bias) - (x64 @ w64.T + bias))
+    assert (error <= 2**-21 * (np.abs(x64) @ np.abs(w64).T + np.abs(bias))).all()
+
+
+def test_a_reordering_weight_is_the_product_of_its_decoded_values():
+    source, encoding = Source("oracle"), Encoding.of("int4_group", {"block_size": 32})
+    w = building.grouped(source, encoding, (9, 100), "shuffled")
+    x = np.where(source.integers((4, 100), 2), 127, -127).astype(np.float32)  # Exact in q8_act.
+    w64 = sb.dequantize(w).astype(np.float64)
+    assert (np.abs(sb.matmul(x, w) - x @ w64.T) <= 2**-21 * (np.abs(x) @ np.abs(w64).T)).all()
+
+
+def test_flushing_subnormals_changes_no_bit_of_the_reference():
+    """With the CPU's own flush-to-zero mode, which no step of the reference can escape."""
+    smallest = np.array([2.0**-126], np.float32)
+    for case in select():
+        problem = case.build()
+        if not isinstance(problem, Problem):
+            continue
+        kept = execute.expected(problem)
+        assert torch.set_flush_denormal(True)
+        try:
+            assert not (smallest / 2).view(np.uint32).any()
+            flushed = execute.expected(problem)
+        finally:
+            torch.set_flush_denormal(False)
+        assert difference(flushed, kept) is None, case.name

@@ -1,0 +1,74 @@
+import json
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import samebits as sb
+from samebits import spec
+
+SPEC = Path(__file__).parents[3] / "spec"
+FILES = sorted(SPEC.rglob("*.yaml"))
+SCHEMA = jsonschema.Draft202012Validator(json.loads((SPEC / "schema.json").read_text()))
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return Path(shutil.copytree(SPEC, tmp_path / "spec"))
+
+
+def mappings(node):
+    if isinstance(node, dict):
+        yield node
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from mappings(child)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_schema_accepts_the_spec(path):
+    SCHEMA.validate(yaml.safe_load(path.read_text()))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_schema_and_loader_refuse_an_unknown_key_at_every_level(path, copy):
+    document = yaml.safe_load(path.read_text())
+    for mapping in list(mappings(document)):
+        mapping["surprise"] = 1
+        assert not SCHEMA.is_valid(document)
+        (copy / path.relative_to(SPEC)).write_text(json.dumps(document))
+        with pytest.raises(sb.SpecError, match=rf"{path.name}.*surprise"):
+            spec.read(copy)
+        del mapping["surprise"]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("q4_k", "byte: 16, count: 256", "byte: 15, count: 256", "exactly once"),
+        ("q4_k", "first: 4, lanes: [4]", "first: 4, lanes: [5]", "straddles"),
+        ("q8_0", "name: q8_0", "name: q8", "like the file"),
+        ("q8_0", "ties: away", "ties: up", "'up' is not even or away"),
+        ("q8_0", "title: ggml's 8-bit blocks\n", "", "missing key 'title'"),
+        ("nf4", "0xbf591cd8, 0xbf1c5270", "0xbf1c5270, 0xbf591cd8", "ascend"),
+        ("nf4", "default: 64", "default: 48", "not among its choices"),
+        ("nf4", "scale: {plane: absmax}", "scale: {plane: scales}", "not a plane"),
+        ("nf4", "blocks: {", "blocks: {{", "nf4.yaml"),
+    ],
+)
+def test_a_faulty_format_is_refused_with_its_cause(copy, name, old, new, message):
+    path = copy / "formats" / f"{name}.yaml"
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(sb.SpecError, match=message):
+        spec.read(copy)
+
+
+def test_the_digest_follows_content_but_not_line_ends(copy):
+    path = copy / "formats" / "nf4.yaml"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert spec.read(copy).digest == spec.load().digest
+    path.write_bytes(path.read_bytes().replace(b"127", b"126"))
+    assert spec.read(copy).digest != spec.load().digest

@@ -1,0 +1,197 @@
+"""The terms of a matmul summed by blocks (matmul.term), for a tile of features by tokens.
+
+Every product and sum of floats here is a step of the spec. None may be fused or reordered.
+
+A `Tile` says which rows a program has. Rows past the end of an operand repeat its last row, and are
+not stored, so only K needs masks, and only when RAGGED: a masked load gives 0, and its term adds 0.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits import spec
+from samebits_triton import buffers, static
+from samebits_triton.kernels import floats, nibbles
+
+_SPEC = spec.load()
+X_CODE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.codes"))
+X_SCALE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.scales"))
+WEIGHT_FILL = tl.constexpr(_SPEC.fill("matmul", "weight"))
+SLAB_BYTES = tl.constexpr(buffers.SLAB_BYTES)
+
+
+class Tile(NamedTuple):
+    x: static.Fields
+    weight: static.Fields
+    x_first_block: tl.tensor
+    """For each token, the index of the first block of its row."""
+    feature: tl.tensor
+    n: tl.tensor
+    k: tl.tensor
+
+
+@triton.jit
+def load_within(
+    pointer: tl.tensor, inside: tl.tensor, FILL: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    if RAGGED:
+        return tl.load(pointer, inside, FILL)
+    else:
+        return tl.load(pointer)
+
+
+@triton.jit
+def _weight_field(
+    buffer: tl.tensor, tile: Tile, column: tl.tensor, FIELD: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    values = buffer + tl.cast(column // FIELD.elems, tl.int64) * tile.n
+    return load_within(values + tile.feature, column < tile.k, WEIGHT_FILL, RAGGED)
+
+
+@triton.jit
+def _x_factor(
+    buffer: tl.tensor, tile: Tile, column: tl.tensor, PRODUCT: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    values = (buffer + tile.x_first_block) + column // PRODUCT.x_block_elems
+    return floats.read_factor(load_within(values, column < tile.k, X_SCALE_FILL, RAGGED))
+
+
+@triton.jit
+def _dw(stored: tl.tensor, multiple: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+    """The factor floor is far above the scale floor, so it alone decides what reads as zero."""
+    dw = floats.widen(stored)
+    if multiple is not None:
+        dw *= multiple.to(tl.float32)
+    if PRODUCT.factor != 1.0:
+        dw *= PRODUCT.factor
+    if stored.dtype == tl.float16:  # No f16 but zero comes near the floor.
+        return floats.nan_unless_finite(dw)
+    else:
+        return floats.read_factor(dw)
+
+
+@triton.jit
+def _slabs(
+    tile: Tile, column: tl.tensor, SLABS: tl.constexpr, FORMAT: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """The bytes of SLABS slabs from `column` on, side by side."""
+    byte = tl.arange(0, SLABS * SLAB_BYTES)[None, :]
+    slab_pitch = tl.cast(tile.n, tl.int64) * SLAB_BYTES
+    offset = (
+        tile.feature[:, None] * SLAB_BYTES + byte // SLAB_BYTES * slab_pitch + byte % SLAB_BYTES
+    )
+    pointer = (tile.weight.code + offset) + column // FORMAT.slab_elems * slab_pitch
+    inside = column + byte // SLAB_BYTES * FORMAT.slab_elems < tile.k
+    return load_within(pointer, inside, WEIGHT_FILL, RAGGED)
+
+
+@triton.jit
+def _x_codes(
+    tile: Tile, column: tl.tensor, PRODUCT: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    lane = tl.arange(0, PRODUCT.x_block_elems)[:, None]
+    rows = tile.x.code + tile.x_first_block[None, :] * PRODUCT.x_block_elems + lane
+    return load_within(rows + column, column + lane < tile.k, X_CODE_FILL, RAGGED)
+
+
+@triton.jit
+def _add_term(
+    total: tl.tensor,
+    qw: tl.tensor,
+    tile: Tile,
+    column: tl.tensor,
+    FORMAT: tl.constexpr,
+    PRODUCT: tl.constexpr,
+    RAGGED: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    weight = tile.weight
+    # The factors are loaded before the dot, so that their latency passes while it runs.
+    scale = _weight_field(weight.scale, tile, column, FORMAT.scale, RAGGED)
+    if FORMAT.sub_scale is None:
+        dw = _dw(scale, None, PRODUCT)
+    else:
+        dw = _dw(
+            scale, _weight_field(weight.sub_scale, tile, column, FORMAT.sub_scale, RAGGED), PRODUCT
+        )
+    dx = _x_factor(tile.x.scale, tile, column, PRODUCT, RAGGED)
+    if FORMAT.minimum is not None:
+        mw = floats.read_scale(_weight_field(weight.minimum, tile, column, FORMAT.minimum, RAGGED))
+        if FORMAT.sub_minimum is not None:
+            multiple = _weight_field(weight.sub_minimum, tile, column, FORMAT.sub_minimum, RAGGED)
+            mw *= multiple.to(tl.float32)
+        x_sum = _x_factor(tile.x.sum, tile, column, PRODUCT, RAGGED)
+    if FORMAT.zero_point is not None:
+        zero_point = _weight_field(weight.zero_point, tile, column, FORMAT.zero_point, RAGGED)
+        qw = nibbles.subtract(qw, (zero_point & FORMAT.largest_code).to(tl.int8)[:, None], PTX)
+
+    dot = tl.dot(qw, _x_codes(tile, column, PRODUCT, RAGGED), out_dtype=tl.int32)
+    term = dot.to(tl.float32) * (dw[:, None] * dx[None, :])
+    if FORMAT.minimum is not None:
+        term -= mw[:, None] * x_sum[None, :]
+    return total + term
+
+
+@triton.jit
+def _add_crossing_terms(
+    total: tl.tensor,
+    qw: tl.tensor,
+    tile: Tile,
+    column: tl.tensor,
+    FORMAT: tl.constexpr,
+    PRODUCT: tl.constexpr,
+) -> tl.tensor:
+    """matmul.overlap: the terms of the weight block in which `column` lies, and of the next."""
+    X_BLOCK: tl.constexpr = PRODUCT.x_block_elems
+    start = tile.feature * tile.k + column
+    block = start // FORMAT.block_elems
+    in_block = (FORMAT.block_elems - start % FORMAT.block_elems).to(tl.int32)
+    qx, dx = (
+        _x_codes(tile, column, PRODUCT, True),
+        _x_factor(tile.x.scale, tile, column, PRODUCT, True),
+    )
+    for second in tl.static_range(2):
+        exists = (column + second * in_block < tile.k) & (second * in_block < X_BLOCK)
+        dw = _dw(tl.load(tile.weight.scale + block + second, exists, WEIGHT_FILL), None, PRODUCT)
+        in_term = (tl.arange(0, X_BLOCK)[None, :] >= in_block[:, None]) == (second == 1)
+        dot = tl.dot(tl.where(in_term, qw, 0).to(tl.int8), qx, out_dtype=tl.int32)
+        total += dot.to(tl.float32) * (dw[:, None] * dx[None, :])
+    return total
+
+
+@triton.jit
+def add_terms(
+    total: tl.tensor,
+    tile: Tile,
+    start: tl.tensor,
+    STEP: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PRODUCT: tl.constexpr,
+    RAGGED: tl.constexpr,
+    CROSSING: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Adds the terms of STEP columns, in order."""
+    X_BLOCK: tl.constexpr = PRODUCT.x_block_elems
+    FEATURES: tl.constexpr = total.shape[0]
+    SLABS: tl.constexpr = X_BLOCK // FORMAT.slab_elems
+    for block in tl.static_range(STEP // X_BLOCK):
+        column = start + block * X_BLOCK
+        if FORMAT.slab_elems == SLAB_BYTES:
+            qw = _slabs(tile, column, SLABS, FORMAT, RAGGED).to(tl.int8, bitcast=True)
+        elif FORMAT.slab_elems <= X_BLOCK:
+            low, high = nibbles.split(_slabs(tile, column, SLABS, FORMAT, RAGGED), PRODUCT, PTX)
+            # Back in column order. This only renames registers.
+            halves = tl.reshape(tl.join(low, high), (FEATURES, SLABS, SLAB_BYTES, 2))
+            qw = tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (FEATURES, X_BLOCK))
+        elif block % 2 == 0:
+            qw, high = nibbles.split(_slabs(tile, column, 1, FORMAT, RAGGED), PRODUCT, PTX)
+        else:
+            qw = high
+        if CROSSING:
+            total = _add_crossing_terms(total, qw, tile, column, FORMAT, PRODUCT)
+        else:
+            total = _add_term(total, qw, tile, column, FORMAT, PRODUCT, RAGGED, PTX)
+    return total

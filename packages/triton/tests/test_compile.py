@@ -1,0 +1,95 @@
+"""Compiles every kernel for NVIDIA and AMD, and reads the code for what the spec forbids."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import samebits as sb
+from samebits import spec
+from samebits_conformance.cases import building
+from samebits_conformance.source import Source
+from samebits_triton import kernels, launch, tuning
+from samebits_triton.offline import CompilingBackend
+
+FORMATS = spec.load().formats
+SHARED_BYTES = {"sm_90": 99 * 1024, "gfx942": 64 * 1024}
+# Without a rounding mode, ptxas may fuse a product and a sum.
+FORBIDDEN_PTX = (
+    r"\b(fma|mad)\.[\w.]*f(16|32)|\b(mul|add|sub)\.f32|\.approx|div\.full|\b(atom|red)\."
+)
+FORBIDDEN_LLVM = (
+    r"fmuladd|llvm\.fma|\bf(mul|add|sub|div) (\w+ )*(contract|fast|afn|arcp)|atomicrmw|amdgcn\.rcp"
+)
+FUSED_AMD = r"v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix)"
+
+
+def launch_everything(format, target):
+    encoding, backend = building.default(format), CompilingBackend(target)
+    x = torch.zeros((32, 512), dtype=torch.bfloat16)
+    w = building.random_tensor(Source("compile"), encoding, (64, 512))
+    if format.encoder:
+        sb.quantize(x, format.name, backend=backend)
+        sb.quantize(x.half().T.contiguous().T, format.name, backend=backend)
+    sb.dequantize(w, "bfloat16", backend=backend)
+    if not format.matmul:
+        return backend.compiled
+    if "group" in format.fields:
+        w = building.grouped(Source("compile"), encoding, w.shape, "shuffled")
+    sb.unprepare(sb.prepare(w, backend=backend))
+    if format.blocks.span == "flat":
+        sb.matmul(x[:1, :45], building.ones(encoding, (3, 45)), backend=backend)
+    compiled = backend.compiled
+    for tile in tuning.MATMUL_TILES:
+        forced = CompilingBackend(target, tile)
+        sb.matmul(x, w, x[0, :64], backend=forced)
+        compiled += forced.compiled
+    return compiled
+
+
+def check(kernel, target):
+    assert kernel.metadata.shared <= SHARED_BYTES[target], kernel.name
+    if target == "sm_90":
+        code, int8_dot = kernel.asm["ptx"], r"mma[\w.]*\.s32\.s8\.s8"
+        assert kernel.asm["cubin"]
+        assert not re.search(FORBIDDEN_PTX, code), kernel.name
+    else:
+        code, int8_dot = kernel.asm["amdgcn"], r"v_mfma_i32_\w+_i8|v_dot4\w*_i32_i8"
+        assert kernel.asm["hsaco"]
+        assert not re.search(FORBIDDEN_LLVM, kernel.asm["llir"]), kernel.name
+        if not kernel.name.startswith(("quantize", "prepare", "unprepare")):  # These divide by FMA.
+            assert not re.search(FUSED_AMD, code), kernel.name
+    if kernel.name.startswith("matmul"):
+        assert re.search(int8_dot, code), f"{kernel.name} has no int8 dot instruction"
+
+
+def launched_kernels():
+    """The names that some launcher passes to `launch`."""
+    sources = (path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    pattern = r"\blaunch(?:\(|_over\(\s*launch,)\s*(\w+),"
+    return {name for source in sources for name in re.findall(pattern, source)} - {"kernel"}
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_every_kernel_compiles_to_exact_arithmetic(target):
+    names = set()
+    for format in FORMATS.values():
+        for kernel in launch_everything(format, target):
+            check(kernel, target)
+            names.add(kernel.name)
+    assert names == launched_kernels()
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_the_check_sees_fusion(target, monkeypatch):
+    arguments = launch.compiler_arguments
+    monkeypatch.setattr(
+        launch, "compiler_arguments", lambda *a: arguments(*a) | {"enable_fp_fusion": True}
+    )
+    backend = CompilingBackend(target)
+    sb.dequantize(building.ones(building.default(FORMATS["q4_k"]), (1, 256)), backend=backend)
+    if target == "sm_90":
+        assert re.search(FORBIDDEN_PTX, backend.compiled[0].asm["ptx"])
+    else:
+        assert re.search(FUSED_AMD, backend.compiled[0].asm["amdgcn"])

@@ -1,0 +1,120 @@
+"""Seeded property tests: any shape, strides and bit patterns give the reference's bytes.
+
+Each access is also checked against the extents of the kernel's buffers. That finds a stray load
+whose value is thrown away, which sentinels cannot show.
+"""
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+from triton.runtime import interpreter
+
+import samebits as sb
+from samebits import dtypes, spec, strides
+from samebits_conformance import execute, runner, select, views
+from samebits_conformance.case import Problem
+from samebits_conformance.cases import building
+from samebits_conformance.guard import GuardedBackend
+from samebits_conformance.source import Source
+from samebits_triton import TritonBackend
+
+FORMATS = spec.load().formats.values()
+seeded = hypothesis.settings(
+    derandomize=True,
+    max_examples=30,
+    phases=[hypothesis.Phase.generate],
+    deadline=None,
+    database=None,
+)
+
+
+class BoundsChecked(TritonBackend):
+    def run(self, task, inputs, outputs):
+        readable = [strides.address_range(a) for a in (*inputs.values(), *outputs.values())]
+        writable = readable[len(inputs) :]
+        builder = type(interpreter.interpreter_builder)
+
+        def checked(name, ranges, mask_position):
+            original = getattr(builder, name)
+
+            def access(self, pointers, *rest, **options):
+                mask = rest[mask_position].data.astype(bool)
+                live = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
+                inside = np.any([(live >= low) & (live < high) for low, high in ranges], axis=0)
+                assert inside.all(), f"{name} of {task.op} leaves its buffers"
+                return original(self, pointers, *rest, **options)
+
+            return access
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(builder, "create_masked_load", checked("create_masked_load", readable, 0))
+            patch.setattr(
+                builder, "create_masked_store", checked("create_masked_store", writable, 1)
+            )
+            super().run(task, inputs, outputs)
+
+
+def conforms(problem, tile=None):
+    guarded = GuardedBackend(BoundsChecked(tile), 0xFF)
+    assert runner.check_problem(problem, execute.expected(problem), guarded) is None
+
+
+def encodings(formats):
+    return st.sampled_from(list(formats)).flatmap(lambda f: st.sampled_from(building.encodings(f)))
+
+
+@st.composite
+def float_operands(draw, encoding, most_rows):
+    """Ordinary values with a patch of arbitrary bits, and a way to lie in memory."""
+    shape = draw(st.integers(1, most_rows)), building.width(encoding, draw(st.integers(1, 300)))
+    dtype, view = draw(st.sampled_from(dtypes.FLOATS)), draw(st.sampled_from(list(views.VIEWS)))
+    x = Source(str(draw(st.integers(0, 99)))).floats(shape, dtype)
+    patch = draw(npst.arrays(f"u{x.itemsize}", st.integers(0, min(shape[1], 70))))
+    x[0, : patch.size] = patch.view(x.dtype)
+    return (np.repeat(x[:1], len(x), axis=0) if view == "expanded" else x), view
+
+
+@seeded
+@hypothesis.given(st.data(), encodings(f for f in FORMATS if f.encoder))
+def test_quantize_and_back(data, encoding):
+    x, view = data.draw(float_operands(encoding, 20))
+    conforms(Problem("quantize", x=x, encoding=encoding, view=view))
+    w = sb.quantize(x, encoding.format.name, **encoding.params)
+    conforms(Problem("dequantize", w=w, view=view))
+
+
+@seeded
+@hypothesis.given(
+    st.data(),
+    encodings(f for f in FORMATS if f.matmul),
+    st.integers(1, 140),
+    st.sampled_from(list(TritonBackend().variants())),
+    st.sampled_from(dtypes.FLOATS),
+)
+def test_prepare_and_matmul(data, encoding, n, tile, dtype):
+    x, view = data.draw(float_operands(encoding, 18))
+    source = Source(f"{n}")
+    w = building.random_tensor(source, encoding, (n, x.shape[1]))
+    conforms(Problem("prepare", w=w))
+    conforms(Problem("matmul", x=x, w=w, bias=source.floats((n,)), dtype=dtype, view=view), tile)
+
+
+@pytest.mark.parametrize(
+    "case", select(["*:groups:block_size=32;*=float16;*"]), ids=lambda c: c.name
+)
+def test_g_idx_stays_in_bounds(case):
+    conforms(case.build())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter shows each access")
+def test_the_bounds_check_sees_a_stray_load():
+    class ShortInput(BoundsChecked):
+        def run(self, task, inputs, outputs):
+            super().run(task, {**inputs, "absmax": inputs["absmax"][:-1]}, outputs)
+
+    w = sb.quantize(np.ones(128, np.float32), "nf4")
+    with pytest.raises(AssertionError, match="create_masked_load of dequantize leaves"):
+        sb.dequantize(w, backend=ShortInput())
