@@ -15,6 +15,6 @@ suite=(python3 -m samebits_conformance --backend "$backend" --gpu --complete --j
 # A graph cannot be captured without the caching allocator.
 for tool in "$@"; do
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --target-processes all \
-        --error-exitcode 1 "${suite[@]}" --no-guards --skip '*:stream:*' --skip '*:huge:*' \
+        --show-backtrace no --error-exitcode 1 "${suite[@]}" --no-guards --skip '*:stream:*' --skip '*:huge:*' \
         --report "$folder/$backend-$tool.json" | tee "$folder/$backend-$tool.log"
 done

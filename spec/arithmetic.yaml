@@ -45,7 +45,7 @@ rules:
   arithmetic.output:
     text: >-
       A float result is computed in f32 and rounded once to the output dtype, to nearest even.
-      It overflows to infinity.
+      It overflows to infinity. A rounded scale can so carry f16's largest values past its range.
     cases: ["dequantize:*:scales:*", "matmul:*:extremes:*", "matmul:*:dtypes:*",
             "matmul:*:hazard:large_activations"]
   memory.extent:

@@ -68,7 +68,7 @@ rules:
       For a weight summed by whole rows, x is quantized to the format that the weight names, and acc
       is one int32 sum over K. Splits of K add their int32 sums. A K above the limit, where the sum
       could overflow, is refused.
-    cases: ["matmul:int8_*:shape:*", "matmul:int8_*:hazard:longest_row", "matmul:*:refused:long_row"]
+    cases: ["matmul:int8_*:shape:*", "matmul:int8_*:large_sums:*", "matmul:int8_*:hazard:longest_row", "matmul:*:refused:long_row"]
   matmul.whole_row_output:
     text: >-
       With R rounding to the output dtype and c = f32(1/127^2), the result of a whole row is
@@ -76,7 +76,7 @@ rules:
       SwitchBack's order. The bias is added once, however K is split.
     cases: ["matmul:int8_*:shape:*", "matmul:*:hazard:bias_once*"]
   matmul.empty:
-    text: M, N or K may be 0. With K = 0 the sum is +0, to which the bias is added.
+    text: M, N or K may be 0. With K = 0 the sum is 0, and goes through the same last steps.
     cases: ["matmul:*:empty:*"]
   matmul.operands:
     text: The weight is N x K, x ends in K, and the bias has N elements. Other shapes are refused.

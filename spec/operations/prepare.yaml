@@ -7,7 +7,7 @@ buffers:
 
 constants:
   size_limit_percent: 110
-  size_limit_min_side: 576
+  size_limit_min_side: 1024
 
 rules:
   prepare.reversible:
@@ -16,5 +16,5 @@ rules:
   prepare.size:
     text: >-
       A prepared weight takes at most the size limit of its stored size, when both its sides are at
-      least the minimum side. Padding to whole tiles may cost a smaller weight more.
+      least the minimum side, or are multiples of 64. Padding to whole tiles may cost a smaller weight more.
     cases: ["prepare:*:size:*"]

@@ -1,8 +1,10 @@
 """What a case is."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import numpy as np
 
 import samebits as sb
 from samebits.arrays import HostArray
@@ -14,7 +16,7 @@ from samebits_conformance.source import Source
 class Problem:
     """One call, with its operands on the host."""
 
-    op: Literal["quantize", "dequantize", "prepare", "matmul"]
+    op: Literal["quantize", "dequantize", "prepare", "matmul", "cast"]
     x: HostArray | sb.QuantizedTensor | None = None
     w: sb.QuantizedTensor | None = None
     bias: HostArray | None = None
@@ -22,6 +24,9 @@ class Problem:
     """What quantize encodes to."""
     dtype: str | None = None
     """Of a float result."""
+    cast: str | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Of a cast, by name."""
     view: str = "dense"
     """How the operands lie in memory: one of `views.VIEWS`."""
     prepared: bool = False
@@ -33,6 +38,10 @@ class Problem:
     """The library whose stream and graph capture the call runs under."""
     size_limited: bool = False
     """Whether prepare.size applies."""
+
+    def with_cast_arrays(self, move: Callable[[str, HostArray], Any]) -> "Problem":
+        moved = {n: move(n, a) for n, a in self.arguments.items() if isinstance(a, np.ndarray)}
+        return replace(self, arguments={**self.arguments, **moved})
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class Case:
     @property
     def on_every_variant(self) -> bool:
         """Whether the case also runs on each path that the backend can force."""
-        families = ("shape", "slices", "extremes", "empty", "huge")
+        families = ("shape", "slices", "extremes", "empty", "huge", "groups", "large_sums")
         return self.name.startswith("matmul:") and (
             self.family in families or ":bias_once" in self.name
         )
@@ -74,9 +83,13 @@ def case(
     op: str, encoding: Encoding, family: str, builder: Callable[..., Problem], **arguments: Any
 ) -> Case:
     """A case that calls `builder(source, encoding, **arguments)`, and is named after them."""
-    parameters = ";".join(f"{k}={_text(v)}" for k, v in {**encoding.params, **arguments}.items())
+    parameters = parameters_text({**encoding.params, **arguments})
     name = f"{op}:{encoding.format.name}:{family}:{parameters}"
     return Case(name, lambda source: builder(source, encoding, **arguments))
+
+
+def parameters_text(parameters: Mapping[str, Any]) -> str:
+    return ";".join(f"{name}={_text(value)}" for name, value in parameters.items())
 
 
 def _text(value: Any) -> str:

@@ -5,6 +5,7 @@ import collections
 import json
 import shlex
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from samebits_conformance.guard import GUARD_BYTES
 from samebits_conformance.runner import Outcome
 
 _MOST_FAILURES_SHOWN = 25
+_PROGRESS_EVERY = 250
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,9 +85,11 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> int:
 
     failing = ("failed", "unsupported") if options.complete else ("failed",)
     guard_bytes = 0 if options.no_guards else GUARD_BYTES
-    outcomes, failures = [], 0
+    outcomes, failures, start = [], 0, time.monotonic()
     for outcome in pool.run_all(cases, options.backend, guard_bytes, options.jobs):
         outcomes.append(outcome)
+        if len(outcomes) % _PROGRESS_EVERY == 0:
+            print(f"  {len(outcomes)} cases in {time.monotonic() - start:.0f} s", flush=True)
         failures += outcome.status in failing
         if outcome.status in failing and failures <= _MOST_FAILURES_SHOWN:
             _show_failure(outcome, options.backend)

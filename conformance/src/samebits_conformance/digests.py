@@ -9,6 +9,8 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 import samebits as sb
 from samebits import arrays
 from samebits.arrays import HostArray
@@ -19,10 +21,15 @@ FILE = Path(__file__).with_name("digests.txt")
 
 def inputs(problem: Problem) -> dict[str, HostArray]:
     named: dict[str, HostArray] = {}
-    for name, operand in (("x", problem.x), ("w", problem.w), ("bias", problem.bias)):
+    for name, operand in (
+        ("x", problem.x),
+        ("w", problem.w),
+        ("bias", problem.bias),
+        *problem.arguments.items(),
+    ):
         if isinstance(operand, sb.QuantizedTensor):
             named |= {f"{name}.{plane}": array for plane, array in operand.planes.items()}
-        elif operand is not None:
+        elif isinstance(operand, np.ndarray):
             named[name] = operand
     return named
 

@@ -1,5 +1,6 @@
 """Makes a problem's call through the public interface, with every buffer guarded."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ def default_place(backend: Backend) -> Place:
 
 def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any = None) -> Any:
     """The problem's operation on these operands. `w` is already prepared, if it is to be."""
+    if problem.cast is not None:
+        return getattr(sb.cast, problem.cast)(**problem.arguments, backend=backend, out=out)
     if problem.op == "quantize":
         assert problem.encoding is not None
         name, params = problem.encoding.format.name, problem.encoding.params
@@ -78,6 +81,7 @@ def execute(
         x = guarded.place_input("x", x, problem.view, place)
     w: Any = None if problem.w is None else with_planes(problem.w, put)
     bias = None if problem.bias is None else put("bias", problem.bias)
+    problem = problem.with_cast_arrays(put)
     if problem.prepared:
         w = sb.prepare(w, backend=guarded)
 
@@ -110,7 +114,13 @@ def execute_repeated(problem: Problem, guarded: GuardedBackend) -> dict[str, Arr
 
     x: Any = problem.x
     w: Any = problem.w
-    if repeated == "w":
+    if problem.cast is not None:
+        problem = problem.with_cast_arrays(
+            lambda _, a: grow(a, Extent((times * len(a), *a.shape[1:]), arrays.dtype(a)))
+        )
+        sizes = {n: times * v for n, v in problem.arguments.items() if n in ("count", "cols")}
+        problem = dataclasses.replace(problem, arguments={**problem.arguments, **sizes})
+    elif repeated == "w":
         layout = Layout.of(w.layout.encoding, (times * w.shape[0], w.shape[1]))
         planes = {name: grow(w.planes[name], extent) for name, extent in layout.planes.items()}
         w = sb.QuantizedTensor(layout, w.dtype, planes)

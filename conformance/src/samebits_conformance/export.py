@@ -31,16 +31,10 @@ def export(cases: Sequence[Case], folder: Path) -> int:
             raise sb.SpecError(f"{case.name}: {fault}")
         directory = folder / re.sub("[:;]", ",", case.name)
         directory.mkdir()
-        tensor: Any = problem.w if problem.w is not None else problem.x
-        encoding = problem.encoding if problem.w is None else problem.w.layout.encoding
-        assert encoding is not None
         entries.append(
             {
                 "name": case.name,
-                "op": problem.op,
-                "format": encoding.format.name,
-                "params": dict(encoding.params),
-                "shape": list(tensor.shape),
+                **_describe(problem),
                 "rules": rules.rules_of(case.name),
                 "inputs": _write(directory, "input", digests.inputs(problem)),
                 "expected": _write(directory, "expected", expected),
@@ -49,6 +43,16 @@ def export(cases: Sequence[Case], folder: Path) -> int:
     index = {"export_version": EXPORT_VERSION, "spec_hash": spec.load().digest, "cases": entries}
     (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
     return len(entries)
+
+
+def _describe(problem: Problem) -> dict[str, Any]:
+    if problem.cast is not None:
+        params = {n: v for n, v in problem.arguments.items() if isinstance(v, int | str)}
+        return {"op": problem.cast, "params": params}
+    tensor: Any = problem.x if problem.w is None else problem.w
+    encoding = problem.encoding or tensor.layout.encoding
+    described = {"op": problem.op, "format": encoding.format.name}
+    return described | {"params": dict(encoding.params), "shape": list(tensor.shape)}
 
 
 def _write(directory: Path, role: str, named: Mapping[str, HostArray]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from samebits import arrays, dtypes, registry, strides
 from samebits.arrays import Array, HostArray
-from samebits.backend import Backend, Buffers, Device, Extent, Place, Task
+from samebits.backend import Backend, Buffers, Cast, Device, Extent, Place, Task
 from samebits_conformance.source import as_bits
 from samebits_conformance.views import VIEWS
 
@@ -38,7 +38,8 @@ class _Watch:
 class GuardedBackend(Backend):
     """`inner`, with `alloc` wrapped.
 
-    With no `guard_bytes`, each buffer is an allocation of its exact size, for a memory checker.
+    With no `guard_bytes`, each buffer is an allocation of its exact size, and watching is
+    left to a memory checker.
     """
 
     def __init__(self, inner: Backend, poison: int, guard_bytes: int = GUARD_BYTES) -> None:
@@ -65,19 +66,36 @@ class GuardedBackend(Backend):
     def download(self, array: Array) -> HostArray:
         return self.inner.download(array)
 
+    def supports_cast(self, cast: Cast) -> bool:
+        return self.inner.supports_cast(cast)
+
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
+        self._before_launch(task.op, inputs, outputs)
+        self.inner.run(task, inputs, outputs)
+
+    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
+        self._before_launch(cast.name, inputs, outputs)
+        self.inner.run_cast(cast, inputs, outputs)
+
+    def _before_launch(self, op: str, inputs: Buffers, outputs: Buffers) -> None:
+        """A matmul's inputs include buffers that only the backend has seen, so watch them too."""
         self.launches += 1
         for name, buffer in {**inputs, **outputs}.items():
-            self._labels.setdefault(arrays.address(buffer), f"{name} of {task.op}")
-        self.inner.run(task, inputs, outputs)
+            self._labels.setdefault(arrays.address(buffer), f"{name} of {op}")
+        for name, buffer in inputs.items() if op == "matmul" and self._guard_bytes else ():
+            if math.prod(buffer.shape) <= _LARGEST_UPLOAD_ELEMS:
+                content = self.download(buffer).copy()
+                self._watches.append(_Watch(f"the input {name}", buffer, content))
 
     def alloc(self, extent: Extent, place: Place) -> Array:
         count, itemsize = math.prod(extent.shape), dtypes.numpy_dtype(extent.dtype).itemsize
         guard = self._guard_bytes // itemsize
+        if not guard:
+            return self.inner.alloc(extent, place)
         memory = self.inner.alloc(Extent((count + 2 * guard,), extent.dtype), place)
         self.fill(memory, self._poisoned(1, extent.dtype))
         buffer = arrays.view(memory, extent.shape, strides.dense_strides(extent.shape), guard)
-        for side, start in (("before", 0), ("after", guard + count)) if guard else ():
+        for side, start in (("before", 0), ("after", guard + count)):
             sentinels = arrays.view(memory, (guard,), (1,), start)
             content, address = self._poisoned(guard, extent.dtype), arrays.address(buffer)
             self._watches.append(_Watch(f"the sentinels {side}", sentinels, content, address))
@@ -107,13 +125,16 @@ class GuardedBackend(Backend):
         arrays.copy(values, arrays.view(content, values.shape, steps, offset))
         memory = self.alloc(arrays.extent(content), place)
         self.upload(content, memory)
-        self._watches.append(_Watch(f"the input {name}", memory, content))
+        if self._guard_bytes:
+            self._watches.append(_Watch(f"the input {name}", memory, content))
         return arrays.view(memory, values.shape, steps, offset)
 
     def place_output(self, extent: Extent, view: str, place: Place) -> tuple[Array, Array]:
         """A poisoned array laid out as `view`, and all the memory that it spans."""
         steps, offset = layout = VIEWS[view](extent.shape)
         memory = self.alloc(Extent((layout.span(extent.shape),), extent.dtype), place)
+        if not self._guard_bytes:
+            self.fill(memory, self._poisoned(1, extent.dtype))
         return arrays.view(memory, extent.shape, steps, offset), memory
 
     def read_output(self, name: str, extent: Extent, view: str, memory: Array) -> HostArray:

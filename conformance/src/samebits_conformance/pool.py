@@ -35,7 +35,7 @@ def load_backend(name: str) -> Backend:
 
 def run_all(cases: Sequence[Case], backend: str, guard_bytes: int, jobs: int) -> Iterator[Outcome]:
     if jobs == 1:
-        yield from (run_case(case, load_backend(backend), guard_bytes) for case in cases)
+        yield from (_run_named(case.name, backend, guard_bytes) for case in cases)
         return
     # The processes already use every core.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
@@ -57,4 +57,8 @@ def run_all(cases: Sequence[Case], backend: str, guard_bytes: int, jobs: int) ->
 
 
 def _run_named(name: str, backend: str, guard_bytes: int) -> Outcome:
-    return run_case(all_cases()[name], load_backend(backend), guard_bytes)
+    loaded = load_backend(backend)
+    if not guard_bytes and loaded.frameworks[0] == "cupy":
+        # A memory checker sees only whole allocations, and CuPy's pool would hand out parts.
+        importlib.import_module("cupy").cuda.set_allocator(None)
+    return run_case(all_cases()[name], loaded, guard_bytes)

@@ -36,7 +36,7 @@ def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Ou
         else:
             expected = execute.expected(problem)
             fault = check_reference(case, problem, expected)
-            for label, variant, poison in _runs(case, backend):
+            for label, variant, poison in _runs(case, backend, guard_bytes):
                 guards.append(GuardedBackend(variant, poison, guard_bytes))
                 if not fault and (found := check_problem(problem, expected, guards[-1])):
                     fault = f"{found}{label}"
@@ -50,12 +50,12 @@ def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Ou
     return Outcome(case.name, "failed" if fault else "passed", fault or "", ran)
 
 
-def _runs(case: Case, backend: Backend) -> list[tuple[str, Backend, int]]:
+def _runs(case: Case, backend: Backend, guard_bytes: int) -> list[tuple[str, Backend, int]]:
     """The backend and its variants, with the poisons in turn, so that each is used."""
     backends = [("", backend)]
     if case.on_every_variant:
         backends += [(f" (variant {name})", each) for name, each in backend.variants().items()]
-    if len(backends) == 1 and not case.needs_gpu:
+    if len(backends) == 1 and guard_bytes and not case.needs_gpu:
         backends *= len(POISONS)
     return [(*each, poison) for each, poison in zip(backends, itertools.cycle(POISONS))]
 

@@ -8,6 +8,7 @@ import samebits as sb
 from samebits import spec
 from samebits_conformance.case import Case
 from samebits_conformance.cases import (
+    casts,
     dequantize,
     gpu,
     hazards,
@@ -25,7 +26,7 @@ def all_cases() -> Mapping[str, Case]:
     formats = spec.load().formats.values()
     found = (case for module in modules for format in formats for case in module.cases(format))
     # Sizes derived in different ways may coincide, and are then one case.
-    return {case.name: case for case in found}
+    return {case.name: case for case in (*found, *casts.cases())}
 
 
 def select(patterns: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Case]:

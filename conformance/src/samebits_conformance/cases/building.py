@@ -108,10 +108,12 @@ def with_groups(w: sb.QuantizedTensor, index: HostArray) -> sb.QuantizedTensor:
 
 
 def grouped(source: Source, encoding: Encoding, shape: Shape, order: str) -> sb.QuantizedTensor:
-    """A random tensor with a g_idx that is `ascending` or `shuffled`."""
+    """A random tensor with a g_idx that is `ascending`, `shuffled` or has `unequal` groups."""
     index = np.arange(shape[-1]) // block_of(encoding)
     if order == "shuffled":
         index = index[source.permutation(shape[-1])]
+    if order == "unequal":
+        index = source.integers(index.shape, index[-1] + 1)
     return with_groups(random_tensor(source, encoding, shape), index)
 
 

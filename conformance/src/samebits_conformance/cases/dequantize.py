@@ -25,7 +25,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
                     yield case(op, encoding, "scales", _scales, dtype=dtype, draw=pick)
         for columns in b.widths(encoding, (1, size - 1, 3 * size + 8)):
             yield case(op, encoding, "tail", _random, shape=(3, columns), dtype=turn)
-        for order in ("ascending", "shuffled") if "group" in format.fields else ():
+        for order in ("ascending", "shuffled", "unequal") if "group" in format.fields else ():
             shape = (5, 3 * size + 7)
             yield case(op, encoding, "groups", _groups, shape=shape, dtype=turn, order=order)
     for columns in b.widths(usual, TILE_EDGES):

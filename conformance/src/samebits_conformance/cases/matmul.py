@@ -22,6 +22,8 @@ def cases(format: spec.Format) -> Iterator[Case]:
     usual, op = b.default(format), "matmul"
     unit, slices = spec.load().matmul.unit_elems, spec.load().matmul.slices
 
+    sizes: Shape
+
     def shape(m: int, n: int, k: int) -> Shape:
         return m, n, b.width(usual, k)
 
@@ -30,6 +32,11 @@ def cases(format: spec.Format) -> Iterator[Case]:
         # Whole blocks and ragged ones, in f32, which hides no rounding.
         for k in b.widths(encoding, [2 * size] * (size <= 2 * unit) + [min(size, unit) + 45]):
             yield case(op, encoding, "shape", _random, shape=(3, 19, k), dtype="float32")
+        if size > 2 * unit:
+            yield case(op, encoding, "widths", _random, shape=(1, 3, 2 * size), dtype="float32")
+        elif encoding is not usual and size <= b.block_of(encoding.activation):
+            sizes = (1, 7, (slices + 1) * unit - size)
+            yield case(op, encoding, "widths", _random, shape=sizes, dtype="float32")
         for order in ("ascending", "shuffled") if "group" in format.fields else ():
             yield case(op, encoding, "groups", _groups, shape=(3, 5, 2 * size + 7), order=order)
     # Past the edges of tiles of 16 to 256 tokens and features.
@@ -51,6 +58,13 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "batch", _batch, shape=shape(m, 9, unit + 64))
     for dtype in dtypes.FLOATS:
         yield case(op, usual, "extremes", _extremes, dtype=dtype)
+    if format.matmul.sum == "whole_row":
+        yield case(op, usual, "large_sums", _large_sums, shape=(4, 8, 8192))
+    for scale in (
+        ("0", "1e-16", "-2", "1e38", "inf", "nan") if format.blocks.size == "tensor" else ()
+    ):
+        yield case(op, usual, "extremes", _one_scale, scale=scale)
+    yield case(op, usual, "edges", _random, shape=shape(9, 130, 256), dtype="float32")
     yield case(op, usual, "quantized_x", _quantized_x, shape=shape(3, 5, 150))
     for view in views.STRIDED:
         sizes = shape(3, 5, 46)
@@ -116,6 +130,19 @@ def _quantized_x(source: Source, encoding: Encoding, shape: Shape) -> Problem:
     unused = {} if "minimum" in encoding.fields else {"sum": cast(np.nan, "float32")}
     x = b.random_tensor(source, encoding.activation, (m, k), **unused)
     return Problem("matmul", x=x, w=b.random_tensor(source, encoding, (n, k)))
+
+
+def _large_sums(source: Source, encoding: Encoding, shape: Shape) -> Problem:
+    """Codes of one sign take the sum, and each split of it, far past what an f32 holds exactly."""
+    m, n, k = shape
+    x = b.random_tensor(source, encoding.activation, (m, k), code=source.integers((m, k), 32) + 96)
+    w = b.random_tensor(source, encoding, (n, k), code=source.integers((n, k), 32) + 96)
+    return Problem("matmul", x=x, w=w)
+
+
+def _one_scale(source: Source, encoding: Encoding, scale: str) -> Problem:
+    w = b.random_tensor(source, encoding, (3, 64), scale=cast(float(scale), "float32"))
+    return Problem("matmul", x=source.floats((2, 64)), w=w)
 
 
 def _extremes(source: Source, encoding: Encoding, dtype: str) -> Problem:

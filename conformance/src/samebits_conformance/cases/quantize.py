@@ -1,5 +1,6 @@
 """Cases of quantize."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -43,6 +44,10 @@ def cases(format: spec.Format) -> Iterator[Case]:
 
     for dtype in dtypes.FLOATS:
         yield case(op, usual, "ties", _ties, dtype=dtype)
+    if usual.block_elems is None:
+        for view, where in itertools.product(("dense", "transposed"), (0, 4500, 8999)):
+            for value in ("nan", "inf", "1000"):
+                yield case(op, usual, "extremes", _long_row, value=value, column=where, view=view)
     for view in views.STRIDED:
         for shape in ((3, b.width(usual, 46)), (67, 2 * block)):
             yield case(op, usual, "strides", _random, shape=shape, dtype="bfloat16", view=view)
@@ -57,6 +62,13 @@ def _random(
     source: Source, encoding: Encoding, shape: Shape, dtype: str, view: str = "dense"
 ) -> Problem:
     x = b.floats_for(source, shape, dtype, view)
+    return Problem("quantize", x=x, encoding=encoding, view=view)
+
+
+def _long_row(source: Source, encoding: Encoding, value: str, column: int, view: str) -> Problem:
+    """One value decides a row that spans several tiles."""
+    x = source.floats((2, 9000), "float16")
+    x[1, column] = cast(float(value), "float16")
     return Problem("quantize", x=x, encoding=encoding, view=view)
 
 

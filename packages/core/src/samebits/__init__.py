@@ -1,5 +1,6 @@
 """Quantization kernels that give the same bits on every backend."""
 
+from samebits import cast
 from samebits.api.matmul import matmul
 from samebits.api.prepare import prepare, unprepare
 from samebits.api.quantize import dequantize, quantize
@@ -32,6 +33,7 @@ __all__ = [
     "SpecError",
     "UnsupportedError",
     "backends",
+    "cast",
     "dequantize",
     "matmul",
     "prepare",

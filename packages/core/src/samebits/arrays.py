@@ -61,10 +61,14 @@ def adopt(value: Any, argument: str) -> Array:
     """`value` as an array that the functions below take, sharing its memory where possible."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or value.is_nested:
-            raise DTypeError(f"{argument} is a sparse or nested tensor; expected a dense one")
+        if value.layout != torch.strided or value.is_nested or not torch._C._has_storage(value):
+            raise DTypeError(
+                f"{argument} is a sparse, nested or traced tensor; expected a dense one"
+            )
         return value.resolve_neg() if is_exotic(value) else value
     if isinstance(value, np.ndarray | np.generic):
+        if hasattr(value, "mask"):
+            raise DTypeError(f"{argument} is a masked array; expected a plain one")
         value = np.asarray(value)
         return value.astype(value.dtype.newbyteorder("="), order="C") if is_exotic(value) else value
     if isinstance(value, DeviceArray) or (cupy is not None and isinstance(value, cupy.ndarray)):
@@ -141,7 +145,16 @@ def address(array: Array) -> int:
 def is_writable(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return array.flags.writeable
-    return not getattr(array, "requires_grad", False)
+    if not _is_torch(array):
+        return True
+    frozen = array.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
+    return not (array.requires_grad or frozen)
+
+
+def mark_written(array: Array) -> None:
+    """Lets autograd notice that a tensor which it saved has been overwritten."""
+    if _is_torch(array) and not array.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(array)
 
 
 def view(array: Array, shape: tuple[int, ...], steps: tuple[int, ...], offset: int = 0) -> Array:
@@ -174,6 +187,16 @@ def device_index(where: Place) -> int:
     return int(where.device.partition(":")[2])
 
 
+def current_gpu() -> str:
+    """The GPU that the caller has selected in torch or CuPy, as after `torch.cuda.set_device`."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        return f"cuda:{torch.cuda.current_device()}"
+    if cupy is not None and cupy.cuda.is_available():
+        return f"cuda:{cupy.cuda.runtime.getDevice()}"
+    return "cuda:0"
+
+
 def current_stream(where: Place) -> int:
     """The handle of the stream on which the caller's library is queueing work for a GPU."""
     library = sys.modules[where.framework]
@@ -190,11 +213,10 @@ def to_numpy(array: Array) -> HostArray:
         return array.to_numpy()
     if not _is_torch(array):
         with array.device:
-            return np.asarray(_bits(array).get()).view(array.dtype)
+            return np.asarray(as_integers(array).get()).view(array.dtype)
     if array.is_meta:
         raise DeviceError("a tensor on the meta device has no data")
-    bits = array.detach().cpu().view(getattr(sys.modules["torch"], _integer(array.itemsize)))
-    return np.asarray(bits.numpy()).view(dtypes.numpy_dtype(dtype(array)))
+    return np.asarray(as_integers(array).cpu().numpy()).view(dtypes.numpy_dtype(dtype(array)))
 
 
 def from_numpy(host: HostArray, framework: str) -> Array:
@@ -204,7 +226,7 @@ def from_numpy(host: HostArray, framework: str) -> Array:
     if not host.flags.writeable or any(stride < 0 for stride in host.strides):
         host = host.copy()
     torch = sys.modules["torch"]
-    return torch.from_numpy(_bits(host)).view(getattr(torch, dtype(host)))
+    return torch.from_numpy(as_integers(host)).view(getattr(torch, dtype(host)))
 
 
 def copy(source: Array, into: Array, columns: Array | None = None) -> None:
@@ -213,21 +235,25 @@ def copy(source: Array, into: Array, columns: Array | None = None) -> None:
         into.copy_from(source, columns)
         return
     framework = place(into).framework
+    if framework == "cupy" and isinstance(source, np.ndarray) and into.flags.c_contiguous:
+        with into.device:
+            as_integers(into).set(np.asarray(as_integers(source), order="C"))
+        return
     source = _as_framework(source, framework)
     columns = None if columns is None else _as_framework(columns, framework)
     if framework == "torch":
         if columns is None:
-            into.copy_(source.detach())
+            as_integers(into).copy_(as_integers(source))
         else:
             sys.modules["torch"].index_select(source.detach(), 1, columns, out=into)
     elif framework == "numpy":
-        _bits(into)[...] = _bits(source if columns is None else source[:, columns])
+        as_integers(into)[...] = as_integers(source if columns is None else source[:, columns])
     else:
         with into.device:
             if columns is None:
-                _bits(into)[...] = _bits(source)
+                as_integers(into)[...] = as_integers(source)
             else:
-                _bits(source).take(columns, axis=1, out=_bits(into))
+                as_integers(source).take(columns, axis=1, out=as_integers(into))
 
 
 def _as_framework(array: Array, framework: str) -> Array:
@@ -240,13 +266,15 @@ def _as_framework(array: Array, framework: str) -> Array:
         return library.from_dlpack(array.detach() if _is_torch(array) else array)
     if framework == "torch":
         return from_numpy(array, framework)
-    return library.asarray(_bits(array)).view(array.dtype)
+    return library.asarray(as_integers(array)).view(array.dtype)
 
 
 def _integer(itemsize: int) -> str:
     return f"int{8 * itemsize}"
 
 
-def _bits(array: Array) -> Array:
-    """A NumPy or CuPy array as integers, which every library moves without touching a NaN."""
+def as_integers(array: Array) -> Array:
+    """The same memory as integers, which every library moves without touching a NaN."""
+    if _is_torch(array):
+        return array.detach().view(getattr(sys.modules["torch"], _integer(array.itemsize)))
     return array.view(_integer(array.itemsize))

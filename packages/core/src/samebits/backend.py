@@ -19,6 +19,7 @@ __all__ = [
     "Array",
     "Backend",
     "Buffers",
+    "Cast",
     "Device",
     "DeviceArray",
     "Encoding",
@@ -60,7 +61,8 @@ class Task:
     | unprepare  | the private buffers of prepare            | the planes           |
     | matmul     | the weight, x.<plane> for x's, maybe bias | out, of M rows by N  |
 
-    `x` is a matrix with any strides. Every other buffer is dense, and aligned to its element only.
+    `x` is a matrix with any strides. Every other buffer is dense. Only private buffers are
+    aligned beyond their element.
     The weight is the private buffers of prepare or, where there are none, its planes. One with
     g_idx adds the input `columns`, the stable order of its groups: x arrives in that order, and
     core fills the g_idx plane of unprepare.
@@ -74,6 +76,16 @@ class Task:
     """Of `x` in quantize, and of `out`."""
     activation: Layout | None = None
     """Of the quantized x in matmul."""
+
+
+@dataclass(frozen=True)
+class Cast:
+    """One function of `samebits.cast`. Its inputs are its array arguments, in order, all dense."""
+
+    name: str
+    place: Place
+    params: Mapping[str, int]
+    """from_bits and to_bits to extend or compact; rows and cols; block_size."""
 
 
 class Backend(abc.ABC):
@@ -97,12 +109,20 @@ class Backend(abc.ABC):
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
         """Fills `outputs`, which also holds the task's private buffers, uninitialized."""
 
+    def supports_cast(self, cast: Cast) -> bool:
+        """Whether `run_cast` takes this cast. Answer False to names that you do not know."""
+        return False
+
+    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
+        """Fills the one output, `out`."""
+        raise NotImplementedError(f"backend {self.name} supports {cast.name} but cannot run it")
+
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
         """The workspace of a task or, for prepare, the buffers of the prepared weight."""
         return {}
 
     def alloc(self, extent: Extent, place: Place) -> Array:
-        """A dense, uninitialized array."""
+        """A dense, uninitialized array, aligned to 16 bytes."""
         return arrays.empty(extent.shape, extent.dtype, place)
 
     def upload(self, host: HostArray, into: Array) -> None:
@@ -114,5 +134,5 @@ class Backend(abc.ABC):
         return arrays.to_numpy(array)
 
     def variants(self) -> Mapping[str, "Backend"]:
-        """Copies of this backend that each force one code path, for conformance to run too."""
+        """Copies of this backend that each force one matmul path, for conformance to run too."""
         return {}

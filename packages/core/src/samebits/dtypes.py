@@ -8,12 +8,16 @@ import numpy as np
 from samebits.errors import DTypeError
 
 FLOATS = ("float32", "float16", "bfloat16")
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64))
+_BYTE_FLOATS = ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+MOVABLE = (*FLOATS, "float64", *_BYTE_FLOATS, *_INTEGERS, "bool")
+"""What can be copied between libraries and devices."""
 
 _NAMES: dict[Any, str] = {}
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name) if name in ("bfloat16", *_BYTE_FLOATS) else name)
 
 
 def name_of(dtype: Any) -> str:

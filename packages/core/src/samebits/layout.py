@@ -10,6 +10,8 @@ from samebits import dtypes
 from samebits.encoding import Encoding
 from samebits.errors import ShapeError
 
+_MOST_ELEMS = 2**60
+
 
 class Extent(NamedTuple):
     """The shape and element type of a dense buffer."""
@@ -52,6 +54,8 @@ class Layout:
                 f"shape is {shape}; {name} needs a last dimension that is a multiple of "
                 f"{encoding.block_elems}"
             )
+        if math.prod(shape) >= _MOST_ELEMS:
+            raise ShapeError(f"shape is {shape}; expected fewer than {_MOST_ELEMS} elements")
         return Layout(encoding, shape)
 
     @functools.cached_property
@@ -80,6 +84,15 @@ class Layout:
         if self.encoding.block_elems is None:
             return 1
         return ceil_div(self.line_elems, self.encoding.block_elems)
+
+    @property
+    def blocks_cross_rows(self) -> bool:
+        return self.encoding.format.blocks.span == "flat" and self.matrix[1] % self.block_elems > 0
+
+    @property
+    def row_codes(self) -> int:
+        """From the first code of one row to that of the next."""
+        return self.matrix[1] if self._one_line else self.line_values("code")
 
     @functools.cached_property
     def planes(self) -> Mapping[str, Extent]:

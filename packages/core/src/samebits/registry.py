@@ -19,7 +19,9 @@ REFERENCE = "reference"
 _OWN = {
     REFERENCE: "samebits.reference:ReferenceBackend",
     "triton": "samebits_triton:TritonBackend",
+    "cuda": "samebits_cuda:CudaBackend",
 }
+_INSTALL_AS = {"cuda": "'./packages/cuda[cuda13]'"}
 
 _probed: "weakref.WeakKeyDictionary[Backend, Sequence[Device]]" = weakref.WeakKeyDictionary()
 
@@ -82,13 +84,17 @@ def devices(backend: Backend) -> Sequence[Device]:
 
 
 @functools.cache
-def backend_for(device: str) -> Backend:
-    """The preferred backend for data on `device`. Host data opens no device."""
+def backend_for(device: str, framework: str | None = None) -> Backend:
+    """The preferred backend for data on `device`: that of the data's own library, if it can run.
+
+    Host data opens no device.
+    """
     if device == HOST:
         return get_backend(REFERENCE)
-    for backend, found in _available():
-        if found.id == device:
-            return backend
+    for own_library in (framework, None):
+        for backend, found in _available(own_library):
+            if found.id == device and framework in (None, *backend.frameworks):
+                return backend
     raise DeviceError(f"no available backend runs on {device}; `samebits doctor` lists them")
 
 
@@ -100,11 +106,12 @@ def best_backend() -> Backend:
     return get_backend(REFERENCE)
 
 
-def _available() -> Iterator[tuple[Backend, Device]]:
+def _available(own_library: str | None = None) -> Iterator[tuple[Backend, Device]]:
     for name in _factories():
         try:
             backend = get_backend(name)
-            yield from ((backend, device) for device in devices(backend))
+            if own_library in (None, backend.frameworks[0]):
+                yield from ((backend, device) for device in devices(backend))
         except BackendUnavailableError:
             continue
 
@@ -124,7 +131,7 @@ def _import_own(name: str) -> type[Backend]:
     if importlib.util.find_spec(module) is None:
         raise BackendUnavailableError(
             f"the package samebits-{name} is not installed",
-            f"pip install ./packages/core ./packages/{name}",
+            f"pip install ./packages/core {_INSTALL_AS.get(name, f'./packages/{name}')}",
         )
     found: type[Backend] = getattr(importlib.import_module(module), attribute)
     return found

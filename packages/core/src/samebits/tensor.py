@@ -75,7 +75,7 @@ class QuantizedTensor(_Quantized):
         dtype: Any = "float32",
         **params: Any,
     ) -> "QuantizedTensor":
-        """Wraps existing planes, sharing their memory.
+        """Wraps existing planes, sharing their memory. Only g_idx is copied.
 
         A plane is an array or a bytes-like object. It may be flat, or have its dimensions merged
         or padded with ones; the result has the shapes of the spec.
@@ -101,8 +101,14 @@ class QuantizedTensor(_Quantized):
         if "zero_point" in fields:
             _check_range(checked, fields["zero_point"].plane, encoding.largest_code)
         if "group" in fields:
-            index = _check_range(checked, fields["group"].plane, layout.line_blocks - 1)
+            plane = fields["group"].plane
+            index = _check_range(checked, plane, layout.line_blocks - 1)
             groups = Groups(index, layout.block_elems)
+            if not isinstance(checked[plane], arrays.DeviceArray):
+                # The order is worked out once, so the plane must not change under it.
+                own = arrays.empty(*layout.planes[plane], arrays.place(checked[plane]))
+                arrays.copy(checked[plane], own)
+                checked[plane] = own
         return cls(layout, dtypes.float_name(dtype, "dtype"), checked, groups)
 
     @classmethod
@@ -136,6 +142,9 @@ class PreparedWeight(_Quantized):
         self._backend = backend
         self._buffers = buffers
         self._repacked = repacked
+        # On the host, results keep the library that the weight came in, whatever the backend's.
+        here, source = (arrays.place(next(iter(b.values()))) for b in (buffers, weight.planes))
+        self._home = source if here.device == source.device == arrays.HOST else here
 
     @property
     def backend(self) -> str:
@@ -143,7 +152,7 @@ class PreparedWeight(_Quantized):
 
     @property
     def device(self) -> str:
-        return arrays.place(next(iter(self._buffers.values()))).device
+        return self._home.device
 
     @property
     def nbytes(self) -> int:

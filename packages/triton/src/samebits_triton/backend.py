@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from samebits import BackendUnavailableError
-from samebits.backend import Backend, Buffers, Device, Extent, Task
+from samebits.backend import Backend, Buffers, Cast, Device, Extent, Place, Task
 from samebits_triton import buffers, tuning
 
 if TYPE_CHECKING:
@@ -39,12 +39,20 @@ class TritonBackend(Backend):
         from samebits_triton import kernels
 
         operands = {**inputs, **outputs}
-        kernels.run(self.launcher(task), task, operands, self._matmul_tile)
+        kernels.run(self.launcher(task.place), task, operands, self._matmul_tile)
 
-    def launcher(self, task: Task) -> "Launch":
+    def supports_cast(self, cast: Cast) -> bool:
+        return True
+
+    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
+        from samebits_triton.kernels import casts
+
+        casts.run(self.launcher(cast.place), cast, {**inputs, **outputs})
+
+    def launcher(self, place: Place) -> "Launch":
         from samebits_triton import launch
 
-        return launch.launcher(task.place)
+        return launch.launcher(place)
 
     def variants(self) -> Mapping[str, Backend]:
         return {tile: type(self)(tile) for tile in tuning.MATMUL_TILES}

@@ -25,14 +25,10 @@ def slab_elems(code_bits: int) -> int:
     return 2 * SLAB_BYTES if code_bits <= 4 else SLAB_BYTES
 
 
-def blocks_cross_rows(layout: Layout) -> bool:
-    return layout.encoding.format.blocks.span == "flat" and layout.shape[1] % layout.block_elems > 0
-
-
 def tiles(layout: Layout) -> dict[str, Extent]:
     """By the name of the field."""
     n, k = layout.shape
-    rows = 1 if blocks_cross_rows(layout) else n
+    rows = 1 if layout.blocks_cross_rows else n
     extents = {}
     for name, field in layout.encoding.fields.items():
         if name == "code":

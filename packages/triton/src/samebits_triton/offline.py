@@ -6,7 +6,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from samebits.backend import Task
+from samebits.backend import Place
 from samebits_triton import launch
 from samebits_triton.backend import TritonBackend
 
@@ -46,5 +46,5 @@ class CompilingBackend(TritonBackend):
         self._compiler = _Compiler(target)
         self.compiled = self._compiler.compiled
 
-    def launcher(self, task: Task) -> launch.Launch:
+    def launcher(self, place: Place) -> launch.Launch:
         return self._compiler

@@ -12,12 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton.language as tl
 
-from samebits import UnsupportedError, spec
+from samebits import codebook, spec
 from samebits.backend import Array, Buffers, Encoding, Field
 from samebits_triton import buffers
-
-CELLS = 32
-CELL_SCALE = float(CELLS // 2 - 1)
 
 
 class Fields(NamedTuple):
@@ -71,8 +68,8 @@ class StaticFormat:
     divisor_factors: tuple[float, float] | None
     encoder: spec.CodebookEncoder | spec.SymmetricEncoder | spec.RangeEncoder | None
     threshold_cells: tuple[int, ...]
-    codes_above: tuple[int, ...]
-    """The code just above each threshold. Below the first it is 0."""
+    codes: tuple[int, ...]
+    """The code below the first threshold, then the one above each."""
     slab_elems: int
 
 
@@ -96,11 +93,6 @@ _DTYPES: Mapping[str, Any] = {
 }
 
 
-def cell_of(value: float) -> int:
-    """Which of CELLS equal cells a value in [-1, 1] falls in, by the kernel's own f32 steps."""
-    return int(np.rint(np.float32(value) * np.float32(CELL_SCALE))) + CELLS // 2
-
-
 def _field(field: Field | None) -> StaticField | None:
     if field is None:
         return None
@@ -118,10 +110,10 @@ def _field(field: Field | None) -> StaticField | None:
 def format_of(encoding: Encoding) -> StaticFormat:
     format = encoding.format
     fields: dict[str, Any] = {name: _field(encoding.fields.get(name)) for name in Fields._fields}
-    cells = tuple(map(cell_of, getattr(format.encoder, "thresholds", ())))
-    order = getattr(format.encoder, "order", ()) or tuple(range(len(cells) + 1))
-    if len(set(cells)) < len(cells) or order[0] != 0:
-        raise UnsupportedError(f"the Triton kernels cannot search the thresholds of {format.name}")
+    cells = (
+        codebook.cells(format.encoder) if isinstance(format.encoder, spec.CodebookEncoder) else ()
+    )
+    split = [index for index, cell in enumerate(cells) if cell.below != cell.above]
     return StaticFormat(
         **fields,
         block_elems=encoding.block_elems,
@@ -132,8 +124,8 @@ def format_of(encoding: Encoding) -> StaticFormat:
         table_bits=tuple(np.array(format.decoder.table, np.float32).view(np.int32).tolist()),
         divisor_factors=encoding.divisor_factors,
         encoder=format.encoder,
-        threshold_cells=cells,
-        codes_above=order[1:],
+        threshold_cells=tuple(split),
+        codes=tuple([cell.below for cell in cells[:1]] + [cells[index].above for index in split]),
         slab_elems=buffers.slab_elems(encoding.fields["code"].bits),
     )
 

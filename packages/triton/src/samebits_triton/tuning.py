@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from samebits import arrays
-from samebits.backend import Array, Task
+from samebits.backend import Task
 from samebits.layout import ceil_div
 
 STREAM_TILE_ELEMS = 4096
@@ -92,11 +91,6 @@ def matmul_tile(task: Task, forced: str | None) -> MatmulTile:
     if block is None and task.layout.shape[0] >= WHOLE_ROW_ENOUGH_TILES * tile.features:
         return tile._replace(split=False)
     return tile
-
-
-def is_transposed(matrix: Array) -> bool:
-    row_stride, column_stride = arrays.strides(matrix)
-    return row_stride == 1 and column_stride != 1 and matrix.shape[0] > 1
 
 
 class StreamTile(NamedTuple):

@@ -23,12 +23,14 @@ class Call:
             listed = ", ".join(f"{name} on {place.device}" for name, place in on_device.items())
             raise DeviceError(f"operands are on different devices: {listed}")
 
-        wanted = first.device if first else None if device is None else str(device)
-        if backend is None:
-            self.backend = registry.backend_for(_with_index(wanted or HOST))
-        else:
+        wanted = (first and first.device) if device is None else _device_id(device)
+        if backend is not None:
             self.backend = registry.get_backend(backend)
-        chosen = self._find_device(wanted if device is None else device)
+        elif first or not isinstance(wanted, int):
+            self.backend = registry.backend_for(*(first[::-1] if first else [wanted or HOST]))
+        else:
+            self.backend = registry.best_backend()
+        chosen = self._find_device(wanted)
         if first and first.device != chosen:
             raise DeviceError(f"device is {device!r}, but the data is on {first.device}")
         for name, place in on_device.items():
@@ -39,14 +41,15 @@ class Call:
                 )
         self.place = first or Place(self.backend.frameworks[0], chosen)
 
-    def _find_device(self, device: Any) -> str:
+    def _find_device(self, device: int | str | None) -> str:
         ids = [found.id for found in registry.devices(self.backend)]
         if device is None:
-            return ids[0]
+            selected = arrays.current_gpu() if len(ids) > 1 else None
+            return selected if selected in ids else ids[0]
         if isinstance(device, int) and 0 <= device < len(ids):
             return ids[device]
-        if (named := _with_index(str(device))) in ids:
-            return named
+        if device in ids:
+            return str(device)
         raise DeviceError(
             f"backend {self.backend.name} runs on {', '.join(ids)}, not on {device}; "
             "samebits.to_host and samebits.to_device move data"
@@ -134,9 +137,14 @@ class Call:
             arrays.copy(self.backend.download(result), out)
         elif arrays.address(resident) != arrays.address(result):
             arrays.copy(result, resident)
+        arrays.mark_written(out)
         return out
 
 
-def _with_index(device: str) -> str:
-    """Reads "cuda" as "cuda:0"."""
-    return device if device == HOST or ":" in device else f"{device}:0"
+def _device_id(device: Any) -> int | str:
+    """From an index, an id, a torch device or a CuPy device. "cuda" is the selected GPU."""
+    if isinstance(device, int):
+        return device
+    if isinstance(getattr(device, "id", None), int):
+        return f"cuda:{device.id}"
+    return arrays.current_gpu() if str(device) == "cuda" else str(device)

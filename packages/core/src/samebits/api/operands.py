@@ -69,7 +69,7 @@ def check_out(out: Any, extent: Extent, argument: str) -> Array:
     if isinstance(out, np.generic) or arrays.is_exotic(out):
         raise DTypeError(f"{argument} cannot be written in place; expected a plain, native array")
     if not arrays.is_writable(array):
-        raise ArgumentError(f"{argument} is read-only or requires grad; expected a writable array")
+        raise ArgumentError(f"{argument} is read-only, requires grad or is an inference tensor")
     if strides.overlaps_itself(array):
         raise ArgumentError(
             f"{argument} has strides {arrays.strides(array)}, so its elements share memory"

@@ -68,4 +68,5 @@ def unprepare(p: PreparedWeight, *, backend: str | Backend | None = None) -> Qua
             call.backend.upload(p._groups.index, index)
     else:
         planes = {name: call.clone(buffers[name]) for name in p.layout.planes}
+    planes = {name: call.deliver(plane, None, p._home) for name, plane in planes.items()}
     return QuantizedTensor(p.layout, p.dtype, planes, p._groups)

@@ -83,5 +83,6 @@ def dequantize(
     planes = call.dense_all((unprepare(w) if isinstance(w, PreparedWeight) else w).planes)
     result = call.target(extent, target, planes.values())
     call.run(task, planes, {"out": result})
-    result = call.deliver(result, target, operands.home(buffers))
+    home = w._home if isinstance(w, PreparedWeight) else operands.home(buffers)
+    result = call.deliver(result, target, home)
     return result if out is None else out

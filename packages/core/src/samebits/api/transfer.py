@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from samebits import arrays, registry
+from samebits import arrays, dtypes, registry
 from samebits.api import operands
 from samebits.api.call import Call
 from samebits.arrays import Array
@@ -21,7 +21,9 @@ def to_device(x: Any, *, backend: str | Backend | None = None, device: Any = Non
     on_host = operands.home(buffers).device == arrays.HOST
     if backend is None and device is None and on_host:
         backend = registry.best_backend()
-    return _map(x, Call(backend, buffers, device).resident)
+    call = Call(backend, buffers, device)
+    # The reference reads every host array where it is, so a torch tensor stays one.
+    return _map(x, (lambda array: array) if call.place == arrays.NUMPY else call.resident)
 
 
 def to_host(x: Any) -> Any:
@@ -32,7 +34,10 @@ def to_host(x: Any) -> Any:
 def _adopt(x: Any) -> Array:
     if isinstance(x, PreparedWeight):
         raise DTypeError("x is a PreparedWeight, which cannot move; move samebits.unprepare(x)")
-    return arrays.adopt(x, "x")
+    array = arrays.adopt(x, "x")
+    if arrays.dtype(array) not in dtypes.MOVABLE:
+        raise DTypeError(f"x is {arrays.dtype(array)}; expected one of {', '.join(dtypes.MOVABLE)}")
+    return array
 
 
 def _map(x: Any, move: Callable[[Array], Array]) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits.arrays import HOST
-from samebits.backend import Backend, Buffers, Device, Task
-from samebits.reference import decode, encode, fields, product
+from samebits.backend import Backend, Buffers, Cast, Device, Task
+from samebits.reference import casts, decode, encode, fields, product
 
 
 class ReferenceBackend(Backend):
@@ -19,6 +19,14 @@ class ReferenceBackend(Backend):
 
     def supports(self, task: Task) -> bool:
         return task.op in ("quantize", "dequantize", "matmul")
+
+    def supports_cast(self, cast: Cast) -> bool:
+        return True
+
+    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
+        out = outputs["out"]
+        with np.errstate(all="ignore"):
+            out[...] = casts.run(cast, inputs, out).reshape(out.shape)
 
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
         # Overflow and NaN are part of the spec, not accidents to warn of.

@@ -17,7 +17,7 @@ def decode(task: Task, planes: Mapping[str, HostArray]) -> HostArray:
 
     def per_element(values: HostArray) -> HostArray:
         if "group" in fields:
-            return values[:, fields["group"]]
+            return np.take(values, fields["group"], axis=1, mode="clip")
         if encoding.sub_block_elems is None:
             return values
         return np.repeat(values, encoding.sub_block_elems, axis=1)[:, : layout.line_elems]

@@ -20,7 +20,11 @@ from samebits.errors import SpecError
 from samebits.spec import checks, model
 
 _T = TypeVar("_T")
-_OPERATIONS: dict[str, type[model.Operation]] = {"matmul": model.Matmul, "prepare": model.Prepare}
+_OPERATIONS: dict[str, type[model.Operation]] = {
+    "matmul": model.Matmul,
+    "prepare": model.Prepare,
+    "adjust_ue8m0_scale_for_half": model.AdjustUe8m0,
+}
 _type_hints = functools.cache(typing.get_type_hints)
 
 

@@ -191,6 +191,17 @@ class Matmul(Operation):
 
 
 @dataclass(frozen=True)
+class Ue8m0Constants:
+    bias_difference: int
+    largest_exponent: int
+
+
+@dataclass(frozen=True)
+class AdjustUe8m0(Operation):
+    constants: Ue8m0Constants
+
+
+@dataclass(frozen=True)
 class Arithmetic:
     block_floor_log2: int
     scale_floor_log2: int
@@ -237,6 +248,12 @@ class Spec:
     def prepare(self) -> PrepareConstants:
         operation = self.operations["prepare"]
         assert isinstance(operation, Prepare)
+        return operation.constants
+
+    @property
+    def ue8m0(self) -> Ue8m0Constants:
+        operation = self.operations["adjust_ue8m0_scale_for_half"]
+        assert isinstance(operation, AdjustUe8m0)
         return operation.constants
 
     @property

@@ -7,6 +7,7 @@ much as one thread stores at once.
 import triton
 import triton.language as tl
 
+from samebits import geometry
 from samebits.backend import Buffers, Task
 from samebits_triton import static, tuning
 from samebits_triton.kernels import fields, floats, tiles
@@ -92,11 +93,8 @@ def dequantize(
 
 
 def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    layout, encoding = task.layout, task.layout.encoding
-    # Rows of whole blocks follow each other without a gap, so they can be taken as one line.
-    gapless = encoding.block_elems is not None and layout.line_elems % encoding.block_elems == 0
-    merged = layout.lines if gapless and "group" not in encoding.fields else 1
-    lines, line_elems = layout.lines // merged, layout.line_elems * merged
+    encoding = task.layout.encoding
+    lines, line_elems, line_sub_blocks, line_codes = geometry.stored_lines(task.layout)
     tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, False, launch.interpreted)
     launch(
         dequantize,
@@ -106,8 +104,8 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         lines,
         line_elems,
         tile.line_tiles,
-        layout.line_values("sub_scale" if "sub_scale" in encoding.fields else "scale") * merged,
-        layout.line_values("code") * merged,
+        line_sub_blocks,
+        line_codes,
         FORMAT=static.format_of(encoding),
         ROWS=tile.rows,
         ELEMS=tile.elems,

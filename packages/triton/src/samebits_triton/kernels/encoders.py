@@ -7,16 +7,16 @@ move a code or a scale, and below it the block is a zero block.
 import triton
 import triton.language as tl
 
+from samebits import codebook as codebook_cells
 from samebits import spec
-from samebits_triton import static
 from samebits_triton.kernels import floats, tiles
 
 _ARITHMETIC = spec.load().arithmetic
 BLOCK_FLOOR = tl.constexpr(_ARITHMETIC.block_floor)
 RECIPROCAL_CEILING = tl.constexpr(_ARITHMETIC.reciprocal_ceiling)
 RECIPROCAL_PRESCALE = tl.constexpr(_ARITHMETIC.reciprocal_prescale)
-CELLS = tl.constexpr(static.CELLS)
-CELL_SCALE = tl.constexpr(static.CELL_SCALE)
+CELLS = tl.constexpr(codebook_cells.CELLS)
+CELL_SCALE = tl.constexpr(codebook_cells.CELL_SCALE)
 
 
 @triton.jit
@@ -34,26 +34,22 @@ def _cell_tables(FORMAT: tl.constexpr) -> tl.tuple:
     """Each cell's threshold, and its two codes: at or below that threshold, and above it."""
     ENCODER: tl.constexpr = FORMAT.encoder
     cell, half_cell = tl.arange(0, CELLS), tl.arange(0, 2 * CELLS)
-    thresholds, codes = tl.zeros(cell.shape, tl.float32), tl.zeros_like(half_cell)
+    thresholds, codes = tl.zeros(cell.shape, tl.float32), tl.zeros_like(half_cell) + FORMAT.codes[0]
     for i in tl.static_range(len(ENCODER.thresholds)):
         thresholds = tl.where(cell == FORMAT.threshold_cells[i], ENCODER.thresholds[i], thresholds)
-        codes = tl.where(half_cell > 2 * FORMAT.threshold_cells[i], FORMAT.codes_above[i], codes)
+        codes = tl.where(half_cell > 2 * FORMAT.threshold_cells[i], FORMAT.codes[i + 1], codes)
     return thresholds, codes.to(tl.uint8)
 
 
 @triton.jit
 def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Counts the thresholds below a value with one comparison.
-
-    [-1, 1] is cut into cells that hold at most one threshold each. A value's cell is monotonic in
-    the value, so only the threshold of its own cell is in doubt.
-    """
+    """Counts the thresholds below a value by the cells of `samebits.codebook`."""
     ENCODER: tl.constexpr = FORMAT.encoder
     scaled, reciprocal = _prescaled_reciprocal(x, amax)
     normalized = scaled * reciprocal[:, None]
     if ENCODER.sign_code != 0:
         normalized = tl.abs(normalized)
-    # `static.cell_of`. The mask also keeps a NaN inside the tables.
+    # The mask drops the rounder's bits, and keeps a NaN inside the tables.
     cell = floats.bits_of(normalized * CELL_SCALE + (floats.ROUNDER + CELLS // 2)) & (CELLS - 1)
     thresholds, codes = _cell_tables(FORMAT)
     above = normalized > tiles.gather(thresholds, cell)

@@ -14,7 +14,7 @@ import triton.language as tl
 from samebits import spec
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
-from samebits_triton import buffers, static, tuning
+from samebits_triton import static, tuning
 from samebits_triton.kernels import floats, terms, tiles
 from samebits_triton.launch import Launch
 
@@ -144,7 +144,7 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
         SPLIT=tile.split,
         RAGGED=k % tile.step_elems > 0,
         STAGES=tile.stages,
-        CROSSING=buffers.blocks_cross_rows(task.layout),
+        CROSSING=task.layout.blocks_cross_rows,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from samebits.backend import Buffers, Layout, Task
+from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_triton import buffers, static, tuning
 from samebits_triton.kernels import fields
@@ -68,15 +68,6 @@ def prepare_field(
     tl.store(transposed + index, values, in_field)
 
 
-def row_codes(layout: Layout) -> int:
-    """From the first code of one row to that of the next."""
-    return (
-        layout.shape[1]
-        if layout.encoding.format.blocks.span == "flat"
-        else layout.line_values("code")
-    )
-
-
 def launch_over(launch: Launch, kernel: Any, count: int, *args: Any, **constants: Any) -> None:
     """Runs a kernel whose `tile_index` covers `count` items."""
     tile = tuning.interpreted_tile_elems(count) if launch.interpreted else tuning.REPACK_TILE_ELEMS
@@ -89,7 +80,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         plane, tile = operands[layout.encoding.fields[name].plane], operands[f"tile.{name}"]
         count = math.prod(extent.shape)
         if name == "code":
-            sizes = (row_codes(layout), layout.lines * layout.line_values(name), count)
+            sizes = (layout.row_codes, layout.lines * layout.line_values(name), count)
             pointers = (plane, operands.get("columns"), tile)
             launch_over(
                 launch, prepare_codes, count, *pointers, *layout.shape, *sizes, FORMAT=format

@@ -7,7 +7,7 @@ tall, and Triton turns it in shared memory, so that loads and stores are both co
 import triton
 import triton.language as tl
 
-from samebits import arrays, spec, strides
+from samebits import geometry, spec
 from samebits.backend import Buffers, Task
 from samebits_triton import static, tuning
 from samebits_triton.kernels import encoders, fields, floats, tiles
@@ -88,33 +88,26 @@ def quantize_blocks(
 
 def run(launch: Launch, task: Task, operands: Buffers) -> None:
     layout, x = task.layout, operands["x"]
-    (rows, columns), block = layout.matrix, layout.block_elems
-    row_stride, column_stride = arrays.strides(x)
-    whole_blocks, wrap_columns = columns % block == 0, None
-    if strides.is_dense(x) and (whole_blocks or layout.lines == 1):
-        lines, line_elems, row_stride, column_stride = 1, rows * columns, 0, 1
-    elif whole_blocks or layout.lines == rows:
-        lines, line_elems = rows, columns
-    else:
-        lines, line_elems, wrap_columns = 1, rows * columns, columns
-    transposed = lines > 1 and tuning.is_transposed(x)
-    tile = tuning.stream_tile(lines, line_elems, block, transposed, launch.interpreted)
+    block, lines = layout.block_elems, geometry.lines_of(layout, x)
+    tile = tuning.stream_tile(
+        lines.number, lines.elems, block, lines.transposed, launch.interpreted
+    )
     launch(
         quantize_blocks,
         tile.programs,
         x,
         static.planes_of(layout.encoding, operands),
-        lines,
-        line_elems,
+        lines.number,
+        lines.elems,
         tile.line_tiles,
-        layout.lines * layout.line_blocks // lines,
-        layout.lines * layout.line_values("code") // lines,
-        row_stride,
-        column_stride,
-        wrap_columns,
+        layout.lines * layout.line_blocks // lines.number,
+        layout.lines * layout.line_values("code") // lines.number,
+        lines.row_stride,
+        lines.column_stride,
+        lines.wrap,
         FORMAT=static.format_of(layout.encoding),
         ROWS=tile.rows,
         ELEMS=tile.elems,
-        RAGGED=line_elems % block > 0,
+        RAGGED=lines.elems % block > 0,
         num_warps=tuning.STREAM_WARPS,
     )

@@ -7,7 +7,7 @@ second read comes from the cache.
 import triton
 import triton.language as tl
 
-from samebits import arrays, strides
+from samebits import geometry
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_triton import static, tuning
@@ -115,12 +115,11 @@ def quantize_tensor(
 
 def run(launch: Launch, task: Task, operands: Buffers) -> None:
     layout, x = task.layout, operands["x"]
-    (rows, columns), steps = layout.matrix, arrays.strides(x)
+    lines = geometry.lines_of(layout, x)
+    rows, columns, *steps = lines[:4]
     planes, format = static.planes_of(layout.encoding, operands), static.format_of(layout.encoding)
     if layout.encoding.format.blocks.size == "row":
-        tile_rows, elems = tuning.row_tile(
-            rows, columns, tuning.is_transposed(x), launch.interpreted
-        )
+        tile_rows, elems = tuning.row_tile(rows, columns, lines.transposed, launch.interpreted)
         launch(
             quantize_rows,
             ceil_div(rows, tile_rows),
@@ -134,22 +133,18 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         )
         return
 
-    if strides.is_dense(x):
-        rows, columns, steps = 1, rows * columns, (0, 1)
-    tile = tuning.stream_tile(
-        rows, columns, 1, rows > 1 and tuning.is_transposed(x), launch.interpreted
-    )
+    tile = tuning.stream_tile(rows, columns, 1, lines.transposed, launch.interpreted)
     programs = min(tile.programs, tuning.TENSOR_AMAX_PROGRAMS)
-    geometry = ((rows, columns, *steps), tile.line_tiles, tile.programs)
+    sizes = ((rows, columns, *steps), tile.line_tiles, tile.programs)
     shape = {"ROWS": tile.rows, "ELEMS": tile.elems, "num_warps": tuning.STREAM_WARPS}
-    launch(tensor_amax, programs, x, operands["partial_amax"], *geometry, **shape)
+    launch(tensor_amax, programs, x, operands["partial_amax"], *sizes, **shape)
     launch(
         quantize_tensor,
         programs,
         x,
         operands["partial_amax"],
         planes,
-        *geometry,
+        *sizes,
         FORMAT=format,
         MOST_PROGRAMS=tuning.TENSOR_AMAX_PROGRAMS,
         **shape,

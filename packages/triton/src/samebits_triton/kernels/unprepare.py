@@ -11,7 +11,7 @@ import triton.language as tl
 from samebits.backend import Buffers, Task
 from samebits_triton import buffers, static
 from samebits_triton.kernels import fields
-from samebits_triton.kernels.prepare import SLAB_BYTES, launch_over, row_codes, tile_index
+from samebits_triton.kernels.prepare import SLAB_BYTES, launch_over, tile_index
 from samebits_triton.launch import Launch
 
 
@@ -127,7 +127,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
     (n, k), positions = layout.shape, operands.get("positions")
     if positions is not None and k:
         launch_over(launch, invert_columns, k, operands["columns"], positions, k)
-    field_rows, row_elems = (1, n * k) if buffers.blocks_cross_rows(layout) else (n, k)
+    field_rows, row_elems = (1, n * k) if layout.blocks_cross_rows else (n, k)
     for plane, extent in layout.planes.items():
         names = tuple(f for f in buffers.tiles(layout) if encoding.fields[f].plane == plane)
         count = math.prod(extent.shape)
@@ -139,7 +139,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
                 operands[plane],
                 tuple(operands[f"tile.{name}"] for name in names),
                 positions,
-                *(count, n, k, row_codes(layout), field_rows, row_elems),
+                *(count, n, k, layout.row_codes, field_rows, row_elems),
                 PLANE=static.plane_of(encoding, names),
                 FORMAT=static.format_of(encoding),
             )

@@ -1,0 +1,66 @@
+"""The launches of the casts."""
+
+import math
+
+from samebits import arrays, spec
+from samebits.backend import Buffers, Cast
+from samebits.layout import ceil_div
+from samebits_cuda import tuning
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer
+
+NAMES = (
+    "extend_to_u8",
+    "extend_to_u16",
+    "compact_to_u4",
+    "transpose_u4",
+    "fuse_scales_and_zeros",
+    "interleave_output_dims",
+    "adjust_ue8m0_scale_for_half",
+    "blockscale_to_groupscale",
+)
+_VECTOR_BYTES = 16
+_WORD_NIBBLES = 8
+
+
+def plan(cast: Cast, operands: Buffers) -> Launch:
+    if cast.name == "transpose_u4":
+        return _transpose(cast, operands)
+    first, second, *_ = *(array for name, array in operands.items() if name != "out"), None
+    out = operands["out"]
+    sizes = [0 if array is None else arrays.extent(array).nbytes for array in (first, second, out)]
+    piece = _VECTOR_BYTES // 2 if cast.name == "compact_to_u4" else _VECTOR_BYTES
+    blocks = ceil_div(sizes[-1], piece * tuning.CAST_CHUNKS * tuning.THREADS)
+    geometry = {"CHUNKS": tuning.CAST_CHUNKS, "PIECE_BYTES": piece}
+    if cast.name == "blockscale_to_groupscale":
+        source, result = cpp_type(arrays.dtype(first)), cpp_type(arrays.dtype(out))
+        kernel = Kernel.of("repeat_scales", None, X=source, Out=result, **geometry)
+        counts = (cast.params["block_size"], math.prod(out.shape))
+        return Launch(kernel, blocks, (pointer(first), pointer(out), *counts))
+    fill = max(masking.fill or 0 for masking in spec.load().operations[cast.name].buffers.values())
+    kernel = Kernel.of("cast", None, CAST=_struct(cast, operands), CAST_FILL=fill, **geometry)
+    return Launch(kernel, blocks, (pointer(first), pointer(second), pointer(out), *sizes))
+
+
+def _struct(cast: Cast, operands: Buffers) -> str:
+    """The type in kernels/cast.cu that does the work."""
+    if cast.name == "interleave_output_dims":
+        return f"Interleave<{8 * operands['a'].itemsize}>"
+    if cast.name == "fuse_scales_and_zeros":
+        zeros = arrays.dtype(operands["zeros"]) if "zeros" in operands else "float16"
+        return f"FuseScalesAndZeros<{cpp_type(zeros)}>"
+    if cast.name == "adjust_ue8m0_scale_for_half":
+        constants = spec.load().ue8m0
+        return f"AdjustExponents<{constants.bias_difference}, {constants.largest_exponent}>"
+    return f"Resize<{cast.params['from_bits']}, {cast.params['to_bits']}>"
+
+
+def _transpose(cast: Cast, operands: Buffers) -> Launch:
+    rows, columns, tile = cast.params["rows"], cast.params["cols"], tuning.TRANSPOSE_TILE
+    source, out = pointer(operands["packed"]), pointer(operands["out"])
+    words = (rows | columns) % _WORD_NIBBLES == 0 and (source | out) % 4 == 0
+    if words:
+        blocks = ceil_div(rows, tile) * ceil_div(columns, tile)
+    else:
+        blocks = ceil_div(rows * columns, 2 * tuning.THREADS)
+    kernel = Kernel.of("transpose_u4", None, WORDS=words, TILE=tile)
+    return Launch(kernel, blocks, (source, out, rows, columns))

@@ -1,0 +1,69 @@
+"""What is launched. Planning a launch needs no device, so that it can be compiled without one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from samebits import arrays
+from samebits.backend import Array, Buffers, Encoding
+from samebits_cuda import tuning
+
+FIELDS = ("code", "scale", "sub_scale", "minimum", "sub_minimum", "zero_point", "sum", "group")
+"""In the order of the struct `Buffers`."""
+
+Constant = bool | int | str
+"""A string is a C++ type."""
+
+_TYPES = {
+    "float32": "float",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "uint8": "u8",
+    "int8": "i8",
+    "int32": "int",
+    None: "Absent",
+}
+
+
+class Gpu(NamedTuple):
+    capability: int
+    """Such as 90."""
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    """Of the file in kernels/, and of its function."""
+    encoding: Encoding | None
+    constants: tuple[tuple[str, Constant], ...]
+
+    @staticmethod
+    def of(name: str, encoding: Encoding | None, **constants: Constant) -> "Kernel":
+        return Kernel(name, encoding, (("THREADS", tuning.THREADS), *constants.items()))
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    arguments: Sequence[int]
+    """The members of the kernel's struct `Arguments`, all of which are 8 bytes wide."""
+    dependent: bool = False
+    """Whether the kernel waits for the one ahead of it by itself, and so may start early."""
+
+
+def cpp_type(dtype: str | None) -> str:
+    return _TYPES[dtype]
+
+
+def pointer(array: Array | None) -> int:
+    return 0 if array is None else arrays.address(array)
+
+
+def planes(encoding: Encoding, operands: Buffers, prefix: str = "") -> list[int]:
+    fields: list[Any] = [encoding.fields.get(name) for name in FIELDS]
+    return [pointer(field and operands[prefix + field.plane]) for field in fields]
+
+
+def tiles(operands: Buffers, names: Sequence[str] = FIELDS) -> list[int]:
+    return [pointer(operands.get(f"tile.{name}")) if name in names else 0 for name in FIELDS]

@@ -1,0 +1,78 @@
+// Every instruction that is written as PTX.
+#pragma once
+
+DEVICE float f16_to_f32(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// Two floats rounded to nearest even, `low` in the low half. A NaN may come out as any NaN.
+DEVICE u32 round_to_f16_pair(float low, float high) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+    asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#endif
+    return pair;
+}
+
+// The same for bf16, except that a NaN may come out as anything.
+DEVICE u32 round_to_bf16_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+#else
+    // Adding just under half, plus the last kept bit, rounds to nearest even.
+    const u32 a = __float_as_uint(low), b = __float_as_uint(high);
+    return (a + 0x7fff + (a >> 16 & 1)) >> 16 | ((b + 0x7fff + (b >> 16 & 1)) & 0xffff0000);
+#endif
+}
+
+// Four of the eight bytes of (high, low), picked by the low four nibbles of `selector`, each 0 to 7.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    u32 picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+    return picked;
+}
+
+// `sum` plus the dot product of four signed bytes.
+DEVICE int dot4(u32 a, u32 b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+// sums += a (16 x 32) * b (32 x 8), in signed bytes, on tensor cores. dots.cuh gives the layout.
+DEVICE void mma_16x8x32(int (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// 16 aligned bytes that no other thread of this multiprocessor reads, so they bypass L1.
+DEVICE void load_once(u32 (&words)[4], const u8* from) {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
+}
+
+DEVICE void prefetch_to_l2(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// From Hopper on, a kernel that is launched as a dependent may start before the one ahead of it
+// ends. It must read and write nothing until `wait_for_previous_kernel` returns.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

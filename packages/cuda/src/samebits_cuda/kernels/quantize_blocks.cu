@@ -1,0 +1,72 @@
+// quantize, for every format with blocks of a fixed size.
+//
+// A thread takes RUN consecutive elements, and the threads of a block reduce among themselves. For
+// a transposed x, neighbouring threads take ROWS neighbouring rows, so that loads are coalesced.
+#include "encoders.cuh"
+
+struct Arguments {
+    Matrix x;
+    Buffers planes;
+    i64 line_blocks, line_codes;
+};
+
+constexpr int BLOCK_THREADS = BLOCK_ELEMS / RUN;
+static_assert(THREADS % (BLOCK_THREADS * ROWS) == 0);
+
+extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Arguments a) {
+    let_next_kernel_start();  // The matmul that follows can fetch its weights meanwhile.
+    const i64 run = u64(thread_index()) / ROWS, line_runs = a.line_blocks * BLOCK_THREADS;
+    const i64 row_group = ROWS == 1 && a.x.lines == 1 ? run >= line_runs : quotient(run, line_runs);
+    const i64 line = row_group * ROWS + threadIdx.x % ROWS;
+    const i64 first = (run - row_group * line_runs) * RUN;
+    float x[RUN];
+    const int valid = load_run(x, a.x, line, first);
+
+    const float amax = reduce_amax<BLOCK_THREADS, ROWS>(largest_magnitude(x));
+    bool is_zero = amax < BLOCK_FLOOR;
+    int codes[RUN], zero_point = 0, zero_block_code = ZERO_CODE;
+    float scale;
+    if constexpr (FAMILY == Family::codebook) {
+        scale = is_zero ? 0.0f : amax;
+        encode_codebook(codes, x, amax);
+    } else if constexpr (FAMILY == Family::symmetric) {
+        scale = symmetric_scale(amax);
+        encode_symmetric(codes, x, amax);
+    } else {
+        float low = 0.0f, high = 0.0f;
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) low = fminf(low, x[i]), high = fmaxf(high, x[i]);
+        low = reduce<BLOCK_THREADS, ROWS>(low, [](float p, float q) { return fminf(p, q); });
+        high = reduce<BLOCK_THREADS, ROWS>(high, [](float p, float q) { return fmaxf(p, q); });
+        scale = is_zero ? 0.0f : round_to<Scale::Value>((high - low) / LARGEST_CODE);
+        is_zero = scale == 0.0f;
+        zero_block_code = ZERO_BLOCK_CODE;
+        zero_point = smaller(nearest_integer(fabsf(low) / scale), LARGEST_CODE);
+        encode_range(codes, x, scale, zero_point);
+    }
+
+    const bool finite = is_finite(amax) && is_finite(round_to<Scale::Value>(scale));
+    if (!finite || is_zero || valid < RUN) {
+        if (!finite) scale = __uint_as_float(NAN_F32);
+        const int special = finite ? zero_block_code : 0;
+        if (!finite || is_zero) zero_point = special;
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            codes[i] = i >= valid ? ZERO_CODE : !finite || is_zero ? special : codes[i];
+        }
+    }
+    int sum = 0;
+    if constexpr (Sum::present) {
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) sum += codes[i];
+        sum = reduce<BLOCK_THREADS, ROWS>(sum, [](int p, int q) { return p + q; });
+    }
+
+    if (line >= a.x.lines) return;
+    store_codes(a.planes.code, line * a.line_codes + first, codes, PADDED ? RUN : valid);
+    if (u64(first) % BLOCK_ELEMS) return;
+    const i64 block = line * a.line_blocks + u64(first) / BLOCK_ELEMS;
+    store_field<Scale>(a.planes.scale, block, narrow<Scale::Value>(scale));
+    if constexpr (Sum::present) store_field<Sum>(a.planes.sum, block, narrow<float>(scale * sum));
+    if constexpr (ZeroPoint::present) store_field<ZeroPoint>(a.planes.zero_point, block, zero_point);
+}

@@ -1,0 +1,119 @@
+"""Devices, and launching kernels on the caller's device and stream, through CuPy."""
+
+import ctypes
+import functools
+import importlib
+import importlib.metadata
+from collections.abc import Sequence
+from typing import Any
+
+from samebits import BackendUnavailableError, DeviceError, arrays
+from samebits.backend import Device, Place
+from samebits_cuda import compiler, tuning
+from samebits_cuda.kernel import Gpu, Kernel, Launch
+
+_INSTALL = "pip install ./packages/core './packages/cuda[cuda13]'  # cuda12 for drivers before 580"
+
+
+@functools.cache
+def _cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        reason = "CuPy is not installed" if missing else "CuPy is installed but fails to import"
+        raise BackendUnavailableError(reason, _INSTALL) from error
+
+
+def _cupy_build() -> str:
+    names = importlib.metadata.packages_distributions().get("cupy", ["cupy"])
+    return f"{names[0]} {_cupy().__version__}"
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._gpus: dict[str, Gpu] = {}
+        self._functions: dict[tuple[str, Kernel], int] = {}
+
+    def devices(self) -> Sequence[Device]:
+        runtime = _cupy().cuda.runtime
+        try:
+            count = runtime.getDeviceCount()
+        except runtime.CUDARuntimeError as error:
+            raise BackendUnavailableError(
+                f"CuPy finds no NVIDIA GPU with a driver recent enough for {_cupy_build()} "
+                f"({str(error).partition(':')[0]})"
+            ) from error
+        try:
+            capabilities = compiler.capabilities()
+        except (ImportError, RuntimeError) as error:
+            raise BackendUnavailableError("NVRTC is not installed", _INSTALL) from error
+
+        major, minor = divmod(runtime.driverGetVersion() // 10, 100)
+        driver = f"CUDA driver {major}.{minor}, {_cupy_build()}, NVRTC {compiler.version()}"
+        found = []
+        for index in range(count):
+            properties = runtime.getDeviceProperties(index)
+            gpu = Gpu(
+                10 * properties["major"] + properties["minor"], properties["multiProcessorCount"]
+            )
+            if gpu.capability >= tuning.FIRST_WITH_DP4A and gpu.capability in capabilities:
+                self._gpus[f"cuda:{index}"] = gpu
+                found.append(Device(f"cuda:{index}", properties["name"].decode(), driver))
+        if not found:
+            raise BackendUnavailableError(
+                f"no GPU here has compute capability 6.1 or later and is known to NVRTC "
+                f"{compiler.version()}; cards before 7.5 need the extra cuda12"
+            )
+        return found
+
+    def gpu(self, place: Place) -> Gpu:
+        return self._gpus[place.device]
+
+    def launch(self, place: Place, launches: Sequence[Launch]) -> None:
+        cuda, index = _cupy().cuda, arrays.device_index(place)
+        stream, previous = arrays.current_stream(place), cuda.runtime.getDevice()
+        # Even if it is the current device: this also gives a new thread the device's context.
+        cuda.runtime.setDevice(index)
+        try:
+            for launch in launches:
+                if launch.blocks:
+                    self._launch(launch, self._function(launch.kernel, place), stream)
+        finally:
+            if previous != index:
+                cuda.runtime.setDevice(previous)
+
+    def _function(self, kernel: Kernel, place: Place) -> int:
+        function = self._functions.get((place.device, kernel))
+        if function is None:
+            driver = _cupy().cuda.driver
+            module = driver.moduleLoadData(compiler.cubin(kernel, self.gpu(place).capability))
+            function = driver.moduleGetFunction(module, kernel.name)
+            self._functions[place.device, kernel] = function
+        return function
+
+    def _launch(self, launch: Launch, function: int, stream: int) -> None:
+        struct = (ctypes.c_int64 * len(launch.arguments))(*launch.arguments)
+        parameters = ctypes.c_void_p(ctypes.addressof(struct))
+        if launch.dependent:
+            _launch_dependent(function, launch.blocks, stream, ctypes.addressof(parameters))
+        else:
+            shape = (launch.blocks, 1, 1, tuning.THREADS, 1, 1)
+            _cupy().cuda.driver.launchKernel(
+                function, *shape, 0, stream, ctypes.addressof(parameters), 0
+            )
+
+
+def _launch_dependent(function: int, blocks: int, stream: int, parameters: int) -> None:
+    """A programmatic dependent launch, for which CuPy has no call."""
+    driver: Any = importlib.import_module("cuda.bindings.driver")
+    early = driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = tuning.THREADS, 1, 1
+    config.hStream, config.attrs, config.numAttrs = stream, [early], 1
+    (status,) = driver.cuLaunchKernelEx(config, function, parameters, 0)
+    if status:
+        raise DeviceError(f"a CUDA launch failed with {status.name}")

@@ -1,0 +1,61 @@
+"""The launches of quantize and dequantize."""
+
+from samebits import arrays, geometry
+from samebits.backend import Buffers, Task
+from samebits.layout import ceil_div
+from samebits_cuda import tuning
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer
+
+_RUN = tuning.QUANTIZE_RUN_ELEMS
+
+
+def quantize(task: Task, operands: Buffers) -> list[Launch]:
+    layout, encoding, x = task.layout, task.layout.encoding, operands["x"]
+    lines = geometry.lines_of(layout, x)
+    block_threads = (encoding.block_elems or _RUN) // _RUN
+    rows = min(tuning.TRANSPOSED_ROWS, tuning.THREADS // block_threads) if lines.transposed else 1
+    arguments = [
+        arrays.address(x),
+        *(lines.number, lines.elems, lines.row_stride, lines.column_stride, lines.wrap or 0),
+        *planes(encoding, operands),
+    ]
+
+    def kernel(name: str, **more: bool) -> Kernel:
+        strided = lines.column_stride != 1 or lines.wrap is not None
+        constants = {"RUN": _RUN, "ROWS": rows, "STRIDED": strided, **more}
+        return Kernel.of(name, encoding, X=cpp_type(task.dtype), **constants)
+
+    row_groups = ceil_div(lines.number, rows)
+    if encoding.block_elems is not None:
+        line_blocks = ceil_div(lines.elems, encoding.block_elems)
+        line_codes = layout.lines * layout.line_values("code") // lines.number
+        blocks = ceil_div(row_groups * rows * line_blocks * block_threads, tuning.THREADS)
+        return [Launch(kernel("quantize_blocks"), blocks, [*arguments, line_blocks, line_codes])]
+    if encoding.format.blocks.size == "row":
+        return [Launch(kernel("quantize_rows"), row_groups, arguments)]
+    row_tiles = max(ceil_div(lines.elems, tuning.THREADS // rows * _RUN), 1)
+    tiles = row_groups * row_tiles
+    arguments += [pointer(operands["partial_amax"]), row_tiles, tiles]
+    blocks = min(tiles, tuning.TENSOR_AMAX_BLOCKS)
+    return [Launch(kernel("quantize_tensor", ENCODE=e), blocks, arguments) for e in (False, True)]
+
+
+def dequantize(task: Task, operands: Buffers) -> list[Launch]:
+    encoding, lines = task.layout.encoding, geometry.stored_lines(task.layout)
+    run, runs = (
+        tuning.DEQUANTIZE_RUN_ELEMS,
+        1 if "group" in encoding.fields else tuning.DEQUANTIZE_RUNS,
+    )
+    kernel = Kernel.of(
+        "dequantize",
+        encoding,
+        Out=cpp_type(task.dtype),
+        RUN=run,
+        RUNS=runs,
+        ONE_LINE=lines.number == 1,
+    )
+    per_block = tuning.THREADS * runs
+    arguments = [*planes(encoding, operands), pointer(operands["out"]), *lines]
+    return [
+        Launch(kernel, ceil_div(lines.number * ceil_div(lines.elems, run), per_block), arguments)
+    ]

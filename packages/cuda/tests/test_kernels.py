@@ -1,0 +1,102 @@
+"""Compiles every kernel as users do, and reads the PTX for what the spec forbids.
+
+Nothing here runs a kernel. With SAMEBITS_COMPILE_REPORT set, a report that says so is written there.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import spec
+from samebits_conformance import execute, report, select
+from samebits_conformance.cases import building
+from samebits_cuda import CudaBackend, compiler
+from samebits_cuda.kernel import Gpu
+from samebits_cuda.offline import PlanningBackend
+
+CAPABILITIES = (75, 80, 90)
+# Without a rounding mode, ptxas may fuse a product and a sum.
+FORBIDDEN = (
+    r"\b(fma|mad)\.[\w.]*f(16|32)|\b(mul|add|sub)\.f32|\.approx|\.ftz|div\.full|\b(atom|red)\."
+)
+
+
+def kernels_for(capability):
+    """Each kernel for each format, and each cast in each of its forms."""
+    backend = PlanningBackend(Gpu(capability, 2))
+    for format in spec.load().formats.values():
+        encoding = building.default(format)
+        x, w = np.zeros((16, 256), np.float16), building.ones(encoding, (32, 256))
+        sb.dequantize(w, "bfloat16", backend=backend)
+        if format.encoder:
+            sb.quantize(x, format.name, backend=backend)
+        if format.matmul:
+            prepared = sb.prepare(w, backend=backend)
+            sb.matmul(building.ones(encoding.activation, x.shape), prepared, x[0, :32])
+    for case in select(["cast:*:known:*", *ONCE]):
+        problem = case.build()
+        x = problem.x.T.copy().T if problem.view == "transposed" else problem.x
+        execute.call(problem, backend, x, problem.w, problem.bias)
+    return list(dict.fromkeys(launch.kernel for launch in backend.launches))
+
+
+ONCE = [
+    "prepare:q4_k:tail:shape=1x256",
+    "prepare:int4_group:groups:block_size=128;scale_dtype=float16;*shuffled",
+    "matmul:nf4:hazard:nan_in_next_row",
+    "quantize:nf4:strides:*shape=67x128*transposed",
+]
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_kernel_compiles_to_exact_arithmetic(capability):
+    kernels = kernels_for(capability)
+    assert {k.name for k in kernels} == {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    for kernel in kernels:
+        cubin, ptx = compiler.compile_kernel(kernel, capability)
+        assert cubin.startswith(b"\x7fELF")
+        assert f".target {compiler.architecture(capability)}" in ptx
+        assert not re.search(FORBIDDEN, ptx), kernel
+        if kernel.name == "matmul":
+            uses = {"mma.sync" in ptx, "dp4a" not in ptx}
+            assert uses == {capability >= 80}, kernel
+
+    if folder := os.environ.get("SAMEBITS_COMPILE_REPORT"):
+        target, version = compiler.architecture(capability), compiler.version()
+        summary = {
+            "backend": "cuda",
+            "status": "compiled, not run",
+            "target": target,
+            "nvrtc": version,
+            "options": compiler.OPTIONS,
+            "kernels": len(kernels),
+            "spec_hash": spec.load().digest,
+            "kernel_source_hash": report.source_digest(CudaBackend()),
+        }
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"cuda-nvrtc{version}-{target}.json").write_text(json.dumps(summary, indent=1))
+
+
+@pytest.mark.parametrize("option", ["--fmad=true", "--ftz=true", "--prec-div=false"])
+def test_the_check_sees_each_option_that_would_change_bits(option, monkeypatch):
+    name = option.partition("=")[0]
+    options = [option if each.startswith(name) else each for each in compiler.OPTIONS]
+    monkeypatch.setattr(compiler, "OPTIONS", options)
+    backend = PlanningBackend(Gpu(90, 2))
+    sb.quantize(np.zeros(64, np.float32), "nf4", backend=backend)
+    assert re.search(FORBIDDEN, compiler.compile_kernel(backend.launches[0].kernel, 90).ptx)
+
+
+def test_dp4a_can_be_forced_on_a_card_with_tensor_cores():
+    backend = PlanningBackend(Gpu(90, 2), "dp4a")
+    x = np.zeros((1, 64), np.float32)
+    sb.matmul(x, sb.quantize(x, "nf4"), backend=backend)
+    ptx = compiler.compile_kernel(backend.launches[-1].kernel, 90).ptx
+    assert "dp4a" in ptx
+    assert "mma.sync" not in ptx
+    assert "dp4a" in CudaBackend().variants()

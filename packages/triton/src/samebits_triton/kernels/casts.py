@@ -1,0 +1,144 @@
+"""The casts. A program takes TILE items, and everything is masked by the item."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from samebits import arrays, spec
+from samebits.backend import Buffers, Cast
+from samebits_triton.kernels import floats
+from samebits_triton.kernels.prepare import launch_over, tile_index
+from samebits_triton.launch import Launch
+
+_UE8M0 = spec.load().ue8m0
+BIAS_DIFFERENCE = tl.constexpr(_UE8M0.bias_difference)
+LARGEST_EXPONENT = tl.constexpr(_UE8M0.largest_exponent)
+FILL = tl.constexpr(spec.load().fill("compact_to_u4", "codes"))
+
+
+@triton.jit
+def _store_pairs(
+    out: tl.tensor, even: tl.tensor, odd: tl.tensor, count: tl.tensor, TILE: tl.constexpr
+) -> None:
+    index = tile_index(2 * TILE)
+    tl.store(out + index, tl.interleave(even, odd), index < count)
+
+
+@triton.jit
+def extend_nibbles(
+    packed: tl.tensor, out: tl.tensor, byte_count: tl.tensor, count: tl.tensor, TILE: tl.constexpr
+) -> None:
+    index = tile_index(TILE)
+    byte = tl.load(packed + index, index < byte_count, FILL).to(out.dtype.element_ty)
+    _store_pairs(out, byte & 15, byte >> 4, count, TILE)
+
+
+@triton.jit
+def extend_bytes(source: tl.tensor, out: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
+    index = tile_index(TILE)
+    byte = tl.load(source + index, index < count, FILL)
+    tl.store(out + index, byte.to(out.dtype.element_ty), index < count)
+
+
+@triton.jit
+def compact(
+    codes: tl.tensor, out: tl.tensor, count: tl.tensor, byte_count: tl.tensor, TILE: tl.constexpr
+) -> None:
+    index, byte = tile_index(2 * TILE), tile_index(TILE)
+    even, odd = tl.split(tl.reshape(tl.load(codes + index, index < count, FILL), (TILE, 2)))
+    tl.store(out + byte, (even & 15) | (odd << 4), byte < byte_count)
+
+
+@triton.jit(do_not_specialize=["rows", "columns"])
+def transpose_nibbles(
+    packed: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """Gathers each byte of the result, since rows may start in the middle of a byte."""
+    byte, count = tile_index(TILE), rows.to(tl.int64) * columns
+    result = tl.zeros((TILE,), tl.int32)
+    for half in tl.static_range(2):
+        index = 2 * byte + half
+        source = index % rows * columns + index // rows
+        stored = tl.load(packed + source // 2, index < count, FILL).to(tl.int32)
+        result |= ((stored >> (4 * (source % 2).to(tl.int32))) & 15) << (4 * half)
+    tl.store(out + byte, result.to(tl.uint8), 2 * byte < count)
+
+
+@triton.jit
+def fuse(
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    TILE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    index = tile_index(TILE)
+    scale = floats.widen(tl.load(scales + index, index < count, FILL))
+    zero = tl.zeros_like(scale)
+    if zeros is not None:
+        zero = tl.load(zeros + index, index < count, FILL).to(tl.float32)
+    # Triton's minus subtracts from +0, which would lose the sign of a zero.
+    offset = (zero * -1.0) * scale
+    pair = (floats.narrow(scale, tl.float16, PTX), floats.narrow(offset, tl.float16, PTX))
+    _store_pairs(out, pair[0], pair[1], 2 * tl.cast(count, tl.int64), TILE)
+
+
+@triton.jit
+def interleave(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, count: tl.tensor, TILE: tl.constexpr
+) -> None:
+    index = tile_index(TILE)
+    even, odd = tl.load(a + index, index < count, FILL), tl.load(b + index, index < count, FILL)
+    _store_pairs(out, even, odd, 2 * tl.cast(count, tl.int64), TILE)
+
+
+@triton.jit
+def adjust_exponents(
+    scales: tl.tensor, out: tl.tensor, count: tl.tensor, TILE: tl.constexpr
+) -> None:
+    index = tile_index(TILE)
+    exponent = tl.load(scales + index, index < count, FILL).to(tl.int32) - BIAS_DIFFERENCE
+    exponent = tl.minimum(tl.maximum(exponent, 0), LARGEST_EXPONENT)
+    tl.store(out + index, exponent.to(tl.uint8), index < count)
+
+
+@triton.jit
+def repeat_scales(
+    scales: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    index = tile_index(TILE)
+    scale = floats.flush(floats.widen(tl.load(scales + index // BLOCK, index < count, FILL)))
+    tl.store(out + index, floats.narrow(scale, out.dtype.element_ty, PTX), index < count)
+
+
+def run(launch: Launch, cast: Cast, operands: Buffers) -> None:
+    first, out = next(iter(operands.values())), operands["out"]
+    given, count = math.prod(first.shape), math.prod(out.shape)
+    match cast.name:
+        case "extend_to_u8" | "extend_to_u16" if cast.params["from_bits"] == 4:
+            byte_count = (count + 1) // 2
+            launch_over(launch, extend_nibbles, byte_count, first, out, byte_count, count)
+        case "extend_to_u16":
+            launch_over(launch, extend_bytes, count, first, out, count)
+        case "compact_to_u4":
+            launch_over(launch, compact, count, first, out, given, count)
+        case "transpose_u4":
+            sides = (cast.params["rows"], cast.params["cols"])
+            launch_over(launch, transpose_nibbles, count, first, out, *sides)
+        case "fuse_scales_and_zeros":
+            launch_over(launch, fuse, given, first, operands.get("zeros"), out, given)
+        case "interleave_output_dims":
+            bits = (arrays.as_integers(operands[name]) for name in ("a", "b", "out"))
+            launch_over(launch, interleave, given, *bits, given)
+        case "adjust_ue8m0_scale_for_half":
+            launch_over(launch, adjust_exponents, count, first, out, count)
+        case _:
+            block = cast.params["block_size"]
+            launch_over(launch, repeat_scales, count, first, out, count, BLOCK=block)

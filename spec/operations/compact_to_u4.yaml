@@ -1,0 +1,16 @@
+name: compact_to_u4
+title: Bytes to 4-bit codes
+
+buffers:
+  codes: {extent: "n bytes", fill: 0}
+  out: {extent: "ceil(n/2) bytes"}
+
+rules:
+  compact_to_u4.value:
+    text: >-
+      The low four bits of each code are packed, low nibble first. In LMDeploy a code above 15
+      spills into its neighbour.
+    cases: ["cast:compact_to_u4:values:*", "cast:compact_to_u4:known:*"]
+  compact_to_u4.tail:
+    text: All n codes are packed and an odd n is padded with 0, where LMDeploy ignores the last n % 8.
+    cases: ["cast:compact_to_u4:tail:*"]

@@ -1,0 +1,17 @@
+name: fuse_scales_and_zeros
+title: Scales and zero points as f16 pairs
+
+buffers:
+  scales: {extent: "n f16 elements", fill: 0}
+  zeros: {extent: "n f16 or uint8 elements, or none", fill: 0}
+  out: {extent: "2n f16 elements"}
+
+rules:
+  fuse_scales_and_zeros.value:
+    text: >-
+      Each pair is (s, (-z) * s), the product rounded once to f16. Without zeros z is +0, which
+      gives -0 for a positive s, as in LMDeploy. A NaN is written with f16's one pattern.
+    cases: ["cast:fuse_scales_and_zeros:values:*", "cast:fuse_scales_and_zeros:known:*"]
+  fuse_scales_and_zeros.tail:
+    text: All n pairs are written, where LMDeploy ignores the last n % 4.
+    cases: ["cast:fuse_scales_and_zeros:tail:*"]
