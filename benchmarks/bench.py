@@ -52,6 +52,11 @@ def streaming(
                 if encoding is nf4:
                     ratios["x_bitsandbytes"] = theirs[work].median / timing.median
                 yield _row(work, backend, str(encoding), timing, **ratios)
+    for backend in backends:
+        for name, arguments in ours.casts(floats.numel()).items():
+            calls, moved = ours.cast(name, arguments, backend)
+            timing = measure(calls)
+            yield _row("cast", backend, name, timing, of_copy=moved / timing.median / bytes_per_us)
     transposed = floats.T.contiguous().T
     for backend in backends:
         for encoding in (e for e in encodings if e.block_elems is None or e is nf4):
@@ -84,7 +89,7 @@ def matmul(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", action="append", help="default: triton")
+    parser.add_argument("--backend", action="append", help="default: triton and cuda")
     parser.add_argument("--format", action="append", help="default: all")
     parser.add_argument("--shape", type=int, nargs=2, default=(14336, 4096), metavar=("N", "K"))
     parser.add_argument(
@@ -94,7 +99,7 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need an NVIDIA GPU and a CUDA build of torch.")
-    backends = options.backend or ["triton"]
+    backends = options.backend or ["triton", "cuda"]
     encodings = [Encoding.of(name, {}) for name in options.format or spec.load().formats]
 
     torch.manual_seed(0)
@@ -106,7 +111,7 @@ def main() -> None:
     for row in (row for group in groups for row in group):
         rows.append(row)
         ratios = "  ".join(f"{name} {value}" for name, value in list(row.items())[6:])
-        label = f"{row['work']:<20}{row['by']:<13}{row['format'].split('(')[0]:<16}"
+        label = f"{row['work']:<20}{row['by']:<13}{row['format'].split('(')[0]:<28}"
         print(f"{label}{row['us']:>9} us  {ratios}", flush=True)
     if options.output:
         loaded = {name: registry.get_backend(name) for name in backends}

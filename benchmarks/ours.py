@@ -5,7 +5,7 @@ between. Rows are independent in every format, given the tensor's amax.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from samebits_conformance.source import Source
 from timing import Call, copies_for
 
 SAMPLE_ROWS = 96
+CAST_ROWS = 14336
 
 
 def sample(rows: int) -> list[int]:
@@ -80,3 +81,47 @@ def matmul(x: torch.Tensor, floats: torch.Tensor, encoding: Encoding, backend: s
     expected = sb.matmul(sb.to_host(x[sample(len(x))]), sampled(w), backend="reference")
     require_equal(f"matmul {encoding} at M={len(x)}", {"out": actual}, {"out": expected})
     return [functools.partial(sb.matmul, x, copy) for copy in copies]
+
+
+def casts(elems: int) -> dict[str, Callable[[int], dict[str, Any]]]:
+    """For each cast, its arguments for some rows. CAST_ROWS move about 4 * `elems` bytes."""
+
+    def bytes_of(rows: int, width: int) -> torch.Tensor:
+        return torch.randint(256, (rows, width), dtype=torch.uint8, device="cuda")
+
+    def halves(rows: int, width: int) -> torch.Tensor:
+        return torch.randn((rows, width), dtype=torch.float16, device="cuda")
+
+    k = elems // CAST_ROWS
+    return {
+        "extend_to_u8": lambda r: {"packed": bytes_of(r, k), "count": r * 2 * k},
+        "extend_to_u16": lambda r: {"src": bytes_of(r, k), "count": r * 2 * k},
+        "extend_to_u16 8-bit": lambda r: {"src": bytes_of(r, k), "count": r * k, "bits": 8},
+        "compact_to_u4": lambda r: {"codes": bytes_of(r, 2 * k)},
+        "transpose_u4": lambda r: {"packed": bytes_of(r, 2 * k), "rows": r, "cols": 4 * k},
+        "fuse_scales_and_zeros": lambda r: {
+            "scales": halves(r, k // 2),
+            "zeros": halves(r, k // 2),
+        },
+        "interleave_output_dims": lambda r: {"a": halves(r, k // 2), "b": halves(r, k // 2)},
+        "adjust_ue8m0_scale_for_half": lambda r: {"scales": bytes_of(r, 2 * k)},
+        "blockscale_to_groupscale": lambda r: {
+            "scales": halves(r, k // 64).float(),
+            "dtype": "float16",
+            "block_size": 128,
+        },
+    }
+
+
+def cast(name: str, build: Callable[[int], dict[str, Any]], backend: str) -> tuple[list[Call], int]:
+    """The calls, and the bytes that each reads and writes. A shorter input is checked in full."""
+    function = functools.partial(getattr(sb.cast, name.split()[0]), backend=backend)
+    short = build(SAMPLE_ROWS * 3)
+    on_host = {n: sb.to_host(a) if torch.is_tensor(a) else a for n, a in short.items()}
+    expected = function(**on_host, backend="reference")
+    require_equal(name, {"out": function(**short)}, {"out": expected})
+    first = build(CAST_ROWS)
+    read = sum(a.nbytes for a in first.values() if torch.is_tensor(a))
+    moved = read + function(**first).nbytes
+    copies = min(copies_for(read), 2 * copies_for(moved) + 4)
+    return [functools.partial(function, **build(CAST_ROWS)) for _ in range(copies)], moved

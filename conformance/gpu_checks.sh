@@ -1,20 +1,37 @@
 #!/usr/bin/env bash
 # Makes the reports under conformance/reports/ for one backend, from the source tree alone.
-# Usage: gpu_checks.sh BACKEND FOLDER [SANITIZER_TOOL...]
+# Usage: gpu_checks.sh BACKEND FOLDER CHECK...   where a check is suite, memcheck or racecheck.
 set -euo pipefail
 backend=$1 folder=$2
 shift 2
 root=$(cd "$(dirname "$0")/.." && pwd)
 PYTHONPATH=$(printf '%s:' "$root"/packages/*/src)$root/conformance/src${PYTHONPATH:+:$PYTHONPATH}
-export PYTHONPATH
-suite=(python3 -m samebits_conformance --backend "$backend" --gpu --complete --jobs "$(nproc)")
+export PYTHONPATH OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+suite=(python3 -m samebits_conformance --backend "$backend" --gpu --complete)
+jobs=${JOBS:-$(nproc)}
 
-"${suite[@]}" --report "$folder/$backend.json"
+# The sanitizer knows a buffer's extent only if each is an allocation of its own, without guards, and
+# a graph cannot be captured without the caching allocator. API errors are off, since cuda-bindings
+# probes the driver for functions that it may lack. Each shard has a sanitizer of its own.
+sanitize() {
+    local log=$folder/$backend-$1.log shards=() status=0
+    for shard in $(seq -w "$jobs"); do
+        PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
+            --report-api-errors no --show-backtrace no "${suite[@]}" --shard "$shard/$jobs" \
+            --no-guards --skip '*:stream:*' --skip '*:huge:*' >"$log.$shard" 2>&1 &
+        shards+=($!)
+    done
+    for shard in "${shards[@]}"; do wait "$shard" || status=1; done
+    grep -hv ' cases in ' "$log".* >"$log"
+    rm "$log".*
+    sort "$log" | uniq -c
+    return $status
+}
 
-# The sanitizer knows a buffer's extent only if each is an allocation of its own, without guards.
-# A graph cannot be captured without the caching allocator.
-for tool in "$@"; do
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --target-processes all \
-        --show-backtrace no --error-exitcode 1 "${suite[@]}" --no-guards --skip '*:stream:*' --skip '*:huge:*' \
-        --report "$folder/$backend-$tool.json" | tee "$folder/$backend-$tool.log"
+for check in "$@"; do
+    if [ "$check" = suite ]; then
+        "${suite[@]}" --jobs "$jobs" --report "$folder/$backend.json"
+    else
+        sanitize "$check"
+    fi
 done

@@ -18,7 +18,13 @@ from samebits_conformance.guard import GUARD_BYTES
 from samebits_conformance.runner import Outcome
 
 _MOST_FAILURES_SHOWN = 25
-_PROGRESS_EVERY = 250
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, count = map(int, text.split("/"))
+    if not 1 <= index <= count:
+        raise ValueError(text)
+    return index, count
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,6 +41,13 @@ def _parser() -> argparse.ArgumentParser:
     action("--freeze", action="store_true", help="add the digests of new cases")
     add("--report", type=Path, metavar="FILE", help="write a JSON report")
     add("--jobs", type=int, default=1, metavar="N", help="run in N processes")
+    add(
+        "--shard",
+        type=_shard,
+        default=(1, 1),
+        metavar="I/N",
+        help="run every Nth case, from the Ith",
+    )
     add("--complete", action="store_true", help="fail on cases that the backend does not support")
     add("--gpu", action="store_true", help="fail unless the backend has a real GPU")
     add("--no-guards", action="store_true", help="allocate exact sizes, for a memory checker")
@@ -48,7 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.jobs < 1:
         parser.error(f"--jobs is {options.jobs}; expected at least 1")
     try:
-        cases = select(options.patterns, options.skip)
+        index, count = options.shard
+        cases = select(options.patterns, options.skip)[index - 1 :: count]
+        if not cases:
+            raise sb.ArgumentError(f"shard {index}/{count} holds no case")
         if options.list:
             print("\n".join(case.name for case in cases))
         elif options.export:
@@ -88,7 +104,7 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> int:
     outcomes, failures, start = [], 0, time.monotonic()
     for outcome in pool.run_all(cases, options.backend, guard_bytes, options.jobs):
         outcomes.append(outcome)
-        if len(outcomes) % _PROGRESS_EVERY == 0:
+        if len(outcomes) % max(len(cases) // 5 + 1, 20) == 0:
             print(f"  {len(outcomes)} cases in {time.monotonic() - start:.0f} s", flush=True)
         failures += outcome.status in failing
         if outcome.status in failing and failures <= _MOST_FAILURES_SHOWN:
@@ -101,7 +117,12 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> int:
     if len(outcomes) > counts["passed"] + counts["failed"] and not any(o.ran for o in outcomes):
         problems.append("the backend ran none of the selected cases")
     if options.report:
-        run = {"patterns": options.patterns, "skipped": options.skip, "guard_bytes": guard_bytes}
+        run = {
+            "patterns": options.patterns,
+            "skipped": options.skip,
+            "shard": options.shard,
+            "guard_bytes": guard_bytes,
+        }
         text = json.dumps(report.build(backend, outcomes, run) | {"problems": problems}, indent=1)
         options.report.write_text(text + "\n", encoding="utf-8")
     for problem in problems:

@@ -4,7 +4,6 @@ import collections
 import datetime
 import hashlib
 import inspect
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -51,7 +50,6 @@ def build(backend: Backend, outcomes: Sequence[Outcome], run: dict[str, Any]) ->
         "driver": device.driver,
         "emulated": device.emulated,
         **run,
-        "under_compute_sanitizer": "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ,
         "counts": dict(collections.Counter(outcome.status for outcome in outcomes)),
         "passed_digest": hashlib.sha256(results.encode()).hexdigest(),
         "rules_not_checked": sorted(spec.load().rules.keys() - checked),

@@ -1,6 +1,6 @@
 """Compiles every kernel as users do, and reads the PTX for what the spec forbids.
 
-Nothing here runs a kernel. With SAMEBITS_COMPILE_REPORT set, a report that says so is written there.
+Nothing here runs a kernel. SAMEBITS_COMPILE_REPORT names a folder for reports that say so.
 """
 
 import json
@@ -16,8 +16,8 @@ from samebits import spec
 from samebits_conformance import execute, report, select
 from samebits_conformance.cases import building
 from samebits_cuda import CudaBackend, compiler
-from samebits_cuda.kernel import Gpu
 from samebits_cuda.offline import PlanningBackend
+from samebits_cuda.tuning import Gpu
 
 CAPABILITIES = (75, 80, 90)
 # Without a rounding mode, ptxas may fuse a product and a sum.
@@ -28,7 +28,7 @@ FORBIDDEN = (
 
 def kernels_for(capability):
     """Each kernel for each format, and each cast in each of its forms."""
-    backend = PlanningBackend(Gpu(capability, 2))
+    backend = PlanningBackend(Gpu(capability, 2, 65536))
     for format in spec.load().formats.values():
         encoding = building.default(format)
         x, w = np.zeros((16, 256), np.float16), building.ones(encoding, (32, 256))
@@ -87,13 +87,13 @@ def test_the_check_sees_each_option_that_would_change_bits(option, monkeypatch):
     name = option.partition("=")[0]
     options = [option if each.startswith(name) else each for each in compiler.OPTIONS]
     monkeypatch.setattr(compiler, "OPTIONS", options)
-    backend = PlanningBackend(Gpu(90, 2))
+    backend = PlanningBackend(Gpu(90, 2, 65536))
     sb.quantize(np.zeros(64, np.float32), "nf4", backend=backend)
     assert re.search(FORBIDDEN, compiler.compile_kernel(backend.launches[0].kernel, 90).ptx)
 
 
 def test_dp4a_can_be_forced_on_a_card_with_tensor_cores():
-    backend = PlanningBackend(Gpu(90, 2), "dp4a")
+    backend = PlanningBackend(Gpu(90, 2, 65536), "dp4a")
     x = np.zeros((1, 64), np.float32)
     sb.matmul(x, sb.quantize(x, "nf4"), backend=backend)
     ptx = compiler.compile_kernel(backend.launches[-1].kernel, 90).ptx

@@ -8,6 +8,7 @@ import torch
 
 import samebits as sb
 from samebits import spec
+from samebits_conformance import execute, select
 from samebits_conformance.cases import building
 from samebits_conformance.source import Source
 from samebits_triton import kernels, launch, tuning
@@ -32,7 +33,7 @@ def launch_everything(format, target):
     if format.encoder:
         sb.quantize(x, format.name, backend=backend)
         sb.quantize(x.half().T.contiguous().T, format.name, backend=backend)
-    sb.dequantize(w, "bfloat16", backend=backend)
+    sb.dequantize(w, "float16", backend=backend)
     if not format.matmul:
         return backend.compiled
     if "group" in format.fields:
@@ -43,7 +44,7 @@ def launch_everything(format, target):
     compiled = backend.compiled
     for tile in tuning.MATMUL_TILES:
         forced = CompilingBackend(target, tile)
-        sb.matmul(x, w, x[0, :64], backend=forced)
+        sb.matmul(x, w, x[0, :64], dtype="float16" if tile == "batch" else None, backend=forced)
         compiled += forced.compiled
     return compiled
 
@@ -58,7 +59,9 @@ def check(kernel, target):
         code, int8_dot = kernel.asm["amdgcn"], r"v_mfma_i32_\w+_i8|v_dot4\w*_i32_i8"
         assert kernel.asm["hsaco"]
         assert not re.search(FORBIDDEN_LLVM, kernel.asm["llir"]), kernel.name
-        if not kernel.name.startswith(("quantize", "prepare", "unprepare")):  # These divide by FMA.
+        if not kernel.name.startswith(
+            ("quantize", "prepare", "unprepare", "transpose")
+        ):  # These divide by FMA.
             assert not re.search(FUSED_AMD, code), kernel.name
     if kernel.name.startswith("matmul"):
         assert re.search(int8_dot, code), f"{kernel.name} has no int8 dot instruction"
@@ -78,6 +81,12 @@ def test_every_kernel_compiles_to_exact_arithmetic(target):
         for kernel in launch_everything(format, target):
             check(kernel, target)
             names.add(kernel.name)
+    backend = CompilingBackend(target)
+    for case in select(["cast:*:known:*", "cast:*:strides:*offset"]):
+        execute.call(case.build(), backend, None, None, None)
+    for kernel in backend.compiled:
+        check(kernel, target)
+        names.add(kernel.name)
     assert names == launched_kernels()
 
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from samebits.backend import Backend, Buffers, Cast, Device, Extent, Task
 from samebits_cuda import buffers, casts, matmul, repack, streaming, tuning
-from samebits_cuda.kernel import Gpu, Launch
+from samebits_cuda.kernel import Launch
 from samebits_cuda.runtime import Runtime
+from samebits_cuda.tuning import Gpu
 
 
 class CudaBackend(Backend):

@@ -1,8 +1,9 @@
 """The extents of the prepared layout, which kernels/tiles.cuh describes, and of the workspaces."""
 
+import functools
 from collections.abc import Mapping
 
-from samebits.backend import Extent, Layout, Task
+from samebits.backend import Encoding, Extent, Layout, Task
 from samebits.layout import ceil_div
 from samebits_cuda import tuning
 
@@ -15,9 +16,24 @@ def has_tiled_fields(layout: Layout) -> bool:
     return layout.encoding.block_elems is not None and not layout.blocks_cross_rows
 
 
-def slab_bytes(layout: Layout) -> int:
+def slab_bytes(encoding: Encoding) -> int:
     """Of one tile's codes."""
-    return TILE_ROWS * SLAB_ELEMS // (2 if layout.encoding.fields["code"].bits <= 4 else 1)
+    return TILE_ROWS * SLAB_ELEMS // (2 if encoding.fields["code"].bits <= 4 else 1)
+
+
+def step_elems(encoding: Encoding) -> int:
+    """The matmul's step along K."""
+    return max(encoding.activation.block_elems or 0, SLAB_ELEMS)
+
+
+@functools.cache
+def step_bytes(encoding: Encoding) -> int:
+    """Of one tile's codes and other fields in one step."""
+    total = step_elems(encoding) // SLAB_ELEMS * slab_bytes(encoding)
+    for field in encoding.fields.values():
+        if field.elems is not None and field.elems > 1:
+            total += Extent((TILE_ROWS, ceil_div(SLAB_ELEMS, field.elems)), field.dtype).nbytes
+    return total
 
 
 def tiles(layout: Layout) -> dict[str, Extent]:
@@ -29,7 +45,7 @@ def tiles(layout: Layout) -> dict[str, Extent]:
         if name == "group":
             continue
         if name == "code":
-            shape = (ceil_div(k, SLAB_ELEMS), tile_count, slab_bytes(layout))
+            shape = (ceil_div(k, SLAB_ELEMS), tile_count, slab_bytes(layout.encoding))
         elif field.elems is not None and has_tiled_fields(layout):
             span = max(field.elems, SLAB_ELEMS)
             shape = (ceil_div(k, span), tile_count, TILE_ROWS * span // field.elems)

@@ -25,12 +25,6 @@ _TYPES = {
 }
 
 
-class Gpu(NamedTuple):
-    capability: int
-    """Such as 90."""
-    multiprocessors: int
-
-
 @dataclass(frozen=True)
 class Kernel:
     name: str
@@ -41,6 +35,11 @@ class Kernel:
     @staticmethod
     def of(name: str, encoding: Encoding | None, **constants: Constant) -> "Kernel":
         return Kernel(name, encoding, (("THREADS", tuning.THREADS), *constants.items()))
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of dynamic shared memory."""
+        return int(dict(self.constants).get("SHARED_BYTES", 0))
 
 
 class Launch(NamedTuple):

@@ -4,7 +4,8 @@ from samebits import ShapeError, arrays, spec
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_cuda import buffers, tuning
-from samebits_cuda.kernel import Gpu, Kernel, Launch, cpp_type, planes, pointer, tiles
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer, tiles
+from samebits_cuda.tuning import Gpu
 
 _TILE_TOKENS = 8
 _VECTOR_BYTES = 16
@@ -28,18 +29,17 @@ def plan(task: Task, operands: Buffers, gpu: Gpu, path: str | None) -> Launch:
         )
 
     tile_count = ceil_div(n, buffers.TILE_ROWS)
-    step_slabs = ceil_div(task.activation.encoding.block_elems or 1, buffers.SLAB_ELEMS)
     tensor_cores = gpu.capability >= tuning.FIRST_WITH_INT8_MMA and path != "dp4a"
-    step_bytes = step_slabs * buffers.slab_bytes(layout)
-    tile = tuning.matmul_tile(m, tile_count, step_bytes, gpu.multiprocessors, tensor_cores, path)
+    step_bytes = buffers.step_bytes(encoding)
+    tile = tuning.matmul_tile(m, tile_count, step_bytes, gpu, tensor_cores, path)
     kernel = Kernel.of(
         "matmul",
         encoding,
         Out=out,
         Bias=bias_type,
         TENSOR_CORES=tensor_cores,
-        X_WHOLE=k % (step_slabs * buffers.SLAB_ELEMS) == 0 and x[0] % _VECTOR_BYTES == 0,
+        X_WHOLE=k % buffers.step_elems(encoding) == 0 and x[0] % _VECTOR_BYTES == 0,
         **{name.upper(): value for name, value in tile._asdict().items()},
     )
     blocks = ceil_div(tile_count, tile.row_tiles) * ceil_div(m, tile.token_tiles * _TILE_TOKENS)
-    return Launch(kernel, blocks, arguments, gpu.capability >= tuning.FIRST_WITH_DEPENDENT_LAUNCH)
+    return Launch(kernel, blocks, arguments, dependent=True)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from samebits import arrays
 from samebits.backend import Device, Place
 from samebits_cuda.backend import CudaBackend
-from samebits_cuda.kernel import Gpu, Launch
+from samebits_cuda.kernel import Launch
 from samebits_cuda.runtime import Runtime
+from samebits_cuda.tuning import Gpu
 
 
 class _AbsentRuntime(Runtime):

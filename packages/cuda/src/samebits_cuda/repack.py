@@ -23,7 +23,7 @@ def prepare(task: Task, operands: Buffers) -> list[Launch]:
         field, count = encoding.fields[name], math.prod(extent.shape)
         plane, tile = pointer(operands[field.plane]), pointer(operands[f"tile.{name}"])
         if name == "code":
-            codes = count // buffers.slab_bytes(layout) * buffers.TILE_ROWS * buffers.SLAB_ELEMS
+            codes = count // buffers.slab_bytes(encoding) * buffers.TILE_ROWS * buffers.SLAB_ELEMS
             sizes = (n, k, layout.row_codes, layout.lines * layout.line_values(name))
             kernel, columns = Kernel.of("prepare_codes", encoding), pointer(operands.get("columns"))
             launches.append(_over(kernel, codes // _OCTET, plane, columns, tile, *sizes))
@@ -33,7 +33,7 @@ def prepare(task: Task, operands: Buffers) -> list[Launch]:
                 "prepare_field", encoding, Moved=field_type(name), TILED_FIELDS=tiled
             )
             launches.append(_over(kernel, count, plane, tile, n, row_values, count))
-    return launches
+    return [*launches, Launch(Kernel.of("fence", None), 1, [0])]
 
 
 def unprepare(task: Task, operands: Buffers) -> list[Launch]:

@@ -10,7 +10,8 @@ from typing import Any
 from samebits import BackendUnavailableError, DeviceError, arrays
 from samebits.backend import Device, Place
 from samebits_cuda import compiler, tuning
-from samebits_cuda.kernel import Gpu, Kernel, Launch
+from samebits_cuda.kernel import Kernel, Launch
+from samebits_cuda.tuning import Gpu
 
 _INSTALL = "pip install ./packages/core './packages/cuda[cuda13]'  # cuda12 for drivers before 580"
 
@@ -55,7 +56,9 @@ class Runtime:
         for index in range(count):
             properties = runtime.getDeviceProperties(index)
             gpu = Gpu(
-                10 * properties["major"] + properties["minor"], properties["multiProcessorCount"]
+                10 * properties["major"] + properties["minor"],
+                properties["multiProcessorCount"],
+                properties["sharedMemPerBlockOptin"],
             )
             if gpu.capability >= tuning.FIRST_WITH_DP4A and gpu.capability in capabilities:
                 self._gpus[f"cuda:{index}"] = gpu
@@ -78,7 +81,7 @@ class Runtime:
         try:
             for launch in launches:
                 if launch.blocks:
-                    self._launch(launch, self._function(launch.kernel, place), stream)
+                    self._launch(launch, place, stream)
         finally:
             if previous != index:
                 cuda.runtime.setDevice(previous)
@@ -89,30 +92,35 @@ class Runtime:
             driver = _cupy().cuda.driver
             module = driver.moduleLoadData(compiler.cubin(kernel, self.gpu(place).capability))
             function = driver.moduleGetFunction(module, kernel.name)
+            if kernel.shared_bytes:
+                limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.funcSetAttribute(function, limit, kernel.shared_bytes)
             self._functions[place.device, kernel] = function
         return function
 
-    def _launch(self, launch: Launch, function: int, stream: int) -> None:
+    def _launch(self, launch: Launch, place: Place, stream: int) -> None:
+        function = self._function(launch.kernel, place)
         struct = (ctypes.c_int64 * len(launch.arguments))(*launch.arguments)
         parameters = ctypes.c_void_p(ctypes.addressof(struct))
-        if launch.dependent:
-            _launch_dependent(function, launch.blocks, stream, ctypes.addressof(parameters))
+        if launch.dependent and self.gpu(place).capability >= tuning.FIRST_WITH_DEPENDENT_LAUNCH:
+            _launch_dependent(launch, function, stream, ctypes.addressof(parameters))
         else:
-            shape = (launch.blocks, 1, 1, tuning.THREADS, 1, 1)
+            shape = (launch.blocks, 1, 1, tuning.THREADS, 1, 1, launch.kernel.shared_bytes)
             _cupy().cuda.driver.launchKernel(
-                function, *shape, 0, stream, ctypes.addressof(parameters), 0
+                function, *shape, stream, ctypes.addressof(parameters), 0
             )
 
 
-def _launch_dependent(function: int, blocks: int, stream: int, parameters: int) -> None:
+def _launch_dependent(launch: Launch, function: int, stream: int, parameters: int) -> None:
     """A programmatic dependent launch, for which CuPy has no call."""
     driver: Any = importlib.import_module("cuda.bindings.driver")
     early = driver.CUlaunchAttribute()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = tuning.THREADS, 1, 1
+    config.sharedMemBytes = launch.kernel.shared_bytes
     config.hStream, config.attrs, config.numAttrs = stream, [early], 1
     (status,) = driver.cuLaunchKernelEx(config, function, parameters, 0)
     if status:

@@ -30,9 +30,16 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
         line_blocks = ceil_div(lines.elems, encoding.block_elems)
         line_codes = layout.lines * layout.line_values("code") // lines.number
         blocks = ceil_div(row_groups * rows * line_blocks * block_threads, tuning.THREADS)
-        return [Launch(kernel("quantize_blocks"), blocks, [*arguments, line_blocks, line_codes])]
+        return [
+            Launch(
+                kernel("quantize_blocks"),
+                blocks,
+                [*arguments, line_blocks, line_codes],
+                dependent=True,
+            )
+        ]
     if encoding.format.blocks.size == "row":
-        return [Launch(kernel("quantize_rows"), row_groups, arguments)]
+        return [Launch(kernel("quantize_rows"), row_groups, arguments, dependent=True)]
     row_tiles = max(ceil_div(lines.elems, tuning.THREADS // rows * _RUN), 1)
     tiles = row_groups * row_tiles
     arguments += [pointer(operands["partial_amax"]), row_tiles, tiles]
@@ -54,8 +61,6 @@ def dequantize(task: Task, operands: Buffers) -> list[Launch]:
         RUNS=runs,
         ONE_LINE=lines.number == 1,
     )
-    per_block = tuning.THREADS * runs
+    spans = lines.number * ceil_div(lines.elems, run * runs)
     arguments = [*planes(encoding, operands), pointer(operands["out"]), *lines]
-    return [
-        Launch(kernel, ceil_div(lines.number * ceil_div(lines.elems, run), per_block), arguments)
-    ]
+    return [Launch(kernel, ceil_div(spans, tuning.THREADS), arguments)]

@@ -20,38 +20,54 @@ FIRST_WITH_INT8_MMA = 80
 FIRST_WITH_DEPENDENT_LAUNCH = 90
 
 
+class Gpu(NamedTuple):
+    capability: int
+    """Such as 90."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most that one thread block can ask for."""
+
+
 class MatmulTile(NamedTuple):
     row_tiles: int
     """Of 16 weight rows each."""
     token_tiles: int
     """Of 8 tokens each."""
-    ahead: int
-    """How many steps of K the loads run ahead of the arithmetic."""
-    resident_blocks: int
-    """Thread blocks that must fit one multiprocessor, which caps their registers."""
-    prefetch_slabs: int = 4
+    stages: int
+    """The steps of K that a warp holds in shared memory."""
+    shared_bytes: int
+    cvt: bool = False
 
 
 MATMUL_PATHS = ("narrow", "wide", "dp4a")
 """What conformance forces: the smallest tile, the largest, and the path for older cards."""
 
 _ROW_TILES = (1, 2, 4, 7)
+# Per multiprocessor, to cover the latency of memory. More only delays the first step.
+_BYTES_IN_FLIGHT = 28 * 1024
+_MOST_STAGES = 6
 
 
 @functools.lru_cache(maxsize=4096)
 def matmul_tile(
-    m: int, tiles: int, step_bytes: int, multiprocessors: int, tensor_cores: bool, path: str | None
+    m: int, tiles: int, step_bytes: int, gpu: Gpu, tensor_cores: bool, path: str | None
 ) -> MatmulTile:
-    """For M tokens and `tiles` tiles, each with `step_bytes` of codes in one step of K."""
+    """For M tokens and `tiles` tiles, each of which has `step_bytes` in one step of K."""
     token_tiles = 1 if path == "narrow" or (m <= 8 and path != "wide") or not tensor_cores else 2
-    fitting = [rows for rows in _ROW_TILES if rows <= tiles and (tensor_cores or rows <= 4)]
-    token_groups = ceil_div(m, 8 * token_tiles)
+    token_groups, warps = ceil_div(m, 8 * token_tiles), THREADS // 32
 
-    def cost(rows: int) -> float:
+    def tile(rows: int) -> MatmulTile:
+        stage_bytes = warps * rows * step_bytes
+        wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, stage_bytes)
+        stages = max(min(wanted, _MOST_STAGES, gpu.shared_bytes // stage_bytes), 2)
+        sums_bytes = warps * 8 * token_tiles * (16 * rows + 4) * 4
+        return MatmulTile(rows, token_tiles, stages, max(stages * stage_bytes, sums_bytes))
+
+    def cost(tile: MatmulTile) -> int:
         """The busiest multiprocessor's work. Loading x costs a block about one more tile."""
-        return ceil_div(ceil_div(tiles, rows) * token_groups, multiprocessors) * (rows + 1)
+        blocks = ceil_div(tiles, tile.row_tiles) * token_groups
+        return ceil_div(blocks, gpu.multiprocessors) * (tile.row_tiles + 1)
 
-    rows = min(fitting, key=cost) if path is None else 1 if path == "narrow" else max(fitting)
-    # About 4 KB of codes in flight per warp cover the latency of memory.
-    ahead = min(max(4096 // (rows * step_bytes), 1), 4)
-    return MatmulTile(rows, token_tiles, ahead, 1)
+    candidates = (tile(rows) for rows in _ROW_TILES if rows <= tiles)
+    fitting = [each for each in candidates if each.shared_bytes <= gpu.shared_bytes]
+    return min(fitting, key=cost) if path is None else fitting[0 if path == "narrow" else -1]

@@ -1,7 +1,8 @@
 // dequantize, for every format (dequantize.value).
 //
-// A run of RUN elements shares its scales, and is one wide store. A thread takes RUNS of them, and
-// asks for all their bytes before it uses any, to keep enough loads in flight.
+// A run of RUN elements is one wide store, and a span of RUNS runs shares its scales. A warp takes
+// 32 spans. Each lane works out the factors of one, and the runs are dealt out in turns, so that
+// stores are coalesced.
 #include "fields.cuh"
 #include "floats.cuh"
 
@@ -11,39 +12,56 @@ struct Arguments {
     i64 lines, line_elems, line_sub_blocks, line_codes;
 };
 
-// The stored fields of one sub-block.
+constexpr int SPAN = RUN * RUNS;
+static_assert(SUB_BLOCK_ELEMS % SPAN == 0 && WARP % RUNS == 0 && TABLE_SIZE <= WARP);
+
 struct Factors {
-    u32 scale, sub_scale, minimum, sub_minimum, zero_point;
+    float scale, minimum;
+    int zero_point;
 };
 
-template <class F> DEVICE u32 load_factor(const u8* plane, u64 sub_block) {
+template <class F> DEVICE u32 stored_bits(const u8* plane, u64 sub_block) {
     if constexpr (!F::present) return 0;
     return load_field<F>(plane, F::elems ? sub_block / (F::elems / larger(SUB_BLOCK_ELEMS, 1)) : sub_block);
 }
 
-DEVICE Factors load_factors(const Buffers& planes, u64 sub_block) {
-    return {load_factor<Scale>(planes.scale, sub_block),
-            load_factor<SubScale>(planes.sub_scale, sub_block),
-            load_factor<Minimum>(planes.minimum, sub_block),
-            load_factor<SubMinimum>(planes.sub_minimum, sub_block),
-            load_factor<ZeroPoint>(planes.zero_point, sub_block)};
+// The scale or the minimum of a sub-block: the block's, times the sub-block's if any.
+template <class F, class Sub> DEVICE float two_levels(const u8* plane, const u8* sub_plane, u64 sub_block) {
+    const float factor = read_scale<typename F::Value>(stored_bits<F>(plane, sub_block));
+    return Sub::present ? factor * float(stored_bits<Sub>(sub_plane, sub_block)) : factor;
 }
 
-template <class F, class Sub> DEVICE float two_levels(u32 bits, u32 multiple) {
-    const float factor = read_scale<typename F::Value>(bits);
-    return Sub::present ? factor * float(multiple) : factor;
+DEVICE Factors load_factors(const Buffers& p, u64 sub_block) {
+    return {two_levels<Scale, SubScale>(p.scale, p.sub_scale, sub_block),
+            two_levels<Minimum, SubMinimum>(p.minimum, p.sub_minimum, sub_block),
+            int(stored_bits<ZeroPoint>(p.zero_point, sub_block) & LARGEST_CODE)};
+}
+
+DEVICE Factors factors_of_lane(const Factors& own, int lane) {
+    return {__shfl_sync(ALL_LANES, own.scale, lane),
+            Minimum::present ? __shfl_sync(ALL_LANES, own.minimum, lane) : 0.0f,
+            ZeroPoint::present ? __shfl_sync(ALL_LANES, own.zero_point, lane) : 0};
 }
 
 // `table` is this lane's entry of the format's table. Every lane of the warp must call this.
-DEVICE float decode(int code, const Factors& stored, float table) {
+DEVICE float decode(int code, const Factors& f, float table) {
     // Through the rounder, since a conversion instruction runs at a quarter of the rate.
-    const int offset = ROUNDER_BITS - int(stored.zero_point & LARGEST_CODE);
     const float level = TABLE_SIZE ? __shfl_sync(ALL_LANES, table, code)
-                                   : __int_as_float(code + offset) - ROUNDER;
-    const float scale = two_levels<Scale, SubScale>(stored.scale, stored.sub_scale);
-    const float value = HAS_DIVISOR ? (level * (scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * scale;
-    if constexpr (!Minimum::present) return value;
-    return value - two_levels<Minimum, SubMinimum>(stored.minimum, stored.sub_minimum);
+                                   : __int_as_float(code + (ROUNDER_BITS - f.zero_point)) - ROUNDER;
+    const float value = HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
+    return Minimum::present ? value - f.minimum : value;
+}
+
+struct Run {
+    i64 line, first;
+    int valid;
+};
+
+// Lines are counted as whole spans, so that no span lies in two.
+DEVICE Run locate(const Arguments& a, i64 run) {
+    const i64 line_runs = ceil_div(a.line_elems, SPAN) * RUNS;
+    const i64 line = ONE_LINE ? 0 : quotient(run, line_runs), first = (run - line * line_runs) * RUN;
+    return {line, first, ONE_LINE || line < a.lines ? valid_items(first, a.line_elems, RUN) : 0};
 }
 
 DEVICE void store_run(u8* out, i64 index, const float (&values)[RUN], int valid) {
@@ -60,37 +78,36 @@ DEVICE void store_run(u8* out, i64 index, const float (&values)[RUN], int valid)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments a) {
-    static_assert(TABLE_SIZE <= WARP);
-    const float table = TABLE[threadIdx.x % larger(TABLE_SIZE, 1)];
-    const i64 line_runs = ceil_div(a.line_elems, RUN);
-    i64 line[RUNS], first[RUNS];
-    int valid[RUNS], codes[RUNS][RUN];
-    Factors stored[RUNS] = {};
+    const int lane = threadIdx.x % WARP;
+    const float table = TABLE[lane % larger(TABLE_SIZE, 1)];
+    const i64 first_run = (thread_index() - lane) * RUNS;
+    // All the codes are asked for before any is used, to keep enough loads in flight.
+    Run runs[RUNS];
+    int codes[RUNS][RUN];
 #pragma unroll
     for (int r = 0; r < RUNS; ++r) {
-        const i64 run = (i64(blockIdx.x) * RUNS + r) * THREADS + threadIdx.x;
-        line[r] = ONE_LINE ? 0 : quotient(run, line_runs);
-        first[r] = (run - line[r] * line_runs) * RUN;
-        valid[r] = ONE_LINE || line[r] < a.lines ? valid_items(first[r], a.line_elems, RUN) : 0;
-        const u64 in_line = SUB_BLOCK_ELEMS ? u64(first[r]) / larger(SUB_BLOCK_ELEMS, 1) : 0;
-        if (!Group::present && valid[r]) {
-            stored[r] = load_factors(a.planes, line[r] * a.line_sub_blocks + in_line);
-        }
-        load_codes(codes[r], a.planes.code, line[r] * a.line_codes + first[r], valid[r]);
+        runs[r] = locate(a, first_run + r * WARP + lane);
+        load_codes(codes[r], a.planes.code, runs[r].line * a.line_codes + runs[r].first, runs[r].valid);
     }
+    const Run span = locate(a, first_run + lane * RUNS);
+    const u64 in_line = SUB_BLOCK_ELEMS ? u64(span.first) / larger(SUB_BLOCK_ELEMS, 1) : 0;
+    Factors own = {};
+    if (!Group::present && span.valid) own = load_factors(a.planes, span.line * a.line_sub_blocks + in_line);
+
 #pragma unroll
     for (int r = 0; r < RUNS; ++r) {
+        Factors factors = factors_of_lane(own, (r * WARP + lane) / RUNS);
         float values[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
-            if (Group::present && i < valid[r]) {
-                // Core checked g_idx, but its memory is the caller's and may have changed since.
-                const i64 group = load_bits<int>(a.planes.group, first[r] + i);
-                const i64 in_line = smaller(group, a.line_sub_blocks - 1);
-                stored[r] = load_factors(a.planes, line[r] * a.line_sub_blocks + in_line);
+            if (Group::present && i < runs[r].valid) {
+                // Core checked g_idx, but the caller can still write to the plane.
+                const i64 group = load_bits<int>(a.planes.group, runs[r].first + i);
+                const i64 known_group = smaller(group, a.line_sub_blocks - 1);
+                factors = load_factors(a.planes, runs[r].line * a.line_sub_blocks + known_group);
             }
-            values[i] = decode(codes[r][i], stored[r], table);
+            values[i] = decode(codes[r][i], factors, table);
         }
-        store_run(a.out, line[r] * a.line_elems + first[r], values, valid[r]);
+        store_run(a.out, runs[r].line * a.line_elems + runs[r].first, values, runs[r].valid);
     }
 }

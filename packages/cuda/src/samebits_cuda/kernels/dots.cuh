@@ -48,8 +48,12 @@ DEVICE void add_dots(int (&sums)[4], const WeightOctets& weights, const TokenOct
 // matmul.table, for the low four nibbles of `codes`. One prmt looks up each half of the table, and
 // a third chooses between them by each code's top bit.
 DEVICE u32 look_up_four(u32 in_half, u32 which_half) {
-    const u32 lower = pick_bytes(TABLE_WORD_0, TABLE_WORD_1, in_half);
-    return pick_bytes(lower, pick_bytes(TABLE_WORD_2, TABLE_WORD_3, in_half), which_half);
+    // Adding a zero that the compiler cannot see keeps the table in registers, where a constant
+    // would otherwise be set again before every use.
+    const u32 zero = threadIdx.y;
+    const u32 lower = pick_bytes(TABLE_WORD_0 + zero, TABLE_WORD_1 + zero, in_half);
+    const u32 upper = pick_bytes(TABLE_WORD_2 + zero, TABLE_WORD_3 + zero, in_half);
+    return pick_bytes(lower, upper, which_half);
 }
 
 // An octet of 4-bit codes as two words of signed bytes.

@@ -2,11 +2,11 @@
 //
 // A thread block takes ROW_TILES tiles of the weight and TOKEN_TILES times 8 tokens. Each of its
 // warps takes one slice of K, and the slices meet in shared memory, where they are added in order.
-// Weights go straight from memory into MMA operands. As soon as a tile's registers are used, they
-// are asked for again, AHEAD steps further on, so loads are always in flight.
+// Each warp keeps a ring of STAGES steps of weights in shared memory, and synchronizes with no other
+// until the end.
 //
 // Every product and sum of floats here is a step of the spec. None may be fused or reordered.
-#include "operands.cuh"
+#include "tokens.cuh"
 
 static_assert(THREADS == SLICES * WARP && UNIT_ELEMS % STEP_ELEMS == 0);
 
@@ -17,7 +17,7 @@ template <> struct SumOf<true> { using Type = int; };
 using Total = SumOf<WHOLE_ROW>::Type;
 
 // matmul.whole_row: the one integer sum goes on.
-DEVICE void add_step(int (&totals)[TOKEN_TILES][4], const WeightStep& w, const Tokens (&x)[TOKEN_TILES]) {
+DEVICE void add_step(int (&totals)[TOKEN_TILES][4], const Weights& w, const Tokens (&x)[TOKEN_TILES]) {
 #pragma unroll
     for (int dot = 0; dot < STEP_DOTS; ++dot) {
         WeightOctets octets;
@@ -28,19 +28,22 @@ DEVICE void add_step(int (&totals)[TOKEN_TILES][4], const WeightStep& w, const T
 }
 
 // matmul.term and matmul.minimum, for each term of the step in order.
-DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const WeightStep& w, const Tokens (&x)[TOKEN_TILES]) {
+DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const Tokens (&x)[TOKEN_TILES]) {
     constexpr int TERM_DOTS = STEP_DOTS / STEP_TERMS;
 #pragma unroll
     for (int term = 0; term < STEP_TERMS; ++term) {
         // A sum that starts at the rounder's bits ends as the float ROUNDER + sum, since it stays
         // below 2^22. One exact subtraction then converts it.
-        int dots[TOKEN_TILES][4];
+        int dots[TOKEN_TILES][4], minus_zero[2];
+#pragma unroll
+        for (int half = 0; half < 2 && ZeroPoint::present; ++half) {
+            minus_zero[half] = w.of(-w.own_zero_point, term, half);
+        }
 #pragma unroll
         for (int i = 0; i < 4 * TOKEN_TILES; ++i) {
-            dots[i / 4][i % 4] = ROUNDER_BITS;
+            dots[i / 4][i % 4] = CVT ? 0 : ROUNDER_BITS;
             if constexpr (ZeroPoint::present) {
-                const int zero_point = w.zero_point.get(term, i % 4 / 2) & LARGEST_CODE;
-                dots[i / 4][i % 4] += -zero_point * x[i / 4].code_sum[term][i % 2];
+                dots[i / 4][i % 4] += minus_zero[i % 4 / 2] * x[i / 4].code_sum[term][i % 2];
             }
         }
 #pragma unroll
@@ -52,15 +55,12 @@ DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const WeightStep& w, const
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const float dw = weight_factor(w.scale.get(term, half), w.sub_scale.get(term, half));
-            // An infinite minimum reads as NaN; the scale floor is below every f16.
-            static_assert(!Minimum::present || same<Minimum::Value, F16>);
-            float mw = nan_unless_finite(widen<F16>(w.minimum.get(term, half)));
-            if constexpr (SubMinimum::present) mw *= widen<u8>(w.sub_minimum.get(term, half));
+            const float dw = w.of(w.own_dw, term, half);
+            const float mw = Minimum::present ? w.of(w.own_mw, term, half) : 0.0f;
 #pragma unroll
             for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
                 const int j = i / 2, token = i % 2;
-                const float dot = __int_as_float(dots[j][2 * half + token]) - ROUNDER;
+                const float dot = CVT ? float(dots[j][2 * half + token]) : __int_as_float(dots[j][2 * half + token]) - ROUNDER;
                 float value = dot * (dw * x[j].dx[term][token]);
                 if constexpr (Minimum::present) value -= mw * x[j].sum[term][token];
                 totals[j][2 * half + token] += value;
@@ -69,19 +69,15 @@ DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const WeightStep& w, const
     }
 }
 
-// Until the kernel that quantizes x has ended, nothing may be read. L2 can be warmed, though.
-DEVICE void prefetch_codes(const Arguments& a, u32 start, u32 end, u32 first_tile, u32 tiles) {
-    constexpr int LINE_BYTES = 128, SLAB_LINES = ROW_TILES * TILE_SLAB_BYTES / LINE_BYTES;
-    for (int line = threadIdx.x % WARP; line < PREFETCH_SLABS * SLAB_LINES; line += WARP) {
-        const u32 column = start + line / SLAB_LINES * SLAB_ELEMS;
-        const u64 slab = u64(column / SLAB_ELEMS) * tiles + first_tile;
-        const u8* codes = a.weight.code + slab * TILE_SLAB_BYTES;
-        if (column < end) prefetch_to_l2(codes + line % SLAB_LINES * LINE_BYTES);
-    }
-}
+// The warps' rings, and afterwards their sums. The padding spreads a warp's stores over all banks.
+extern __shared__ __align__(16) u8 shared[];
+using Sums = Total[SLICES][TOKEN_TILES * TILE_TOKENS][ROWS + 4];
+static_assert(SHARED_BYTES >= SLICES * STAGES * STAGE_BYTES && SHARED_BYTES >= sizeof(Sums));
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) matmul(const Arguments a) {
-    const int slice = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments a) {
+    // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
+    const int slice = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     // Blocks that share weights are neighbours, so that those are read from memory once.
     const u32 tiles = ceil_div(a.n, TILE_ROWS);
     const u32 token_groups = ceil_div(a.m, TOKEN_TILES * TILE_TOKENS);
@@ -93,65 +89,64 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) matmul(co
     const auto token_of = [&](int j) { return smaller(first_token + j * TILE_TOKENS + g, a.m - 1); };
     const u32 start = slice_start(slice, a.k), end = slice_start(slice + 1, a.k);
 
-    prefetch_codes(a, start, end, first_tile, tiles);
-    wait_for_previous_kernel();
+    u8* const ring = shared + slice * STAGES * STAGE_BYTES;
+    const auto fetch = [&](int stage, u32 column) {
+        if (column < end) fetch_weights(ring + stage * STAGE_BYTES, a, column, first_tile, tiles);
+        close_copy_group();
+    };
 
-    WeightStep weights[AHEAD][ROW_TILES];
+    // The weights do not come from the kernel that quantizes x, so they can start before it ends.
+#pragma unroll
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, start + stage * STEP_ELEMS);
+    wait_for_previous_kernel();
     TokenStep next_x[TOKEN_TILES];
 #pragma unroll
     for (int j = 0; j < TOKEN_TILES; ++j) {
         if (start < end) next_x[j].load(a, start, token_of(j));
     }
-#pragma unroll
-    for (int i = 0; i < AHEAD * ROW_TILES; ++i) {
-        const u32 column = start + i / ROW_TILES * STEP_ELEMS;
-        if (column < end) weights[i / ROW_TILES][i % ROW_TILES].load(a, column, first_tile, tiles, i % ROW_TILES);
-    }
 
     Total totals[ROW_TILES][TOKEN_TILES][4] = {};
+    int stage = 0, spare = STAGES - 1;
 #pragma unroll 1
-    for (u32 turn = start; turn < end; turn += AHEAD * STEP_ELEMS) {
+    for (u32 column = start; column < end; column += STEP_ELEMS) {
+        // After this, every lane's copies of this step have arrived, and the last step is read.
+        wait_for_copies<STAGES - 2>();
+        __syncwarp();
+        Tokens x[TOKEN_TILES];
 #pragma unroll
-        for (int stage = 0; stage < AHEAD; ++stage) {
-            const u32 column = turn + stage * STEP_ELEMS, later = column + AHEAD * STEP_ELEMS;
-            if (column >= end) break;
-            Tokens x[TOKEN_TILES];
+        for (int j = 0; j < TOKEN_TILES; ++j) x[j].set(next_x[j]);
 #pragma unroll
-            for (int j = 0; j < TOKEN_TILES; ++j) {
-                x[j].set(next_x[j]);
-                if (column + STEP_ELEMS < end) next_x[j].load(a, column + STEP_ELEMS, token_of(j));
-            }
-#pragma unroll
-            for (int tile = 0; tile < ROW_TILES; ++tile) {
-                add_step(totals[tile], weights[stage][tile], x);
-                if (later < end) weights[stage][tile].load(a, later, first_tile, tiles, tile);
-            }
+        for (int j = 0; j < TOKEN_TILES; ++j) {
+            if (column + STEP_ELEMS < end) next_x[j].load(a, column + STEP_ELEMS, token_of(j));
         }
+        fetch(spare, column + (STAGES - 1) * STEP_ELEMS);
+#pragma unroll
+        for (int tile = 0; tile < ROW_TILES; ++tile) {
+            add_step(totals[tile], Weights(ring + stage * STAGE_BYTES, tile), x);
+        }
+        spare = stage;
+        stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
 
-    // 8 tokens at a time, to stay within static shared memory. The padding spreads a warp's stores
-    // over all banks.
-    __shared__ Total sums[SLICES][TILE_TOKENS][ROWS + 4];
+    let_next_kernel_start();
+    Sums& sums = *(Sums*)shared;
+    __syncthreads();
 #pragma unroll
-    for (int j = 0; j < TOKEN_TILES; ++j) {
-        if (j > 0) __syncthreads();
+    for (int i = 0; i < 4 * ROW_TILES * TOKEN_TILES; ++i) {
+        const int tile = i / 4 % ROW_TILES, j = i / 4 / ROW_TILES, half = i % 4 / 2;
+        const int token = j * TILE_TOKENS + 2 * t + i % 2;
+        sums[slice][token][tile * TILE_ROWS + half * HALF_TILE + g] = totals[tile][j][i % 4];
+    }
+    __syncthreads();
+    const int outputs = valid_items(first_token, a.m, TOKEN_TILES * TILE_TOKENS) * ROWS;
 #pragma unroll
-        for (int i = 0; i < 4 * ROW_TILES; ++i) {
-            const int tile = i / 4, half = i % 4 / 2;
-            sums[slice][2 * t + i % 2][tile * TILE_ROWS + half * HALF_TILE + g] = totals[tile][j][i % 4];
-        }
-        __syncthreads();
+    for (int first = 0; first < TOKEN_TILES * TILE_TOKENS * ROWS; first += THREADS) {
+        const int token = (first + threadIdx.x) / ROWS, in_block = (first + threadIdx.x) % ROWS;
+        const i64 row = i64(first_tile) * TILE_ROWS + in_block;
+        if (first + threadIdx.x >= outputs || row < i64(own_tile) * TILE_ROWS || row >= a.n) continue;
+        Total total = 0;
 #pragma unroll
-        for (int first = 0; first < TILE_TOKENS * ROWS; first += THREADS) {
-            const int in_tile = (first + threadIdx.x) / ROWS, in_block = (first + threadIdx.x) % ROWS;
-            const i64 token = first_token + j * TILE_TOKENS + in_tile;
-            const i64 row = i64(first_tile) * TILE_ROWS + in_block;
-            if (in_tile >= TILE_TOKENS || token >= a.m) continue;
-            if (row < i64(own_tile) * TILE_ROWS || row >= a.n) continue;
-            Total total = 0;
-#pragma unroll
-            for (int s = 0; s < SLICES; ++s) total += sums[s][in_tile][in_block];
-            store_result(a, token, row, total);
-        }
+        for (int s = 0; s < SLICES; ++s) total += sums[s][token][in_block];
+        store_result(a, first_token + token, row, total);
     }
 }

@@ -54,17 +54,32 @@ DEVICE void mma_16x8x32(int (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// 16 aligned bytes that no other thread of this multiprocessor reads, so they bypass L1.
-DEVICE void load_once(u32 (&words)[4], const u8* from) {
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(from));
+// Copies 16 aligned bytes to shared memory: from Ampere on, in the background and bypassing L1.
+DEVICE void start_copy(u8* to, const u8* from) {
+#if __CUDA_ARCH__ >= 800
+    const u32 address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+#else
+    *(uint4*)to = *(const uint4*)from;
+#endif
 }
 
-DEVICE void prefetch_to_l2(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+// Makes one group of the copies started since the last call.
+DEVICE void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's copies, but for the NEWEST groups.
+template <int NEWEST> DEVICE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST) : "memory");
+#endif
+}
 
 // From Hopper on, a kernel that is launched as a dependent may start before the one ahead of it
-// ends. It must read and write nothing until `wait_for_previous_kernel` returns.
+// ends. Until `wait_for_previous_kernel` returns, it must touch nothing that this one touches.
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

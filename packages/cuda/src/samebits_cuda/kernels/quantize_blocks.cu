@@ -13,7 +13,24 @@ struct Arguments {
 constexpr int BLOCK_THREADS = BLOCK_ELEMS / RUN;
 static_assert(THREADS % (BLOCK_THREADS * ROWS) == 0);
 
+// Where a block is one record of a scale and codes, as in ggml, the codes are badly aligned. The
+// thread block's records are adjacent, though, so it builds them in shared memory and stores them wide.
+DEVICE void store_records(const Arguments& a, const int (&codes)[RUN], u32 scale_bits) {
+    static_assert(!Scale::packed || (!Sum::present && !ZeroPoint::present && Scale::record_values == 1));
+    constexpr int BYTES = THREADS / BLOCK_THREADS * Scale::record_bytes;
+    __shared__ Chunk<16> records[larger(ceil_div(BYTES, 16), 1)];
+    store_codes((u8*)records, threadIdx.x * RUN, codes, RUN);
+    if (threadIdx.x % BLOCK_THREADS == 0) store_field<Scale>((u8*)records, threadIdx.x / BLOCK_THREADS, scale_bits);
+    __syncthreads();
+    const i64 start = i64(blockIdx.x) * BYTES;
+    const int bytes = valid_items(start, a.x.lines * a.line_blocks * Scale::record_bytes, BYTES);
+    for (int at = 16 * threadIdx.x; at < bytes; at += 16 * THREADS) {
+        store_chunk(a.planes.code + start + at, records[at / 16], bytes - at);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Arguments a) {
+    wait_for_previous_kernel();
     let_next_kernel_start();  // The matmul that follows can fetch its weights meanwhile.
     const i64 run = u64(thread_index()) / ROWS, line_runs = a.line_blocks * BLOCK_THREADS;
     const i64 row_group = ROWS == 1 && a.x.lines == 1 ? run >= line_runs : quotient(run, line_runs);
@@ -62,10 +79,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
         sum = reduce<BLOCK_THREADS, ROWS>(sum, [](int p, int q) { return p + q; });
     }
 
-    if (line >= a.x.lines) return;
-    store_codes(a.planes.code, line * a.line_codes + first, codes, PADDED ? RUN : valid);
-    if (u64(first) % BLOCK_ELEMS) return;
     const i64 block = line * a.line_blocks + u64(first) / BLOCK_ELEMS;
+    const bool leads_block = line < a.x.lines && u64(first) % BLOCK_ELEMS == 0;
+    if constexpr (ROWS == 1 && Scale::packed) {
+        store_records(a, codes, narrow<Scale::Value>(scale));
+        return;
+    }
+    if (line < a.x.lines) {
+        store_codes(a.planes.code, line * a.line_codes + first, codes, PADDED ? RUN : valid);
+    }
+    if (!leads_block) return;
     store_field<Scale>(a.planes.scale, block, narrow<Scale::Value>(scale));
     if constexpr (Sum::present) store_field<Sum>(a.planes.sum, block, narrow<float>(scale * sum));
     if constexpr (ZeroPoint::present) store_field<ZeroPoint>(a.planes.zero_point, block, zero_point);

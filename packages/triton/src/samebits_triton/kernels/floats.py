@@ -43,6 +43,24 @@ def widen(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _drop_bits(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Adding just under half, plus the last kept bit, rounds to nearest even."""
+    return (bits + ((1 << (COUNT - 1)) - 1) + ((bits >> COUNT) & 1)) >> COUNT
+
+
+@triton.jit
+def _f16_bits(value: tl.tensor) -> tl.tensor:
+    """On AMD, a cast merges with the product before it into one FMA, which also turns -0 into +0."""
+    magnitude = bits_of(value) & MAGNITUDE
+    normal = tl.minimum(_drop_bits(magnitude - ((127 - 15) << 23), 13), 0x7C00)
+    # Beside 0.5, an f32 has the spacing of f16's subnormals.
+    subnormal = bits_of(from_bits(magnitude) + 0.5) - (126 << 23)
+    return tl.where(magnitude < ((127 - 14) << 23), subnormal, normal) | (
+        bits_of(value) >> 16 & 0x8000
+    )
+
+
+@triton.jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """arithmetic.output and arithmetic.nan, for a value that is not subnormal."""
     return narrow_with_nan(value, value != value, DTYPE, PTX)
@@ -53,17 +71,17 @@ def narrow_with_nan(
     value: tl.tensor, is_nan: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """`narrow`, for a caller that knows where NaN is without testing each element."""
-    if DTYPE == tl.float32:  # noqa: SIM300
+    if DTYPE.is_fp32():
         bits = tl.where(is_nan, NAN_F32, bits_of(value))
-    elif DTYPE == tl.float16:  # noqa: SIM300
-        bits = tl.where(is_nan, NAN_F16, value.to(DTYPE).to(tl.int16, bitcast=True)).to(tl.int16)
-    elif PTX:
-        bits = tl.where(is_nan, NAN_BF16, value.to(DTYPE).to(tl.int16, bitcast=True)).to(tl.int16)
     else:
-        # The interpreter's cast truncates. Adding just under half, plus the last kept bit, rounds
-        # to nearest even.
-        rounded = (bits_of(value) + 0x7FFF + ((bits_of(value) >> 16) & 1)) >> 16
-        bits = tl.where(is_nan, NAN_BF16, rounded).to(tl.int16)
+        if PTX:
+            rounded = value.to(DTYPE).to(tl.int16, bitcast=True)
+        elif DTYPE.is_fp16():
+            rounded = _f16_bits(value)
+        else:
+            # The interpreter's own cast truncates.
+            rounded = _drop_bits(bits_of(value), 16)
+        bits = tl.where(is_nan, NAN_F16 if DTYPE.is_fp16() else NAN_BF16, rounded).to(tl.int16)
     return bits.to(DTYPE, bitcast=True)
 
 
