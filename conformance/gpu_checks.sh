@@ -6,12 +6,12 @@ backend=$1 folder=$2
 shift 2
 root=$(cd "$(dirname "$0")/.." && pwd)
 PYTHONPATH=$(printf '%s:' "$root"/packages/*/src)$root/conformance/src${PYTHONPATH:+:$PYTHONPATH}
+jobs=${JOBS:-$(getconf _NPROCESSORS_ONLN)}
 export PYTHONPATH OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 suite=(python3 -m samebits_conformance --backend "$backend" --gpu --complete)
-jobs=${JOBS:-$(nproc)}
 
-# The sanitizer knows a buffer's extent only if each is an allocation of its own, without guards, and
-# a graph cannot be captured without the caching allocator. API errors are off, since cuda-bindings
+# The sanitizer knows a buffer's extent only if each is an allocation of its own, without guards,
+# and a graph cannot be captured without the caching allocator. API errors are off, since cuda-bindings
 # probes the driver for functions that it may lack. Each shard has a sanitizer of its own.
 sanitize() {
     local log=$folder/$backend-$1.log shards=() status=0

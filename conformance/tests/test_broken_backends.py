@@ -99,6 +99,19 @@ class BiasOncePerSplitInOneVariant(ReferenceBackend):
         return {"split": BiasOncePerSplit()}
 
 
+class DamagesItsWeight(ReferenceBackend):
+    def run(self, task, inputs, outputs):
+        super().run(task, inputs, outputs)
+        if task.op == "matmul":
+            inputs["blocks"][...] = 0
+
+
+class DropsTheTailOfACast(ReferenceBackend):
+    def run_cast(self, cast, inputs, outputs):
+        whole = outputs["out"].size // 8 * 8
+        super().run_cast(cast, inputs, {"out": outputs["out"][:whole]})
+
+
 def patched(module, name, replacement):
     class Patched(ReferenceBackend):
         def run(self, task, inputs, outputs):
@@ -116,6 +129,13 @@ def fused_slice_sum(terms, start, stop):
     return total
 
 
+def summed_in_f32(layout, weight, x):
+    qw, qx = (side["code"].reshape(-1, layout.shape[1]).astype(np.float32) for side in (weight, x))
+    acc = sum(qx[:, k : k + 64] @ qw[:, k : k + 64].T for k in range(0, layout.shape[1], 64))
+    return weight["scale"].T * (x["scale"] * (acc * np.float32(layout.encoding.product_factor)))
+
+
+FloatAccumulator = patched(product, "_whole_row", summed_in_f32)
 FusedMultiplyAdd = patched(product, "slice_sum", fused_slice_sum)
 OneSlice = patched(product, "slices", lambda k: [(0, k)])
 NoFactorFloor = patched(floats, "read_factor", lambda factor: factor)
@@ -141,6 +161,9 @@ KeepsSubnormals = patched(floats, "flush", lambda values: values.copy())
             for format in ("nf4", "fp4", "int4_group", "q8_0", "q4_k")
             for broken, family in ((FusedMultiplyAdd, "shape"), (OneSlice, "slices"))
         ),
+        (FloatAccumulator, "matmul:int8_*:large_sums:*", "out differs"),
+        (DamagesItsWeight, "matmul:q8_0:widths:*", "the input blocks were overwritten"),
+        (DropsTheTailOfACast, "cast:extend_to_u8:tail:*", "out differs"),
         (NoFactorFloor, "matmul:nf4:extremes:*", "out differs"),
         (NoFactorFloor, "matmul:int8_tensorwise:extremes:*", "out differs"),
         (KeepsSubnormals, "matmul:q8_0:hazard:subnormal_bias", "out differs"),

@@ -62,6 +62,7 @@ def test_an_outside_backend_passes_the_subset_that_it_supports(site):
         (["--backend", "gone"], 2, "backend gone failed to load"),
         (["--backend", "absent"], 2, "backend is 'absent'"),
         (["--backend", "outsider:Outsider", "--gpu"], 2, "--gpu was given"),
+        (["--backend", "reference", "--shard", "9/9", "cast:*u8:known:0"], 2, "holds no case"),
         (["--backend", "reference", "quantize:nf5:*"], 2, "no case matches"),
     ],
 )
@@ -117,6 +118,12 @@ def test_a_new_format_of_a_known_family_is_one_file(checkout):
     result = command("--backend", "triton", "--complete", *chosen, **arguments)
     assert result.returncode == 0, result.stdout
     assert "10 passed" in result.stdout
+
+
+def test_shards_share_out_all_cases(capsys):
+    for shard in ("1/3", "2/3", "3/3"):
+        assert cli.main(["--list", "--shard", shard]) == 0
+    assert sorted(capsys.readouterr().out.split()) == sorted(all_cases())
 
 
 def test_freezing_never_changes_a_digest(tmp_path, monkeypatch):

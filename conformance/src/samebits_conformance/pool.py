@@ -5,6 +5,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterator, Sequence
 
 import samebits as sb
@@ -61,4 +62,11 @@ def _run_named(name: str, backend: str, guard_bytes: int) -> Outcome:
     if not guard_bytes and loaded.frameworks[0] == "cupy":
         # A memory checker sees only whole allocations, and CuPy's pool would hand out parts.
         importlib.import_module("cupy").cuda.set_allocator(None)
-    return run_case(all_cases()[name], loaded, guard_bytes)
+    outcome = run_case(all_cases()[name], loaded, guard_bytes)
+    if all_cases()[name].family == "huge" and outcome.ran:
+        # The other workers need the gigabytes that this one's allocator would keep.
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
+        if "cupy" in sys.modules:
+            sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+    return outcome

@@ -174,6 +174,37 @@ def test_a_g_idx_that_moves_no_column_takes_a_quantized_x():
     assert raw(sb.matmul(sb.quantize(X, "q8_act"), indexed)) == raw(sb.matmul(X, w))
 
 
+def test_reusing_the_g_idx_array_changes_nothing():
+    w, index = sb.quantize(WEIGHT, "int4_group", block_size=32), np.arange(96, dtype=np.int32) % 3
+    indexed = from_planes("int4_group", w.shape, {**w.planes, "g_idx": index}, block_size=32)
+    before = raw(sb.dequantize(indexed))
+    index[:] = 7
+    assert raw(sb.dequantize(indexed)) == before
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("weight", [WEIGHT, torch.from_numpy(WEIGHT)])
+def test_on_the_host_a_prepared_weight_keeps_its_library(backend, weight):
+    p = sb.prepare(sb.quantize(weight, "nf4"), backend=backend)
+    assert type(sb.dequantize(p)) is type(sb.unprepare(p).planes["codes"]) is type(weight)
+    assert sb.to_device(weight, backend="reference", device=0) is weight
+
+
+def test_a_device_index_needs_no_backend():
+    assert raw(sb.matmul(X, sb.prepare(W, device=0))) == raw(sb.matmul(X, W))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_autograd_notices_an_overwritten_out(backend):
+    out = torch.ones(3, 6)
+    loss = (torch.ones(3, 6, requires_grad=True) * out).sum()
+    sb.matmul(X, W, out=out, backend=backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+with torch.inference_mode():
+    INFERENCE = torch.ones(3, 6)
 GROUPS = sb.quantize(WEIGHT, "int4_group", block_size=32)
 READ_ONLY = np.frombuffer(bytes(72), np.float32).reshape(3, 6)
 from_planes = sb.QuantizedTensor.from_planes
@@ -211,6 +242,11 @@ from_planes = sb.QuantizedTensor.from_planes
         (lambda: sb.matmul(X, W, dtype="float16", out=X[:, :6]), sb.DTypeError, "out is float32"),
         (lambda: sb.matmul(X, sb.prepare(W), backend="triton"), sb.ArgumentError, "prepared for"),
         (lambda: sb.prepare(W, backend="reference", device="cuda"), sb.DeviceError, "not on cuda"),
+        (lambda: sb.matmul(X, W, out=INFERENCE), sb.ArgumentError, "inference"),
+        (lambda: sb.quantize(np.ma.array(X), "nf4"), sb.DTypeError, "masked"),
+        (lambda: torch.vmap(sb.to_host)(torch.ones(2, 2)), sb.DTypeError, "traced"),
+        (lambda: sb.to_device(X.astype(complex)), sb.DTypeError, "x is complex128"),
+        (lambda: sb.QuantizedTensor.empty("nf4", (2**40, 2**40)), sb.ShapeError, "fewer than"),
         (lambda: sb.unprepare(W), sb.DTypeError, "expected a PreparedWeight"),
         (lambda: sb.to_host(sb.prepare(W)), sb.DTypeError, "unprepare"),
         (lambda: from_planes("nf4", (6, -96), W.planes), sb.ShapeError, "shape is"),

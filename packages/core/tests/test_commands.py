@@ -28,7 +28,7 @@ def python(code, **environment):
 
 def test_host_work_imports_no_heavy_library():
     loaded = python("""
-        import sys, numpy as np, samebits as sb, samebits_triton
+        import sys, numpy as np, samebits as sb, samebits_cuda, samebits_triton
         x = np.ones((2, 64), np.float32)
         sb.matmul(x, sb.prepare(sb.quantize(x, "nf4")))
         print(*sys.modules)

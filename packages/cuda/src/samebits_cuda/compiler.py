@@ -14,7 +14,7 @@ from samebits_cuda.kernel import Kernel
 from samebits_cuda.preamble import preamble
 
 KERNELS = Path(__file__).with_name("kernels")
-# arithmetic.steps. The first four hold the bits.
+# The first four are arithmetic.steps.
 OPTIONS = (
     "--fmad=false",
     "--ftz=false",

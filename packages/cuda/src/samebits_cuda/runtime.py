@@ -13,7 +13,7 @@ from samebits_cuda import compiler, tuning
 from samebits_cuda.kernel import Kernel, Launch
 from samebits_cuda.tuning import Gpu
 
-_INSTALL = "pip install ./packages/core './packages/cuda[cuda13]'  # cuda12 for drivers before 580"
+_INSTALL = "pip install ./packages/core './packages/cuda[cuda13]'  # or cuda12"
 
 
 @functools.cache

@@ -36,7 +36,6 @@ class MatmulTile(NamedTuple):
     stages: int
     """The steps of K that a warp holds in shared memory."""
     shared_bytes: int
-    cvt: bool = False
 
 
 MATMUL_PATHS = ("narrow", "wide", "dp4a")
@@ -46,6 +45,8 @@ _ROW_TILES = (1, 2, 4, 7)
 # Per multiprocessor, to cover the latency of memory. More only delays the first step.
 _BYTES_IN_FLIGHT = 28 * 1024
 _MOST_STAGES = 6
+# The kernel asserts at compile time that its shared memory is as large as it needs.
+_TILE_FACTORS_BYTES = 256
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,9 +60,13 @@ def matmul_tile(
     def tile(rows: int) -> MatmulTile:
         stage_bytes = warps * rows * step_bytes
         wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, stage_bytes)
-        stages = max(min(wanted, _MOST_STAGES, gpu.shared_bytes // stage_bytes), 2)
+        factors_bytes = warps * rows * _TILE_FACTORS_BYTES
+        room = (gpu.shared_bytes - factors_bytes) // stage_bytes
+        stages = max(min(wanted, _MOST_STAGES, room), 2)
         sums_bytes = warps * 8 * token_tiles * (16 * rows + 4) * 4
-        return MatmulTile(rows, token_tiles, stages, max(stages * stage_bytes, sums_bytes))
+        return MatmulTile(
+            rows, token_tiles, stages, max(stages * stage_bytes + factors_bytes, sums_bytes)
+        )
 
     def cost(tile: MatmulTile) -> int:
         """The busiest multiprocessor's work. Loading x costs a block about one more tile."""

@@ -21,7 +21,8 @@ template <int FROM_BITS, int TO_BITS> struct Resize {
 
     DEVICE static void apply(Chunk<RESULT>& out, const Chunk<FIRST>& codes) {
 #pragma unroll
-        for (int i = 0; i < ITEMS; ++i) out.template put<TO_BITS>(i, codes.template get<FROM_BITS>(i));
+        for (int i = 0; i < ITEMS; ++i)
+            out.template put<TO_BITS>(i, codes.template get<FROM_BITS>(i));
     }
 };
 
@@ -39,9 +40,11 @@ template <int BITS> struct Interleave {
 
 // Without zeros there are no second bytes, so they read as +0.
 template <class Zero> struct FuseScalesAndZeros {
-    static constexpr int ITEMS = 4, FIRST = 2 * ITEMS, SECOND = sizeof(Zero) * ITEMS, RESULT = 4 * ITEMS;
+    static constexpr int ITEMS = 4, FIRST = 2 * ITEMS, SECOND = sizeof(Zero) * ITEMS,
+                         RESULT = 4 * ITEMS;
 
-    DEVICE static void apply(Chunk<RESULT>& out, const Chunk<FIRST>& scales, const Chunk<SECOND>& zeros) {
+    DEVICE static void apply(Chunk<RESULT>& out, const Chunk<FIRST>& scales,
+                             const Chunk<SECOND>& zeros) {
 #pragma unroll
         for (int i = 0; i < ITEMS; ++i) {
             const float scale = widen<F16>(scales.template get<16>(i));
@@ -73,7 +76,8 @@ template <class Cast> DEVICE void run(const Arguments& a) {
         const i64 at = piece(c) * FIRST, other = piece(c) * SECOND;
         first[c] = load_chunk<FIRST>(a.first + at, valid_items(at, a.first_bytes, FIRST));
         if constexpr (Cast::SECOND > 0) {
-            second[c] = load_chunk<SECOND>(a.second + other, valid_items(other, a.second_bytes, SECOND));
+            second[c] =
+                load_chunk<SECOND>(a.second + other, valid_items(other, a.second_bytes, SECOND));
         }
     }
 #pragma unroll

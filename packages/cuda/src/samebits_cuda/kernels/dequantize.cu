@@ -22,11 +22,13 @@ struct Factors {
 
 template <class F> DEVICE u32 stored_bits(const u8* plane, u64 sub_block) {
     if constexpr (!F::present) return 0;
-    return load_field<F>(plane, F::elems ? sub_block / (F::elems / larger(SUB_BLOCK_ELEMS, 1)) : sub_block);
+    return load_field<F>(
+        plane, F::elems ? sub_block / (F::elems / larger(SUB_BLOCK_ELEMS, 1)) : sub_block);
 }
 
 // The scale or the minimum of a sub-block: the block's, times the sub-block's if any.
-template <class F, class Sub> DEVICE float two_levels(const u8* plane, const u8* sub_plane, u64 sub_block) {
+template <class F, class Sub>
+DEVICE float two_levels(const u8* plane, const u8* sub_plane, u64 sub_block) {
     const float factor = read_scale<typename F::Value>(stored_bits<F>(plane, sub_block));
     return Sub::present ? factor * float(stored_bits<Sub>(sub_plane, sub_block)) : factor;
 }
@@ -45,10 +47,11 @@ DEVICE Factors factors_of_lane(const Factors& own, int lane) {
 
 // `table` is this lane's entry of the format's table. Every lane of the warp must call this.
 DEVICE float decode(int code, const Factors& f, float table) {
-    // Through the rounder, since a conversion instruction runs at a quarter of the rate.
+    // Through the rounder, which also subtracts the zero point.
     const float level = TABLE_SIZE ? __shfl_sync(ALL_LANES, table, code)
                                    : __int_as_float(code + (ROUNDER_BITS - f.zero_point)) - ROUNDER;
-    const float value = HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
+    const float value =
+        HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
     return Minimum::present ? value - f.minimum : value;
 }
 
@@ -60,7 +63,8 @@ struct Run {
 // Lines are counted as whole spans, so that no span lies in two.
 DEVICE Run locate(const Arguments& a, i64 run) {
     const i64 line_runs = ceil_div(a.line_elems, SPAN) * RUNS;
-    const i64 line = ONE_LINE ? 0 : quotient(run, line_runs), first = (run - line * line_runs) * RUN;
+    const i64 line = ONE_LINE ? 0 : quotient(run, line_runs),
+              first = (run - line * line_runs) * RUN;
     return {line, first, ONE_LINE || line < a.lines ? valid_items(first, a.line_elems, RUN) : 0};
 }
 
@@ -69,10 +73,12 @@ DEVICE void store_run(u8* out, i64 index, const float (&values)[RUN], int valid)
     // A NaN comes from a scale, so without g_idx the first value tells for the whole run.
     if (same<Out, float> || Group::present || values[0] != values[0]) {
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) chunk.template put<8 * sizeof(Out)>(i, narrow<Out>(values[i]));
+        for (int i = 0; i < RUN; ++i)
+            chunk.template put<8 * sizeof(Out)>(i, narrow<Out>(values[i]));
     } else {
 #pragma unroll
-        for (int i = 0; i < RUN / 2; ++i) chunk.word[i] = round_pair<Out>(values[2 * i], values[2 * i + 1]);
+        for (int i = 0; i < RUN / 2; ++i)
+            chunk.word[i] = round_pair<Out>(values[2 * i], values[2 * i + 1]);
     }
     store_chunk(out + index * sizeof(Out), chunk, valid * sizeof(Out));
 }
@@ -87,12 +93,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
 #pragma unroll
     for (int r = 0; r < RUNS; ++r) {
         runs[r] = locate(a, first_run + r * WARP + lane);
-        load_codes(codes[r], a.planes.code, runs[r].line * a.line_codes + runs[r].first, runs[r].valid);
+        load_codes(codes[r], a.planes.code, runs[r].line * a.line_codes + runs[r].first,
+                   runs[r].valid);
     }
     const Run span = locate(a, first_run + lane * RUNS);
     const u64 in_line = SUB_BLOCK_ELEMS ? u64(span.first) / larger(SUB_BLOCK_ELEMS, 1) : 0;
     Factors own = {};
-    if (!Group::present && span.valid) own = load_factors(a.planes, span.line * a.line_sub_blocks + in_line);
+    if (!Group::present && span.valid)
+        own = load_factors(a.planes, span.line * a.line_sub_blocks + in_line);
 
 #pragma unroll
     for (int r = 0; r < RUNS; ++r) {

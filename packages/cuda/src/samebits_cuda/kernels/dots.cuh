@@ -38,14 +38,15 @@ DEVICE void add_dots(int (&sums)[4], const WeightOctets& weights, const TokenOct
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
             const int turn = i / 4, word = i % 4, half = word / 2, row = word % 2;
-            const u32 codes = turn ? __shfl_xor_sync(ALL_LANES, weights[word], turn) : weights[word];
+            const u32 codes =
+                turn ? __shfl_xor_sync(ALL_LANES, weights[word], turn) : weights[word];
             sums[2 * row] = dot4(codes, tokens.words[turn][0][half], sums[2 * row]);
             sums[2 * row + 1] = dot4(codes, tokens.words[turn][1][half], sums[2 * row + 1]);
         }
     }
 }
 
-// matmul.table, for the low four nibbles of `codes`. One prmt looks up each half of the table, and
+// matmul.table, for four codes. One prmt looks up each half of the table, and
 // a third chooses between them by each code's top bit.
 DEVICE u32 look_up_four(u32 in_half, u32 which_half) {
     // Adding a zero that the compiler cannot see keeps the table in registers, where a constant

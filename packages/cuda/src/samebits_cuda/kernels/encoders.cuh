@@ -1,7 +1,7 @@
 // What the quantize kernels share: reading a run of x, reducing over threads, and the encoders.
 //
-// Subnormal inputs need no flushing here. Beside an amax above the block floor they are too small to
-// move a code or a scale, and below it the block is a zero block.
+// Subnormal inputs need no flushing here. Beside an amax above the block floor they are too small
+// to move a code or a scale, and below it the block is a zero block.
 #pragma once
 #include "fields.cuh"
 #include "floats.cuh"
@@ -62,7 +62,8 @@ template <int COUNT, int STRIDE, class T, class Combine> DEVICE T reduce(T value
 }
 
 template <int COUNT, int STRIDE> DEVICE float reduce_amax(u32 largest) {
-    return __uint_as_float(reduce<COUNT, STRIDE>(largest, [](u32 a, u32 b) { return larger(a, b); }));
+    return __uint_as_float(
+        reduce<COUNT, STRIDE>(largest, [](u32 a, u32 b) { return larger(a, b); }));
 }
 
 // arithmetic.reciprocal: gives 1/amax, and scales x down with amax where that would be subnormal.

@@ -45,7 +45,8 @@ template <class F> DEVICE void store_field(u8* plane, u64 index, u32 bits) {
 template <class P> constexpr bool neighbours_share = P::run == 1 && P::lanes > 1;
 
 // The RUN codes from `index`, a multiple of RUN within its line, of which `valid` exist.
-template <int RUN> DEVICE void load_codes(int (&codes)[RUN], const u8* plane, u64 index, int valid) {
+template <int RUN>
+DEVICE void load_codes(int (&codes)[RUN], const u8* plane, u64 index, int valid) {
 #pragma unroll
     for (int i = 0; i < RUN; ++i) codes[i] = 0;
     if constexpr (!Code::packed) {
@@ -59,7 +60,8 @@ template <int RUN> DEVICE void load_codes(int (&codes)[RUN], const u8* plane, u6
         constexpr int SHARING = neighbours_share<P> ? P::lanes : 1, BYTES = RUN / SHARING;
         const u32 position = index % Code::record_values;
         const u8* from = plane + record_offset<Code>(index) + P::byte_of(position);
-        auto chunk = load_chunk<BYTES, keeps_alignment<Code, P, BYTES>>(from, ceil_div(valid, SHARING));
+        auto chunk =
+            load_chunk<BYTES, keeps_alignment<Code, P, BYTES>>(from, ceil_div(valid, SHARING));
         if constexpr (SHARING == 1) {
             // One shift serves the four codes of a word.
             for (u32& word : chunk.word) word >>= P::bit_of(position);
@@ -75,7 +77,8 @@ template <int RUN> DEVICE void load_codes(int (&codes)[RUN], const u8* plane, u6
 }
 
 // The inverse, where the run's bytes hold no other run's codes.
-template <int RUN> DEVICE void store_codes(u8* plane, u64 index, const int (&codes)[RUN], int valid) {
+template <int RUN>
+DEVICE void store_codes(u8* plane, u64 index, const int (&codes)[RUN], int valid) {
     if constexpr (!Code::packed) {
         Chunk<RUN> chunk{};
 #pragma unroll

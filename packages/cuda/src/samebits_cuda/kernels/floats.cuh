@@ -12,7 +12,10 @@ constexpr float SMALLEST_NORMAL = 0x1p-126f;
 constexpr float ROUNDER = 0x1.8p23f;
 constexpr int ROUNDER_BITS = 0x4b400000;
 
-template <class T> constexpr u32 NAN_BITS = same<T, float> ? NAN_F32 : same<T, F16> ? NAN_F16 : NAN_BF16;
+template <class T>
+constexpr u32 NAN_BITS = same<T, float> ? NAN_F32
+                         : same<T, F16> ? NAN_F16
+                                        : NAN_BF16;
 
 // The value of a T whose bits are at the low end of `bits`. Exact.
 template <class T> DEVICE float widen(u32 bits) {

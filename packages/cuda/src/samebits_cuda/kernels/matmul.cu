@@ -2,8 +2,8 @@
 //
 // A thread block takes ROW_TILES tiles of the weight and TOKEN_TILES times 8 tokens. Each of its
 // warps takes one slice of K, and the slices meet in shared memory, where they are added in order.
-// Each warp keeps a ring of STAGES steps of weights in shared memory, and synchronizes with no other
-// until the end.
+// Each warp keeps a ring of STAGES steps of weights in shared memory, and synchronizes with no
+// other until the end.
 //
 // Every product and sum of floats here is a step of the spec. None may be fused or reordered.
 #include "tokens.cuh"
@@ -12,12 +12,17 @@ static_assert(THREADS == SLICES * WARP && UNIT_ELEMS % STEP_ELEMS == 0);
 
 constexpr int ROWS = ROW_TILES * TILE_ROWS;
 
-template <bool INTEGER> struct SumOf { using Type = float; };
-template <> struct SumOf<true> { using Type = int; };
+template <bool INTEGER> struct SumOf {
+    using Type = float;
+};
+template <> struct SumOf<true> {
+    using Type = int;
+};
 using Total = SumOf<WHOLE_ROW>::Type;
 
 // matmul.whole_row: the one integer sum goes on.
-DEVICE void add_step(int (&totals)[TOKEN_TILES][4], const Weights& w, const Tokens (&x)[TOKEN_TILES]) {
+DEVICE void add_step(int (&totals)[TOKEN_TILES][4], const Weights& w, const TileFactors&,
+                     const Tokens (&x)[TOKEN_TILES]) {
 #pragma unroll
     for (int dot = 0; dot < STEP_DOTS; ++dot) {
         WeightOctets octets;
@@ -28,23 +33,17 @@ DEVICE void add_step(int (&totals)[TOKEN_TILES][4], const Weights& w, const Toke
 }
 
 // matmul.term and matmul.minimum, for each term of the step in order.
-DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const Tokens (&x)[TOKEN_TILES]) {
+DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const TileFactors& factors,
+                     const Tokens (&x)[TOKEN_TILES]) {
     constexpr int TERM_DOTS = STEP_DOTS / STEP_TERMS;
 #pragma unroll
     for (int term = 0; term < STEP_TERMS; ++term) {
-        // A sum that starts at the rounder's bits ends as the float ROUNDER + sum, since it stays
-        // below 2^22. One exact subtraction then converts it.
-        int dots[TOKEN_TILES][4], minus_zero[2];
+        const RowPair rows = factors[threadIdx.x % WARP / 4][term];
+        int dots[TOKEN_TILES][4] = {};
 #pragma unroll
-        for (int half = 0; half < 2 && ZeroPoint::present; ++half) {
-            minus_zero[half] = w.of(-w.own_zero_point, term, half);
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * TOKEN_TILES; ++i) {
-            dots[i / 4][i % 4] = CVT ? 0 : ROUNDER_BITS;
-            if constexpr (ZeroPoint::present) {
-                dots[i / 4][i % 4] += minus_zero[i % 4 / 2] * x[i / 4].code_sum[term][i % 2];
-            }
+        for (int i = 0; i < 4 * TOKEN_TILES && ZeroPoint::present; ++i) {
+            const int j = i / 4, half = i % 4 / 2, token = i % 2;
+            dots[j][i % 4] = rows.half[half].minus_zero_point * x[j].code_sum[term][token];
         }
 #pragma unroll
         for (int dot = term * TERM_DOTS; dot < (term + 1) * TERM_DOTS; ++dot) {
@@ -54,25 +53,25 @@ DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const To
             for (int j = 0; j < TOKEN_TILES; ++j) add_dots(dots[j], octets, x[j].octets[dot]);
         }
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const float dw = w.of(w.own_dw, term, half);
-            const float mw = Minimum::present ? w.of(w.own_mw, term, half) : 0.0f;
-#pragma unroll
-            for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
-                const int j = i / 2, token = i % 2;
-                const float dot = CVT ? float(dots[j][2 * half + token]) : __int_as_float(dots[j][2 * half + token]) - ROUNDER;
-                float value = dot * (dw * x[j].dx[term][token]);
-                if constexpr (Minimum::present) value -= mw * x[j].sum[term][token];
-                totals[j][2 * half + token] += value;
-            }
+        for (int i = 0; i < 4 * TOKEN_TILES; ++i) {
+            const int j = i / 4, half = i % 4 / 2, token = i % 2;
+            float value = float(dots[j][i % 4]) * (rows.half[half].dw * x[j].dx[term][token]);
+            if constexpr (Minimum::present) value -= rows.half[half].mw * x[j].sum[term][token];
+            totals[j][i % 4] += value;
         }
     }
 }
 
-// The warps' rings, and afterwards their sums. The padding spreads a warp's stores over all banks.
+struct WarpMemory {
+    u8 ring[STAGES][STAGE_BYTES];
+    TileFactors factors[ROW_TILES];
+};
+
+// Each warp's own memory, and afterwards their sums. The padding spreads a warp's stores over all
+// banks.
 extern __shared__ __align__(16) u8 shared[];
 using Sums = Total[SLICES][TOKEN_TILES * TILE_TOKENS][ROWS + 4];
-static_assert(SHARED_BYTES >= SLICES * STAGES * STAGE_BYTES && SHARED_BYTES >= sizeof(Sums));
+static_assert(SHARED_BYTES >= SLICES * sizeof(WarpMemory) && SHARED_BYTES >= sizeof(Sums));
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments a) {
     // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
@@ -86,12 +85,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
     // Loads then need no mask, and what is computed twice is stored once.
     const u32 own_tile = blockIdx.x / token_groups * ROW_TILES;
     const u32 first_tile = smaller(own_tile, tiles - ROW_TILES);
-    const auto token_of = [&](int j) { return smaller(first_token + j * TILE_TOKENS + g, a.m - 1); };
+    const auto token_of = [&](int j) {
+        return smaller(first_token + j * TILE_TOKENS + g, a.m - 1);
+    };
     const u32 start = slice_start(slice, a.k), end = slice_start(slice + 1, a.k);
 
-    u8* const ring = shared + slice * STAGES * STAGE_BYTES;
+    WarpMemory& own = ((WarpMemory*)shared)[slice];
     const auto fetch = [&](int stage, u32 column) {
-        if (column < end) fetch_weights(ring + stage * STAGE_BYTES, a, column, first_tile, tiles);
+        if (column < end) fetch_weights(own.ring[stage], a, column, first_tile, tiles);
         close_copy_group();
     };
 
@@ -112,6 +113,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
         // After this, every lane's copies of this step have arrived, and the last step is read.
         wait_for_copies<STAGES - 2>();
         __syncwarp();
+        if constexpr (!WHOLE_ROW) {
+            // All loads come before all stores, which the compiler must assume may alias them.
+            Factors mine[ROW_TILES];
+#pragma unroll
+            for (int i = 0; i < ROW_TILES; ++i) mine[i] = own_factors(own.ring[stage], i);
+#pragma unroll
+            for (int i = 0; i < ROW_TILES; ++i) own.factors[i][g][t / 2].half[t % 2] = mine[i];
+        }
         Tokens x[TOKEN_TILES];
 #pragma unroll
         for (int j = 0; j < TOKEN_TILES; ++j) x[j].set(next_x[j]);
@@ -120,9 +129,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
             if (column + STEP_ELEMS < end) next_x[j].load(a, column + STEP_ELEMS, token_of(j));
         }
         fetch(spare, column + (STAGES - 1) * STEP_ELEMS);
+        __syncwarp();
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; ++tile) {
-            add_step(totals[tile], Weights(ring + stage * STAGE_BYTES, tile), x);
+            add_step(totals[tile], Weights(own.ring[stage], tile), own.factors[tile], x);
         }
         spare = stage;
         stage = stage + 1 == STAGES ? 0 : stage + 1;
@@ -143,7 +153,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
     for (int first = 0; first < TOKEN_TILES * TILE_TOKENS * ROWS; first += THREADS) {
         const int token = (first + threadIdx.x) / ROWS, in_block = (first + threadIdx.x) % ROWS;
         const i64 row = i64(first_tile) * TILE_ROWS + in_block;
-        if (first + threadIdx.x >= outputs || row < i64(own_tile) * TILE_ROWS || row >= a.n) continue;
+        if (first + threadIdx.x >= outputs || row < i64(own_tile) * TILE_ROWS || row >= a.n)
+            continue;
         Total total = 0;
 #pragma unroll
         for (int s = 0; s < SLICES; ++s) total += sums[s][token][in_block];

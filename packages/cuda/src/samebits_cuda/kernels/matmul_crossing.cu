@@ -31,7 +31,8 @@ DEVICE float slice_sum(const Arguments& a, i64 token, i64 row, int slice) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) matmul_crossing(const Arguments a) {
     static_assert(TABLE_SIZE == 16 && WARP % SLICES == 0);
-    const i64 output = thread_index() / SLICES, token = quotient(output, a.n), row = output - token * a.n;
+    const i64 output = thread_index() / SLICES, token = quotient(output, a.n),
+              row = output - token * a.n;
     const int slice = threadIdx.x % SLICES;
     const float sum = token < a.m ? slice_sum(a, token, row, slice) : 0.0f;
     float total = 0.0f;

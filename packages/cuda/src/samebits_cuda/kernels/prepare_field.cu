@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_field(const Argume
         const i64 position = quotient(index, tiles * TILE_ROWS);
         const i64 row = index - position * tiles * TILE_ROWS;
         const bool exists = row < a.rows && position < a.row_values;
-        const u32 bits = exists ? load_field<Moved>(a.plane, row * a.row_values + position) : PLANE_FILL;
+        const u32 bits =
+            exists ? load_field<Moved>(a.plane, row * a.row_values + position) : PLANE_FILL;
         store_bits<Moved::Value>(a.values, value_slot<Moved>(row, position, tiles), bits);
     }
 }

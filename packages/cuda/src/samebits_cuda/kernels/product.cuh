@@ -46,6 +46,7 @@ DEVICE void store_result(const Arguments& a, i64 token, i64 row, int total) {
     const float x_absmax = read_factor(((const float*)a.x.scale)[token]);
     const float weight_absmax = read_factor(((const float*)a.weight.scale)[row * SCALE_STRIDE]);
     float y = weight_absmax * (x_absmax * (float(total) * PRODUCT_FACTOR));
-    if constexpr (!same<Bias, Absent>) y = flush(round_to<Out>(y) + round_to<Out>(read_bias(a, row)));
+    if constexpr (!same<Bias, Absent>)
+        y = flush(round_to<Out>(y) + round_to<Out>(read_bias(a, row)));
     store_bits<Out>(a.out, token * a.n + row, narrow<Out>(y));
 }

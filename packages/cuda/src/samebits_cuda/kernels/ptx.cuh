@@ -33,7 +33,8 @@ DEVICE u32 round_to_bf16_pair(float low, float high) {
 #endif
 }
 
-// Four of the eight bytes of (high, low), picked by the low four nibbles of `selector`, each 0 to 7.
+// Four of the eight bytes of (high, low), picked by the low four nibbles of `selector`, each 0
+// to 7.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     u32 picked;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));

@@ -14,13 +14,16 @@ constexpr int BLOCK_THREADS = BLOCK_ELEMS / RUN;
 static_assert(THREADS % (BLOCK_THREADS * ROWS) == 0);
 
 // Where a block is one record of a scale and codes, as in ggml, the codes are badly aligned. The
-// thread block's records are adjacent, though, so it builds them in shared memory and stores them wide.
+// thread block's records are adjacent, though, so it builds them in shared memory and stores them
+// wide.
 DEVICE void store_records(const Arguments& a, const int (&codes)[RUN], u32 scale_bits) {
-    static_assert(!Scale::packed || (!Sum::present && !ZeroPoint::present && Scale::record_values == 1));
+    static_assert(!Scale::packed ||
+                  (!Sum::present && !ZeroPoint::present && Scale::record_values == 1));
     constexpr int BYTES = THREADS / BLOCK_THREADS * Scale::record_bytes;
     __shared__ Chunk<16> records[larger(ceil_div(BYTES, 16), 1)];
     store_codes((u8*)records, threadIdx.x * RUN, codes, RUN);
-    if (threadIdx.x % BLOCK_THREADS == 0) store_field<Scale>((u8*)records, threadIdx.x / BLOCK_THREADS, scale_bits);
+    if (threadIdx.x % BLOCK_THREADS == 0)
+        store_field<Scale>((u8*)records, threadIdx.x / BLOCK_THREADS, scale_bits);
     __syncthreads();
     const i64 start = i64(blockIdx.x) * BYTES;
     const int bytes = valid_items(start, a.x.lines * a.line_blocks * Scale::record_bytes, BYTES);
@@ -91,5 +94,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
     if (!leads_block) return;
     store_field<Scale>(a.planes.scale, block, narrow<Scale::Value>(scale));
     if constexpr (Sum::present) store_field<Sum>(a.planes.sum, block, narrow<float>(scale * sum));
-    if constexpr (ZeroPoint::present) store_field<ZeroPoint>(a.planes.zero_point, block, zero_point);
+    if constexpr (ZeroPoint::present)
+        store_field<ZeroPoint>(a.planes.zero_point, block, zero_point);
 }

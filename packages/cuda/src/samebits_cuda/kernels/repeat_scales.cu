@@ -11,7 +11,9 @@ struct Arguments {
 constexpr int ITEMS = PIECE_BYTES / sizeof(Out);
 
 extern "C" __global__ void __launch_bounds__(THREADS) repeat_scales(const Arguments a) {
-    const auto rounded = [&](i64 i) { return narrow<Out>(flush(widen<X>(load_bits<X>(a.scales, i)))); };
+    const auto rounded = [&](i64 i) {
+        return narrow<Out>(flush(widen<X>(load_bits<X>(a.scales, i))));
+    };
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c) {
         const i64 first = ((i64(blockIdx.x) * CHUNKS + c) * THREADS + threadIdx.x) * ITEMS;

@@ -3,8 +3,8 @@
 // A tile is 16 rows, and a slab 64 columns. Every buffer is ordered by slab, then by tile, so that
 // the tiles of a thread block are adjacent, at offsets known at compile time.
 //
-// Codes are in the order of an MMA's left operand, so a lane's 16-byte load needs no shuffling. Lane
-// 4g + t has rows g and g + 8 of the tile. For each of a slab's two dots, it has 8 consecutive
+// Codes are in the order of an MMA's left operand, so a lane's 16-byte load needs no shuffling.
+// Lane 4g + t has rows g and g + 8 of the tile. For each of a slab's two dots, it has 8 consecutive
 // columns of either row: an octet. Which columns is free, as long as x is read the same way:
 //
 //     blocks of 32:   dot d, lane t: columns 32d + 8t ...   (a dot must stay within one block)
@@ -13,6 +13,8 @@
 //     4-bit codes: [slab][tile][lane][dot][row half][octet in one word]
 //     8-bit codes: [slab][tile][dot][lane][half of the octet][row half][4 codes]
 //     other fields: [slab, or wider value][tile][g][value in the slab][row half]
+//
+// Scales of whole rows, and of blocks that cross rows, keep their stored order.
 #pragma once
 
 constexpr int OCTET = 8, HALF_TILE = TILE_ROWS / 2;
@@ -31,7 +33,8 @@ DEVICE constexpr int nibble_of(int j) { return TABLE_SIZE ? j : j % 4 * 2 + j / 
 
 // The place of a code in its buffer, counted in codes.
 DEVICE i64 code_slot(i64 row, i64 column, i64 tiles) {
-    const int in_slab = column % SLAB_ELEMS, j = in_slab % OCTET, half = row % TILE_ROWS / HALF_TILE;
+    const int in_slab = column % SLAB_ELEMS, j = in_slab % OCTET,
+              half = row % TILE_ROWS / HALF_TILE;
     const int dot = SMALL_BLOCKS ? in_slab / 32 : in_slab / OCTET % 2;
     const int lane = row % HALF_TILE * 4 + (SMALL_BLOCKS ? in_slab / OCTET % 4 : in_slab / 16);
     const int slot = NIBBLES ? ((lane * 2 + dot) * 2 + half) * OCTET + nibble_of(j)
@@ -47,7 +50,7 @@ DEVICE u32 prepared_code(const u8* codes, i64 row, i64 column, i64 tiles) {
 // How many of a row's values of field F lie in one slab, or 1 if a value covers several.
 template <class F> constexpr int SLAB_VALUES = F::elems == SLAB_ELEMS / 2 ? 2 : 1;
 
-// The place of value `position` of a row. A field with no rows of its own is kept as it is stored.
+// The place of value `position` of a row.
 template <class F> DEVICE i64 value_slot(i64 row, i64 position, i64 tiles) {
     constexpr int VALUES = SLAB_VALUES<F>;
     const i64 pair = (position / VALUES * tiles + row / TILE_ROWS) * HALF_TILE + row % HALF_TILE;

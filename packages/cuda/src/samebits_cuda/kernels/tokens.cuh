@@ -20,7 +20,8 @@ struct TokenStep {
             const int offset = dot / 2 * SLAB_ELEMS + octet_column(dot % 2, t);
             const u8* from = row + column + offset;
             if constexpr (!X_WHOLE) {
-                octets[dot] = load_chunk<OCTET>(from, valid_items(i64(column) + offset, a.k, OCTET));
+                octets[dot] =
+                    load_chunk<OCTET>(from, valid_items(i64(column) + offset, a.k, OCTET));
             } else if constexpr (SMALL_BLOCKS) {
                 octets[dot] = *(const Chunk<OCTET>*)from;
             } else if (dot % 2 == 0) {

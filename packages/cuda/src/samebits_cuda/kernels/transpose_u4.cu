@@ -35,14 +35,16 @@ DEVICE void transpose_tile(const Arguments& a) {
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const i64 row_words = a.columns / SQUARE, out_words = a.rows / SQUARE;
     const u32 row_tiles = ceil_div(a.columns, TILE);
-    const i64 first_word = i64(blockIdx.x % row_tiles) * WARP, first_out = i64(blockIdx.x / row_tiles) * WARP;
+    const i64 first_word = i64(blockIdx.x % row_tiles) * WARP,
+              first_out = i64(blockIdx.x / row_tiles) * WARP;
 
     u32 squares[SQUARES][SQUARE] = {};
 #pragma unroll
     for (int s = 0; s < SQUARES; ++s) {
         const i64 square_row = first_out + s * WARPS + warp;
         if (square_row >= out_words || first_word + lane >= row_words) continue;
-        const u32* from = (const u32*)a.packed + square_row * SQUARE * row_words + first_word + lane;
+        const u32* from =
+            (const u32*)a.packed + square_row * SQUARE * row_words + first_word + lane;
 #pragma unroll
         for (int i = 0; i < SQUARE; ++i) squares[s][i] = from[i * row_words];
     }

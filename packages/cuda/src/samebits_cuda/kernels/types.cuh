@@ -43,7 +43,9 @@ struct Piece {
     DEVICE static constexpr u32 byte_of(u32 i) {
         return BYTE + (i / (RUN * LANES) * RUN + i % RUN) * width;
     }
-    DEVICE static constexpr int bit_of(u32 i) { return LANE_BIT + int(i / RUN % LANES) * LANE_STEP; }
+    DEVICE static constexpr int bit_of(u32 i) {
+        return LANE_BIT + int(i / RUN % LANES) * LANE_STEP;
+    }
 };
 
 // A field of the format. With no pieces, its plane is a plain array of T.

@@ -18,10 +18,12 @@ template <class F> DEVICE u32 prepared_bits(const Arguments& a, const u8* buffer
         // The nibble that pads an odd count follows the last row, as its column K.
         const i64 row = smaller(quotient(index, a.row_codes), a.n - 1);
         const i64 column = index - row * a.row_codes;
-        return prepared_code(buffer, row, a.positions && column < a.k ? a.positions[column] : column, tiles);
+        return prepared_code(buffer, row,
+                             a.positions && column < a.k ? a.positions[column] : column, tiles);
     } else if constexpr (TILED_FIELDS) {
         const i64 row_values = ceil_div(a.k, F::elems), row = quotient(index, row_values);
-        return load_bits<typename F::Value>(buffer, value_slot<F>(row, index - row * row_values, tiles));
+        return load_bits<typename F::Value>(buffer,
+                                            value_slot<F>(row, index - row * row_values, tiles));
     } else {
         return load_bits<typename F::Value>(buffer, index);
     }

@@ -12,7 +12,8 @@ constexpr int STEP_DOTS = 2 * STEP_SLABS, STEP_TERMS = SMALL_BLOCKS ? 2 : 1;
 static_assert(WHOLE_ROW || SUB_BLOCK_ELEMS % larger(X_BLOCK_ELEMS, 1) == 0);
 
 template <class F>
-constexpr int TILE_BYTES = F::present && !WHOLE_ROW ? TILE_ROWS * SLAB_VALUES<F> * sizeof(typename F::Value) : 0;
+constexpr int TILE_BYTES =
+    F::present && !WHOLE_ROW ? TILE_ROWS * SLAB_VALUES<F> * sizeof(typename F::Value) : 0;
 
 // Where each buffer's share of a stage starts.
 constexpr int SLAB_BYTES = ROW_TILES * TILE_SLAB_BYTES, SCALE_AT = STEP_SLABS * SLAB_BYTES;
@@ -29,11 +30,13 @@ template <int BYTES_PER_TILE> DEVICE void fetch_tiles(u8* to, const u8* buffer, 
     const u8* from = buffer + tile * BYTES_PER_TILE + offset;
 #pragma unroll
     for (int first = 0; first < BYTES; first += 16 * WARP) {
-        if (first + 16 * WARP <= BYTES || first + offset < BYTES) start_copy(to + offset + first, from + first);
+        if (first + 16 * WARP <= BYTES || first + offset < BYTES)
+            start_copy(to + offset + first, from + first);
     }
 }
 
-template <class F> DEVICE void fetch_field(u8* to, const u8* buffer, u32 column, u32 first_tile, u32 tiles) {
+template <class F>
+DEVICE void fetch_field(u8* to, const u8* buffer, u32 column, u32 first_tile, u32 tiles) {
     if constexpr (TILE_BYTES<F> > 0) {
         const u32 position = column / (F::elems * SLAB_VALUES<F>);
         fetch_tiles<TILE_BYTES<F>>(to, buffer, u64(position) * tiles + first_tile);
@@ -46,7 +49,8 @@ DEVICE void fetch_weights(u8* stage, const Arguments& a, u32 column, u32 first_t
     for (int i = 0; i < STEP_SLABS; ++i) {
         // A step's second slab may lie past K. Its first then stands in, to meet zeros of x.
         const u32 slab = column / SLAB_ELEMS + (i > 0 && column + SLAB_ELEMS < a.k);
-        fetch_tiles<TILE_SLAB_BYTES>(stage + i * SLAB_BYTES, w.code, u64(slab) * tiles + first_tile);
+        fetch_tiles<TILE_SLAB_BYTES>(stage + i * SLAB_BYTES, w.code,
+                                     u64(slab) * tiles + first_tile);
     }
     fetch_field<Scale>(stage + SCALE_AT, w.scale, column, first_tile, tiles);
     fetch_field<SubScale>(stage + SUB_SCALE_AT, w.sub_scale, column, first_tile, tiles);
@@ -55,14 +59,47 @@ DEVICE void fetch_weights(u8* stage, const Arguments& a, u32 column, u32 first_t
     fetch_field<ZeroPoint>(stage + ZERO_POINT_AT, w.zero_point, column, first_tile, tiles);
 }
 
-// One tile of a stage, as a lane sees it.
+// Of one row in one term. The four lanes 4g + t all need those of rows g and g + 8, so each works
+// out one, for row half t % 2 and term t / 2, and they exchange them through shared memory.
+struct alignas(8) Factors {
+    float dw;
+    union {
+        float mw;
+        int minus_zero_point;
+    };
+};
+struct alignas(16) RowPair {
+    Factors half[2];
+};
+using TileFactors = RowPair[HALF_TILE][2];
+
+template <class F> DEVICE u32 own_value(const u8* values, int tile) {
+    if constexpr (TILE_BYTES<F> == 0) return 0;
+    const int lane = threadIdx.x % WARP;
+    const int index = SLAB_VALUES<F> == 2 ? lane : lane / 4 * 2 + lane % 2;
+    return load_bits<typename F::Value>(values + tile * TILE_BYTES<F>, index);
+}
+
+DEVICE Factors own_factors(const u8* stage, int tile) {
+    static_assert(!Minimum::present || (same<Minimum::Value, F16> && !ZeroPoint::present));
+    Factors f;
+    f.dw = weight_factor(own_value<Scale>(stage + SCALE_AT, tile),
+                         own_value<SubScale>(stage + SUB_SCALE_AT, tile));
+    if constexpr (Minimum::present) {
+        // An infinite minimum reads as NaN. The scale floor is below every f16.
+        f.mw = nan_unless_finite(widen<F16>(own_value<Minimum>(stage + MINIMUM_AT, tile)));
+        if constexpr (SubMinimum::present)
+            f.mw *= widen<u8>(own_value<SubMinimum>(stage + SUB_MINIMUM_AT, tile));
+    } else {
+        f.minus_zero_point = -int(own_value<ZeroPoint>(stage + ZERO_POINT_AT, tile) & LARGEST_CODE);
+    }
+    return f;
+}
+
+// One tile's codes in a stage, as a lane sees them.
 struct Weights {
     static constexpr int SLAB_LOADS = TILE_SLAB_BYTES / (16 * WARP);
     Chunk<16> codes[STEP_SLABS * SLAB_LOADS];
-    // The four lanes 4g + t need the same factors. Each works out one, for row half t % 2 and term
-    // t / 2, and they exchange them.
-    float own_dw, own_mw;
-    int own_zero_point;
 
     DEVICE Weights(const u8* stage, int tile) {
 #pragma unroll
@@ -70,23 +107,6 @@ struct Weights {
             const u8* slab = stage + i / SLAB_LOADS * SLAB_BYTES + tile * TILE_SLAB_BYTES;
             codes[i] = ((const Chunk<16>*)slab)[i % SLAB_LOADS * WARP + threadIdx.x % WARP];
         }
-        own_dw = weight_factor(own<Scale>(stage + SCALE_AT, tile), own<SubScale>(stage + SUB_SCALE_AT, tile));
-        // An infinite minimum reads as NaN. The scale floor is below every f16.
-        static_assert(!Minimum::present || same<Minimum::Value, F16>);
-        own_mw = nan_unless_finite(widen<F16>(own<Minimum>(stage + MINIMUM_AT, tile)));
-        if constexpr (SubMinimum::present) own_mw *= widen<u8>(own<SubMinimum>(stage + SUB_MINIMUM_AT, tile));
-        own_zero_point = own<ZeroPoint>(stage + ZERO_POINT_AT, tile) & LARGEST_CODE;
-    }
-
-    template <class F> DEVICE static u32 own(const u8* values, int tile) {
-        if constexpr (TILE_BYTES<F> == 0) return 0;
-        const int lane = threadIdx.x % WARP;
-        const int index = SLAB_VALUES<F> == 2 ? lane : lane / 4 * 2 + lane % 2;
-        return load_bits<typename F::Value>(values + tile * TILE_BYTES<F>, index);
-    }
-
-    template <class T> DEVICE static T of(T own_value, int term, int half) {
-        return __shfl_sync(ALL_LANES, own_value, 2 * term + half, 4);
     }
 
     DEVICE void unpack(WeightOctets& octets, int dot) const {

@@ -12,7 +12,8 @@ struct Position {
 };
 
 DEVICE Position position_in(i64 row_tile, i64 column_tile) {
-    return {row_tile * ROWS + threadIdx.x % ROWS, column_tile * TILE_ELEMS + threadIdx.x / ROWS * RUN};
+    return {row_tile * ROWS + threadIdx.x % ROWS,
+            column_tile * TILE_ELEMS + threadIdx.x / ROWS * RUN};
 }
 
 DEVICE u32 largest_at(const Matrix& m, Position at) {

@@ -50,7 +50,7 @@ def _drop_bits(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _f16_bits(value: tl.tensor) -> tl.tensor:
-    """On AMD, a cast merges with the product before it into one FMA, which also turns -0 into +0."""
+    """On AMD, a cast would merge with the product before it into an FMA, and turn -0 into +0."""
     magnitude = bits_of(value) & MAGNITUDE
     normal = tl.minimum(_drop_bits(magnitude - ((127 - 15) << 23), 13), 0x7C00)
     # Beside 0.5, an f32 has the spacing of f16's subnormals.
