@@ -6,7 +6,8 @@ backend=$1 folder=$2
 shift 2
 root=$(cd "$(dirname "$0")/.." && pwd)
 PYTHONPATH=$(printf '%s:' "$root"/packages/*/src)$root/conformance/src${PYTHONPATH:+:$PYTHONPATH}
-jobs=${JOBS:-$(getconf _NPROCESSORS_ONLN)}
+# Processes take turns on the GPU, so more of them only pay while kernels are still being compiled.
+jobs=${JOBS:-4}
 export PYTHONPATH OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 suite=(python3 -m samebits_conformance --backend "$backend" --gpu --complete)
 
