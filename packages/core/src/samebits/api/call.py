@@ -26,10 +26,12 @@ class Call:
         wanted = (first and first.device) if device is None else _device_id(device)
         if backend is not None:
             self.backend = registry.get_backend(backend)
-        elif first or not isinstance(wanted, int):
-            self.backend = registry.backend_for(*(first[::-1] if first else [wanted or HOST]))
-        else:
+        elif first:
+            self.backend = registry.backend_for(first.device, first.framework)
+        elif isinstance(wanted, int):
             self.backend = registry.best_backend()
+        else:
+            self.backend = registry.backend_for(wanted or HOST)
         chosen = self._find_device(wanted)
         if first and first.device != chosen:
             raise DeviceError(f"device is {device!r}, but the data is on {first.device}")
