@@ -36,6 +36,7 @@ class Interpreter:
                 # Triton 3.6 reads a loop bound in a way that NumPy 2.4 refuses.
                 patches.set_attr(tl.tensor, "__index__", lambda bound: bound.handle.data.item())
                 patches.set_attr(triton.JITFunction, "__call__", _call_device_function)
+                patches.set_attr(builder, "create_splat", _splat)
                 # Only debug mode reads the overflow checks, which take a quarter of the time.
                 options = dataclasses.replace(builder.options, sanitize_overflow=False)
                 patches.set_attr(builder, "options", options)
@@ -46,6 +47,11 @@ class Interpreter:
                     function(*operands, **constants)
             finally:
                 patches.restore()
+
+
+def _splat(block_type: Any, scalar: Any) -> Any:
+    """Triton's own turns a comparison of integers into integers, which 3.9 refuses as a mask."""
+    return interpreter.TensorHandle(np.full(block_type.shape, scalar.data), scalar.dtype.scalar)
 
 
 def _call_device_function(self: Any, *args: Any, **kwargs: Any) -> Any:
