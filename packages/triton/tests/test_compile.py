@@ -23,7 +23,11 @@ FORBIDDEN_PTX = (
 FORBIDDEN_LLVM = (
     r"fmuladd|llvm\.fma|\bf(mul|add|sub|div) (\w+ )*(contract|fast|afn|arcp)|atomicrmw|amdgcn\.rcp"
 )
-FUSED_AMD = r"v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix)"
+# a * 1.0 + c and a * b + -0 are one sum and one product. AMD writes them so to widen an f16.
+ONE_STEP_AMD = r"v_fma_mix_f32 \S+ \S+ (1\.0,|\S+ neg\(0\))"
+FUSED_AMD = rf"(?!{ONE_STEP_AMD})v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix)"
+# On AMD, exact division is itself built from FMAs, that of 64-bit integers too.
+DIVIDING = ("quantize", "prepare", "unprepare", "transpose")
 
 
 def launch_everything(format, target):
@@ -59,9 +63,7 @@ def check(kernel, target):
         code, int8_dot = kernel.asm["amdgcn"], r"v_mfma_i32_\w+_i8|v_dot4\w*_i32_i8"
         assert kernel.asm["hsaco"]
         assert not re.search(FORBIDDEN_LLVM, kernel.asm["llir"]), kernel.name
-        if not kernel.name.startswith(
-            ("quantize", "prepare", "unprepare", "transpose")
-        ):  # These divide by FMA.
+        if not kernel.name.startswith(DIVIDING):
             assert not re.search(FUSED_AMD, code), kernel.name
     if kernel.name.startswith("matmul"):
         assert re.search(int8_dot, code), f"{kernel.name} has no int8 dot instruction"
@@ -102,3 +104,18 @@ def test_the_check_sees_fusion(target, monkeypatch):
         assert re.search(FORBIDDEN_PTX, backend.compiled[0].asm["ptx"])
     else:
         assert re.search(FUSED_AMD, backend.compiled[0].asm["amdgcn"])
+
+
+@pytest.mark.parametrize(
+    ("instruction", "fused"),
+    [
+        ("v_fma_mix_f32 v1, -v2, 1.0, v3 op_sel_hi:[1,1,1]", False),
+        ("v_fma_mix_f32 v1, v2, v3, neg(0) op_sel_hi:[1,0,0]", False),
+        ("v_fma_mix_f32 v1, v2, v3, 0 op_sel_hi:[1,0,0]", True),
+        ("v_fma_mix_f32 v1, v2, v3, v4 op_sel_hi:[1,0,0]", True),
+        ("v_fma_mixlo_f16 v1, v2, v3, neg(0)", True),
+        ("v_pk_fma_f32 v[0:1], v[2:3], v[4:5], v[6:7]", True),
+    ],
+)
+def test_only_single_steps_pass_for_unfused(instruction, fused):
+    assert bool(re.search(FUSED_AMD, instruction)) == fused
