@@ -14,6 +14,7 @@ import numpy as np
 from samebits import arrays, dtypes, registry, strides
 from samebits.arrays import Array, HostArray
 from samebits.backend import Backend, Buffers, Cast, Device, Extent, Place, Task
+from samebits.layout import ceil_div
 from samebits_conformance.source import as_bits
 from samebits_conformance.views import VIEWS
 
@@ -111,7 +112,7 @@ class GuardedBackend(Backend):
         if not count:
             return
         chunk_elems = min(count, max(_LARGEST_UPLOAD_ELEMS // period.size, 1) * period.size)
-        chunk = np.tile(period, -(-chunk_elems // period.size))[:chunk_elems]
+        chunk = np.tile(period, ceil_div(chunk_elems, period.size))[:chunk_elems]
         first = arrays.view(dense, (chunk_elems,), (1,))
         self.upload(chunk, first)
         for start in range(chunk_elems, count, chunk_elems):

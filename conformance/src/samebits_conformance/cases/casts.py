@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from samebits import dtypes
+from samebits.layout import ceil_div
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, parameters_text
 from samebits_conformance.cases import building as b
@@ -76,7 +77,7 @@ def _problem(source: Source, name: str, shape: Shape, form: dict[str, Any], **ho
     count = shape[0] * shape[1]
     arguments: dict[str, Any]
     if name in ("extend_to_u8", "extend_to_u16", "transpose_u4"):
-        data = source.bits((-(-count * form.get("bits", 4) // 8),), "uint8")
+        data = source.bits((ceil_div(count * form.get("bits", 4), 8),), "uint8")
         sizes = {"rows": shape[0], "cols": shape[1]} if name == "transpose_u4" else {"count": count}
         arguments = {"src" if form else "packed": data, **sizes, **form}
     elif name == "fuse_scales_and_zeros":

@@ -7,6 +7,7 @@ import numpy as np
 
 from samebits import dtypes, spec
 from samebits.backend import Encoding
+from samebits.layout import ceil_div
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
@@ -85,7 +86,7 @@ def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
         ends = [-6.5, encoding.largest_code - 6.5]
         edges = [code + 0.5 for code in range(-7, encoding.largest_code - 6)]
     near = [value for edge in edges for value in b.around(edge)]
-    body = np.resize(np.array(near, np.float32), (-(-len(near) // (size - 2)), size - 2))
+    body = np.resize(np.array(near, np.float32), (ceil_div(len(near), size - 2), size - 2))
     blocks = np.concatenate([np.tile(np.array(ends, np.float32), (len(body), 1)), body], axis=1)
     factors = [1.0] if encoding.format.blocks.size == "tensor" else [1.0, 0.9375, 3.0, 0.1]
     x = np.concatenate([blocks * np.float32(factor) for factor in factors])
