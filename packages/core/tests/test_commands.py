@@ -1,11 +1,5 @@
 """The `samebits` command, and what a fresh process imports."""
 
-import os
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
-
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -14,19 +8,8 @@ import samebits as sb
 from samebits import cli, demo, registry
 from samebits.reference import ReferenceBackend
 
-PACKAGES = Path(__file__).parents[2]
 
-
-def python(code, **environment):
-    paths = os.pathsep.join(str(path) for path in PACKAGES.glob("*/src"))
-    environment = {**os.environ, "PYTHONPATH": paths, **environment}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def test_host_work_imports_no_heavy_library():
+def test_host_work_imports_no_heavy_library(python):
     loaded = python("""
         import sys, numpy as np, samebits as sb, samebits_cuda, samebits_triton
         x = np.ones((2, 64), np.float32)
@@ -47,7 +30,7 @@ def test_doctor_lists_the_devices(capsys):
     ("missing", "fix"),
     [("torch", "pip install torch"), ("samebits_triton", "pip install ./packages/core ./packages")],
 )
-def test_a_missing_backend_names_the_command_that_mends_it(missing, fix):
+def test_a_missing_backend_names_the_command_that_mends_it(missing, fix, python):
     printed = python(f"""
         import sys; sys.modules[{missing!r}] = None
         import numpy as np, samebits as sb, samebits.cli
@@ -91,7 +74,7 @@ def test_the_demo_fails_when_a_backend_differs(model, capsys, monkeypatch):
     assert "DIFFERENT" in capsys.readouterr().out
 
 
-def test_offline_the_demo_says_so_and_generates_weights(tmp_path):
+def test_offline_the_demo_says_so_and_generates_weights(tmp_path, python):
     printed = python(
         """
         import samebits.cli

@@ -3,9 +3,6 @@
 import concurrent.futures
 import ctypes
 import os
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,7 +18,6 @@ from samebits_cuda.kernel import Kernel, Launch
 from samebits_cuda.offline import PlanningBackend
 from samebits_cuda.tuning import Gpu
 
-PACKAGES = Path(__file__).parents[2]
 WEIGHTS = [e for f in spec.load().formats.values() if f.matmul for e in building.encodings(f)]
 CARDS = [Gpu(61, 28, 49152), Gpu(75, 40, 65536), Gpu(86, 82, 101376), Gpu(90, 132, 232448)]
 
@@ -56,7 +52,7 @@ def test_a_failed_write_leaves_nothing_and_loses_nothing(folder, monkeypatch):
     assert not list(folder.iterdir())
 
 
-def test_processes_share_a_cache(folder):
+def test_processes_share_a_cache(folder, python):
     code = """
 from samebits_cuda import cache
 for i in range(150):
@@ -124,14 +120,6 @@ def test_a_launch_goes_to_the_operands_device_and_the_callers_stream(monkeypatch
     assert cuda.driver.moduleLoadData.call_count == 1
 
 
-def python(code, **environment):
-    paths = [*map(str, PACKAGES.glob("*/src"))]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment)
-    assert result.returncode == 0, result.stderr.decode()
-    return result.stdout.decode()
-
-
 @pytest.mark.parametrize(
     ("setup", "sentence"),
     [
@@ -139,7 +127,7 @@ def python(code, **environment):
         ("", "CuPy finds no NVIDIA GPU with a driver recent enough for cupy-cuda1"),
     ],
 )
-def test_without_cupy_or_a_gpu_there_is_one_clear_sentence(setup, sentence):
+def test_without_cupy_or_a_gpu_there_is_one_clear_sentence(setup, sentence, python):
     code = f"""
 import sys, numpy as np, samebits as sb
 {setup}

@@ -36,8 +36,7 @@ def plan(cast: Cast, operands: Buffers) -> Launch:
         kernel = Kernel.of("repeat_scales", None, X=source, Out=result, **geometry)
         counts = (cast.params["block_size"], math.prod(out.shape))
         return Launch(kernel, blocks, (pointer(first), pointer(out), *counts))
-    fill = max(masking.fill or 0 for masking in spec.load().operations[cast.name].buffers.values())
-    kernel = Kernel.of("cast", None, CAST=_struct(cast, operands), CAST_FILL=fill, **geometry)
+    kernel = Kernel.of("cast", None, CAST=_struct(cast, operands), **geometry)
     return Launch(kernel, blocks, (pointer(first), pointer(second), pointer(out), *sizes))
 
 

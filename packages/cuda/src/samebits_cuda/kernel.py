@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 from samebits import arrays
 from samebits.backend import Array, Buffers, Encoding
+from samebits.spec import FIELD_NAMES
 from samebits_cuda import tuning
-
-FIELDS = ("code", "scale", "sub_scale", "minimum", "sub_minimum", "zero_point", "sum", "group")
-"""In the order of the struct `Buffers`."""
 
 Constant = bool | int | str
 """A string is a C++ type."""
@@ -60,9 +58,9 @@ def pointer(array: Array | None) -> int:
 
 
 def planes(encoding: Encoding, operands: Buffers, prefix: str = "") -> list[int]:
-    fields: list[Any] = [encoding.fields.get(name) for name in FIELDS]
+    fields: list[Any] = [encoding.fields.get(name) for name in FIELD_NAMES]
     return [pointer(field and operands[prefix + field.plane]) for field in fields]
 
 
-def tiles(operands: Buffers, names: Sequence[str] = FIELDS) -> list[int]:
-    return [pointer(operands.get(f"tile.{name}")) if name in names else 0 for name in FIELDS]
+def tiles(operands: Buffers, names: Sequence[str] = FIELD_NAMES) -> list[int]:
+    return [pointer(operands.get(f"tile.{name}")) if name in names else 0 for name in FIELD_NAMES]

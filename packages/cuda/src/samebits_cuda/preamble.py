@@ -3,43 +3,38 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from samebits import codebook, spec
+from samebits import constants
 from samebits.backend import Encoding, Field
+from samebits.spec import FIELD_NAMES
 from samebits_cuda import buffers
-from samebits_cuda.kernel import FIELDS, Kernel, cpp_type
-
-_MULTIPLIERS = {
-    "limit/amax": "limit_over_amax",
-    "1/step": "inverse_step",
-    "(1/amax)*limit": "inverse_amax_times_limit",
-}
+from samebits_cuda.kernel import Kernel, cpp_type
 
 
 def preamble(kernel: Kernel) -> str:
-    lines = ['#include "types.cuh"', *_declare(_shared())]
+    tiles = {"TILE_ROWS": buffers.TILE_ROWS, "SLAB_ELEMS": buffers.SLAB_ELEMS}
+    lines = ['#include "types.cuh"', *_declare(constants.shared() | tiles)]
+    # For each field, the buffer that holds it, or null.
+    lines.append(f"struct Buffers {{ u8 {', '.join(f'*{name}' for name in FIELD_NAMES)}; }};")
     if kernel.encoding is not None:
         lines += _format(kernel.encoding)
-    constants = dict(kernel.constants)
+    own = dict(kernel.constants)
     # A cast's type is declared by the kernel itself, further down.
-    if "CAST" in constants:
-        lines.append(f"#define CAST {constants.pop('CAST')}")
-    return "\n".join([*lines, *_declare(constants), ""])
+    if "CAST" in own:
+        lines.append(f"#define CAST {own.pop('CAST')}")
+    return "\n".join([*lines, *_declare(own), ""])
 
 
 def field_type(name: str) -> str:
     return name.title().replace("_", "")
 
 
-def _declare(constants: Mapping[str, Any]) -> Iterable[str]:
-    for name, value in constants.items():
+def _declare(values: Mapping[str, Any]) -> Iterable[str]:
+    for name, value in values.items():
         if isinstance(value, str):
             yield f"using {name} = {value};"
         elif isinstance(value, tuple):
-            # C++ has no empty array, so a table that a format lacks is one zero.
-            kind = "float" if not value or isinstance(value[0], float) else "u32"
-            items = ", ".join(map(_literal, value or (0.0,)))
+            kind = "float" if isinstance(value[0], float) else "u32"
+            items = ", ".join(map(_literal, value))
             yield f"__device__ const {kind} {name}[] = {{{items}}};"
         else:
             yield f"constexpr auto {name} = {_literal(value)};"
@@ -47,29 +42,6 @@ def _declare(constants: Mapping[str, Any]) -> Iterable[str]:
 
 def _literal(value: bool | int | float) -> str:
     return f"{value.hex()}f" if isinstance(value, float) else str(value).lower()
-
-
-def _shared() -> dict[str, Any]:
-    loaded = spec.load()
-    arithmetic, matmul = loaded.arithmetic, loaded.matmul
-    matmul_fills = (masking.fill or 0 for masking in loaded.operations["matmul"].buffers.values())
-    return {
-        "NAN_F32": arithmetic.nan("float32"),
-        "NAN_F16": arithmetic.nan("float16"),
-        "NAN_BF16": arithmetic.nan("bfloat16"),
-        "BLOCK_FLOOR": arithmetic.block_floor,
-        "SCALE_FLOOR": arithmetic.scale_floor,
-        "RECIPROCAL_CEILING": arithmetic.reciprocal_ceiling,
-        "RECIPROCAL_PRESCALE": arithmetic.reciprocal_prescale,
-        "FACTOR_FLOOR": matmul.factor_floor,
-        "UNIT_ELEMS": matmul.unit_elems,
-        "SLICES": matmul.slices,
-        "X_FILL": loaded.fill("quantize", "x"),
-        "PLANE_FILL": loaded.fill("dequantize", "planes"),
-        "MATMUL_FILL": max(matmul_fills, key=abs),
-        "TILE_ROWS": buffers.TILE_ROWS,
-        "SLAB_ELEMS": buffers.SLAB_ELEMS,
-    }
 
 
 def _field(field: Field | None) -> str:
@@ -85,43 +57,9 @@ def _field(field: Field | None) -> str:
 
 
 def _format(encoding: Encoding) -> list[str]:
-    """Every name is declared for every format, since C++ looks names up in untaken branches too."""
-    format, encoder = encoding.format, encoding.format.encoder
-    before, after = encoding.divisor_factors or (1.0, 1.0)
-    cells = codebook.cells(encoder) if isinstance(encoder, spec.CodebookEncoder) else ()
-    constants: dict[str, Any] = {field_type(n): _field(encoding.fields.get(n)) for n in FIELDS}
-    constants |= {
-        "BLOCK_ELEMS": encoding.block_elems or 0,
-        "SUB_BLOCK_ELEMS": encoding.sub_block_elems or 0,
-        "PADDED": format.blocks.tail == "padded",
-        "LARGEST_CODE": encoding.largest_code,
-        "ZERO_CODE": encoding.zero_code,
-        "TABLE_SIZE": len(format.decoder.table),
-        "TABLE": format.decoder.table,
-        "HAS_DIVISOR": encoding.divisor_factors is not None,
-        "DIVISOR_BEFORE": before,
-        "DIVISOR_AFTER": after,
-        "CELL_SCALE": codebook.CELL_SCALE,
-        "CELL_THRESHOLDS": tuple(cell.threshold for cell in cells),
-        "CELL_CODES": tuple(cell.above << 8 | cell.below for cell in cells) or (0,),
-        "SIGN_CODE": getattr(encoder, "sign_code", 0),
-        "LIMIT": float(getattr(encoder, "limit", 1)),
-        "TIES_AWAY": int(getattr(encoder, "ties", None) == "away"),
-        "STORES_AMAX": getattr(encoder, "stores", None) == "amax",
-        "ZERO_BLOCK_SCALE": float(getattr(encoder, "zero_block_scale", 0)),
-        "ZERO_BLOCK_CODE": getattr(encoder, "zero_block_code", 0),
-    }
-    if format.matmul is not None:
-        words = np.array(encoding.integer_table or (0,) * 16, np.int8).view("<i4")
-        constants |= {f"TABLE_WORD_{i}": int(word) for i, word in enumerate(words)}
-        constants |= {
-            "X_BLOCK_ELEMS": encoding.activation.block_elems or 0,
-            "PRODUCT_FACTOR": encoding.product_factor,
-            "SCALE_STRIDE": int(format.blocks.size != "tensor"),
-        }
-    multiplier = _MULTIPLIERS[getattr(encoder, "multiplier", "limit/amax")]
-    return [
-        *_declare(constants),
-        f"constexpr auto FAMILY = Family::{getattr(encoder, 'family', 'none')};",
-        f"constexpr auto MULTIPLIER = Multiplier::{multiplier};",
-    ]
+    fields = {field_type(name): _field(encoding.fields.get(name)) for name in FIELD_NAMES}
+    lines = list(_declare({**fields, **constants.of(encoding)}))
+    for name, chosen in constants.choices_of(encoding).items():
+        lines.append(f"enum class {name.title()} {{ {', '.join(constants.CHOICES[name])} }};")
+        lines.append(f"constexpr auto {name} = {name.title()}::{chosen};")
+    return lines

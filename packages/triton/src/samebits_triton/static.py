@@ -30,6 +30,9 @@ class Fields(NamedTuple):
     group: Array = None
 
 
+assert Fields._fields == spec.FIELD_NAMES
+
+
 def planes_of(encoding: Encoding, operands: Buffers, prefix: str = "") -> Fields:
     return Fields(**{name: operands[prefix + f.plane] for name, f in encoding.fields.items()})
 

@@ -2,6 +2,7 @@
 
 from samebits.spec.loader import load, read
 from samebits.spec.model import (
+    FIELD_NAMES,
     CodebookEncoder,
     Format,
     Operation,
@@ -14,6 +15,7 @@ from samebits.spec.model import (
 )
 
 __all__ = [
+    "FIELD_NAMES",
     "CodebookEncoder",
     "Format",
     "Operation",

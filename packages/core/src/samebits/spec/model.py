@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NewType
+from typing import Literal, NewType, get_args
 
 F32 = NewType("F32", float)
 """A float that the YAML gives as its f32 bit pattern."""
@@ -10,6 +10,7 @@ F32 = NewType("F32", float)
 FieldName = Literal[
     "code", "scale", "sub_scale", "minimum", "sub_minimum", "zero_point", "sum", "group"
 ]
+FIELD_NAMES: tuple[str, ...] = get_args(FieldName)
 
 
 @dataclass(frozen=True)
@@ -257,6 +258,14 @@ class Spec:
         return operation.constants
 
     @property
+    def casts(self) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name in self.operations
+            if name not in ("quantize", "dequantize", "prepare", "matmul")
+        )
+
+    @property
     def rules(self) -> dict[str, Rule]:
         owners: list[Arithmetic | Format | Operation] = [self.arithmetic]
         owners += [*self.formats.values(), *self.operations.values()]
@@ -266,4 +275,10 @@ class Spec:
         """What a masked load of this buffer gives."""
         fill = self.operations[operation].buffers[buffer].fill
         assert fill is not None, f"{operation} only writes {buffer}"
+        return fill
+
+    def common_fill(self, *operations: str) -> int:
+        """The same, for a kernel that masks all the inputs of these operations alike."""
+        maskings = (m for name in operations for m in self.operations[name].buffers.values())
+        (fill,) = {masking.fill for masking in maskings if masking.fill is not None}
         return fill

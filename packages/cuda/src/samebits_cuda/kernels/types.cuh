@@ -60,11 +60,3 @@ struct Field {
     template <class Visit> DEVICE static void each_piece(Visit visit) { (visit(PIECES{}), ...); }
 };
 using NoField = Field<Absent, 0, 1, 1, 0>;
-
-// For each field, the buffer that holds it, or null. The order is that of `kernel.FIELDS`.
-struct Buffers {
-    u8 *code, *scale, *sub_scale, *minimum, *sub_minimum, *zero_point, *sum, *group;
-};
-
-enum class Family { none, codebook, symmetric, range };
-enum class Multiplier { limit_over_amax, inverse_step, inverse_amax_times_limit };

@@ -14,7 +14,7 @@ from samebits_triton.launch import Launch
 _UE8M0 = spec.load().ue8m0
 BIAS_DIFFERENCE = tl.constexpr(_UE8M0.bias_difference)
 LARGEST_EXPONENT = tl.constexpr(_UE8M0.largest_exponent)
-FILL = tl.constexpr(spec.load().fill("compact_to_u4", "codes"))
+FILL = tl.constexpr(spec.load().common_fill(*spec.load().casts))
 
 
 @triton.jit
