@@ -1,7 +1,9 @@
 """Runs one case on one backend."""
 
+import functools
 import itertools
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,11 +52,17 @@ def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Ou
     return Outcome(case.name, "failed" if fault else "passed", fault or "", ran)
 
 
+@functools.lru_cache(maxsize=1)
+def _variants(backend: Backend) -> Mapping[str, Backend]:
+    """Made once, since each new backend object is probed again."""
+    return backend.variants()
+
+
 def _runs(case: Case, backend: Backend, guard_bytes: int) -> list[tuple[str, Backend, int]]:
     """The backend and its variants, with the poisons in turn, so that each is used."""
     backends = [("", backend)]
     if case.on_every_variant:
-        backends += [(f" (variant {name})", each) for name, each in backend.variants().items()]
+        backends += [(f" (variant {name})", each) for name, each in _variants(backend).items()]
     if len(backends) == 1 and guard_bytes and not case.needs_gpu:
         backends *= len(POISONS)
     return [(*each, poison) for each, poison in zip(backends, itertools.cycle(POISONS))]

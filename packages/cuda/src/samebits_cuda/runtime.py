@@ -26,9 +26,13 @@ def _cupy() -> Any:
         raise BackendUnavailableError(reason, _INSTALL) from error
 
 
+@functools.cache
 def _cupy_build() -> str:
-    names = importlib.metadata.packages_distributions().get("cupy", ["cupy"])
-    return f"{names[0]} {_cupy().__version__}"
+    """Asks by name: `packages_distributions` reads every package's file list, for seconds."""
+    for name in ("cupy-cuda13x", "cupy-cuda12x"):
+        if any(importlib.metadata.distributions(name=name)):
+            return f"{name} {_cupy().__version__}"
+    return f"cupy {_cupy().__version__}"
 
 
 class Runtime:
