@@ -61,6 +61,9 @@ class GuardedBackend(Backend):
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
         return self.inner.private_buffers(task)
 
+    def reads_in_place(self, task: Task, x: Array) -> bool:
+        return self.inner.reads_in_place(task, x)
+
     def upload(self, host: HostArray, into: Array) -> None:
         self.inner.upload(host, into)
 

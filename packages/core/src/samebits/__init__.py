@@ -9,13 +9,15 @@ from samebits.errors import (
     ArgumentError,
     BackendUnavailableError,
     DeviceError,
+    DeviceLostError,
     DTypeError,
     Error,
+    OutOfMemoryError,
     ShapeError,
     SpecError,
     UnsupportedError,
 )
-from samebits.registry import BackendStatus, backends
+from samebits.registry import BackendStatus, backends, batch
 from samebits.tensor import PreparedWeight, QuantizedTensor
 
 __version__ = "0.1.0"
@@ -26,13 +28,16 @@ __all__ = [
     "BackendUnavailableError",
     "DTypeError",
     "DeviceError",
+    "DeviceLostError",
     "Error",
+    "OutOfMemoryError",
     "PreparedWeight",
     "QuantizedTensor",
     "ShapeError",
     "SpecError",
     "UnsupportedError",
     "backends",
+    "batch",
     "cast",
     "dequantize",
     "matmul",

@@ -8,13 +8,16 @@ import abc
 import importlib
 import importlib.util
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from samebits import dtypes
 from samebits.errors import DeviceError, DTypeError
 from samebits.layout import Extent
+
+if TYPE_CHECKING:
+    from samebits.backend import Backend
 
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, Any]
@@ -43,14 +46,16 @@ class DeviceArray(abc.ABC):
     dtype: str
     address: int
     """Of the first element, in bytes. Only used to tell whether two arrays overlap."""
+    backend: "Backend | None" = None
+    """The one to use for this array where the caller names none."""
 
     @abc.abstractmethod
     def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> "DeviceArray":
         """The same memory, starting `offset` elements after this array's first."""
 
     @abc.abstractmethod
-    def copy_from(self, source: "DeviceArray", columns: "DeviceArray | None") -> None:
-        """Fills this array with `source`, or with `source[:, columns]`."""
+    def copy_from(self, source: "DeviceArray | HostArray", columns: "DeviceArray | None") -> None:
+        """Fills this array with `source`, or with `source[:, columns]` if that is on the device."""
 
     @abc.abstractmethod
     def to_numpy(self) -> HostArray:

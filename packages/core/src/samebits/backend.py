@@ -5,6 +5,7 @@ kernels, on buffers that are already on its device.
 """
 
 import abc
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -120,6 +121,14 @@ class Backend(abc.ABC):
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
         """The workspace of a task or, for prepare, the buffers of the prepared weight."""
         return {}
+
+    def reads_in_place(self, task: Task, x: Array) -> bool:
+        """Whether quantize takes this strided `x`. If not, core passes it a dense copy."""
+        return True
+
+    def batch(self) -> contextlib.AbstractContextManager[None]:
+        """For `samebits.batch`: within it, work may wait to be submitted together."""
+        return contextlib.nullcontext()
 
     def alloc(self, extent: Extent, place: Place) -> Array:
         """A dense, uninitialized array, aligned to 16 bytes."""

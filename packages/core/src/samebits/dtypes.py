@@ -31,10 +31,18 @@ def name_of(dtype: Any) -> str:
 
 def float_name(dtype: Any, argument: str) -> str:
     """The name of a float dtype that a caller gave as a string, a NumPy dtype or a torch dtype."""
+    return _checked_name(dtype, argument, FLOATS)
+
+
+def movable_name(dtype: Any, argument: str) -> str:
+    return _checked_name(dtype, argument, MOVABLE)
+
+
+def _checked_name(dtype: Any, argument: str, allowed: tuple[str, ...]) -> str:
     try:
         name = name_of(np.dtype(dtype) if isinstance(dtype, type) else dtype)
     except TypeError:
         name = repr(dtype)
-    if name not in FLOATS:
-        raise DTypeError(f"{argument} is {name}; expected one of {', '.join(FLOATS)}")
+    if name not in allowed:
+        raise DTypeError(f"{argument} is {name}; expected one of {', '.join(allowed)}")
     return name

@@ -37,5 +37,13 @@ class BackendUnavailableError(Error):
         return self.reason if self.fix is None else f"{self.reason}; run: {self.fix}"
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """A device has no room for a result. Dropping arrays and calling again may work."""
+
+
+class DeviceLostError(Error, RuntimeError):
+    """A device has stopped working, and its arrays are gone. Only a new process can use it."""
+
+
 class SpecError(Error):
     """A file of the spec is malformed."""

@@ -1,5 +1,6 @@
 """Finds backends, and chooses one where the caller names none."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -20,6 +21,7 @@ _OWN = {
     REFERENCE: "samebits.reference:ReferenceBackend",
     "triton": "samebits_triton:TritonBackend",
     "cuda": "samebits_cuda:CudaBackend",
+    "vulkan": "samebits_vulkan:VulkanBackend",
 }
 _INSTALL_AS = {"cuda": "'./packages/cuda[cuda13]'"}
 
@@ -49,6 +51,16 @@ def backends() -> dict[str, BackendStatus]:
         except BackendUnavailableError as error:
             statuses[name] = BackendStatus(name, reason=error.reason, fix=error.fix)
     return statuses
+
+
+def batch(backend: str | Backend) -> contextlib.AbstractContextManager[None]:
+    """Within `with batch(...)`, this thread's operations go to the device in one submission.
+
+    No result changes, and reading one works at any time. Backends that submit nothing ignore it.
+    """
+    found = get_backend(backend)
+    devices(found)
+    return found.batch()
 
 
 def get_backend(backend: str | Backend) -> Backend:

@@ -15,7 +15,7 @@ from samebits.backend import Backend
 from samebits.encoding import Encoding, find_format
 from samebits.errors import ArgumentError, DTypeError, ShapeError
 from samebits.groups import Groups
-from samebits.layout import Layout
+from samebits.layout import Layout, check_shape
 
 
 class _Quantized:
@@ -93,7 +93,7 @@ class QuantizedTensor(_Quantized):
             if dtype_param in found.params and hasattr(plane, "dtype"):
                 params[dtype_param] = params.get(dtype_param) or plane.dtype
         encoding = Encoding.of(format, params, frozenset(optional & given.keys()))
-        layout = Layout.of(encoding, _check_shape(shape))
+        layout = Layout.of(encoding, check_shape(shape))
         checked = {name: _check_plane(layout, name, plane) for name, plane in given.items()}
 
         # Kernels index with these values, so they are read once here and never trusted blindly.
@@ -123,7 +123,7 @@ class QuantizedTensor(_Quantized):
         **params: Any,
     ) -> "QuantizedTensor":
         """Uninitialized planes for `quantize(..., out=)`: on the host, unless told otherwise."""
-        layout = Layout.of(Encoding.of(format, params), _check_shape(shape))
+        layout = Layout.of(Encoding.of(format, params), check_shape(shape))
         name, call = dtypes.float_name(dtype, "dtype"), Call(backend, {}, device)
         return cls(layout, name, call.alloc_all(layout.planes))
 
@@ -163,16 +163,6 @@ class PreparedWeight(_Quantized):
             "a PreparedWeight cannot be saved or copied, since its layout is private to one "
             "version of one backend; use samebits.unprepare(weight)"
         )
-
-
-def _check_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    try:
-        sizes = tuple(operator.index(size) for size in shape)
-    except TypeError:
-        sizes = (-1,)
-    if any(size < 0 for size in sizes):
-        raise ShapeError(f"shape is {shape!r}; expected a sequence of integers, none negative")
-    return sizes
 
 
 def _check_plane(layout: Layout, name: str, plane: Any) -> Array:

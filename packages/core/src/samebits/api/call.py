@@ -27,7 +27,9 @@ class Call:
         if backend is not None:
             self.backend = registry.get_backend(backend)
         elif first:
-            self.backend = registry.backend_for(first.device, first.framework)
+            operand = operands[next(iter(on_device))]
+            own = operand.backend if isinstance(operand, arrays.DeviceArray) else None
+            self.backend = own or registry.backend_for(first.device, first.framework)
         elif isinstance(wanted, int):
             self.backend = registry.best_backend()
         else:
@@ -111,11 +113,13 @@ class Call:
     def dense_all(self, buffers: Buffers) -> dict[str, Array]:
         return {name: self.dense(buffer) for name, buffer in buffers.items()}
 
-    def matrix(self, array: Array) -> Array:
+    def matrix(self, array: Array, quantize: Task) -> Array:
         """The array on the device as rows by columns, with its strides where that is possible."""
         resident = self.resident(array)
         matrix = strides.matrix_view(resident)
-        return strides.matrix_view(self.clone(resident)) if matrix is None else matrix
+        if matrix is None or not self.backend.reads_in_place(quantize, matrix):
+            return strides.matrix_view(self.clone(resident))
+        return matrix
 
     def target(self, extent: Extent, out: Array | None, inputs: Iterable[Array]) -> Array:
         """Where a kernel writes a result: `out` itself, if it can do so safely."""

@@ -67,7 +67,7 @@ def matmul(
 
 
 def _quantize_x(call: Call, task: Task, x: Array, w: PreparedWeight) -> Buffers:
-    matrix = call.matrix(x)
+    matrix = call.matrix(x, task)
     if w._groups is not None and w._groups.moves_columns:
         ordered = call.alloc(arrays.extent(matrix))
         arrays.copy(matrix, ordered, w._buffers["columns"])

@@ -40,7 +40,7 @@ def quantize(
     call = Call(backend, {"x": x, **operands.prefixed("out", outs)})
     task = Task("quantize", layout, call.place, dtype)
     call.require(task)
-    matrix = call.matrix(x)
+    matrix = call.matrix(x, task)
     planes = {
         name: call.target(extent, outs.get(name), [matrix])
         for name, extent in layout.planes.items()

@@ -1,0 +1,99 @@
+"""The backend interface, over either runtime."""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from samebits import ArgumentError, ShapeError, UnsupportedError
+from samebits.backend import Array, Backend, Buffers, Cast, Device, Extent, Place, Task
+from samebits_vulkan import buffers, casts, matmul, repack, self_check, streaming, tuning
+from samebits_vulkan.array import VulkanArray
+from samebits_vulkan.native import adapters, devices
+from samebits_vulkan.runtime import Capabilities, Runtime
+
+
+class ShaderBackend(Backend):
+    """All but finding devices, which is what the two runtimes do differently."""
+
+    api_version = 1
+    frameworks = ("vulkan",)
+
+    def __init__(self, matmul_path: str | None = None) -> None:
+        if matmul_path is not None and matmul_path not in tuning.MATMUL_PATHS:
+            paths = ", ".join(tuning.MATMUL_PATHS)
+            raise ArgumentError(f"matmul_path is {matmul_path!r}; expected one of {paths}")
+        self._matmul_path = matmul_path
+
+    @abc.abstractmethod
+    def _open(self, place: Place) -> Runtime:
+        """The device's one runtime."""
+
+    def _runtime(self, place: Place) -> Runtime:
+        runtime = self._open(place)
+        self_check.require_passed(self, runtime)
+        return runtime
+
+    def _capabilities(self, place: Place) -> Capabilities:
+        return self._runtime(place).capabilities
+
+    def supports(self, task: Task) -> bool:
+        if task.op in ("prepare", "matmul") and task.layout.shape[1] > matmul.LONGEST_K:
+            raise ShapeError(
+                f"w has K = {task.layout.shape[1]}; backend {self.name} allows at most "
+                f"{matmul.LONGEST_K}"
+            )
+        if task.op == "matmul" and self._matmul_path is not None:
+            paths = tuning.matmul_paths(self._capabilities(task.place))
+            if self._matmul_path not in paths:
+                raise UnsupportedError(
+                    f"matmul_path is {self._matmul_path!r}; {task.place.device} has only "
+                    f"{', '.join(paths)}"
+                )
+        return task.op in ("quantize", "dequantize", "prepare", "unprepare", "matmul")
+
+    def supports_cast(self, cast: Cast) -> bool:
+        return cast.name in casts.NAMES
+
+    def private_buffers(self, task: Task) -> Mapping[str, Extent]:
+        return buffers.private(task)
+
+    def reads_in_place(self, task: Task, x: Array) -> bool:
+        return streaming.reads_in_place(task, x, self._capabilities(task.place))
+
+    def alloc(self, extent: Extent, place: Place) -> VulkanArray:
+        runtime = self._runtime(place)
+        return VulkanArray(self, runtime, runtime.allocate(extent.nbytes), extent)
+
+    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
+        operands, device = {**inputs, **outputs}, self._capabilities(task.place)
+        if task.op == "matmul":
+            launches = matmul.plan(task, operands, device, self._matmul_path)
+        else:
+            planners = {"quantize": streaming.quantize, "dequantize": streaming.dequantize}
+            launches = planners.get(task.op, repack.plan)(task, operands, device)
+        self._runtime(task.place).launch(launches)
+
+    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
+        launches = casts.plan(cast, inputs, outputs["out"], self._capabilities(cast.place))
+        self._runtime(cast.place).launch(launches)
+
+
+class VulkanBackend(ShaderBackend):
+    """`backend="vulkan"`. `matmul_path` forces one of `tuning.MATMUL_PATHS`, whatever the shape."""
+
+    name = "vulkan"
+
+    def probe(self) -> Sequence[Device]:
+        return [adapter.device for adapter in adapters.preferred()]
+
+    def _open(self, place: Place) -> Runtime:
+        return devices.open_device(place.device)
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        with devices.batch():
+            yield
+
+    def variants(self) -> Mapping[str, Backend]:
+        paths = tuning.matmul_paths(adapters.preferred()[0].capabilities)
+        return {path: VulkanBackend(path) for path in paths}

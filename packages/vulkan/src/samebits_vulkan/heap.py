@@ -1,0 +1,133 @@
+"""Hands out parts of large blocks, since a device may allow only 4,096 allocations, and slow ones.
+
+A runtime's commands run in order, so a part can be used again as soon as it is dropped.
+"""
+
+import bisect
+import collections
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from samebits import OutOfMemoryError
+from samebits.layout import ceil_div
+from samebits_vulkan.runtime import BINDING_ALIGNMENT
+
+BLOCK_BYTES = 64 << 20
+# Larger requests get a block to themselves, so that no small array keeps a large block alive.
+_LARGEST_PART = BLOCK_BYTES // 4
+MOST_IDLE_BYTES = 256 << 20
+# Far enough apart that no two blocks seem to overlap.
+_addresses = itertools.count(1 << 48, 1 << 48)
+
+
+class Block:
+    def __init__(self, buffer: Any, nbytes: int, shared: bool = False) -> None:
+        self.buffer = buffer
+        """The runtime's own object."""
+        self.nbytes = nbytes
+        self.shared = shared
+        self.address = next(_addresses)
+        self.gaps = [(0, nbytes)]
+
+    @property
+    def idle(self) -> bool:
+        return self.gaps == [(0, self.nbytes)]
+
+    def take(self, nbytes: int) -> int | None:
+        for index, (start, stop) in enumerate(self.gaps):
+            if stop - start >= nbytes:
+                self.gaps[index : index + 1] = [(start + nbytes, stop)] * (stop - start > nbytes)
+                return start
+        return None
+
+    def give_back(self, start: int, stop: int) -> None:
+        first = last = bisect.bisect(self.gaps, (start, stop))
+        if last < len(self.gaps) and self.gaps[last][0] == stop:
+            stop, last = self.gaps[last][1], last + 1
+        if first > 0 and self.gaps[first - 1][1] == start:
+            start, first = self.gaps[first - 1][0], first - 1
+        self.gaps[first:last] = [(start, stop)]
+
+
+class Memory:
+    """A part of a block, which goes back to its heap with the last array that views it."""
+
+    def __init__(self, heap: "Heap", block: Block, offset: int, nbytes: int) -> None:
+        self._heap = heap
+        self.block = block
+        self.offset = offset
+        self.nbytes = nbytes
+
+    def __del__(self) -> None:
+        self._heap.release(self.block, self.offset, self.offset + self.nbytes)
+
+
+class Heap:
+    """`create` and `destroy` make and end a block's buffer. They are called with `lock` held."""
+
+    def __init__(
+        self, create: Callable[[int], Any], destroy: Callable[[Any], None], lock: threading.Lock
+    ) -> None:
+        self._create, self._destroy, self._lock = create, destroy, lock
+        self._blocks: list[Block] = []
+        self._released: collections.deque[tuple[Block, int, int]] = collections.deque()
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(block.nbytes for block in self._blocks)
+
+    def allocate(self, nbytes: int) -> Memory:
+        nbytes = max(ceil_div(nbytes, BINDING_ALIGNMENT), 1) * BINDING_ALIGNMENT
+        shared = nbytes <= _LARGEST_PART
+        with self._lock:
+            self._collect()
+            for block in self._blocks:
+                suits = (
+                    block.shared if shared else not block.shared and block.nbytes <= 1.25 * nbytes
+                )
+                if suits and (offset := block.take(nbytes)) is not None:
+                    return Memory(self, block, offset, nbytes)
+            block = self._new_block(BLOCK_BYTES if shared else nbytes, shared)
+            block.take(nbytes)
+            return Memory(self, block, 0, nbytes)
+
+    def adopt(self, buffer: Any, nbytes: int) -> Memory:
+        """Somebody else's buffer, which `destroy` hears of once nothing views it."""
+        return Memory(self, Block(buffer, nbytes), 0, nbytes)
+
+    def _new_block(self, nbytes: int, shared: bool) -> Block:
+        try:
+            buffer = self._create(nbytes)
+        except OutOfMemoryError:
+            self._trim(0)
+            buffer = self._create(nbytes)
+        self._blocks.append(Block(buffer, nbytes, shared))
+        return self._blocks[-1]
+
+    def release(self, block: Block, start: int, stop: int) -> None:
+        # The garbage collector may call this at any point, even while this thread holds the lock.
+        # The next allocation or release then collects it.
+        self._released.append((block, start, stop))
+        if self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
+
+    def _collect(self) -> None:
+        while self._released:
+            block, start, stop = self._released.popleft()
+            if block not in self._blocks:
+                self._destroy(block.buffer)
+                continue
+            block.give_back(start, stop)
+            if block.idle:
+                self._trim(MOST_IDLE_BYTES)
+
+    def _trim(self, most_idle_bytes: int) -> None:
+        idle = sorted((block for block in self._blocks if block.idle), key=lambda b: b.nbytes)
+        while sum(block.nbytes for block in idle) > most_idle_bytes:
+            self._blocks.remove(idle[-1])
+            self._destroy(idle.pop().buffer)

@@ -1,0 +1,1 @@
+"""The runtime for programs that are built on Kompute."""

@@ -1,0 +1,149 @@
+"""Memory and dispatches through a `kp.Manager`.
+
+Kompute binds and transfers whole tensors, and fixes an algorithm's tensors when it builds the
+pipeline. So arrays are parts of a few large tensors, which lets algorithms be used again, and a
+shader moves data between those and small staging tensors.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits import DeviceLostError, OutOfMemoryError
+from samebits.arrays import HostArray
+from samebits.backend import Place
+from samebits_vulkan import casts
+from samebits_vulkan.heap import Heap, Memory
+from samebits_vulkan.kernel import PUSH_WORDS, Kernel, Launch, Window
+from samebits_vulkan.runtime import Capabilities, Runtime
+
+_STAGING_BYTES = (1 << 16, 1 << 20, 1 << 24)
+_MOST_ALGORITHMS = 1024
+_numbers = itertools.count()
+
+
+class KomputeRuntime(Runtime):
+    def __init__(self, kp: Any, manager: Any, capabilities: Capabilities, heap_bytes: int) -> None:
+        self.place = Place("vulkan", f"kompute:{next(_numbers)}")
+        self.capabilities = capabilities._replace(dot_product=False, matrices=None)
+        self._kp, self._manager, self._sequence = kp, manager, manager.sequence()
+        self._heap_bytes, self._lock = heap_bytes, threading.Lock()
+        self.heap = Heap(self._create, self._forget, self._lock)
+        self._algorithms: dict[tuple[Kernel, int, tuple[Any, ...]], Any] = {}
+        self._staging = functools.cache(self._new_staging)
+        self._transferring = threading.Lock()
+
+    def _check_alive(self, *tensors: Any) -> None:
+        if not all(each.is_init() for each in (self._sequence, *tensors)):
+            raise DeviceLostError(f"the Manager or a tensor of {self.place.device} was destroyed")
+
+    def _tensor(self, nbytes: int, kind: Any) -> Any:
+        self._check_alive()
+        # Kompute does not look at whether an allocation failed, and would crash on its first use.
+        if self.heap.reserved_bytes + nbytes > self._heap_bytes:
+            raise OutOfMemoryError(f"{self.place.device} has no room for {nbytes} more bytes")
+        return self._manager.tensor_t(np.zeros(nbytes // 4, np.uint32), kind)
+
+    def _create(self, nbytes: int) -> Any:
+        """What no binding could hold stays on the host, and visits the device window by window."""
+        if nbytes <= self.capabilities.binding_bytes:
+            return self._tensor(nbytes, self._kp.TensorTypes.storage)
+        try:
+            return np.empty(nbytes, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError(f"the host cannot allocate {nbytes} bytes") from None
+
+    def _forget(self, tensor: Any) -> None:
+        """A tensor is freed with the last algorithm that binds it."""
+        for key in [key for key in self._algorithms if any(each is tensor for each in key[2])]:
+            del self._algorithms[key]
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self.heap.allocate(nbytes)
+
+    def _new_staging(self, nbytes: int) -> Memory:
+        return self.heap.adopt(self._tensor(nbytes, self._kp.TensorTypes.device), nbytes)
+
+    def _transfer(self, memory: Memory, offset: int, host: HostArray, to_device: bool) -> None:
+        if isinstance(memory.block.buffer, np.ndarray):
+            held = memory.block.buffer[offset : offset + host.size]
+            np.copyto(*((held, host) if to_device else (host, held)))
+            return
+        for done in range(0, host.size, _STAGING_BYTES[-1]):
+            part = host[done : done + _STAGING_BYTES[-1]]
+            with self._transferring:
+                staging = self._staging(next(size for size in _STAGING_BYTES if size >= part.size))
+                tensor, near = staging.block.buffer, Window(staging, 0, part.size)
+                far = Window(memory, offset + done, offset + done + part.size)
+                self._check_alive(tensor)
+                staged = tensor.data().view(np.uint8)[: part.size]
+                if to_device:
+                    staged[...] = part
+                    (launch,) = casts.copy_bytes(near, far, self.capabilities)
+                    self._dispatch(launch, before=[self._kp.OpTensorSyncDevice([tensor])])
+                else:
+                    (launch,) = casts.copy_bytes(far, near, self.capabilities)
+                    self._dispatch(launch, after=[self._kp.OpTensorSyncLocal([tensor])])
+                    part[...] = staged
+
+    def write(self, memory: Memory, offset: int, data: HostArray) -> None:
+        self._transfer(memory, offset, data, to_device=True)
+
+    def read(self, memory: Memory, offset: int, into: HostArray) -> None:
+        self._transfer(memory, offset, into, to_device=False)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            held = {
+                name: (window.memory.block.buffer[window.start : window.stop], window.start % 16)
+                for name, window in launch.windows.items()
+                if isinstance(window.memory.block.buffer, np.ndarray)
+            }
+            # Fields that share a plane share a window, and must write to the same visitor.
+            visitors: dict[Window, Window] = {}
+            for name, (data, skew) in held.items():
+                if launch.windows[name] not in visitors:
+                    visitor = Window(self.allocate(skew + data.size), skew, skew + data.size)
+                    self.write(visitor.memory, skew, data)
+                    visitors[launch.windows[name]] = visitor
+            bound = {name: visitors.get(window, window) for name, window in launch.windows.items()}
+            self._dispatch(launch._replace(windows=bound))
+            for name in held.keys() & launch.kernel.shader.outputs:
+                self.read(bound[name].memory, bound[name].start, held[name][0])
+
+    def _dispatch(
+        self, launch: Launch, before: Sequence[Any] = (), after: Sequence[Any] = ()
+    ) -> None:
+        """One submission, since Kompute's Python has no barrier between two dispatches."""
+        bound = launch.bound()
+        tensors = tuple(window.memory.block.buffer for window in bound)
+        words = launch.push_words([window.memory.offset + window.start for window in bound])
+        with self._lock:
+            self._check_alive(*tensors)
+            algorithm = self._algorithm(launch.kernel, launch.groups, tensors)
+            try:
+                dispatch = self._kp.OpAlgoDispatch(algorithm, np.array(words, np.uint32))
+                for operation in (*before, dispatch, *after):
+                    self._sequence.record(operation)
+                self._sequence.eval()
+            except RuntimeError as error:
+                raise DeviceLostError(f"Kompute failed on {self.place.device}: {error}") from error
+            finally:
+                self._sequence.clear()
+
+    def _algorithm(self, kernel: Kernel, groups: int, tensors: tuple[Any, ...]) -> Any:
+        key = (kernel, groups, tensors)
+        algorithm = self._algorithms.pop(key, None)
+        if algorithm is None:
+            if len(self._algorithms) == _MOST_ALGORITHMS:
+                del self._algorithms[next(iter(self._algorithms))]
+            constants = np.array(kernel.constants, np.uint32), np.zeros(PUSH_WORDS, np.uint32)
+            algorithm = self._manager.algorithm(
+                list(tensors), kernel.shader.binary(), (groups, 1, 1), *constants
+            )
+        self._algorithms[key] = algorithm  # Last, as the most recently used.
+        return algorithm

@@ -1,0 +1,78 @@
+"""The launches of matmul."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samebits import constants
+from samebits.backend import Buffers, Encoding, Task
+from samebits.layout import ceil_div
+from samebits_vulkan import buffers, tuning, windows
+from samebits_vulkan.kernel import Kernel, Launch
+from samebits_vulkan.repack import tiles_window
+from samebits_vulkan.runtime import Capabilities
+from samebits_vulkan.specialization import Scalar, dtype_code
+from samebits_vulkan.splitting import Axis, split
+
+LONGEST_K = 2**20
+"""A tile's rows then fit the smallest binding, and lavapipe's cap of 65,535 turns of a loop."""
+
+_VECTOR_BYTES = 16
+_TILED_FIELDS = ("sub_scale", "minimum", "sub_minimum", "zero_point")
+
+
+@functools.cache
+def _format_arguments(encoding: Encoding) -> Mapping[str, Scalar | Sequence[int]]:
+    known: Mapping[str, Any] = constants.of(encoding)
+    return {
+        "block_shift": (encoding.block_elems or 1).bit_length() - 1,
+        "scale_stride": known["SCALE_STRIDE"],
+        "product_factor": known["PRODUCT_FACTOR"],
+        "table_words": [word for name, word in known.items() if name.startswith("TABLE_WORD")],
+    }
+
+
+def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) -> list[Launch]:
+    assert task.activation is not None
+    layout, encoding, (n, k) = task.layout, task.layout.encoding, task.layout.shape
+    activation, bias, factors = task.activation, operands.get("bias"), operands["tile.factors"]
+    x = {name: operands[f"x.{field.plane}"] for name, field in activation.encoding.fields.items()}
+    m, x_pitch, x_blocks = activation.matrix[0], activation.row_codes, activation.line_blocks
+    tile, crossing, block = buffers.tile(layout), layout.blocks_cross_rows, layout.block_elems
+
+    chosen = tuning.matmul_tile(m, n, encoding, crossing, device, path)
+    x_whole = k % chosen.step_elems == 0 and x["code"].address % _VECTOR_BYTES == 0
+    kernel = Kernel.of(chosen.shader, encoding, X_WHOLE=x_whole, **chosen.constants)
+    common = {
+        **_format_arguments(encoding),
+        "k": k,
+        "x_pitch": x_pitch,
+        "out_pitch": n,
+        "tile_bytes": tile.factor_bytes,
+        **{f"{name}_at": tile.field_at.get(name, 0) for name in _TILED_FIELDS},
+        "out_dtype": dtype_code(task.dtype),
+        "bias_dtype": dtype_code(None if bias is None else bias.dtype),
+    }
+
+    def part(tokens: range, rows: range) -> Launch:
+        bound = {
+            f"x_{name}": windows.of_items(array, (tokens, count), (range(count), 1))
+            for name, array in x.items()
+            for count in [x_pitch if name == "code" else x_blocks]
+        }
+        bound["codes"] = tiles_window(operands["tile.codes"], rows)
+        if tile.field_at:
+            bound["factors"] = tiles_window(factors, rows)
+        elif crossing:
+            blocks = windows.covering(range(rows.start * k, rows.stop * k), block)
+            bound["factors"] = windows.of_items(factors, (blocks, 1))
+        else:
+            bound["factors"] = windows.of_items(factors, (rows, int(layout.lines > 1)))
+        if bias is not None:
+            bound["bias"] = windows.of_items(bias, (rows, 1))
+        bound["out"] = windows.of_items(operands["out"], (tokens, n), (rows, 1))
+        groups = ceil_div(len(tokens), chosen.tokens) * ceil_div(len(rows), chosen.rows)
+        sizes = {"m": len(tokens), "n": len(rows), "skipped": rows.start * k % block}
+        return Launch(kernel, groups, bound, common | sizes)
+
+    return split(part, device, Axis(m), Axis(n, buffers.TILE_ROWS))

@@ -1,0 +1,1 @@
+"""The default runtime, over the `vulkan` binding."""

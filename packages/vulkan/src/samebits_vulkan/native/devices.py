@@ -1,0 +1,166 @@
+"""The runtime of one device. A process opens each device once, and keeps it."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from samebits import BackendUnavailableError, DeviceLostError, Error
+from samebits.arrays import HostArray
+from samebits.backend import Place
+from samebits_vulkan.heap import Heap, Memory
+from samebits_vulkan.kernel import Launch
+from samebits_vulkan.native import adapters, api
+from samebits_vulkan.native.adapters import Adapter
+from samebits_vulkan.native.memory import Allocator, Buffer
+from samebits_vulkan.native.queue import Queue
+from samebits_vulkan.runtime import Batches, Runtime
+
+_STAGING_BYTES = 16 << 20
+
+_batches = Batches()
+_opened: dict[str, "NativeRuntime"] = {}
+_opening = threading.Lock()
+
+
+def open_device(id: str) -> "NativeRuntime":
+    if id not in _opened:
+        with _opening:
+            if id not in _opened:
+                (adapter,) = (each for each in adapters.preferred() if each.device.id == id)
+                try:
+                    _opened[id] = NativeRuntime(adapter)
+                except api.DriverError as error:
+                    raise BackendUnavailableError(f"{adapter.device.name}: {error}") from None
+    return _opened[id]
+
+
+@contextlib.contextmanager
+def batch() -> Iterator[None]:
+    try:
+        with _batches.entered():
+            yield
+    finally:
+        for runtime in list(_opened.values()):
+            runtime.launch(())
+
+
+def _create_device(adapter: Adapter) -> Any:
+    vk, capabilities = api.binding(), adapter.capabilities
+    matrices, extensions, features = capabilities.matrices is not None, [*adapter.extensions], None
+    if matrices:
+        extensions.append(adapters.MATRIX_EXTENSION)
+        own = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True)
+        features = older = vk.VkPhysicalDeviceVulkan12Features(
+            pNext=own, shaderInt8=True, vulkanMemoryModel=True, vulkanMemoryModelDeviceScope=True
+        )
+    if matrices or capabilities.dot_product:
+        features = vk.VkPhysicalDeviceVulkan13Features(
+            pNext=older if matrices else None,
+            shaderIntegerDotProduct=capabilities.dot_product,
+            maintenance4=matrices,
+            subgroupSizeControl=matrices,
+            computeFullSubgroups=matrices,
+        )
+    queues = [
+        vk.VkDeviceQueueCreateInfo(queueFamilyIndex=adapter.queue_family, pQueuePriorities=[1.0])
+    ]
+    info = vk.VkDeviceCreateInfo(
+        pNext=features, pQueueCreateInfos=queues, ppEnabledExtensionNames=extensions
+    )
+    return api.create("Device", adapter.handle, info)
+
+
+class NativeRuntime(Runtime):
+    def __init__(self, adapter: Adapter) -> None:
+        self.place, self.capabilities = Place("vulkan", adapter.device.id), adapter.capabilities
+        self.adapter, self.device = adapter, _create_device(adapter)
+        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lost: str | None = None
+        self._allocator = Allocator(adapter, self.device)
+        self.queue = Queue(adapter, self.device)
+        self.heap = Heap(self._allocator.on_device, self._destroy, self._lock)
+        self._staging, self._staged = self._allocator.mapped(_STAGING_BYTES)
+        self._staging_used = 0
+        atexit.register(self._close)
+
+    def _check_alive(self) -> None:
+        if self._process != os.getpid():
+            raise DeviceLostError(
+                f"{self.place.device} was opened before this process was forked; start workers "
+                "with multiprocessing's spawn method"
+            )
+        if self._lost is not None:
+            raise DeviceLostError(self._lost)
+
+    @contextlib.contextmanager
+    def commands(self) -> Iterator[Queue]:
+        """The queue, to this thread alone. Outside a batch, what it records is submitted."""
+        self._check_alive()
+        with self._lock:
+            try:
+                yield self.queue
+                if not _batches.depth:
+                    self.queue.submit()
+            except Error as error:
+                # Earlier calls may have had commands in a submission that is now gone.
+                if isinstance(error, DeviceLostError) or self.queue.broken:
+                    self._lost = f"{self.place.device} cannot be used any more: {error}"
+                raise
+
+    def allocate(self, nbytes: int) -> Memory:
+        self._check_alive()
+        return self.heap.allocate(nbytes)
+
+    def _destroy(self, buffer: Buffer) -> None:
+        # This runs when an array is dropped, where nobody could catch an error. The next call will.
+        try:
+            self._check_alive()
+            self.queue.finish()
+            self._allocator.destroy(buffer)
+        except Error as error:
+            self._lost = self._lost or f"{self.place.device} cannot be used any more: {error}"
+
+    def _stage(self, nbytes: int) -> int:
+        """An offset in the staging buffer that no queued command still needs."""
+        if self._staging_used + nbytes > _STAGING_BYTES:
+            self.queue.finish()
+            self._staging_used = 0
+        self._staging_used += nbytes
+        return self._staging_used - nbytes
+
+    def write(self, memory: Memory, offset: int, data: HostArray) -> None:
+        with self.commands() as queue:
+            for done in range(0, data.size, _STAGING_BYTES):
+                part = data[done : done + _STAGING_BYTES]
+                at, target = self._stage(part.size), memory.block.buffer.handle
+                self._staged[at : at + part.size] = part
+                queue.copy(
+                    self._staging.handle, at, target, memory.offset + offset + done, part.size
+                )
+
+    def read(self, memory: Memory, offset: int, into: HostArray) -> None:
+        with self.commands() as queue:
+            for done in range(0, into.size, _STAGING_BYTES):
+                part = into[done : done + _STAGING_BYTES]
+                at, source = self._stage(part.size), memory.block.buffer.handle
+                queue.copy(
+                    source, memory.offset + offset + done, self._staging.handle, at, part.size
+                )
+                queue.show_to_host()
+                queue.finish()
+                part[...] = self._staged[at : at + part.size]
+                self._staging_used = 0
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        with self.commands() as queue:
+            for launch in launches:
+                queue.dispatch(launch)
+
+    def _close(self) -> None:
+        """A driver whose threads are still working may crash as the process unloads it."""
+        with contextlib.suppress(Error), self.commands() as queue:
+            queue.finish()
+        self._lost = "the process is ending"

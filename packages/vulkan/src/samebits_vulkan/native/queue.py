@@ -1,0 +1,176 @@
+"""Records commands, with a barrier before each, and submits them without waiting."""
+
+import collections
+from typing import Any
+
+from samebits.layout import ceil_div
+from samebits_vulkan.kernel import PUSH_WORDS, Launch
+from samebits_vulkan.native import api
+from samebits_vulkan.native.adapters import Adapter
+from samebits_vulkan.native.pipelines import Pipelines
+from samebits_vulkan.runtime import BINDING_ALIGNMENT
+from samebits_vulkan.specialization import BINDINGS
+
+# Together they bound the memory that queued work takes, however many calls are made.
+_MOST_IN_FLIGHT = 8
+MOST_DISPATCHES = 1024
+_FOREVER = 2**64 - 1
+
+
+class _Submission:
+    """A command buffer with its fence and descriptor sets, all used again once it is done."""
+
+    def __init__(self, device: Any, family: int, set_layout: Any) -> None:
+        vk = api.binding()
+        self._device, self._set_layout = device, set_layout
+        self.pool = api.create(
+            "CommandPool", device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family)
+        )
+        self.commands = vk.ffi.new("VkCommandBuffer[1]")
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self.pool, commandBufferCount=1)
+        api.call("vkAllocateCommandBuffers", device, api.pointer(info), self.commands)
+        self.info = vk.VkSubmitInfo(commandBufferCount=1, pCommandBuffers=self.commands)
+        self.fence = vk.ffi.new("VkFence[1]", [api.create("Fence", device, vk.VkFenceCreateInfo())])
+        sizes = [
+            vk.VkDescriptorPoolSize(
+                vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, BINDINGS * MOST_DISPATCHES
+            )
+        ]
+        info = vk.VkDescriptorPoolCreateInfo(maxSets=MOST_DISPATCHES, pPoolSizes=sizes)
+        self._descriptors = api.create("DescriptorPool", device, info)
+        self._sets: list[Any] = []
+        self.dispatches = 0
+
+    def next_set(self) -> Any:
+        if self.dispatches == len(self._sets):
+            vk = api.binding()
+            info = vk.VkDescriptorSetAllocateInfo(
+                descriptorPool=self._descriptors, pSetLayouts=[self._set_layout]
+            )
+            new = vk.ffi.new("VkDescriptorSet[1]")
+            api.call("vkAllocateDescriptorSets", self._device, api.pointer(info), new)
+            self._sets.append(new)
+        self.dispatches += 1
+        return self._sets[self.dispatches - 1]
+
+
+class Queue:
+    """Not safe for threads: its runtime holds a lock."""
+
+    def __init__(self, adapter: Adapter, device: Any) -> None:
+        self._vk = vk = api.binding()
+        self._device, self._family = device, adapter.queue_family
+        self._queue = vk.vkGetDeviceQueue(device, self._family, 0)
+        self.pipelines = Pipelines(adapter, device)
+        self.submissions = 0
+        """How many were made so far."""
+        self.broken = False
+        """Whether commands were recorded and could not be submitted."""
+        self._recording: _Submission | None = None
+        self._in_flight: collections.deque[_Submission] = collections.deque()
+        self._idle: list[_Submission] = []
+
+        # Filled anew for each command, since building a structure takes tens of microseconds.
+        self._begin = vk.VkCommandBufferBeginInfo(
+            flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT
+        )
+        self._barrier = vk.VkMemoryBarrier()
+        self._buffers = vk.ffi.new("VkDescriptorBufferInfo[]", BINDINGS)
+        self._write = vk.VkWriteDescriptorSet(descriptorType=vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER)
+        self._write.pBufferInfo = self._buffers
+        # Each as its stage, and the accesses that write and that read in it.
+        self._shader = (
+            vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+            vk.VK_ACCESS_SHADER_WRITE_BIT,
+            vk.VK_ACCESS_SHADER_READ_BIT,
+        )
+        self._transfer = (
+            vk.VK_PIPELINE_STAGE_TRANSFER_BIT,
+            vk.VK_ACCESS_TRANSFER_WRITE_BIT,
+            vk.VK_ACCESS_TRANSFER_READ_BIT,
+        )
+        self._host = (vk.VK_PIPELINE_STAGE_HOST_BIT, 0, vk.VK_ACCESS_HOST_READ_BIT)
+        self._last = self._transfer
+
+    def recording(self) -> _Submission:
+        if self._recording is None:
+            while self._in_flight and (
+                len(self._in_flight) >= _MOST_IN_FLIGHT
+                or self._vk.lib.vkGetFenceStatus(self._device, self._in_flight[0].fence[0]) == 0
+            ):
+                self._retire()
+            if not self._idle:
+                self._idle.append(
+                    _Submission(self._device, self._family, self.pipelines.set_layout)
+                )
+            api.call("vkBeginCommandBuffer", self._idle[-1].commands[0], api.pointer(self._begin))
+            self._recording = self._idle.pop()
+        return self._recording
+
+    def _order_before(self, kind: tuple[int, int, int]) -> Any:
+        """Lets the next command, of that kind, see all earlier ones. Gives the command buffer.
+
+        Each barrier waits only for the kind before it. They form a chain, which covers the rest.
+        """
+        commands, null = self.recording().commands[0], self._vk.ffi.NULL
+        self._barrier.srcAccessMask, self._barrier.dstAccessMask = self._last[1], kind[1] | kind[2]
+        barriers = (1, api.pointer(self._barrier), 0, null, 0, null)
+        self._vk.lib.vkCmdPipelineBarrier(commands, self._last[0], kind[0], 0, *barriers)
+        return commands
+
+    def copy(self, source: Any, source_offset: int, target: Any, offset: int, nbytes: int) -> None:
+        region = self._vk.ffi.new("VkBufferCopy*", (source_offset, offset, nbytes))
+        self._vk.lib.vkCmdCopyBuffer(self._order_before(self._transfer), source, target, 1, region)
+        self._last = self._transfer
+
+    def show_to_host(self) -> None:
+        self._order_before(self._host)
+
+    def dispatch(self, launch: Launch) -> None:
+        vk, pipeline, layout = self._vk, self.pipelines.of(launch.kernel), self.pipelines.layout
+        if self.recording().dispatches == MOST_DISPATCHES:
+            self.submit()
+        starts, bound = [], launch.bound()
+        for slot, (memory, start, stop) in enumerate(bound):
+            first = start // BINDING_ALIGNMENT * BINDING_ALIGNMENT
+            size = ceil_div(stop - first, 4) * 4
+            self._buffers[slot] = (memory.block.buffer.handle, memory.offset + first, size)
+            starts.append(start - first)
+        descriptors = self.recording().next_set()
+        self._write.dstSet, self._write.descriptorCount = descriptors[0], len(bound)
+        lib, null, point = vk.lib, vk.ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        lib.vkUpdateDescriptorSets(self._device, 1, api.pointer(self._write), 0, null)
+        words = vk.ffi.new("uint32_t[]", launch.push_words(starts))
+        commands = self._order_before(self._shader)
+        lib.vkCmdBindPipeline(commands, point, pipeline)
+        lib.vkCmdBindDescriptorSets(commands, point, layout, 0, 1, descriptors, 0, null)
+        lib.vkCmdPushConstants(
+            commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * PUSH_WORDS, words
+        )
+        lib.vkCmdDispatch(commands, launch.groups, 1, 1)
+        self._last = self._shader
+
+    def submit(self) -> None:
+        submission, self._recording = self._recording, None
+        if submission is not None:
+            self.broken = True
+            api.call("vkEndCommandBuffer", submission.commands[0])
+            api.call(
+                "vkQueueSubmit", self._queue, 1, api.pointer(submission.info), submission.fence[0]
+            )
+            self._in_flight.append(submission)
+            self.broken, self.submissions = False, self.submissions + 1
+
+    def finish(self) -> None:
+        self.submit()
+        while self._in_flight:
+            self._retire()
+
+    def _retire(self) -> None:
+        oldest = self._in_flight[0]
+        api.call("vkWaitForFences", self._device, 1, oldest.fence, True, _FOREVER)
+        self._in_flight.popleft()
+        api.call("vkResetFences", self._device, 1, oldest.fence)
+        api.call("vkResetCommandPool", self._device, oldest.pool, 0)
+        oldest.dispatches = 0
+        self._idle.append(oldest)

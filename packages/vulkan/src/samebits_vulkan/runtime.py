@@ -1,0 +1,80 @@
+"""The interface of a runtime: memory on one device, and dispatches on it, in order."""
+
+import abc
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from samebits.arrays import HostArray
+from samebits.backend import Place
+
+if TYPE_CHECKING:
+    from samebits_vulkan.heap import Memory
+    from samebits_vulkan.kernel import Launch
+
+# Shaders count nibbles in 32 bits.
+_LARGEST_WINDOW = 2**30
+# A binding starts at a multiple of this, the most that Vulkan lets a device ask for.
+BINDING_ALIGNMENT = 256
+# All that Vulkan guarantees in one dimension.
+MOST_GROUPS = 65535
+
+
+class MatrixShape(NamedTuple):
+    """Of an int8 cooperative product, and the subgroup size that it runs with."""
+
+    rows: int
+    tokens: int
+    elems: int
+    subgroup_size: int
+
+
+class Capabilities(NamedTuple):
+    binding_bytes: int
+    shared_bytes: int
+    is_cpu: bool
+    dot_product: bool = False
+    matrices: MatrixShape | None = None
+    groups: int = MOST_GROUPS
+
+    @property
+    def window_bytes(self) -> int:
+        """What is left of a binding once both its ends are aligned."""
+        return min(self.binding_bytes, _LARGEST_WINDOW) - BINDING_ALIGNMENT - 4
+
+
+class Runtime(abc.ABC):
+    """Each command sees the writes of all earlier ones. Any thread may call any method."""
+
+    place: Place
+    capabilities: Capabilities
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> "Memory":
+        """Uninitialized, and aligned to BINDING_ALIGNMENT."""
+
+    @abc.abstractmethod
+    def write(self, memory: "Memory", offset: int, data: HostArray) -> None:
+        """`data` is flat bytes, and may change once this returns."""
+
+    @abc.abstractmethod
+    def read(self, memory: "Memory", offset: int, into: HostArray) -> None:
+        """Waits for all earlier commands."""
+
+    @abc.abstractmethod
+    def launch(self, launches: Sequence["Launch"]) -> None: ...
+
+
+class Batches(threading.local):
+    """Whether this thread is within a `samebits.batch`."""
+
+    depth = 0
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1

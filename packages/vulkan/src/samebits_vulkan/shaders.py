@@ -1,0 +1,32 @@
+"""The SPIR-V that the package ships, and what each binary takes. `build` writes both."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+SPIRV = Path(__file__).with_name("spirv")
+MANIFEST = SPIRV / "manifest.json"
+
+
+class Shader(NamedTuple):
+    name: str
+    constants: tuple[str, ...]
+    """The specialization constants that it reads, by id."""
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """Their bindings follow those of the inputs."""
+    arguments: tuple[str, ...]
+    """The push constants that follow the windows' starts."""
+
+    def binary(self) -> bytes:
+        return (SPIRV / f"{self.name}.spv").read_bytes()
+
+
+@functools.cache
+def all_shaders() -> dict[str, Shader]:
+    listed = json.loads(MANIFEST.read_text("utf-8"))["shaders"]
+    return {
+        name: Shader(name, **{key: tuple(names.split()) for key, names in entry.items()})
+        for name, entry in listed.items()
+    }

@@ -1,0 +1,51 @@
+"""Cuts work into launches that each fit a device's bindings and its grid."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from samebits import UnsupportedError
+from samebits.layout import ceil_div
+from samebits_vulkan.kernel import Launch
+from samebits_vulkan.runtime import Capabilities
+
+_Box = tuple[range, ...]
+
+
+class Axis(NamedTuple):
+    size: int
+    granule: int = 1
+    """Cuts fall on multiples of this."""
+
+
+def split(plan: Callable[..., Launch], device: Capabilities, *axes: Axis) -> list[Launch]:
+    """`plan` takes a range on each axis, and gives the launch for that part of the work.
+
+    A part that is too large is halved, on whichever axis helps most. So a transposed input, whose
+    window shrinks with fewer columns, and its output, which needs fewer rows, both come to fit.
+    """
+
+    def excess(launch: Launch) -> float:
+        shares = [window.nbytes / device.window_bytes for window in launch.windows.values()]
+        return sum(max(share - 1, 0) for share in (*shares, launch.groups / device.groups))
+
+    def halves(box: _Box) -> Iterator[tuple[_Box, _Box]]:
+        for index, (part, axis) in enumerate(zip(box, axes, strict=True)):
+            if len(part) > axis.granule:
+                cut = ceil_div(len(part), 2 * axis.granule) * axis.granule
+                before, after = box[:index], box[index + 1 :]
+                yield (*before, part[:cut], *after), (*before, part[cut:], *after)
+
+    def launches(box: _Box) -> list[Launch]:
+        launch = plan(*box)
+        if not excess(launch):
+            return [launch] if launch.groups else []
+        best = min(halves(box), key=lambda pair: excess(plan(*pair[0])), default=None)
+        if best is None:
+            name, window = max(launch.windows.items(), key=lambda item: item[1].nbytes)
+            raise UnsupportedError(
+                f"the smallest part of this call spans {window.nbytes} bytes of its {name}, and "
+                f"the device can bind {device.window_bytes}"
+            )
+        return launches(best[0]) + launches(best[1])
+
+    return launches(tuple(range(axis.size) for axis in axes))
