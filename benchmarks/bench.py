@@ -47,7 +47,7 @@ def streaming(
             for encoding in encodings:
                 if work == "quantize" and encoding.format.encoder is None:
                     continue
-                timing = measure(build(floats, encoding, backend))
+                timing = measure(build(floats, encoding, backend), backend=backend)
                 ratios = {"of_copy": share(encoding, timing)}
                 if encoding is nf4:
                     ratios["x_bitsandbytes"] = theirs[work].median / timing.median
@@ -55,12 +55,12 @@ def streaming(
     for backend in backends:
         for name, arguments in ours.casts(floats.numel()).items():
             calls, moved = ours.cast(name, arguments, backend)
-            timing = measure(calls)
+            timing = measure(calls, backend=backend)
             yield _row("cast", backend, name, timing, of_copy=moved / timing.median / bytes_per_us)
     transposed = floats.T.contiguous().T
     for backend in backends:
         for encoding in (e for e in encodings if e.block_elems is None or e is nf4):
-            timing = measure(ours.quantize(transposed, encoding, backend))
+            timing = measure(ours.quantize(transposed, encoding, backend), backend=backend)
             yield _row(
                 "quantize transposed",
                 backend,
@@ -80,7 +80,7 @@ def matmul(
     yield _row(work, "bitsandbytes", str(nf4), theirs, x_cublas=cublas.median / theirs.median)
     for backend in backends:
         for encoding in (e for e in encodings if e.format.matmul is not None):
-            timing = measure(ours.matmul(x, floats, encoding, backend))
+            timing = measure(ours.matmul(x, floats, encoding, backend), backend=backend)
             ratios = {"x_cublas": cublas.median / timing.median}
             if encoding is nf4:
                 ratios["x_bitsandbytes"] = theirs.median / timing.median
@@ -89,7 +89,7 @@ def matmul(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", action="append", help="default: triton and cuda")
+    parser.add_argument("--backend", action="append", help="default: triton, cuda and vulkan")
     parser.add_argument("--format", action="append", help="default: all")
     parser.add_argument("--shape", type=int, nargs=2, default=(14336, 4096), metavar=("N", "K"))
     parser.add_argument(
@@ -99,7 +99,7 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need an NVIDIA GPU and a CUDA build of torch.")
-    backends = options.backend or ["triton", "cuda"]
+    backends = options.backend or ["triton", "cuda", "vulkan"]
     encodings = [Encoding.of(name, {}) for name in options.format or spec.load().formats]
 
     torch.manual_seed(0)

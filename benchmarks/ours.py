@@ -33,54 +33,68 @@ def require_equal(what: str, actual: Mapping[str, Any], expected: Mapping[str, A
         raise SystemExit(f"{what} is wrong, so nothing is timed: {found}")
 
 
+def copy_for(backend: str, tensor: torch.Tensor) -> Any:
+    """A new copy where the backend works. A transposed matrix stays transposed."""
+    if backend != "vulkan":
+        return tensor.clone()
+    if not tensor.is_contiguous():
+        return copy_for(backend, tensor.T).T
+    return sb.to_device(tensor.cpu(), backend=backend)
+
+
+def sample_of(matrix: Any) -> Any:
+    """The sample of its rows, on the host."""
+    return np.stack([sb.to_host(matrix[row]) for row in sample(matrix.shape[0])])
+
+
 def sampled(w: sb.QuantizedTensor) -> sb.QuantizedTensor:
-    """The sample of a matrix's rows, on the host."""
     n, k = w.shape
     planes = {
-        name: sb.to_host(plane if plane.numel() == 1 else plane.reshape(n, -1)[sample(n)].ravel())
+        name: sb.to_host(plane) if plane.shape == (1,) else sample_of(plane.reshape(n, -1)).ravel()
         for name, plane in w.planes.items()
     }
     return sb.QuantizedTensor.from_planes(w.format, (len(sample(n)), k), planes, **w.params)
 
 
-def weight(floats: torch.Tensor, encoding: Encoding, backend: str) -> sb.QuantizedTensor:
+def weight(floats: Any, encoding: Encoding, backend: str) -> sb.QuantizedTensor:
     """`floats` quantized or, for a format with no encoder, random planes of that shape."""
     if encoding.format.encoder is not None:
         return sb.quantize(floats, encoding.format.name, backend=backend, **encoding.params)
     (n, k), period = floats.shape, 128
     rows = building.random_tensor(Source("benchmark"), encoding, (period, k))
     planes = {
-        name: torch.from_numpy(p).cuda().repeat(n // period, 1) for name, p in rows.planes.items()
+        name: copy_for(backend, torch.from_numpy(p).cuda().repeat(n // period, 1))
+        for name, p in rows.planes.items()
     }
     return sb.QuantizedTensor.from_planes(rows.format, (n, k), planes, dtype=floats.dtype)
 
 
 def quantize(floats: torch.Tensor, encoding: Encoding, backend: str) -> list[Call]:
-    rows = sb.to_host(floats[sample(len(floats))])
-    expected = sb.quantize(rows, encoding.format.name, backend="reference", **encoding.params)
-    require_equal(
-        f"quantize {encoding}", sampled(weight(floats, encoding, backend)).planes, expected.planes
-    )
-    copies = [floats.clone() for _ in range(copies_for(floats.nbytes))]
+    copies = [copy_for(backend, floats) for _ in range(copies_for(floats.nbytes))]
+    name, params = encoding.format.name, encoding.params
+    expected = sb.quantize(sample_of(floats), name, backend="reference", **params)
+    actual = sampled(weight(copies[0], encoding, backend))
+    require_equal(f"quantize {encoding}", actual.planes, expected.planes)
     return [functools.partial(weight, copy, encoding, backend) for copy in copies]
 
 
 def dequantize(floats: torch.Tensor, encoding: Encoding, backend: str) -> list[Call]:
-    w = weight(floats, encoding, backend)
-    actual = sb.dequantize(w, backend=backend)[sample(len(floats))]
+    placed = copy_for(backend, floats)
+    w = weight(placed, encoding, backend)
+    actual = sample_of(sb.dequantize(w, backend=backend))
     expected = sb.dequantize(sampled(w), dtypes.name_of(floats.dtype), backend="reference")
     require_equal(f"dequantize {encoding}", {"out": actual}, {"out": expected})
-    copies = [weight(floats, encoding, backend) for _ in range(copies_for(w.nbytes))]
+    copies = [weight(placed, encoding, backend) for _ in range(copies_for(w.nbytes))]
     return [functools.partial(sb.dequantize, copy, backend=backend) for copy in copies]
 
 
 def matmul(x: torch.Tensor, floats: torch.Tensor, encoding: Encoding, backend: str) -> list[Call]:
-    w = weight(floats, encoding, backend)
+    w, placed = weight(copy_for(backend, floats), encoding, backend), copy_for(backend, x)
     copies = [sb.prepare(w, backend=backend) for _ in range(copies_for(w.nbytes))]
-    actual = sb.matmul(x, copies[0])[sample(len(x))][:, sample(len(floats))]
-    expected = sb.matmul(sb.to_host(x[sample(len(x))]), sampled(w), backend="reference")
+    actual = sample_of(sb.matmul(placed, copies[0]))[:, sample(len(floats))]
+    expected = sb.matmul(sample_of(x), sampled(w), backend="reference")
     require_equal(f"matmul {encoding} at M={len(x)}", {"out": actual}, {"out": expected})
-    return [functools.partial(sb.matmul, x, copy) for copy in copies]
+    return [functools.partial(sb.matmul, placed, copy) for copy in copies]
 
 
 def casts(elems: int) -> dict[str, Callable[[int], dict[str, Any]]]:
@@ -116,12 +130,15 @@ def casts(elems: int) -> dict[str, Callable[[int], dict[str, Any]]]:
 def cast(name: str, build: Callable[[int], dict[str, Any]], backend: str) -> tuple[list[Call], int]:
     """The calls, and the bytes that each reads and writes. A shorter input is checked in full."""
     function = functools.partial(getattr(sb.cast, name.split()[0]), backend=backend)
-    short = build(SAMPLE_ROWS * 3)
-    on_host = {n: sb.to_host(a) if torch.is_tensor(a) else a for n, a in short.items()}
-    expected = function(**on_host, backend="reference")
-    require_equal(name, {"out": function(**short)}, {"out": expected})
-    first = build(CAST_ROWS)
-    read = sum(a.nbytes for a in first.values() if torch.is_tensor(a))
-    moved = read + function(**first).nbytes
-    copies = min(copies_for(read), 2 * copies_for(moved) + 4)
-    return [functools.partial(function, **build(CAST_ROWS)) for _ in range(copies)], moved
+
+    def moved(arguments: dict[str, Any], move: Callable[[Any], Any]) -> dict[str, Any]:
+        return {n: move(a) if torch.is_tensor(a) else a for n, a in arguments.items()}
+
+    short, place = build(SAMPLE_ROWS * 3), functools.partial(copy_for, backend)
+    expected = function(**moved(short, sb.to_host), backend="reference")
+    require_equal(name, {"out": function(**moved(short, place))}, {"out": expected})
+    full = build(CAST_ROWS)
+    read = sum(a.nbytes for a in full.values() if torch.is_tensor(a))
+    total = read + function(**moved(full, place)).nbytes
+    copies = min(copies_for(read), 2 * copies_for(total) + 4)
+    return [functools.partial(function, **moved(full, place)) for _ in range(copies)], total

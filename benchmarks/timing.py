@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+import samebits as sb
+from samebits_vulkan.native import api, devices
+
 REPLAYS = 15
 _LEAST_CALLS = 16
 
@@ -26,21 +29,27 @@ def copies_for(nbytes: int) -> int:
     return max(2, -(-3 * torch.cuda.get_device_properties(0).L2_cache_size // nbytes))
 
 
-def measure(calls: Sequence[Call], graph: bool = True) -> Timing:
+def measure(calls: Sequence[Call], graph: bool = True, backend: str | None = None) -> Timing:
     """Times `calls` in turn, each on its own copy of the operands.
 
     Without `graph` they are launched from Python, which is fair only to calls that outlast their
     launch. It is for peers that ignore the current stream, of which a graph captures nothing.
     """
     sequence = list(calls) * -(-_LEAST_CALLS // len(calls))
+    # Holding each result until its turn comes again keeps the outputs out of the cache too.
+    results = [None] * len(calls)
 
     def launch_all() -> None:
-        # Holding each result until the round ends keeps the outputs out of the cache too.
-        results = [None] * len(calls)
         for index, call in enumerate(sequence):
             results[index % len(calls)] = call()
 
     launch_all()
+    rounds = _vulkan_rounds(launch_all) if backend == "vulkan" else _cuda_rounds(launch_all, graph)
+    times = [1e6 * seconds / len(sequence) for seconds in rounds]
+    return Timing(statistics.median(times), min(times), max(times))
+
+
+def _cuda_rounds(launch_all: Call, graph: bool) -> list[float]:
     replay: Call = launch_all
     if graph:
         captured = torch.cuda.CUDAGraph()
@@ -56,5 +65,30 @@ def measure(calls: Sequence[Call], graph: bool = True) -> Timing:
         replay()
     marks[-1].record()
     torch.cuda.synchronize()
-    times = [1e3 * a.elapsed_time(b) / len(sequence) for a, b in itertools.pairwise(marks)]
-    return Timing(statistics.median(times), min(times), max(times))
+    return [1e-3 * a.elapsed_time(b) for a, b in itertools.pairwise(marks)]
+
+
+def _vulkan_rounds(launch_all: Call) -> list[float]:
+    """All rounds go in one submission, with a timestamp of the device's between each two."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # The two would take turns on the GPU.
+    vk, runtime, count = api.binding(), devices.open_device("vulkan:0"), REPLAYS + 1
+    info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
+    pool, done = (
+        api.create("QueryPool", runtime.device, info),
+        vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
+    )
+    with sb.batch("vulkan"):
+        for mark in range(count):
+            launch_all()
+            with runtime.commands() as queue:
+                commands = queue.recording().commands[0]
+                if mark == 0:
+                    vk.vkCmdResetQueryPool(commands, pool, 0, count)
+                vk.vkCmdWriteTimestamp(commands, done, pool, mark)
+    with runtime.commands() as queue:
+        queue.finish()
+    ticks, wide = vk.ffi.new("uint64_t[]", count), vk.VK_QUERY_RESULT_64_BIT
+    api.call("vkGetQueryPoolResults", runtime.device, pool, 0, count, 8 * count, ticks, 8, wide)
+    vk.vkDestroyQueryPool(runtime.device, pool, None)
+    return [(b - a) * runtime.adapter.tick_seconds for a, b in itertools.pairwise(ticks)]
