@@ -4,6 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import numpy as np
+
 import samebits as sb
 from samebits import demo, spec
 
@@ -46,6 +48,10 @@ def doctor() -> int:
         for device in status.devices:
             emulated = ", emulated: the same bits, slowly" if device.emulated else ""
             print(f"{name:<10} {device.id:<7} {device.name} ({device.driver}){emulated}")
+            try:  # A backend may check a device only on its first use.
+                sb.to_device(np.zeros(1, np.float32), backend=name, device=device.id)
+            except sb.Error as error:
+                print(f"{'':<10} unusable: {error}")
         if not status.available:
             print(f"{name:<10} unavailable: {status.reason}")
         if status.fix is not None:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,9 @@ from samebits import Error
 from samebits_vulkan import shaders, specialization, spirv
 from samebits_vulkan.spirv import Instruction, Module
 
+COMPILER_VARIABLE = "SAMEBITS_GLSLANG_DIR"
+"""Names the folder of glslang and spirv-opt, if that is not on PATH."""
 GLSL = Path(__file__).with_name("glsl")
-# Kompute asks for Vulkan 1.1, so all others stay there.
-_TARGETS = {"matmul_cooperative": "vulkan1.3"}
 # Of GLSL.std.450: abs, min and max of floats, the same and clamp of integers. Vulkan lets drivers
 # differ on the rest, such as fma, round and packHalf2x16.
 _EXACT_FUNCTIONS = {4, 37, 38, 39, 40, 41, 42, 44, 45}
@@ -33,8 +34,11 @@ def source_digest() -> str:
 
 
 def _run(*command: str | Path) -> str:
+    folder = os.environ.get(COMPILER_VARIABLE, "")
     try:
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(
+            [Path(folder, command[0]), *command[1:]], capture_output=True, text=True
+        )
     except FileNotFoundError:
         raise BuildError(f"{command[0]} is not on PATH; conda-forge's glslang has it") from None
     if done.returncode:
@@ -56,7 +60,7 @@ def _make_exact(module: Module, shader: str) -> None:
             steps.append(Instruction(spirv.DECORATE, (operands[1], spirv.NO_CONTRACTION)))
         if (
             opcode in (spirv.F_CONVERT, spirv.DOT)
-            or (opcode == spirv.F_DIV and function != "divide")
+            or (opcode == spirv.F_DIV and function != "guess_reciprocal")
             or (opcode == spirv.EXT_INST and operands[3] not in _EXACT_FUNCTIONS)
         ):
             raise BuildError(f"{function} in {shader} has an inexact instruction, opcode {opcode}")
@@ -91,7 +95,8 @@ def _number_constants(module: Module, names: dict[int, str]) -> list[str]:
 
 def compile_shader(source: Path) -> tuple[bytes, dict[str, str]]:
     """The binary, and its entry in the manifest."""
-    target = _TARGETS.get(source.stem, "vulkan1.1")
+    # Kompute asks for Vulkan 1.1, so all stay there that can.
+    target = "vulkan1.3" if source.stem in shaders.COOPERATIVE else "vulkan1.1"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "spec.glsl").write_text(specialization.header(), "utf-8")
         file, includes = (

@@ -1,5 +1,6 @@
 """The launches of the casts."""
 
+import functools
 import math
 
 from samebits.backend import Array, Buffers, Cast
@@ -20,7 +21,7 @@ NAMES = (
     "adjust_ue8m0_scale_for_half",
     "blockscale_to_groupscale",
 )
-_VECTOR_BITS = 128
+_VECTOR_BITS = 8 * windows.VECTOR_BYTES
 _WORD_NIBBLES = 8
 _GROUP_PIECES = tuning.THREADS * tuning.CAST_CHUNKS
 
@@ -54,7 +55,8 @@ def _map_items(
 ) -> list[Launch]:
     items = _VECTOR_BITS // max(bits.values())
     piece_bytes = {name: items * size // 8 for name, size in bits.items()}
-    kernel = Kernel.of(
+    kernel = functools.partial(
+        Kernel.of,
         "cast",
         None,
         CAST=specialization.CASTS.index(kind),
@@ -69,14 +71,14 @@ def _map_items(
             ends = (min(start + at * piece_bytes[name], stop) for at in (pieces.start, pieces.stop))
             bound[name] = Window(memory, *ends)
         sizes = {f"{name}_size": bound[name].nbytes if name in bound else 0 for name in bits}
-        return Launch(kernel, ceil_div(len(pieces), _GROUP_PIECES), bound, sizes)
+        aligned = windows.aligned(device, *bound.values())
+        return Launch(kernel(ALIGNED=aligned), ceil_div(len(pieces), _GROUP_PIECES), bound, sizes)
 
     return split(part, device, Axis(ceil_div(whole["out"].nbytes, piece_bytes["out"])))
 
 
 def _repeat(scales: Array, out: Array, block: int, device: Capabilities) -> list[Launch]:
     types = {"X_DTYPE": dtype_code(scales.dtype), "OUT_DTYPE": dtype_code(out.dtype)}
-    kernel = Kernel.of("repeat_scales", None, CHUNKS=tuning.CAST_CHUNKS, **types)
     items = _VECTOR_BITS // 16
 
     def part(taken: range) -> Launch:
@@ -88,6 +90,10 @@ def _repeat(scales: Array, out: Array, block: int, device: Capabilities) -> list
         short = min(block, len(taken))
         skipped = short - min(block - taken.start % block, short)
         arguments = {"block": short, "skipped": skipped, "count": len(taken)}
+        aligned = windows.aligned(device, bound["out"])
+        kernel = Kernel.of(
+            "repeat_scales", None, ALIGNED=aligned, CHUNKS=tuning.CAST_CHUNKS, **types
+        )
         return Launch(kernel, ceil_div(len(taken), items * _GROUP_PIECES), bound, arguments)
 
     return split(part, device, Axis(math.prod(out.shape), items))
@@ -97,8 +103,9 @@ def _transpose(
     packed: Array, out: Array, rows: int, columns: int, device: Capabilities
 ) -> list[Launch]:
     words = (rows | columns) % _WORD_NIBBLES == 0 and (packed.address | out.address) % 4 == 0
-    side = tuning.transpose_side(device)
-    kernel = Kernel.of("transpose_u4", None, WORDS=words, SIDE=side if words else 1)
+    # A square spans eight rows, on both sides.
+    words = words and _WORD_NIBBLES * max(rows, columns) // 2 <= device.window_bytes
+    kernel, side = Kernel.of("transpose_u4", None, WORDS=words), tuning.TRANSPOSE_SIDE
 
     def nibbles(array: Array, down: range, across: range, pitch: int) -> tuple[Window, int]:
         first, last = down.start * pitch + across.start, down[-1] * pitch + across[-1]

@@ -17,7 +17,8 @@ from samebits_vulkan.runtime import BINDING_ALIGNMENT
 BLOCK_BYTES = 64 << 20
 # Larger requests get a block to themselves, so that no small array keeps a large block alive.
 _LARGEST_PART = BLOCK_BYTES // 4
-MOST_IDLE_BYTES = 256 << 20
+# Blocks that hold no array are kept up to this share of the device, or this many bytes.
+_IDLE_SHARE, _LEAST_IDLE_BYTES = 32, 256 << 20
 # Far enough apart that no two blocks seem to overlap.
 _addresses = itertools.count(1 << 48, 1 << 48)
 
@@ -30,6 +31,7 @@ class Block:
         self.shared = shared
         self.address = next(_addresses)
         self.gaps = [(0, nbytes)]
+        self.idle_since = 0
 
     @property
     def idle(self) -> bool:
@@ -68,10 +70,16 @@ class Heap:
     """`create` and `destroy` make and end a block's buffer. They are called with `lock` held."""
 
     def __init__(
-        self, create: Callable[[int], Any], destroy: Callable[[Any], None], lock: threading.Lock
+        self,
+        create: Callable[[int], Any],
+        destroy: Callable[[Any], None],
+        lock: threading.Lock,
+        device_bytes: int,
     ) -> None:
+        self.most_idle_bytes = max(device_bytes // _IDLE_SHARE, _LEAST_IDLE_BYTES)
         self._create, self._destroy, self._lock = create, destroy, lock
         self._blocks: list[Block] = []
+        self._clock = itertools.count()
         self._released: collections.deque[tuple[Block, int, int]] = collections.deque()
 
     @property
@@ -124,10 +132,15 @@ class Heap:
                 continue
             block.give_back(start, stop)
             if block.idle:
-                self._trim(MOST_IDLE_BYTES)
+                block.idle_since = next(self._clock)
+                self._trim(self.most_idle_bytes)
 
     def _trim(self, most_idle_bytes: int) -> None:
-        idle = sorted((block for block in self._blocks if block.idle), key=lambda b: b.nbytes)
-        while sum(block.nbytes for block in idle) > most_idle_bytes:
-            self._blocks.remove(idle[-1])
-            self._destroy(idle.pop().buffer)
+        """Keeps the idle blocks that were used last, as far as they fit."""
+        idle = (block for block in self._blocks if block.idle)
+        for block in sorted(idle, key=lambda each: -each.idle_since):
+            if block.nbytes <= most_idle_bytes:
+                most_idle_bytes -= block.nbytes
+            else:
+                self._blocks.remove(block)
+                self._destroy(block.buffer)

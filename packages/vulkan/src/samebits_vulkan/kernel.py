@@ -32,7 +32,8 @@ class Kernel:
     @staticmethod
     @functools.cache
     def of(shader: str, encoding: Encoding | None, **own: Scalar) -> "Kernel":
-        values = own if encoding is None else {**specialization.of_encoding(encoding), **own}
+        of_format = {} if encoding is None else specialization.of_encoding(encoding)
+        values = {"ALIGNED": False, **of_format, **own}
         names = shaders.all_shaders()[shader].constants
         return _intern(shader, tuple(_word(values[name]) for name in names))
 

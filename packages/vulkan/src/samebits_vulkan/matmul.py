@@ -11,13 +11,12 @@ from samebits_vulkan import buffers, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.repack import tiles_window
 from samebits_vulkan.runtime import Capabilities
-from samebits_vulkan.specialization import Scalar, dtype_code
+from samebits_vulkan.specialization import LATE_DTYPE, Scalar, dtype_code
 from samebits_vulkan.splitting import Axis, split
 
 LONGEST_K = 2**20
 """A tile's rows then fit the smallest binding, and lavapipe's cap of 65,535 turns of a loop."""
 
-_VECTOR_BYTES = 16
 _TILED_FIELDS = ("sub_scale", "minimum", "sub_minimum", "zero_point")
 
 
@@ -25,7 +24,6 @@ _TILED_FIELDS = ("sub_scale", "minimum", "sub_minimum", "zero_point")
 def _format_arguments(encoding: Encoding) -> Mapping[str, Scalar | Sequence[int]]:
     known: Mapping[str, Any] = constants.of(encoding)
     return {
-        "block_shift": (encoding.block_elems or 1).bit_length() - 1,
         "scale_stride": known["SCALE_STRIDE"],
         "product_factor": known["PRODUCT_FACTOR"],
         "table_words": [word for name, word in known.items() if name.startswith("TABLE_WORD")],
@@ -41,8 +39,18 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
     tile, crossing, block = buffers.tile(layout), layout.blocks_cross_rows, layout.block_elems
 
     chosen = tuning.matmul_tile(m, n, encoding, crossing, device, path)
-    x_whole = k % chosen.step_elems == 0 and x["code"].address % _VECTOR_BYTES == 0
-    kernel = Kernel.of(chosen.shader, encoding, X_WHOLE=x_whole, **chosen.constants)
+    x_whole = k % chosen.step_elems == 0 and x["code"].address % windows.VECTOR_BYTES == 0
+    out_dtype, bias_dtype = dtype_code(task.dtype), dtype_code(None if bias is None else bias.dtype)
+    # On a CPU a pipeline takes a second to compile, and the microsecond does not count.
+    early = (LATE_DTYPE, LATE_DTYPE) if device.is_cpu else (out_dtype, bias_dtype)
+    kernel = Kernel.of(
+        chosen.shader,
+        encoding,
+        X_WHOLE=x_whole,
+        OUT_DTYPE=early[0],
+        BIAS_DTYPE=early[1],
+        **chosen.constants,
+    )
     common = {
         **_format_arguments(encoding),
         "k": k,
@@ -50,8 +58,8 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
         "out_pitch": n,
         "tile_bytes": tile.factor_bytes,
         **{f"{name}_at": tile.field_at.get(name, 0) for name in _TILED_FIELDS},
-        "out_dtype": dtype_code(task.dtype),
-        "bias_dtype": dtype_code(None if bias is None else bias.dtype),
+        "late_out_dtype": out_dtype,
+        "late_bias_dtype": bias_dtype,
     }
 
     def part(tokens: range, rows: range) -> Launch:

@@ -77,6 +77,7 @@ class _Check:
                 "rounding to an integer": np.rint(d) + np.float32(0),
                 "a corrected division": d / np.abs(e),
                 "rounding to f16": a.astype(np.float16).astype(np.float32),
+                "an infinity less itself": a + (a - a),
             }
         given, out = self._upload(operands), self._empty(Extent((len(expected), _COUNT), "uint32"))
         bound = {

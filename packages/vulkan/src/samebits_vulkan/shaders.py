@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 SPIRV = Path(__file__).with_name("spirv")
 MANIFEST = SPIRV / "manifest.json"
+COOPERATIVE = ("matmul_narrow", "matmul_wide")
 
 
 class Shader(NamedTuple):

@@ -12,6 +12,8 @@ Scalar: TypeAlias = bool | int | float
 
 BINDINGS = 8
 DTYPES = (None, "float32", "float16", "bfloat16", "uint8", "int8", "int32")
+LATE_DTYPE = len(DTYPES)
+"""Tells a matmul shader to take a dtype from its arguments."""
 CASTS = ("resize", "interleave", "fuse", "adjust")
 """What glsl/cast.comp can do."""
 
@@ -110,9 +112,11 @@ def _fixed() -> Iterator[str]:
         "CELLS": codebook.CELLS,
         **dict(zip(("MOST_PIECES", "MOST_TABLE_SIZE"), _most(), strict=True)),
         "BINDINGS": BINDINGS,
+        "LATE_DTYPE": LATE_DTYPE,
         "THREADS": tuning.THREADS,
         "QUANTIZE_RUN_ELEMS": tuning.QUANTIZE_RUN_ELEMS,
         "DEQUANTIZE_RUN_ELEMS": tuning.DEQUANTIZE_RUN_ELEMS,
+        "TRANSPOSE_SIDE": tuning.TRANSPOSE_SIDE,
         "TILE_ROWS": buffers.TILE_ROWS,
         "CHUNK_ELEMS": buffers.CHUNK_ELEMS,
         **{(dtype or "absent").upper(): dtype_code(dtype) for dtype in DTYPES},

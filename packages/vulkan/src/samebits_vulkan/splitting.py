@@ -35,17 +35,19 @@ def split(plan: Callable[..., Launch], device: Capabilities, *axes: Axis) -> lis
                 before, after = box[:index], box[index + 1 :]
                 yield (*before, part[:cut], *after), (*before, part[cut:], *after)
 
-    def launches(box: _Box) -> list[Launch]:
+    # Not a recursive closure, whose cycle would keep the operands alive until a collection.
+    launches, boxes = [], [tuple(range(axis.size) for axis in axes)]
+    while boxes:
+        box = boxes.pop()
         launch = plan(*box)
         if not excess(launch):
-            return [launch] if launch.groups else []
-        best = min(halves(box), key=lambda pair: excess(plan(*pair[0])), default=None)
-        if best is None:
+            launches += [launch] * (launch.groups > 0)
+        elif best := min(halves(box), key=lambda pair: excess(plan(*pair[0])), default=None):
+            boxes += reversed(best)
+        else:
             name, window = max(launch.windows.items(), key=lambda item: item[1].nbytes)
             raise UnsupportedError(
                 f"the smallest part of this call spans {window.nbytes} bytes of its {name}, and "
                 f"the device can bind {device.window_bytes}"
             )
-        return launches(best[0]) + launches(best[1])
-
-    return launches(tuple(range(axis.size) for axis in axes))
+    return launches

@@ -1,6 +1,7 @@
 """The launches of quantize and dequantize."""
 
 import functools
+from collections.abc import Mapping
 
 from samebits import geometry
 from samebits.backend import Array, Buffers, Task
@@ -46,6 +47,13 @@ class _Quantization:
         steps = (rows, self.lines.row_stride), (elems, self.lines.column_stride)
         return windows.of_items(self.operands["x"], *steps)
 
+    def aligned(self, bound: Mapping[str, Window], rows: range, device: Capabilities) -> bool:
+        x_pitch = self.lines.row_stride * self.operands["x"].itemsize
+        # Half the elements, since a byte may hold two codes.
+        pitches = (x_pitch, self.lines.elems, self.code_pitch // 2) if len(rows) > 1 else ()
+        chunked = (bound[name] for name in ("x", "code") if name in bound)
+        return windows.aligned(device, *chunked, pitch_bytes=pitches)
+
     def arguments(self, rows: range, elems: range) -> dict[str, int]:
         return {
             "lines": len(rows),
@@ -64,7 +72,7 @@ def quantize(task: Task, operands: Buffers, device: Capabilities) -> list[Launch
 def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
     encoding, block = q.task.layout.encoding, q.task.layout.block_elems
     staged = bool(encoding.fields["scale"].pieces) and q.lines.number == 1
-    kernel, block_pitch = q.kernel("quantize_blocks", STAGED=staged), ceil_div(q.lines.elems, block)
+    block_pitch = ceil_div(q.lines.elems, block)
 
     def part(rows: range, elems: range) -> Launch:
         blocks = windows.covering(elems, block)
@@ -74,6 +82,7 @@ def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
             bound[name] = q.field(name, (rows, block_pitch), (blocks, 1))
         threads = ceil_div(len(rows), q.rows) * q.rows * len(blocks) * q.block_threads
         arguments = q.arguments(rows, elems) | {"block_pitch": block_pitch}
+        kernel = q.kernel("quantize_blocks", STAGED=staged, ALIGNED=q.aligned(bound, rows, device))
         return Launch(kernel, ceil_div(threads, tuning.THREADS), bound, arguments)
 
     return split(part, device, Axis(q.lines.number), Axis(q.lines.elems, block))
@@ -110,7 +119,12 @@ def _quantize_whole(q: _Quantization, device: Capabilities) -> list[Launch]:
         )
         arguments = q.arguments(rows, elems)
         arguments |= {"span_elems": span, "line_spans": spans, "scales": len(scales) * leads}
-        kernel = q.kernel("quantize_whole", MEASURES=measures, ENCODES=encodes)
+        kernel = q.kernel(
+            "quantize_whole",
+            MEASURES=measures,
+            ENCODES=encodes,
+            ALIGNED=q.aligned(bound, rows, device),
+        )
         return Launch(kernel, ceil_div(len(rows), q.rows) * spans, bound, arguments)
 
     def passes(measures: bool, encodes: bool) -> list[Launch]:
@@ -131,13 +145,7 @@ def dequantize(task: Task, operands: Buffers, device: Capabilities) -> list[Laun
     grouped, sub_block = "group" in encoding.fields, encoding.sub_block_elems
     runs = 1 if grouped else tuning.DEQUANTIZE_RUNS
     span = tuning.DEQUANTIZE_RUN_ELEMS * runs
-    kernel = Kernel.of(
-        "dequantize",
-        encoding,
-        OUT_DTYPE=dtype_code(task.dtype),
-        RUNS=runs,
-        ONE_LINE=lines.number == 1,
-    )
+    constants = {"OUT_DTYPE": dtype_code(task.dtype), "RUNS": runs, "ONE_LINE": lines.number == 1}
 
     def part(rows: range, elems: range) -> Launch:
         bound = {"out": windows.of_items(operands["out"], (rows, lines.elems), (elems, 1))}
@@ -162,6 +170,12 @@ def dequantize(task: Task, operands: Buffers, device: Capabilities) -> list[Laun
             "code_pitch": lines.codes,
             "sub_block_pitch": lines.sub_blocks,
         }
+        pitches = (lines.elems, lines.codes // 2) if len(rows) > 1 else ()
+        whole_runs = len(elems) % span == 0
+        aligned = whole_runs and windows.aligned(
+            device, bound["code"], bound["out"], pitch_bytes=pitches
+        )
+        kernel = Kernel.of("dequantize", encoding, ALIGNED=aligned, **constants)
         spans = len(rows) * ceil_div(len(elems), span)
         return Launch(kernel, ceil_div(spans, tuning.THREADS), bound, arguments)
 

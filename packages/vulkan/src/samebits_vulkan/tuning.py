@@ -1,18 +1,21 @@
 """Launch geometry, chosen on an H200. Nothing here can change a bit of a result."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from samebits import spec
 from samebits.backend import Encoding
+from samebits.layout import ceil_div
 from samebits_vulkan.buffers import CHUNK_ELEMS, TILE_ROWS
 from samebits_vulkan.runtime import Capabilities, MatrixShape
 
-# These three are compiled into the shaders.
+# These four are compiled into the shaders.
 THREADS = 256
 QUANTIZE_RUN_ELEMS = 16
 DEQUANTIZE_RUN_ELEMS = 8
+TRANSPOSE_SIDE = math.isqrt(THREADS)
 
 TRANSPOSED_ROWS = 32
 # Rows up to this size are measured and encoded by one workgroup.
@@ -24,14 +27,11 @@ CAST_CHUNKS = 4
 MATMUL_PATHS = ("cooperative", "cooperative-wide", "dp4a", "plain")
 """The second is the first with the tile for many tokens, whatever their number."""
 
+MOST_TABLE_COPIES = 16
 _TABLE_BYTES = 1024
-_MOST_DOT_TOKENS = 4
 _MOST_NARROW_TOKENS = 32
-
-
-def transpose_side(device: Capabilities) -> int:
-    """In squares of 8 x 8 nibbles."""
-    return 32 if device.shared_bytes >= 32 * 32 * 33 else 16
+# A narrow workgroup fills a multiprocessor, so its tiles are as few as make one round of these.
+_NARROW_GROUPS = 132
 
 
 def matmul_paths(device: Capabilities) -> tuple[str, ...]:
@@ -48,89 +48,111 @@ class MatmulTile(NamedTuple):
     constants: Mapping[str, int]
 
 
-class Team(NamedTuple):
-    """The constants of glsl/matmul_cooperative.comp, which explains them."""
+class MatrixTile(NamedTuple):
+    """For a shader on cooperative matrices. Only the wide one has a subgroup's own share."""
 
-    by_slices: bool
     rows: int
     tokens: int
-    own_rows: int
-    own_tokens: int
-    step_chunks: int
-    depth: int
-    table_copies: int
+    step_elems: int
+    own_rows: int = 0
+    own_tokens: int = 0
 
 
 @functools.lru_cache(maxsize=4096)
 def matmul_tile(
     m: int, n: int, encoding: Encoding, crossing: bool, device: Capabilities, path: str | None
 ) -> MatmulTile:
-    by_matrices = m > _MOST_DOT_TOKENS if path is None else path.startswith("cooperative")
+    by_matrices = m > 1 if path is None else path.startswith("cooperative")
     if by_matrices and device.matrices is not None and not crossing:
         wide = path == "cooperative-wide" or m > _MOST_NARROW_TOKENS
-        for team in _teams(encoding, wide, device.is_cpu, device.matrices):
-            if _team_bytes(team, encoding, device.matrices) <= device.shared_bytes:
-                return _cooperative(team, encoding, device.matrices)
-    return _dots(m, encoding, crossing, device, device.dot_product and path != "plain")
-
-
-def _term_elems(encoding: Encoding) -> int:
-    return encoding.activation.block_elems or CHUNK_ELEMS
-
-
-def _dots(
-    m: int, encoding: Encoding, crossing: bool, device: Capabilities, dp4a: bool
-) -> MatmulTile:
-    tokens = 1 if m == 1 else 4
+        for tile in _matrix_tiles(m, n, encoding, wide, device.is_cpu, device.matrices):
+            if found := by_cooperative_matrices(tile, encoding, device):
+                return found
     # On a CPU, a longer step only takes longer to compile.
-    step = max(CHUNK_ELEMS if device.is_cpu or crossing else 128, _term_elems(encoding))
-    copies = (
-        1
-        if device.is_cpu or not encoding.format.decoder.table
-        else min(16, device.shared_bytes // 2048)
+    step = CHUNK_ELEMS if device.is_cpu or crossing else 128 if encoding.integer_table else 64
+    shader = "matmul_dp4a" if device.dot_product and path != "plain" else "matmul_plain"
+    return by_dots(shader, 1 if m == 1 else 4, step, encoding, crossing, device)
+
+
+def _matrix_tiles(
+    m: int, n: int, encoding: Encoding, wide: bool, is_cpu: bool, shape: MatrixShape
+) -> Iterator[MatrixTile]:
+    """The fastest first, and then one that takes the least shared memory."""
+    # Terms of one chunk need the most registers for their factors, and 8-bit codes for themselves.
+    short_terms, nibbles = (
+        encoding.activation.block_elems == CHUNK_ELEMS,
+        encoding.largest_code < 16,
     )
+    if wide:
+        if not is_cpu and m > 64 and not short_terms:
+            yield MatrixTile(64, 128, 128, 32, 32)
+        if not is_cpu:
+            yield MatrixTile(64, 64, 128, 16, 32)
+        yield MatrixTile(4 * shape.rows, 2 * shape.tokens, CHUNK_ELEMS, shape.rows, shape.tokens)
+    else:
+        if not is_cpu:
+            tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, shape.tokens)
+            counts = (1, 2, 4, 7) if nibbles else (1, 2, 4)
+            count = next((each for each in counts if tiles <= each * _NARROW_GROUPS), counts[-1])
+            yield MatrixTile(
+                count * TILE_ROWS, shape.tokens, 128 if nibbles and not short_terms else 64
+            )
+        yield MatrixTile(TILE_ROWS, shape.tokens, CHUNK_ELEMS)
+
+
+def _step(least_elems: int, encoding: Encoding) -> tuple[int, int]:
+    """The columns and the terms of a step."""
+    term = encoding.activation.block_elems or CHUNK_ELEMS
+    return max(least_elems, term), max(least_elems // term, 1)
+
+
+def _table_copies(encoding: Encoding, device: Capabilities, used_bytes: int) -> int:
+    """As many as fit beside `used_bytes` of shared memory, or 0 if the shader does not fit."""
+    room = device.shared_bytes - used_bytes
+    if not encoding.format.decoder.table:
+        return int(room >= 16)
+    most = 1 if device.is_cpu else MOST_TABLE_COPIES
+    return 1 << min(room // _TABLE_BYTES, most).bit_length() >> 1 if room > 0 else 0
+
+
+def by_dots(
+    shader: str, tokens: int, step: int, encoding: Encoding, crossing: bool, device: Capabilities
+) -> MatmulTile:
+    step, terms = _step(step, encoding)
     constants = {
         "GROUP_THREADS": THREADS,
         "TOKENS": tokens,
-        "STEP_TERMS": step // _term_elems(encoding),
+        "STEP_TERMS": terms,
         "CROSSING": crossing,
-        "TABLE_COPIES": 1 << copies.bit_length() - 1,
+        "TABLE_COPIES": _table_copies(encoding, device, 4 * THREADS * tokens),
     }
-    rows = THREADS // spec.load().matmul.slices
-    return MatmulTile("matmul_dp4a" if dp4a else "matmul_plain", rows, tokens, step, constants)
+    return MatmulTile(shader, THREADS // spec.load().matmul.slices, tokens, step, constants)
 
 
-def _teams(encoding: Encoding, wide: bool, is_cpu: bool, shape: MatrixShape) -> Iterator[Team]:
-    """The fastest first, and then those that take less shared memory."""
-    if wide and not is_cpu:
-        yield Team(False, 128, 64, 32, 32, 4, 1, 8)
-    elif not is_cpu:
-        yield Team(True, 32, 16, 32, 16, 2, 1, 8)
-    if wide:
-        yield Team(False, 4 * shape.rows, 2 * shape.tokens, shape.rows, shape.tokens, 1, 1, 1)
+def by_cooperative_matrices(
+    tile: MatrixTile, encoding: Encoding, device: Capabilities
+) -> MatmulTile | None:
+    """None if the shared memory that the shader declares for this tile is too much."""
+    shape, slices = device.matrices, spec.load().matmul.slices
+    assert shape is not None
+    step, terms = _step(tile.step_elems, encoding)
+    if tile.own_rows:
+        lines = factor_lines = tile.rows + tile.tokens
+        sums = slices * tile.own_rows * shape.tokens
     else:
-        yield Team(True, TILE_ROWS, shape.tokens, TILE_ROWS, shape.tokens, 1, 1, 1)
-
-
-def _team_bytes(team: Team, encoding: Encoding, shape: MatrixShape) -> int:
-    """The shared memory that the shader declares."""
-    slices = spec.load().matmul.slices
-    lines = (team.rows + team.tokens) * (slices if team.by_slices else 1)
-    pitch = team.step_chunks * CHUNK_ELEMS // min(shape.elems, 16) + 1
-    cells = max(16 * lines * pitch, 4 * slices * team.own_rows * shape.tokens)
-    factors = 4 * lines * team.step_chunks * (2 if "minimum" in encoding.fields else 1)
-    table = _TABLE_BYTES * team.table_copies if encoding.format.decoder.table else 16
-    return cells + factors + table
-
-
-def _cooperative(team: Team, encoding: Encoding, shape: MatrixShape) -> MatmulTile:
-    step = team.step_chunks * CHUNK_ELEMS
-    team = team._replace(depth=max(team.depth, _term_elems(encoding) // step))
+        lines, factor_lines = slices * TILE_ROWS, slices * (TILE_ROWS + tile.tokens)
+        sums = slices * TILE_ROWS * tile.tokens
+    cell_bytes = max(16 * lines * (step // min(shape.elems, 16) + 1), 4 * sums)
+    factor_bytes = 4 * factor_lines * terms * (2 if "minimum" in encoding.fields else 1)
+    copies = _table_copies(encoding, device, cell_bytes + factor_bytes)
     constants = {
-        "GROUP_THREADS": spec.load().matmul.slices * shape.subgroup_size,
         "MMA_ROWS": shape.rows,
         "MMA_TOKENS": shape.tokens,
         "MMA_ELEMS": shape.elems,
-        **{name.upper(): value for name, value in team._asdict().items()},
+        **{name.upper(): value for name, value in tile._asdict().items()},
+        "GROUP_THREADS": slices * shape.subgroup_size,
+        "STEP_TERMS": terms,
+        "TABLE_COPIES": copies,
     }
-    return MatmulTile("matmul_cooperative", team.rows, team.tokens, step * team.depth, constants)
+    shader = "matmul_wide" if tile.own_rows else "matmul_narrow"
+    return MatmulTile(shader, tile.rows, tile.tokens, step, constants) if copies else None

@@ -1,8 +1,13 @@
 """The window that a part of an operand takes."""
 
+from collections.abc import Sequence
+
 from samebits.backend import Array, Field
 from samebits.layout import ceil_div
 from samebits_vulkan.kernel import Window
+from samebits_vulkan.runtime import Capabilities
+
+VECTOR_BYTES = 16
 
 
 def _ends(*parts: tuple[range, int]) -> tuple[int, int]:
@@ -35,3 +40,9 @@ def of_field(plane: Array, field: Field, *parts: tuple[range, int]) -> Window:
 def covering(elems: range, per_value: int) -> range:
     """The values that some elements have, at so many elements to each."""
     return range(elems.start // per_value, ceil_div(elems.stop, per_value))
+
+
+def aligned(device: Capabilities, *windows: Window, pitch_bytes: Sequence[int] = ()) -> bool:
+    """The constant ALIGNED of glsl/memory.glsl. A CPU does without, to compile fewer pipelines."""
+    sizes = (*pitch_bytes, *(end for window in windows for end in (window.start, window.stop)))
+    return not device.is_cpu and all(size % VECTOR_BYTES == 0 for size in sizes)

@@ -37,16 +37,16 @@ uint largest_magnitude(float x[RUN]) {
     return largest;
 }
 
-shared uint exchanged[THREADS];
-const uint RADIX = 16u;
+// Each exchange of a shader has memory of its own, so that none waits for an earlier one's reads.
+const uint RADIX = 16u, MOST_REDUCTIONS = 2u;
+shared uint exchanged[2u * MOST_REDUCTIONS][THREADS];
 
 // Each thread combines the values of `count` threads that are `stride` apart.
-uint exchange(uint value, uint count, uint stride, bool adding) {
-    barrier();  // An earlier call may still be reading.
-    exchanged[gl_LocalInvocationIndex] = value;
+uint exchange(uint which, uint value, uint count, uint stride, bool adding) {
+    exchanged[which][gl_LocalInvocationIndex] = value;
     barrier();
     UNROLL for (uint i = 1u; i < count; ++i) {
-        uint other = exchanged[gl_LocalInvocationIndex ^ i * stride];
+        uint other = exchanged[which][gl_LocalInvocationIndex ^ i * stride];
         value = adding ? value + other : max(value, other);
     }
     return value;
@@ -54,9 +54,9 @@ uint exchange(uint value, uint count, uint stride, bool adding) {
 
 // The sum or the largest over `count` threads that are ROWS apart, for all of them. It goes through
 // shared memory, so that it needs no subgroup operation. Every thread must call it.
-uint reduce(uint value, uint count, bool adding) {
-    if (count > 1u) value = exchange(value, min(count, RADIX), ROWS, adding);
-    if (count > RADIX) value = exchange(value, count / RADIX, ROWS * RADIX, adding);
+uint reduce(uint which, uint value, uint count, bool adding) {
+    if (count > 1u) value = exchange(2u * which, value, min(count, RADIX), ROWS, adding);
+    if (count > RADIX) value = exchange(2u * which + 1u, value, count / RADIX, ROWS * RADIX, adding);
     return value;
 }
 

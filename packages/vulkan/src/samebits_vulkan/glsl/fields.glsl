@@ -48,6 +48,12 @@ void store_field(uint slot, Field f, uint index, uint bits) {
 // How many neighbouring codes share a byte, such as two nibbles.
 uint sharing(Piece p) { return p.run == 1u ? p.lanes : 1u; }
 
+// Whether a run's bytes are aligned if the plane is. They are not in ggml's records of 34 bytes.
+bool keeps_alignment(Field f, Piece p) {
+    uint bytes = RUN / sharing(p);
+    return bytes >= 4u && (f.record_bytes == 1u || (f.record_bytes | p.byte) % bytes == 0u);
+}
+
 // The RUN codes from `index`, a multiple of RUN within its line, of which `valid` exist.
 void load_codes(uint slot, Field f, uint index, uint valid, out uint codes[RUN]) {
     uvec4 plain = uvec4(0u);
@@ -56,12 +62,10 @@ void load_codes(uint slot, Field f, uint index, uint valid, out uint codes[RUN])
     UNROLL for (uint n = 0u; n < MOST_PIECES; ++n) {
         Piece p = f.pieces[n];
         if (n < f.piece_count) {
-            uint offset = byte_of(f, p, index), bytes = max(RUN / sharing(p), 4u);
+            uint offset = byte_of(f, p, index), bytes = RUN / sharing(p);
             uint valid_bytes = CEIL_DIV(valid, sharing(p));
-            // In records such as ggml's 34 bytes, the threads would take both ways in load_chunk.
-            bool may_be_aligned = f.record_bytes == 1u || (f.record_bytes | p.byte) % bytes == 0u;
-            uvec4 chunk = may_be_aligned ? load_chunk(slot, offset, bytes, valid_bytes)
-                                         : load_unaligned(slot, offset, bytes, valid_bytes);
+            uvec4 chunk = keeps_alignment(f, p) ? load_chunk(slot, offset, bytes, valid_bytes)
+                                                : load_unaligned(slot, offset, bytes, valid_bytes);
             // One shift serves the four codes of a word.
             if (sharing(p) == 1u) chunk >>= bit_of(p, index % f.record_values);
             UNROLL for (uint i = 0u; i < RUN; ++i) {
@@ -87,11 +91,14 @@ void store_codes(uint slot, Field f, uint index, uint valid, uint codes[RUN]) {
                 uint bit = 8u * (i / sharing(p)) + (sharing(p) == 1u ? 0u : bit_of(p, i));
                 chunk[bit / 32u] |= (codes[i] >> p.shift & low_bits(p.bits)) << bit % 32u;
             }
-            uint offset = byte_of(f, p, index), lane = bit_of(p, index % f.record_values);
-            if (p.bits * sharing(p) == 8u) {
-                store_chunk(slot, offset, RUN / sharing(p), chunk, CEIL_DIV(valid, sharing(p)));
+            uint offset = byte_of(f, p, index), valid_bytes = CEIL_DIV(valid, sharing(p));
+            if (p.bits * sharing(p) < 8u) {
+                uint lane = bit_of(p, index % f.record_values);
+                store_unaligned(slot, offset, chunk << lane, valid_bytes, low_bits(p.bits) << lane);
+            } else if (slot == STAGE || !keeps_alignment(f, p)) {
+                store_unaligned(slot, offset, chunk, valid_bytes, 0xffu);
             } else {
-                store_unaligned(slot, offset, chunk << lane, valid, low_bits(p.bits) << lane);
+                store_chunk(slot, offset, RUN / sharing(p), chunk, valid_bytes);
             }
         }
     }

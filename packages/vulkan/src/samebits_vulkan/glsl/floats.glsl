@@ -12,7 +12,7 @@ const float ROUNDER = 12582912.0;
 const int ROUNDER_BITS = 0x4b400000;
 
 const uint F16_INFINITY = 0x7c00u, F16_DROPPED_BITS = 13u, F16_REBIAS = (127u - 15u) << 23u;
-const float F16_SMALLEST_NORMAL = 1.0 / 16384.0;
+const float F16_SMALLEST_NORMAL = 1.0 / 16384.0, F16_OVERFLOW = 65536.0;
 
 // Magnitudes order like their bits, with NaN on top.
 uint magnitude_bits(float value) { return floatBitsToUint(value) & MAGNITUDE; }
@@ -43,22 +43,22 @@ float widen(uint dtype, uint bits) {
     return dtype == UINT8 ? float(bits) : uintBitsToFloat(wide);
 }
 
-// Adding just under half, plus the last kept bit, rounds to nearest even.
-uint drop_bits(uint bits, uint count) {
-    return (bits + low_bits(count - 1u) + (bits >> count & 1u)) >> count;
+// An f32 that is 2^13 times as large has the f16's last bit as its own, so adding one rounds, and
+// leaves the count of such bits at the low end. Its exponent, shifted down, is the f16's plus 126,
+// which the 2 that it starts with makes 128: a multiple of 32, and so masked away.
+uint narrow_f16_magnitude(float value) {
+    float magnitude = min(abs(value), F16_OVERFLOW);
+    uint exponent = max(floatBitsToUint(magnitude) & EXPONENT, floatBitsToUint(F16_SMALLEST_NORMAL));
+    uint sum = floatBitsToUint(magnitude + uintBitsToFloat(exponent + (F16_DROPPED_BITS << 23u) + (2u << 10u)));
+    return sum + (sum >> F16_DROPPED_BITS) & 0x7fffu;
 }
 
 // arithmetic.output, for a value that is neither NaN nor subnormal.
 uint narrow_number(uint dtype, float value) {
     uint bits = floatBitsToUint(value);
-    if (dtype == BFLOAT16) bits = drop_bits(bits, 16u);
-    if (dtype == FLOAT16) {
-        uint magnitude = bits & MAGNITUDE;
-        // The last bit of an f32 in [0.5, 1) is worth as much as that of an f16 subnormal.
-        uint small = floatBitsToUint(uintBitsToFloat(magnitude) + 0.5) - floatBitsToUint(0.5);
-        uint large = min(drop_bits(magnitude - F16_REBIAS, F16_DROPPED_BITS), F16_INFINITY);
-        bits = (is_below(value, F16_SMALLEST_NORMAL) ? small : large) | (bits >> 16u & 0x8000u);
-    }
+    // Adding just under half, plus the last kept bit, rounds to nearest even.
+    if (dtype == BFLOAT16) bits = (bits + 0x7fffu + (bits >> 16u & 1u)) >> 16u;
+    if (dtype == FLOAT16) bits = narrow_f16_magnitude(value) | (bits >> 16u & 0x8000u);
     return bits;
 }
 
@@ -87,13 +87,17 @@ float read_scale(uint dtype, uint bits) {
     return is_finite(scale) ? zero_below(scale, SCALE_FLOOR) : nan();
 }
 
-// matmul.floor.
+// matmul.floor. The last two additions turn an infinity into NaN, more cheaply than a test.
 float read_factor(float factor) {
-    return is_below(factor, FACTOR_FLOOR) ? 0.0 : is_finite(factor) ? factor : nan();
+    float floored = is_below(factor, FACTOR_FLOOR) ? 0.0 : factor;
+    return floored + (floored - floored);
 }
 
 // rne(), for magnitudes below 2^22.
 int nearest_integer(float value) { return floatBitsToInt(value + ROUNDER) - ROUNDER_BITS; }
+
+// Within 2.5 ulp, and different on each device. The build allows no other float division.
+float guess_reciprocal(float value) { return 1.0 / value; }
 
 // a / b, correctly rounded, for a normal b > 0 and a quotient that does not overflow. An `a` or a
 // quotient below the normal range gives zero.
@@ -106,7 +110,7 @@ float divide(float a, float b) {
     int divisor = int(b_bits & FRACTION | SMALLEST_NORMAL);
     int doubled = int(dividend < divisor);
     dividend <<= doubled;
-    float reciprocal = 1.0 / float(divisor);
+    float reciprocal = guess_reciprocal(float(divisor));
     int quotient = int(float(dividend) * reciprocal * float(SMALLEST_NORMAL));
     int remainder = (dividend << 23) - quotient * divisor;
     int error = nearest_integer(float(remainder) * reciprocal);

@@ -9,7 +9,7 @@
 
 CONSTANT(2) uint GROUP_THREADS = THREADS;
 CONSTANT(3) uint TOKENS = 1u;
-// The codes of this many terms are asked for before any is used.
+// The weights of this many terms are asked for while the last ones are used.
 CONSTANT(4) uint STEP_TERMS = 1u;
 // Whether blocks cross rows (matmul.overlap).
 CONSTANT(5) bool CROSSING = false;
@@ -17,28 +17,30 @@ CONSTANT(5) bool CROSSING = false;
 layout(local_size_x_id = 2) in;
 
 const uint ROWS = GROUP_THREADS / SLICES, STEP_CHUNKS = STEP_TERMS * TERM_CHUNKS;
+const uint STEP_ELEMS = STEP_TERMS * TERM_ELEMS;
 
 shared uint sums[SLICES][TOKENS][ROWS];
 
 uint first_token;
-
-// Tokens past M repeat the last one, so that loads need no mask.
-uint token_of(uint t) { return min(first_token + t, m - 1u); }
+// Of the step whose weights were last asked for.
+Cursor cursor;
 
 int dot16(uvec4 a, uvec4 b, int sum) {
     return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
 }
 
-void add_dots(inout int dots[TOKENS], Codes w, uint column) {
+void add_dots(inout int dots[TOKENS], Codes w, uint step, uint offset) {
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {
-        dots[t] = dot16(w.low, load_x(token_of(t), column), dots[t]);
-        dots[t] = dot16(w.high, load_x(token_of(t), column + 16u), dots[t]);
+        uint at = x_offset(first_token, step) + x_offset(t, offset), column = step + offset;
+        dots[t] = dot16(w.low, load_x(at, first_token + t, column), dots[t]);
+        dots[t] = dot16(w.high, load_x(at + 1u, first_token + t, column + 16u), dots[t]);
     }
 }
 
-void add_term(inout float totals[TOKENS], int dots[TOKENS], vec2 w, uint column) {
+void add_term(inout float totals[TOKENS], int dots[TOKENS], vec2 w, uint step, uint offset) {
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {
-        totals[t] += term_value(float(dots[t]), w, x_factors(load_x_factors(token_of(t), column)));
+        vec2 x = x_factors(load_x_factors(x_block(first_token, step) + x_block(t, offset)));
+        totals[t] += term_value(float(dots[t]), w, x);
     }
 }
 
@@ -53,21 +55,44 @@ uvec4 before(uint column, uint end) {
 void add_crossing_terms(inout float totals[TOKENS], uint row, uint start, uint end) {
     uint row_start = skipped + row * k;
     while (start < end) {
-        uint block = (row_start + start) >> block_shift;
-        uint stop = min(min(((block + 1u) << block_shift) - row_start, end),
-                        (start / TERM_ELEMS + 1u) * TERM_ELEMS);
+        uint block = (row_start + start) / SCALE_ELEMS, step = start / TERM_ELEMS * TERM_ELEMS;
+        uint stop = min(min((block + 1u) * SCALE_ELEMS - row_start, step + TERM_ELEMS), end);
         int dots[TOKENS];
         UNROLL for (uint t = 0u; t < TOKENS; ++t) dots[t] = 0;
-        UNROLL for (uint c = 0u; c < TERM_CHUNKS; ++c) {
-            uint column = start / TERM_ELEMS * TERM_ELEMS + c * CHUNK_ELEMS;
-            Codes w = unpack(load_codes(row, column), 0u);
-            w.low &= before(column, stop) & ~before(column, start);
-            w.high &= before(column + 16u, stop) & ~before(column + 16u, start);
-            add_dots(dots, w, column);
+        for (uint offset = 0u; offset < stop - step; offset += CHUNK_ELEMS) {
+            Codes w = unpack(load_codes(cursor_at(row, step + offset)), 0u);
+            w.low &= before(step + offset, stop) & ~before(step + offset, start);
+            w.high &= before(step + offset + 16u, stop) & ~before(step + offset + 16u, start);
+            add_dots(dots, w, step, offset);
         }
-        uint scale = load_item(FACTORS, ITEM_BYTES(SCALE_DTYPE), block);
-        add_term(totals, dots, weight_factors(StoredFactors(scale, 0u, 0u, 0u, 0u)), start);
+        float dw = weight_factor(load_item(FACTORS, ITEM_BYTES(SCALE_DTYPE), block), 0u);
+        add_term(totals, dots, vec2(dw, 0.0), step, 0u);
         start = stop;
+    }
+}
+
+Codes next_codes[STEP_CHUNKS];
+StoredFactors next_factors[STEP_TERMS];
+
+void fetch() {
+    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) next_codes[c] = load_codes(moved(cursor, 0u, c * CHUNK_ELEMS));
+    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i) next_factors[i] = load_factors(moved(cursor, 0u, i * TERM_ELEMS));
+}
+
+void add_step(inout float totals[TOKENS], inout int dots[TOKENS], uint row, uint step, bool more) {
+    Codes codes[STEP_CHUNKS];
+    StoredFactors factors[STEP_TERMS];
+    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) codes[c] = next_codes[c];
+    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i) factors[i] = next_factors[i];
+    advance(cursor, step, STEP_ELEMS);
+    if (more) fetch();
+    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) {
+        uint term = c / TERM_CHUNKS, offset = term * TERM_ELEMS;
+        add_dots(dots, unpack(codes[c], zero_point_of(factors[term], row)), step, c * CHUNK_ELEMS);
+        if (!WHOLE_ROW && (c + 1u) % TERM_CHUNKS == 0u && (X_WHOLE || step + offset < k)) {
+            add_term(totals, dots, weight_factors(factors[term], row), step, offset);
+            UNROLL for (uint t = 0u; t < TOKENS; ++t) dots[t] = 0;
+        }
     }
 }
 
@@ -77,30 +102,16 @@ void main() {
     first_token = gl_WorkGroupID.x % token_groups * TOKENS;
     uint own = gl_LocalInvocationIndex, slice = own / ROWS, row = min(first_row + own % ROWS, n - 1u);
     uint start = slice_start(slice), end = slice_start(slice + 1u);
+    cursor = cursor_at(row, start);
+    if (!CROSSING && start < end) fetch();
     share_table(GROUP_THREADS);
 
     float totals[TOKENS];
     int dots[TOKENS];
     UNROLL for (uint t = 0u; t < TOKENS; ++t) totals[t] = 0.0, dots[t] = 0;
     if (CROSSING) add_crossing_terms(totals, row, start, end);
-    for (uint step = start; !CROSSING && step < end; step += STEP_TERMS * TERM_ELEMS) {
-        Codes codes[STEP_CHUNKS];
-        StoredFactors factors[STEP_TERMS];
-        UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) codes[c] = load_codes(row, step + c * CHUNK_ELEMS);
-        UNROLL for (uint i = 0u; i < STEP_TERMS; ++i) {
-            if (!WHOLE_ROW) factors[i] = load_factors(row, step + i * TERM_ELEMS);
-        }
-        UNROLL for (uint i = 0u; i < STEP_TERMS; ++i) {
-            uint column = step + i * TERM_ELEMS;
-            UNROLL for (uint c = 0u; c < TERM_CHUNKS; ++c) {
-                Codes w = unpack(codes[i * TERM_CHUNKS + c], factors[i].zero_point);
-                add_dots(dots, w, column + c * CHUNK_ELEMS);
-            }
-            if (!WHOLE_ROW) {
-                if (X_WHOLE || column < end) add_term(totals, dots, weight_factors(factors[i]), column);
-                UNROLL for (uint t = 0u; t < TOKENS; ++t) dots[t] = 0;
-            }
-        }
+    [[dont_unroll]] for (uint step = start; !CROSSING && step < end; step += STEP_ELEMS) {
+        add_step(totals, dots, row, step, step + STEP_ELEMS < end);
     }
 
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {

@@ -7,6 +7,10 @@
 // No word is touched that holds no byte of the window. Part of a word is stored by two integer
 // atomics, which commute with those of the threads that own its other bits.
 
+// Whether the host has seen that every chunk is aligned, and either whole or absent. The code for
+// the others is then left out, which makes a short dispatch much quicker.
+CONSTANT(31) bool ALIGNED = false;
+
 layout(push_constant) uniform Arguments {
     uint starts[BINDINGS];
     ARGUMENTS;
@@ -79,10 +83,20 @@ void merge_word(uint slot, uint index, uint word, uint mask) {
     EACH_TARGET(MERGE_WORD)
 }
 
+uvec4 read_quad(uint slot, uint index) {
+    uvec4 quad = uvec4(0u);
+#define READ_QUAD(own, NAME) if (slot == own) quad = NAME##_4[index];
+    EACH_INPUT(READ_QUAD)
+    return quad;
+}
+
+uint load_word(uint slot, uint index) { return read_word(slot, address_of(slot, 0u) / 4u + index); }
+
 // Element `index` of an array whose elements have 1, 2 or 4 bytes.
 uint load_item(uint slot, uint bytes, uint index) {
-    uint address = address_of(slot, index * bytes), word = read_word(slot, address / 4u);
-    return bytes == 4u ? word : word >> (address % 4u * 8u) & low_bits(8u * bytes);
+    if (bytes == 4u) return load_word(slot, index);
+    uint address = address_of(slot, index * bytes);
+    return read_word(slot, address / 4u) >> (address % 4u * 8u) & low_bits(8u * bytes);
 }
 
 // The bits under `mask`, from byte `offset` on. They lie within one word.
@@ -124,9 +138,9 @@ uvec4 load_unaligned(uint slot, uint offset, uint bytes, uint valid) {
 uvec4 load_chunk(uint slot, uint offset, uint bytes, uint valid) {
     uint address = address_of(slot, offset);
     uvec4 chunk = uvec4(0u);
-    if (valid == bytes && address % bytes == 0u) {
+    if (valid == bytes && (ALIGNED || address % bytes == 0u)) {
         chunk = read_aligned(slot, address, bytes);
-    } else {
+    } else if (!ALIGNED) {
         [[dont_unroll]] for (uint left = valid; left > 0u; --left) {
             chunk = chunk << 8u | uvec4(load_item(slot, 1u, offset + left - 1u), chunk.xyz >> 24u);
         }
@@ -148,9 +162,9 @@ void store_unaligned(uint slot, uint offset, uvec4 chunk, uint valid, uint byte_
 
 void store_chunk(uint slot, uint offset, uint bytes, uvec4 chunk, uint valid) {
     uint address = address_of(slot, offset);
-    if (slot != STAGE && bytes >= 4u && valid == bytes && address % bytes == 0u) {
+    if (valid == bytes && (ALIGNED || address % bytes == 0u)) {
         write_aligned(slot, address, bytes, chunk);
-    } else {
+    } else if (!ALIGNED) {
         store_unaligned(slot, offset, chunk, valid, 0xffu);
     }
 }

@@ -26,7 +26,7 @@ layout(local_size_x = THREADS) in;
 shared float cell_thresholds[CELLS];
 shared uint cell_codes[CELLS];
 
-// The barriers of the first reduction come between this and its use.
+// The barrier of the reduction comes between this and its use.
 void share_cells() {
     uint own = gl_LocalInvocationIndex;
     if (own < CELLS) cell_thresholds[own] = CELL_THRESHOLDS(own), cell_codes[own] = CELL_CODES(own);
@@ -47,18 +47,24 @@ void encode_codebook(float x[RUN], float amax, out uint codes[RUN]) {
     }
 }
 
-void encode_range(float x[RUN], float scale, uint zero_point, out uint codes[RUN]) {
-    // A product with the reciprocal is within 2^-17 of a quotient below 32. It rounds to the same
-    // integer unless it is nearly a tie, and only then is the division needed.
-    const float NEARLY_HALF = 0.5 - 1.0 / 4096.0;
-    float reciprocal = divide(1.0, scale);
+// rne(x / scale), for a quotient below 32, without dividing. The product with a guessed reciprocal
+// finds the nearest halfway point. That point times a 16-bit scale is exact, and a rounded quotient
+// lies on the same side of it as the true one.
+int nearest_steps(float x, float scale, float reciprocal) {
+    float below = (x * reciprocal - 0.5) + ROUNDER;
+    float halfway = ((below - ROUNDER) + 0.5) * scale;
+    bool up = (floatBitsToInt(below) & 1) == 1 ? x >= halfway : x > halfway;
+    return floatBitsToInt(below) - ROUNDER_BITS + int(up);
+}
+
+// Gives the zero point.
+uint encode_range(float x[RUN], float depth, float scale, out uint codes[RUN]) {
+    float reciprocal = guess_reciprocal(scale);
+    int zero_point = min(nearest_steps(depth, scale, reciprocal), int(LARGEST_CODE));
     UNROLL for (uint i = 0u; i < RUN; ++i) {
-        float steps = x[i] * reciprocal;
-        [[dont_flatten]] if (abs(steps - ((steps + ROUNDER) - ROUNDER)) > NEARLY_HALF) {
-            steps = divide(x[i], scale);
-        }
-        codes[i] = uint(clamp(nearest_integer(steps) + int(zero_point), 0, int(LARGEST_CODE)));
+        codes[i] = uint(clamp(nearest_steps(x[i], scale, reciprocal) + zero_point, 0, int(LARGEST_CODE)));
     }
+    return uint(zero_point);
 }
 
 // The bits of max(0, max x) and of -min(0, min x), over the block.
@@ -68,7 +74,7 @@ uvec2 reduce_range(float x[RUN]) {
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         high = max(high, floatBitsToInt(x[i])), low = max(low, floatBitsToUint(x[i]));
     }
-    return uvec2(reduce(uint(high), BLOCK_THREADS, false), reduce(low - SIGN, BLOCK_THREADS, false));
+    return uvec2(reduce(0u, uint(high), BLOCK_THREADS, false), reduce(1u, low - SIGN, BLOCK_THREADS, false));
 }
 
 void store_records(uint codes[RUN], uint scale_bits, uint blocks) {
@@ -95,7 +101,7 @@ void main() {
 
     if (FAMILY == FAMILY_CODEBOOK) share_cells();
     uvec2 range = FAMILY == FAMILY_RANGE ? reduce_range(x)
-                                         : uvec2(reduce(largest_magnitude(x), BLOCK_THREADS, false));
+                                         : uvec2(reduce(0u, largest_magnitude(x), BLOCK_THREADS, false));
     float amax = uintBitsToFloat(max(range.x, range.y)), scale;
     bool is_zero = is_below(amax, BLOCK_FLOOR), finite = is_finite(amax);
     uint codes[RUN], zero_point = 0u, zero_block_code = ZERO_CODE;
@@ -111,8 +117,7 @@ void main() {
         scale = is_zero ? 0.0 : round_to(SCALE_DTYPE, divide(width, float(LARGEST_CODE)));
         is_zero = magnitude_bits(scale) == 0u;
         zero_block_code = ZERO_BLOCK_CODE;
-        zero_point = min(uint(nearest_integer(divide(depth, scale))), LARGEST_CODE);
-        encode_range(x, scale, zero_point, codes);
+        zero_point = encode_range(x, depth, scale, codes);
     }
 
     uint scale_bits = narrow_number(SCALE_DTYPE, scale);
@@ -128,7 +133,7 @@ void main() {
     uint code_sum = 0u;
     if (HAS_SUM) {
         UNROLL for (uint i = 0u; i < RUN; ++i) code_sum += codes[i];
-        code_sum = reduce(code_sum, BLOCK_THREADS, true);
+        code_sum = reduce(1u, code_sum, BLOCK_THREADS, true);
     }
 
     if (STAGED) {

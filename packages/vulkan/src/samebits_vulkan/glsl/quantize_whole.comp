@@ -42,7 +42,7 @@ void main() {
             load_run(line, first, x);
             largest = max(largest, largest_magnitude(x));
         }
-        largest = reduce(largest, ROW_THREADS, false);
+        largest = reduce(0u, largest, ROW_THREADS, false);
     }
     if (line >= lines) return;
     if (!ENCODES) {

@@ -36,7 +36,7 @@ void main() {
     uint row = tile * TILE_ROWS + own / CHUNK_RUNS % TILE_ROWS, first = chunk * CHUNK_ELEMS + run * RUN;
     uint row_codes = row + 1u < n ? code_pitch : row < n ? code_count - row * code_pitch : 0u;
     uint valid = valid_items(first, row_codes, RUN), in_chunk = run * RUN_BYTES;
-    uint offset = quad_index(row, chunk, in_chunk / 16u, row_chunks) * 16u + in_chunk % 16u;
+    uint offset = (quad_index(row, chunk, row_chunks) + in_chunk / 16u * TILE_ROWS) * 16u + in_chunk % 16u;
     const uint BITS = NIBBLES ? 4u : 8u;
 
     uint codes[RUN];

@@ -11,16 +11,21 @@
 const bool NIBBLES = CODE_BITS <= 4u;
 const uint CHUNK_QUADS = NIBBLES ? 1u : 2u;
 
-// The index of a row's 16 bytes, counted in such.
-uint quad_index(uint row, uint chunk, uint quad, uint row_chunks) {
-    return ((row / TILE_ROWS * row_chunks + chunk) * CHUNK_QUADS + quad) * TILE_ROWS + row % TILE_ROWS;
+// The index of a row's first 16 bytes in a chunk, counted in such. The next are TILE_ROWS further.
+uint quad_index(uint row, uint chunk, uint row_chunks) {
+    const uint STEP = CHUNK_QUADS * TILE_ROWS;
+    return (row / TILE_ROWS * row_chunks * STEP + row % TILE_ROWS) + chunk * STEP;
 }
 
 // Where code j of eight lies in their word. A table is looked up by pairs of neighbours; plain
 // codes are split by a mask into low and high nibbles.
 uint nibble_of(uint j) { return TABLE_SIZE > 0u ? j : j % 4u * 2u + j / 4u; }
 
-// The index of a row's value, counted in its `bytes`. `field_at` is the field's byte in a tile.
-uint value_index(uint row, uint value, uint bytes, uint field_at, uint tile_bytes) {
-    return (row / TILE_ROWS * tile_bytes + field_at) / bytes + value * TILE_ROWS + row % TILE_ROWS;
+// The word that holds a row's value of `bytes` bytes. It counts from the field's start in tile 0.
+uint value_word(uint row, uint value, uint bytes, uint tile_bytes) {
+    uint first = row / TILE_ROWS * (tile_bytes / 4u) + row % TILE_ROWS * bytes / 4u;
+    return first + value * (TILE_ROWS * bytes / 4u);
 }
+
+// And its first byte in that word.
+uint value_byte(uint row, uint bytes) { return row * bytes % 4u; }

@@ -7,7 +7,6 @@
 #include "types.glsl"
 
 CONSTANT(0) bool WORDS = false;
-CONSTANT(1) uint SIDE = 1u;
 
 #define EACH_INPUT(DO) DO(0, PACKED)
 #define EACH_OUTPUT(DO) DO(1, OUT)
@@ -18,7 +17,7 @@ CONSTANT(1) uint SIDE = 1u;
 
 layout(local_size_x = THREADS) in;
 
-const uint SQUARE = 8u, STRIDE = THREADS / SIDE, SQUARES = CEIL_DIV(SIDE, STRIDE);
+const uint SQUARE = 8u, SIDE = TRANSPOSE_SIDE;
 
 shared uint turned[SQUARE][SIDE][SIDE + 1u];  // The padding avoids bank conflicts.
 
@@ -42,26 +41,16 @@ void transpose_tile() {
     uint first_word = gl_WorkGroupID.x % row_tiles * SIDE, first_out = gl_WorkGroupID.x / row_tiles * SIDE;
 
     // Past the edges, the last square stands in.
-    uint squares[SQUARES][SQUARE];
-    UNROLL for (uint s = 0u; s < SQUARES; ++s) {
-        uint square_row = min(first_out + s * STRIDE + down, out_words - 1u);
-        uint index = square_row * pitch + min(first_word + across, row_words - 1u);
-        UNROLL for (uint i = 0u; i < SQUARE; ++i) {
-            squares[s][i] = load_item(PACKED, 4u, index + i * (pitch / SQUARE));
-        }
-    }
-    UNROLL for (uint s = 0u; s < SQUARES; ++s) {
-        transpose_square(squares[s]);
-        UNROLL for (uint i = 0u; i < SQUARE; ++i) turned[i][across][s * STRIDE + down] = squares[s][i];
-    }
+    uint square[SQUARE];
+    uint index = min(first_out + down, out_words - 1u) * pitch + min(first_word + across, row_words - 1u);
+    UNROLL for (uint i = 0u; i < SQUARE; ++i) square[i] = load_word(PACKED, index + i * (pitch / SQUARE));
+    transpose_square(square);
+    UNROLL for (uint i = 0u; i < SQUARE; ++i) turned[i][across][down] = square[i];
     barrier();
-    UNROLL for (uint s = 0u; s < SQUARES; ++s) {
-        uint word = first_word + s * STRIDE + down, index = word * out_pitch + first_out + across;
-        if (word < row_words && first_out + across < out_words) {
-            UNROLL for (uint i = 0u; i < SQUARE; ++i) {
-                store_item(OUT, 4u, index + i * (out_pitch / SQUARE), turned[i][s * STRIDE + down][across]);
-            }
-        }
+    if (first_word + down >= row_words || first_out + across >= out_words) return;
+    index = (first_word + down) * out_pitch + first_out + across;
+    UNROLL for (uint i = 0u; i < SQUARE; ++i) {
+        store_item(OUT, 4u, index + i * (out_pitch / SQUARE), turned[i][down][across]);
     }
 }
 

@@ -32,7 +32,7 @@ class KomputeRuntime(Runtime):
         self.capabilities = capabilities._replace(dot_product=False, matrices=None)
         self._kp, self._manager, self._sequence = kp, manager, manager.sequence()
         self._heap_bytes, self._lock = heap_bytes, threading.Lock()
-        self.heap = Heap(self._create, self._forget, self._lock)
+        self.heap = Heap(self._create, self._forget, self._lock, heap_bytes)
         self._algorithms: dict[tuple[Kernel, int, tuple[Any, ...]], Any] = {}
         self._staging = functools.cache(self._new_staging)
         self._transferring = threading.Lock()

@@ -81,7 +81,7 @@ class NativeRuntime(Runtime):
         self._lost: str | None = None
         self._allocator = Allocator(adapter, self.device)
         self.queue = Queue(adapter, self.device)
-        self.heap = Heap(self._allocator.on_device, self._destroy, self._lock)
+        self.heap = Heap(self._allocator.on_device, self._destroy, self._lock, adapter.heap_bytes)
         self._staging, self._staged = self._allocator.mapped(_STAGING_BYTES)
         self._staging_used = 0
         atexit.register(self._close)

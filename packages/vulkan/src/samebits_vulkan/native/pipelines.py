@@ -6,7 +6,7 @@ from samebits_vulkan import spirv
 from samebits_vulkan.kernel import PUSH_WORDS, Kernel
 from samebits_vulkan.native import api
 from samebits_vulkan.native.adapters import Adapter
-from samebits_vulkan.shaders import Shader
+from samebits_vulkan.shaders import COOPERATIVE, Shader
 from samebits_vulkan.specialization import BINDINGS
 
 # A flag of a shader stage, which the binding does not name.
@@ -52,7 +52,7 @@ class Pipelines:
         words = vk.ffi.new("uint32_t[]", kernel.constants)
         constants = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=4 * count, pData=words)
         matrices, subgroups = self._adapter.capabilities.matrices, {}
-        if matrices is not None and kernel.shader.name == "matmul_cooperative":
+        if matrices is not None and kernel.shader.name in COOPERATIVE:
             # Some devices choose among sizes, and the workgroup was sized for this one.
             size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
                 requiredSubgroupSize=matrices.subgroup_size

@@ -1,0 +1,144 @@
+"""Fetches Mesa's software Vulkan driver into a folder. It needs no root, and changes no system file.
+
+Debian's is old and has no cooperative matrices; conda-forge's has them, and flushes subnormals.
+Each comes with its own loader and validation layers, and with what Kompute needs to build.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+_DEBIAN_PACKAGES = (
+    *("libvulkan1", "mesa-vulkan-drivers", "vulkan-validationlayers"),
+    *("libvulkan-dev", "libfmt-dev"),
+)
+# The compiler's versions are exact, since the tests compare its output with the shipped SPIR-V.
+_CONDA_PACKAGES = (
+    *("libvulkan-loader", "mesa-lavapipe=26.2", "vulkan-validation-layers"),
+    *("libvulkan-headers", "fmt", "glslang=16.6.0", "spirv-tools=2026.4"),
+)
+
+MESSAGE = re.compile(r"Validation (Error|Warning|Performance)|VUID-|SYNC-HAZARD")
+CANARY = """
+from samebits_vulkan.native import api, devices
+vk = api.binding()
+vk.vkCreateFence(devices.open_device("vulkan:0").device, vk.VkFenceCreateInfo(flags=1 << 30), None)
+"""
+"""A harmless fault, on which working layers print a MESSAGE."""
+
+
+class Driver(NamedTuple):
+    prefix: Path
+    """It has share/ and include/."""
+    libraries: Path
+
+    def environment(self) -> dict[str, str]:
+        """Under which this is the only driver."""
+        manifest, inherited = str(self.prefix / "lavapipe.json"), os.environ.get("LD_LIBRARY_PATH")
+        compiler = self.prefix / "bin" / "glslang"
+        return {
+            "VK_DRIVER_FILES": manifest,
+            "VK_ICD_FILENAMES": manifest,
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(self.libraries), inherited])),
+            "MESA_SHADER_CACHE_DIR": str(self.prefix / "shader-cache"),
+            **({"SAMEBITS_GLSLANG_DIR": str(compiler.parent)} if compiler.exists() else {}),
+        }
+
+    def validating(self) -> dict[str, str]:
+        return self.environment() | {
+            "VK_LAYER_PATH": str(self.prefix / "share/vulkan/explicit_layer.d"),
+            "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+            "VK_LAYER_SETTINGS_PATH": str(self.prefix / "vk_layer_settings.txt"),
+        }
+
+
+def _fetched(driver: Driver, fetch: Callable[[], None], synchronization: str) -> Driver:
+    """`synchronization` is the setting with which this version of the layers looks for races."""
+    manifest = driver.prefix / "lavapipe.json"
+    if not manifest.exists():
+        fetch()
+        settings = (
+            synchronization,
+            "report_flags = error,warn,perf",
+            "check_shaders_caching = false",
+        )
+        lines = "".join(f"khronos_validation.{setting}\n" for setting in settings)
+        (driver.prefix / "vk_layer_settings.txt").write_text(lines)
+        # The packaged manifest names the place where the library would have been installed.
+        (packaged,) = driver.prefix.glob("share/vulkan/icd.d/lvp_icd*.json")
+        content = json.loads(packaged.read_text())
+        content["ICD"]["library_path"] = str(driver.libraries / "libvulkan_lvp.so")
+        manifest.write_text(json.dumps(content))
+    return driver
+
+
+def _run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def from_debian(folder: Path) -> Driver | None:
+    """None without apt-get. The packages are only unpacked, with those they need that are missing."""
+    if not shutil.which("apt-get"):
+        return None
+    root = folder / "debian"
+
+    def fetch() -> None:
+        for part in ("lists/partial", "cache/archives/partial"):
+            (root / part).mkdir(parents=True, exist_ok=True)
+        # Docker's images hook a clean-up of the system's cache to each update.
+        (root / "apt.conf").write_text(
+            "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
+        )
+        places = (f"-oDir::State::Lists={root / 'lists'}", f"-oDir::Cache={root / 'cache'}")
+        apt = ("apt-get", "--yes", "-c", root / "apt.conf", "-oDebug::NoLocking=1", *places)
+        _run(*apt, "update")
+        only_fetch = ("--download-only", "--reinstall", "--no-install-recommends")
+        _run(*apt, "install", *only_fetch, *_DEBIAN_PACKAGES)
+        for package in root.glob("cache/archives/*.deb"):
+            _run("dpkg", "--extract", package, root)
+
+    libraries = root / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
+    races = "enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+    return _fetched(Driver(root / "usr", libraries), fetch, races)
+
+
+def from_conda(folder: Path) -> Driver | None:
+    """None without a conda client."""
+    client = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if client is None:
+        return None
+    prefix = folder / "conda-forge"
+
+    def fetch() -> None:
+        shutil.rmtree(prefix, ignore_errors=True)
+        channels = ("--override-channels", "--channel", "conda-forge")
+        _run(client, "create", "--yes", "--prefix", prefix, *channels, *_CONDA_PACKAGES)
+
+    return _fetched(Driver(prefix, prefix / "lib"), fetch, "validate_sync = true")
+
+
+_SOURCES = {"debian": from_debian, "conda-forge": from_conda}
+
+
+def _try(name: str, folder: Path) -> Driver | None:
+    try:
+        return _SOURCES[name](folder)
+    except subprocess.CalledProcessError as error:
+        print(f"Could not fetch lavapipe from {name}:\n{error.output[-2000:]}", file=sys.stderr)
+        return None
+
+
+def fetch_all(folder: Path) -> dict[str, Driver]:
+    """Those that can be had, the oldest first."""
+    return {name: driver for name in _SOURCES if (driver := _try(name, folder))}
+
+
+def fetch_any(folder: Path) -> Driver | None:
+    return next(filter(None, (_try(name, folder) for name in _SOURCES)), None)
