@@ -31,6 +31,7 @@ CUDA12_PACKAGES = ("packages/core", "packages/cuda[cuda12]", "conformance")
 COMPILE_REPORT = {"SAMEBITS_COMPILE_REPORT": "build/conformance"}
 CHECKERS = ("ruff", "mypy", "types-PyYAML", "nox", "hatchling")
 TESTERS = ("pytest", "pytest-xdist", "hypothesis", "jsonschema", "bitsandbytes", "gguf", "build")
+_MOST_OUTPUT = 20_000
 JOBS = str(min(os.cpu_count() or 1, 16))
 
 
@@ -85,7 +86,7 @@ def _validated(session: nox.Session, driver: lavapipe.Driver, *command: str) -> 
     if not lavapipe.MESSAGE.search(str(canary)):
         session.error(f"the validation layers did not notice a planted fault:\n{canary}")
     output = str(session.run(*command, env=driver.validating(), silent=True))
-    print(output, end="", flush=True)
+    print(output[:_MOST_OUTPUT], end="", flush=True)
     if lavapipe.MESSAGE.search(output):
         session.error("the validation layers had something to say")
 

@@ -1,4 +1,4 @@
-"""Fetches Mesa's software Vulkan driver into a folder. It needs no root, and changes no system file.
+"""Fetches Mesa's software Vulkan driver into a folder. It needs no root, and installs nothing.
 
 Debian's is old and has no cooperative matrices; conda-forge's has them, and flushes subnormals.
 Each comes with its own loader and validation layers, and with what Kompute needs to build.
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 _DEBIAN_PACKAGES = (
     *("libvulkan1", "mesa-vulkan-drivers", "vulkan-validationlayers"),
-    *("libvulkan-dev", "libfmt-dev"),
+    *("libvulkan-dev", "libfmt-dev", "libfmt9"),
 )
 # The compiler's versions are exact, since the tests compare its output with the shipped SPIR-V.
 _CONDA_PACKAGES = (
@@ -84,7 +84,7 @@ def _run(*command: str | Path) -> None:
 
 
 def from_debian(folder: Path) -> Driver | None:
-    """None without apt-get. The packages are only unpacked, with those they need that are missing."""
+    """None without apt-get. The packages are only unpacked, with whatever else they lack."""
     if not shutil.which("apt-get"):
         return None
     root = folder / "debian"

@@ -11,12 +11,14 @@ from samebits.reference import ReferenceBackend
 
 def test_host_work_imports_no_heavy_library(python):
     loaded = python("""
-        import sys, numpy as np, samebits as sb, samebits_cuda, samebits_triton
+        import sys, numpy as np, samebits as sb, samebits_cuda, samebits_triton, samebits_vulkan
         x = np.ones((2, 64), np.float32)
         sb.matmul(x, sb.prepare(sb.quantize(x, "nf4")))
         print(*sys.modules)
     """).split()
-    assert not {"torch", "triton", "cupy", "huggingface_hub", "safetensors"} & set(loaded)
+    assert not {"torch", "triton", "cupy", "vulkan", "kp", "huggingface_hub", "safetensors"} & set(
+        loaded
+    )
 
 
 def test_doctor_lists_the_devices(capsys):

@@ -20,6 +20,8 @@ class VulkanArray(DeviceArray):
     Slices, `.T` and `reshape` of a dense array are views. The memory is freed with the last view.
     """
 
+    backend: Backend
+
     def __init__(
         self,
         backend: Backend,

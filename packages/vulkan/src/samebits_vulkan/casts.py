@@ -41,7 +41,7 @@ def plan(cast: Cast, inputs: Buffers, out: Array, device: Capabilities) -> list[
         "adjust_ue8m0_scale_for_half": ("adjust", 8, 0, 8),
     }.get(cast.name) or ("resize", cast.params["from_bits"], 0, cast.params["to_bits"])
     arrays = {"first": first, "second": second, "out": out}
-    whole = {n: windows.of_bytes(a, 0, a.nbytes) for n, a in arrays.items() if a is not None}
+    whole = {n: windows.whole(a) for n, a in arrays.items() if a is not None}
     return _map_items(kind, dict(zip(arrays, bits, strict=True)), whole, device)
 
 

@@ -20,7 +20,7 @@ def plan(source: Array, into: Array, columns: Array | None, device: Capabilities
     if not into.nbytes:
         return []
     if columns is None and strides.is_dense(source) and strides.is_dense(into):
-        return casts.copy_bytes(*(windows.of_bytes(a, 0, a.nbytes) for a in (source, into)), device)
+        return casts.copy_bytes(windows.whole(source), windows.whole(into), device)
     # Each dimension as its size and its two strides. An 8-byte element is two words.
     item = min(into.itemsize, _WORD_BYTES)
     words = into.itemsize // item
@@ -41,7 +41,7 @@ def plan(source: Array, into: Array, columns: Array | None, device: Capabilities
         bound = {"source": window(source, 1, read), "out": window(into, 2, box)}
         if columns is not None:
             bound["columns"] = windows.of_items(columns, (box[-1], 1))
-        arguments = {}
+        arguments: dict[str, int] = {}
         for name, taken, (_, stride, out_stride) in zip(
             _NAMES, box[len(outer) :], inner, strict=True
         ):

@@ -1,6 +1,7 @@
 """The launches of prepare and unprepare, which are the same but for their direction."""
 
 import functools
+from collections.abc import Callable
 
 from samebits.backend import Array, Buffers, Task
 from samebits.layout import ceil_div
@@ -66,10 +67,11 @@ def plan(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
             },
         )
 
-    parts = [codes, *(functools.partial(values, name) for name in tile.field_at)]
+    parts: list[Callable[[range], Launch]] = [codes]
+    parts += [functools.partial(values, name) for name in tile.field_at]
     launches = [each for part in parts for each in split(part, device, Axis(n, TILE_ROWS))]
     if not tile.field_at:
         scales = operands[encoding.fields["scale"].plane], operands["tile.factors"]
-        ends = directed(*(windows.of_bytes(array, 0, array.nbytes) for array in scales))
+        ends = directed(*map(windows.whole, scales))
         launches += casts.copy_bytes(ends["source"], ends["out"], device)
     return launches

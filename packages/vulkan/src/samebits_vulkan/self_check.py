@@ -40,6 +40,30 @@ def _bits(values: HostArray) -> HostArray:
     return np.where(np.isnan(values), nan, values.view(np.uint32))
 
 
+def float_cases() -> tuple[HostArray, dict[str, HostArray]]:
+    """The operands of glsl/self_check.comp, and what IEEE 754 makes of them."""
+    random = np.random.default_rng(0)
+    normal = random.standard_normal((5, _COUNT), np.float32)
+    a, b, c, d, e = operands = normal * np.exp2(random.integers(-9, 9, normal.shape), dtype="f4")
+    pairs = _SPECIAL.size**2
+    a[:pairs], b[:pairs] = np.repeat(_SPECIAL, _SPECIAL.size), np.tile(_SPECIAL, _SPECIAL.size)
+    d[:pairs] = np.arange(pairs) - 40.5
+    with np.errstate(all="ignore"):
+        # In the order of glsl/self_check.comp.
+        expected = {
+            "a product": a * b,
+            "a sum": a + b,
+            "a product and a sum, unfused,": c + d * e,
+            "two sums in order": (a + b) - c,
+            "an integer's conversion": c.view(np.int32).astype(np.float32),
+            "rounding to an integer": np.rint(d) + np.float32(0),
+            "a corrected division": d / np.abs(e),
+            "rounding to f16": a.astype(np.float16).astype(np.float32),
+            "an infinity less itself": a + (a - a),
+        }
+    return operands, expected
+
+
 class _Check:
     def __init__(self, backend: Backend, runtime: Runtime) -> None:
         self._backend, self._runtime = backend, runtime
@@ -59,30 +83,9 @@ class _Check:
         return array
 
     def _float_faults(self) -> Iterator[str]:
-        normal = self._random.standard_normal((5, _COUNT), np.float32)
-        a, b, c, d, e = operands = normal * np.exp2(
-            self._random.integers(-9, 9, normal.shape), dtype="f4"
-        )
-        pairs = _SPECIAL.size**2
-        a[:pairs], b[:pairs] = np.repeat(_SPECIAL, _SPECIAL.size), np.tile(_SPECIAL, _SPECIAL.size)
-        d[:pairs] = np.arange(pairs) - 40.5
-        with np.errstate(all="ignore"):
-            # In the order of glsl/self_check.comp.
-            expected = {
-                "a product": a * b,
-                "a sum": a + b,
-                "a product and a sum, unfused,": c + d * e,
-                "two sums in order": (a + b) - c,
-                "an integer's conversion": c.view(np.int32).astype(np.float32),
-                "rounding to an integer": np.rint(d) + np.float32(0),
-                "a corrected division": d / np.abs(e),
-                "rounding to f16": a.astype(np.float16).astype(np.float32),
-                "an infinity less itself": a + (a - a),
-            }
+        operands, expected = float_cases()
         given, out = self._upload(operands), self._empty(Extent((len(expected), _COUNT), "uint32"))
-        bound = {
-            n: windows.of_bytes(v, 0, v.nbytes) for n, v in (("operands", given), ("results", out))
-        }
+        bound = {"operands": windows.whole(given), "results": windows.whole(out)}
         groups = ceil_div(_COUNT, tuning.THREADS)
         self._runtime.launch(
             [Launch(Kernel.of("self_check", None), groups, bound, {"count": _COUNT})]

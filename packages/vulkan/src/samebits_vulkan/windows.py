@@ -23,6 +23,10 @@ def of_bytes(array: Array, start: int, stop: int) -> Window:
     return window
 
 
+def whole(dense: Array) -> Window:
+    return of_bytes(dense, 0, dense.nbytes)
+
+
 def of_items(array: Array, *parts: tuple[range, int]) -> Window:
     first, stop = _ends(*parts)
     return of_bytes(array, first * array.itemsize, stop * array.itemsize)

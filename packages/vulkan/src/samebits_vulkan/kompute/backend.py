@@ -62,7 +62,7 @@ class KomputeBackend(ShaderBackend):
         Operations use the tensor's memory on the device, so sync it as for your own shaders.
         `dtype` may be narrower than the tensor's 32 bits. By default the array is flat.
         """
-        if not isinstance(tensor, self._kp.Tensor) or not tensor.is_init():
+        if not isinstance(tensor, self._kp.Tensor) or not tensor.size():
             raise DTypeError(f"tensor is a {type(tensor).__name__}; expected a live kp.Tensor")
         on_host = tensor.tensor_type() != self._kp.TensorTypes.storage
         own = tensor.data().dtype.name if on_host else "float32"

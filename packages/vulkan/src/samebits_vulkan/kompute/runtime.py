@@ -8,7 +8,7 @@ shader moves data between those and small staging tensors.
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,27 +18,48 @@ from samebits.arrays import HostArray
 from samebits.backend import Place
 from samebits_vulkan import casts
 from samebits_vulkan.heap import Heap, Memory
-from samebits_vulkan.kernel import PUSH_WORDS, Kernel, Launch, Window
+from samebits_vulkan.kernel import PUSH_WORDS, Launch, Window
 from samebits_vulkan.runtime import Capabilities, Runtime
 
 _STAGING_BYTES = (1 << 16, 1 << 20, 1 << 24)
-_MOST_ALGORITHMS = 1024
 _numbers = itertools.count()
+
+
+class _Recent:
+    """The objects that were used last, by a key that starts with the tensors they bind."""
+
+    _MOST = 1024
+
+    def __init__(self) -> None:
+        self.by_key: dict[tuple[Any, ...], Any] = {}
+
+    def get(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        self.by_key[key] = found = self.by_key.pop(key) if key in self.by_key else make()
+        if len(self.by_key) > self._MOST:
+            del self.by_key[next(iter(self.by_key))]
+        return found
+
+    def forget(self, tensor: Any) -> None:
+        for key in [key for key in self.by_key if any(each is tensor for each in key[0])]:
+            del self.by_key[key]
 
 
 class KomputeRuntime(Runtime):
     def __init__(self, kp: Any, manager: Any, capabilities: Capabilities, heap_bytes: int) -> None:
         self.place = Place("vulkan", f"kompute:{next(_numbers)}")
         self.capabilities = capabilities._replace(dot_product=False, matrices=None)
-        self._kp, self._manager, self._sequence = kp, manager, manager.sequence()
+        self._kp, self._manager = kp, manager
+        # It is never run, and only tells whether the Manager has been destroyed.
+        self._witness = manager.sequence()
         self._heap_bytes, self._lock = heap_bytes, threading.Lock()
         self.heap = Heap(self._create, self._forget, self._lock, heap_bytes)
-        self._algorithms: dict[tuple[Kernel, int, tuple[Any, ...]], Any] = {}
+        self._algorithms, self._sequences = _Recent(), _Recent()
         self._staging = functools.cache(self._new_staging)
         self._transferring = threading.Lock()
 
     def _check_alive(self, *tensors: Any) -> None:
-        if not all(each.is_init() for each in (self._sequence, *tensors)):
+        # A storage tensor's is_init is always false, but any destroyed one has size 0.
+        if not self._witness.is_init() or not all(tensor.size() for tensor in tensors):
             raise DeviceLostError(f"the Manager or a tensor of {self.place.device} was destroyed")
 
     def _tensor(self, nbytes: int, kind: Any) -> Any:
@@ -59,8 +80,8 @@ class KomputeRuntime(Runtime):
 
     def _forget(self, tensor: Any) -> None:
         """A tensor is freed with the last algorithm that binds it."""
-        for key in [key for key in self._algorithms if any(each is tensor for each in key[2])]:
-            del self._algorithms[key]
+        self._sequences.forget(tensor)
+        self._algorithms.forget(tensor)
 
     def allocate(self, nbytes: int) -> Memory:
         return self.heap.allocate(nbytes)
@@ -84,10 +105,10 @@ class KomputeRuntime(Runtime):
                 if to_device:
                     staged[...] = part
                     (launch,) = casts.copy_bytes(near, far, self.capabilities)
-                    self._dispatch(launch, before=[self._kp.OpTensorSyncDevice([tensor])])
+                    self._dispatch(launch, uploads=True)
                 else:
                     (launch,) = casts.copy_bytes(far, near, self.capabilities)
-                    self._dispatch(launch, after=[self._kp.OpTensorSyncLocal([tensor])])
+                    self._dispatch(launch, downloads=True)
                     part[...] = staged
 
     def write(self, memory: Memory, offset: int, data: HostArray) -> None:
@@ -115,35 +136,32 @@ class KomputeRuntime(Runtime):
             for name in held.keys() & launch.kernel.shader.outputs:
                 self.read(bound[name].memory, bound[name].start, held[name][0])
 
-    def _dispatch(
-        self, launch: Launch, before: Sequence[Any] = (), after: Sequence[Any] = ()
-    ) -> None:
-        """One submission, since Kompute's Python has no barrier between two dispatches."""
-        bound = launch.bound()
+    def _dispatch(self, launch: Launch, uploads: bool = False, downloads: bool = False) -> None:
+        """One submission, since Kompute's Python has no barrier between two dispatches.
+
+        A transfer's staging tensor is synced before it, as its first, or after it, as its last.
+        """
+        bound, kernel, kp = launch.bound(), launch.kernel, self._kp
         tensors = tuple(window.memory.block.buffer for window in bound)
-        words = launch.push_words([window.memory.offset + window.start for window in bound])
+        words = tuple(launch.push_words([window.memory.offset + window.start for window in bound]))
+
+        def algorithm() -> Any:
+            constants = np.array(kernel.constants, np.uint32), np.zeros(PUSH_WORDS, np.uint32)
+            code, grid = kernel.shader.binary(), (launch.groups, 1, 1)
+            return self._manager.algorithm(list(tensors), code, grid, *constants)
+
+        # A sequence can run many times, but its command pool does not allow recording it again.
+        def sequence() -> Any:
+            built = self._algorithms.get((tensors, kernel, launch.groups), algorithm)
+            recorded = self._manager.sequence()
+            if uploads:
+                recorded.record(kp.OpTensorSyncDevice([tensors[0]]))
+            recorded.record(kp.OpAlgoDispatch(built, np.array(words, np.uint32)))
+            return recorded.record(kp.OpTensorSyncLocal([tensors[-1]])) if downloads else recorded
+
         with self._lock:
             self._check_alive(*tensors)
-            algorithm = self._algorithm(launch.kernel, launch.groups, tensors)
             try:
-                dispatch = self._kp.OpAlgoDispatch(algorithm, np.array(words, np.uint32))
-                for operation in (*before, dispatch, *after):
-                    self._sequence.record(operation)
-                self._sequence.eval()
+                self._sequences.get((tensors, kernel, launch.groups, words), sequence).eval()
             except RuntimeError as error:
                 raise DeviceLostError(f"Kompute failed on {self.place.device}: {error}") from error
-            finally:
-                self._sequence.clear()
-
-    def _algorithm(self, kernel: Kernel, groups: int, tensors: tuple[Any, ...]) -> Any:
-        key = (kernel, groups, tensors)
-        algorithm = self._algorithms.pop(key, None)
-        if algorithm is None:
-            if len(self._algorithms) == _MOST_ALGORITHMS:
-                del self._algorithms[next(iter(self._algorithms))]
-            constants = np.array(kernel.constants, np.uint32), np.zeros(PUSH_WORDS, np.uint32)
-            algorithm = self._manager.algorithm(
-                list(tensors), kernel.shader.binary(), (groups, 1, 1), *constants
-            )
-        self._algorithms[key] = algorithm  # Last, as the most recently used.
-        return algorithm

@@ -1,0 +1,201 @@
+"""Work that outgrows a binding or the grid, and the tiles that only a GPU would choose."""
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import dtypes
+from samebits.backend import Encoding
+from samebits_conformance import compare, execute, select
+from samebits_conformance.case import Problem
+from samebits_conformance.cases import building
+from samebits_conformance.guard import GuardedBackend
+from samebits_conformance.runner import check_problem, run_case
+from samebits_conformance.source import Source
+from samebits_vulkan import VulkanBackend, matmul
+from samebits_vulkan.native import devices, queue
+
+
+class Pretending(VulkanBackend):
+    def __init__(self, matmul_path=None, **capabilities):
+        super().__init__(matmul_path)
+        self.capabilities = capabilities
+
+    def _capabilities(self, place):
+        return super()._capabilities(place)._replace(**self.capabilities)
+
+    def variants(self):
+        return {}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    sb.to_device(np.zeros(1), backend="vulkan")  # The self-check's own come first.
+    seen, dispatch = [], queue.Queue.dispatch
+
+    def record(self, launch):
+        largest = max(window.nbytes for window in launch.windows.values())
+        seen.append((launch.kernel.shader.name, launch.groups, largest))
+        dispatch(self, launch)
+
+    monkeypatch.setattr(queue.Queue, "dispatch", record)
+    return seen
+
+
+def check(problem, backend):
+    guarded = GuardedBackend(backend, 0xFF)
+    assert check_problem(problem, execute.expected(problem), guarded) is None
+
+
+def floats(shape, dtype="float32"):
+    return Source(f"limits {shape}").floats(shape, dtype)
+
+
+def tensor(format, shape, **params):
+    return building.random_tensor(Source("limits"), Encoding.of(format, params), shape)
+
+
+def quantizing(format, shape, view="dense"):
+    return Problem("quantize", x=floats(shape), encoding=Encoding.of(format, {}), view=view)
+
+
+def casting(name, **arguments):
+    return Problem("cast", cast=name, arguments=arguments)
+
+
+def with_groups(w):
+    index = np.random.default_rng(0).permutation(w.shape[1]).astype(np.int32) // 128
+    return sb.QuantizedTensor.from_planes(w.format, w.shape, {**w.planes, "g_idx": index})
+
+
+BYTES = np.random.default_rng(0).integers(0, 256, 40_003, np.uint8)
+WEIGHTS = {
+    "nf4": lambda: tensor("nf4", (150, 256)),
+    "nf4 across rows": lambda: tensor("nf4", (201, 151)),
+    "q4_k": lambda: tensor("q4_k", (150, 256)),
+    "int4_group": lambda: tensor("int4_group", (150, 301)),
+    "g_idx": lambda: with_groups(tensor("int4_group", (150, 256))),
+    "q8_0": lambda: tensor("q8_0", (150, 128)),
+    "int8_rowwise": lambda: tensor("int8_rowwise", (150, 131)),
+    "int8_tensorwise": lambda: tensor("int8_tensorwise", (150, 131)),
+}
+SPLIT = {
+    **{
+        f"quantize {format} {view} {shape}": lambda a=(format, shape, view): quantizing(*a)
+        for format in ("nf4", "int4_group", "q8_0", "q8_act", "int8_rowwise", "int8_tensorwise")
+        for shape, view in [
+            ((3, 9024), "dense"),
+            ((130, 192), "transposed"),
+            ((67, 288), "padded_rows"),
+        ]
+    },
+    **{
+        f"{op} {name}": lambda op=op, w=w: Problem(op, w=w(), dtype="float32")
+        for name, w in WEIGHTS.items()
+        for op in ("dequantize", "prepare")
+    },
+    **{
+        f"matmul {name}": lambda w=w: Problem(
+            "matmul", x=floats((70, w().shape[1])), w=w(), bias=floats((w().shape[0],))
+        )
+        for name, w in WEIGHTS.items()
+    },
+    "dequantize long rows": lambda: Problem("dequantize", w=tensor("int4_group", (2, 9001))),
+    "extend": lambda: casting("extend_to_u16", src=BYTES, count=80_005),
+    "compact": lambda: casting("compact_to_u4", codes=BYTES),
+    "transpose words": lambda: casting("transpose_u4", packed=BYTES[:40_000], rows=200, cols=400),
+    "transpose odd": lambda: casting("transpose_u4", packed=BYTES[:30_251], rows=201, cols=301),
+    "transpose long": lambda: casting("transpose_u4", packed=BYTES[:40_000], rows=8, cols=10_000),
+    **{
+        f"repeat {block}": lambda count=count, block=block: casting(
+            "blockscale_to_groupscale", scales=floats((count,)), dtype="float16", block_size=block
+        )
+        for count, block in [(5000, 3), (3, 20_001)]
+    },
+}
+
+
+@pytest.mark.parametrize("name", SPLIT)
+@pytest.mark.parametrize("limit", [{"binding_bytes": 8192}, {"groups": 1}], ids=str)
+def test_lower_limits_change_no_bit(name, limit, launches):
+    problem, backend = SPLIT[name](), Pretending(**limit)
+    if "groups" in limit and problem.op in ("prepare", "matmul"):
+        backend.capabilities = {"groups": 4}  # One tile of a weight takes that many.
+    check(problem, backend)
+    # The guards' own copies go by the device's true limits.
+    own = [each for each in launches if each[0] != "gather"]
+    assert len(own) > 1
+    assert max(groups for _, groups, _ in own) <= backend.capabilities.get("groups", 65535)
+    assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)
+
+
+def test_a_tensor_larger_than_the_device_can_bind(launches):
+    period = floats((7, 4096))
+    times = devices.open_device("vulkan:0").capabilities.window_bytes // period.nbytes + 2
+    problem = Problem("quantize", x=period, encoding=Encoding.of("nf4", {}), repeat=("x", times))
+    check(problem, VulkanBackend())
+    assert [name for name, _, _ in launches].count("quantize_blocks") == 2
+
+
+def test_more_workgroups_than_vulkan_guarantees(launches):
+    x = floats((66_000, 3))
+    planes = [
+        sb.quantize(x, "int8_rowwise", backend=name).planes for name in ("vulkan", "reference")
+    ]
+    assert compare.difference(*planes) is None
+    assert [groups for _, groups, _ in launches] == [33_000, 33_000]
+
+
+@pytest.mark.parametrize("k", [matmul.LONGEST_K, matmul.LONGEST_K - 1])
+@pytest.mark.parametrize("path", ["plain", "cooperative", "cooperative-wide"])
+def test_the_longest_row(k, path):
+    if path not in VulkanBackend().variants():
+        pytest.skip("the device has no cooperative matrices")
+    # Every term is an exact small integer, so the sum needs no reference, which would take minutes.
+    x = sb.QuantizedTensor.from_planes(
+        "q8_act",
+        (1, k),
+        {
+            "codes": np.ones((1, matmul.LONGEST_K), np.int8),
+            **{
+                name: np.ones((1, matmul.LONGEST_K // 32), np.float32)
+                for name in ("scales", "sums")
+            },
+        },
+    )
+    codes = np.full((2, matmul.LONGEST_K // 2), 0x11, np.uint8)
+    scales = np.ones((2, matmul.LONGEST_K // 32), np.float16)
+    planes = {"codes": codes, "scales": scales, "zeros": np.zeros(scales.shape, np.uint8)}
+    w = sb.QuantizedTensor.from_planes("int4_group", (2, k), planes, block_size=32)
+    assert sb.matmul(x, w, backend=VulkanBackend(path)).tolist() == [[k, k]]
+
+
+def test_a_longer_row_is_refused_before_any_launch(launches):
+    w = sb.QuantizedTensor.empty("q8_0", (1, matmul.LONGEST_K + 32))
+    with pytest.raises(sb.ShapeError, match="at most 1048576"):
+        sb.matmul(np.zeros(w.shape, np.float32), w, backend="vulkan")
+    assert not launches
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "quantize:*:values:*bfloat16*",
+        "dequantize:q*:codes:*bfloat16*",
+        "cast:*:known:*",
+    ],
+)
+def test_the_streaming_shaders_as_a_gpu_specializes_them(pattern):
+    cases = [
+        case for case in select([pattern]) if "block_size" not in case.name or "=64" in case.name
+    ]
+    assert cases
+    for case in cases:
+        outcome = run_case(case, Pretending(is_cpu=False))
+        assert outcome.status == "passed", outcome
+
+
+@pytest.mark.parametrize("m", [1, 9, 40])
+def test_the_matmul_tiles_of_a_gpu(m):
+    x = floats((m, 2304)).astype(dtypes.numpy_dtype("bfloat16"))
+    check(Problem("matmul", x=x, w=tensor("nf4", (70, 2304))), Pretending(is_cpu=False))
