@@ -41,7 +41,7 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
     chosen = tuning.matmul_tile(m, n, encoding, crossing, device, path)
     x_whole = k % chosen.step_elems == 0 and x["code"].address % windows.VECTOR_BYTES == 0
     out_dtype, bias_dtype = dtype_code(task.dtype), dtype_code(None if bias is None else bias.dtype)
-    # On a CPU a pipeline takes a second to compile, and the microsecond does not count.
+    # On a CPU each pipeline takes a second to compile, so all dtypes share one.
     early = (LATE_DTYPE, LATE_DTYPE) if device.is_cpu else (out_dtype, bias_dtype)
     kernel = Kernel.of(
         chosen.shader,

@@ -26,8 +26,8 @@ const uint OUT_BITS = 8u * OUT_BYTES / ITEMS;
 
 // Without zeros there are no second bytes, so they read as +0.
 uint fuse_scale_and_zero(uint scale, uint zero) {
-    float negated = uintBitsToFloat(
-        floatBitsToUint(widen(SECOND_BITS == 8u ? UINT8 : FLOAT16, zero)) ^ SIGN);
+    float negated =
+        uintBitsToFloat(floatBitsToUint(widen(SECOND_BITS == 8u ? UINT8 : FLOAT16, zero)) ^ SIGN);
     uint offset = narrow(FLOAT16, negated * widen(FLOAT16, scale));
     return ((scale & 0x7fffu) > F16_INFINITY ? NAN_F16 : scale) | offset << 16u;
 }
@@ -61,10 +61,12 @@ void main() {
     uvec4 first[CHUNKS], second[CHUNKS];
     UNROLL for (uint c = 0u; c < CHUNKS; ++c) {
         first[c] = load_piece(FIRST, c, FIRST_BYTES, first_size);
-        second[c] = SECOND_BYTES > 0u ? load_piece(SECOND, c, SECOND_BYTES, second_size) : uvec4(0u);
+        second[c] =
+            SECOND_BYTES > 0u ? load_piece(SECOND, c, SECOND_BYTES, second_size) : uvec4(0u);
     }
     UNROLL for (uint c = 0u; c < CHUNKS; ++c) {
         uint at = piece(c) * OUT_BYTES;
-        store_chunk(OUT, at, OUT_BYTES, apply(first[c], second[c]), valid_items(at, out_size, OUT_BYTES));
+        store_chunk(OUT, at, OUT_BYTES, apply(first[c], second[c]),
+                    valid_items(at, out_size, OUT_BYTES));
     }
 }

@@ -12,8 +12,8 @@ CONSTANT(2) bool ONE_LINE = false;
 
 #define RUN DEQUANTIZE_RUN_ELEMS
 #define EACH_INPUT(DO) \
-    DO(0, CODE) DO(1, SCALE) DO(2, SUB_SCALE) DO(3, MINIMUM) DO(4, SUB_MINIMUM) DO(5, ZERO_POINT) \
-    DO(6, GROUP)
+    DO(0, CODE)        \
+    DO(1, SCALE) DO(2, SUB_SCALE) DO(3, MINIMUM) DO(4, SUB_MINIMUM) DO(5, ZERO_POINT) DO(6, GROUP)
 #define EACH_OUTPUT(DO) DO(7, OUT)
 #define ARGUMENTS uint lines, line_elems, code_pitch, sub_block_pitch, out_pitch
 #include "memory.glsl"
@@ -33,20 +33,23 @@ shared float table[MOST_TABLE_SIZE], scales[THREADS], minimums[THREADS];
 shared uint zero_points[THREADS];
 
 uint stored_bits(uint slot, Field f, uint sub_block) {
-    return load_field(slot, f, SUB_BLOCK_ELEMS == 0u ? sub_block
-                                                     : sub_block / (f.elems / SUB_BLOCK_ELEMS));
+    return load_field(slot, f,
+                      SUB_BLOCK_ELEMS == 0u ? sub_block : sub_block / (f.elems / SUB_BLOCK_ELEMS));
 }
 
 Factors load_factors(uint sub_block) {
-    Factors f = Factors(read_scale(SCALE_DTYPE, stored_bits(SCALE, SCALE_FIELD, sub_block)), 0.0, 0u);
+    Factors f =
+        Factors(read_scale(SCALE_DTYPE, stored_bits(SCALE, SCALE_FIELD, sub_block)), 0.0, 0u);
     if (HAS_SUB_SCALE) f.scale *= float(stored_bits(SUB_SCALE, SUB_SCALE_FIELD, sub_block));
     if (HAS_MINIMUM) {
         f.minimum = read_scale(MINIMUM_DTYPE, stored_bits(MINIMUM, MINIMUM_FIELD, sub_block));
-        if (HAS_SUB_MINIMUM) f.minimum *= float(stored_bits(SUB_MINIMUM, SUB_MINIMUM_FIELD, sub_block));
+        if (HAS_SUB_MINIMUM)
+            f.minimum *= float(stored_bits(SUB_MINIMUM, SUB_MINIMUM_FIELD, sub_block));
         // So that the scale alone tells whether the values are NaN.
         if (is_nan(f.minimum)) f.scale = nan();
     }
-    if (HAS_ZERO_POINT) f.zero_point = stored_bits(ZERO_POINT, ZERO_POINT_FIELD, sub_block) & LARGEST_CODE;
+    if (HAS_ZERO_POINT)
+        f.zero_point = stored_bits(ZERO_POINT, ZERO_POINT_FIELD, sub_block) & LARGEST_CODE;
     return f;
 }
 
@@ -54,10 +57,12 @@ float decode(uint code, Factors f) {
     // Through the rounder, which also subtracts the zero point, and 128 from a signed code's
     // complement.
     const uint FLIP = CODE_DTYPE == INT8 ? 0x80u : 0u;
-    float level = TABLE_SIZE > 0u
-        ? table[code]
-        : uintBitsToFloat((code ^ FLIP) + (uint(ROUNDER_BITS) - FLIP - f.zero_point)) - ROUNDER;
-    float value = HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
+    float level =
+        TABLE_SIZE > 0u
+            ? table[code]
+            : uintBitsToFloat((code ^ FLIP) + (uint(ROUNDER_BITS) - FLIP - f.zero_point)) - ROUNDER;
+    float value =
+        HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
     return HAS_MINIMUM ? value - f.minimum : value;
 }
 
@@ -86,7 +91,8 @@ void decode_by_groups(Run run, uint codes[RUN], out uint bits[RUN]) {
 void store_run(Run run, uint bits[RUN], bool all_nan) {
     UNROLL for (uint done = 0u; done < RUN; done += QUAD_ELEMS) {
         uvec4 chunk = uvec4(0u);
-        UNROLL for (uint i = 0u; i < QUAD_ELEMS; ++i) put_item(chunk, 8u * OUT_BYTES, i, bits[done + i]);
+        UNROLL for (uint i = 0u; i < QUAD_ELEMS; ++i)
+            put_item(chunk, 8u * OUT_BYTES, i, bits[done + i]);
         if (all_nan) chunk = uvec4(nan_bits(OUT_DTYPE) * (OUT_BYTES == 2u ? 0x10001u : 1u));
         uint offset = (run.line * out_pitch + run.first + done) * OUT_BYTES;
         store_chunk(OUT, offset, 16u, chunk, valid_items(done, run.valid, QUAD_ELEMS) * OUT_BYTES);
@@ -118,10 +124,12 @@ void main() {
             uint at = (r * THREADS + own) / RUNS, bits[RUN];
             Factors f = Factors(scales[at], HAS_MINIMUM ? minimums[at] : 0.0,
                                 HAS_ZERO_POINT ? zero_points[at] : 0u);
-            if (HAS_GROUP) decode_by_groups(run, codes[r], bits);
-            else UNROLL for (uint i = 0u; i < RUN; ++i) {
-                bits[i] = narrow_number(OUT_DTYPE, decode(codes[r][i], f));
-            }
+            if (HAS_GROUP)
+                decode_by_groups(run, codes[r], bits);
+            else UNROLL
+                for (uint i = 0u; i < RUN; ++i) {
+                    bits[i] = narrow_number(OUT_DTYPE, decode(codes[r][i], f));
+                }
             store_run(run, bits, !HAS_GROUP && is_nan(f.scale));
         }
     }

@@ -4,7 +4,8 @@
 // to move a code or a scale, and below it the block is a zero block.
 
 CONSTANT(0) uint X_DTYPE = FLOAT32;
-// For a transposed x, neighbouring threads take ROWS neighbouring rows, so that loads are coalesced.
+// For a transposed x, neighbouring threads take ROWS neighbouring rows, so that loads are
+// coalesced.
 CONSTANT(1) uint ROWS = 1u;
 CONSTANT(2) bool STRIDED = false;
 
@@ -22,7 +23,8 @@ uint load_run(uint line, uint first, out float x[RUN]) {
     } else {
         UNROLL for (uint done = 0u; done < RUN; done += QUAD_ELEMS) {
             uint offset = (line * row_stride + first + done) * X_BYTES;
-            uvec4 chunk = load_chunk(X, offset, 16u, valid_items(done, valid, QUAD_ELEMS) * X_BYTES);
+            uvec4 chunk =
+                load_chunk(X, offset, 16u, valid_items(done, valid, QUAD_ELEMS) * X_BYTES);
             UNROLL for (uint i = 0u; i < QUAD_ELEMS; ++i) {
                 x[done + i] = widen(X_DTYPE, get_item(chunk, 8u * X_BYTES, i));
             }
@@ -33,7 +35,8 @@ uint load_run(uint line, uint first, out float x[RUN]) {
 
 uint largest_magnitude(float x[RUN]) {
     uint largest = 0u;
-    UNROLL for (uint i = 0u; i < RUN; ++i) largest = max(largest, magnitude_bits(x[i]));
+    UNROLL for (uint i = 0u; i < RUN; ++i)
+        largest = max(largest, magnitude_bits(x[i]));
     return largest;
 }
 
@@ -56,7 +59,8 @@ uint exchange(uint which, uint value, uint count, uint stride, bool adding) {
 // shared memory, so that it needs no subgroup operation. Every thread must call it.
 uint reduce(uint which, uint value, uint count, bool adding) {
     if (count > 1u) value = exchange(2u * which, value, min(count, RADIX), ROWS, adding);
-    if (count > RADIX) value = exchange(2u * which + 1u, value, count / RADIX, ROWS * RADIX, adding);
+    if (count > RADIX)
+        value = exchange(2u * which + 1u, value, count / RADIX, ROWS * RADIX, adding);
     return value;
 }
 
@@ -64,22 +68,28 @@ uint reduce(uint which, uint value, uint count, bool adding) {
 float prescaled_reciprocal(inout float x[RUN], float amax) {
     if (amax > RECIPROCAL_CEILING) {
         amax *= RECIPROCAL_PRESCALE;
-        UNROLL for (uint i = 0u; i < RUN; ++i) x[i] *= RECIPROCAL_PRESCALE;
+        UNROLL for (uint i = 0u; i < RUN; ++i)
+            x[i] *= RECIPROCAL_PRESCALE;
     }
     return divide(1.0, amax);
 }
 
 // Before it is rounded to its field.
 float symmetric_scale(float amax) {
-    return is_below(amax, BLOCK_FLOOR) ? ZERO_BLOCK_SCALE : STORES_AMAX ? amax : divide(amax, LIMIT);
+    return is_below(amax, BLOCK_FLOOR) ? ZERO_BLOCK_SCALE
+           : STORES_AMAX               ? amax
+                                       : divide(amax, LIMIT);
 }
 
 // Needs no clamp: three roundings cannot carry |x| <= amax as far as LIMIT + 1/2.
 void encode_symmetric(float x[RUN], float amax, out uint codes[RUN]) {
     float multiplier;
-    if (MULTIPLIER == MULTIPLIER_LIMIT_OVER_AMAX) multiplier = divide(LIMIT, amax);
-    else if (MULTIPLIER == MULTIPLIER_INVERSE_STEP) multiplier = divide(1.0, divide(amax, LIMIT));
-    else multiplier = prescaled_reciprocal(x, amax) * LIMIT;
+    if (MULTIPLIER == MULTIPLIER_LIMIT_OVER_AMAX)
+        multiplier = divide(LIMIT, amax);
+    else if (MULTIPLIER == MULTIPLIER_INVERSE_STEP)
+        multiplier = divide(1.0, divide(amax, LIMIT));
+    else
+        multiplier = prescaled_reciprocal(x, amax) * LIMIT;
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         // Setting the last bit moves a tie outward, and carries no other value across one.
         uint scaled = floatBitsToUint(x[i] * multiplier) | TIES_AWAY;

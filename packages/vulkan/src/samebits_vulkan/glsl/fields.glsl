@@ -38,7 +38,8 @@ void store_field(uint slot, Field f, uint index, uint bits) {
         if (n < f.piece_count && i < p.count) {
             uint stored = bits >> p.shift << bit_of(p, i), mask = low_bits(p.bits) << bit_of(p, i);
             UNROLL for (uint b = 0u; b < width_of(p); ++b) {
-                store_bits(slot, byte_of(f, p, index) + b, stored >> 8u * b, mask >> 8u * b & 0xffu);
+                store_bits(slot, byte_of(f, p, index) + b, stored >> 8u * b,
+                           mask >> 8u * b & 0xffu);
             }
         }
     }
@@ -58,7 +59,8 @@ bool keeps_alignment(Field f, Piece p) {
 void load_codes(uint slot, Field f, uint index, uint valid, out uint codes[RUN]) {
     uvec4 plain = uvec4(0u);
     if (f.piece_count == 0u) plain = load_chunk(slot, index, RUN, valid);
-    UNROLL for (uint i = 0u; i < RUN; ++i) codes[i] = get_item(plain, 8u, i);
+    UNROLL for (uint i = 0u; i < RUN; ++i)
+        codes[i] = get_item(plain, 8u, i);
     UNROLL for (uint n = 0u; n < MOST_PIECES; ++n) {
         Piece p = f.pieces[n];
         if (n < f.piece_count) {
@@ -80,7 +82,8 @@ void load_codes(uint slot, Field f, uint index, uint valid, out uint codes[RUN])
 void store_codes(uint slot, Field f, uint index, uint valid, uint codes[RUN]) {
     if (f.piece_count == 0u) {
         uvec4 chunk = uvec4(0u);
-        UNROLL for (uint i = 0u; i < RUN; ++i) put_item(chunk, 8u, i, codes[i]);
+        UNROLL for (uint i = 0u; i < RUN; ++i)
+            put_item(chunk, 8u, i, codes[i]);
         store_chunk(slot, index, RUN, chunk, valid);
     }
     UNROLL for (uint n = 0u; n < MOST_PIECES; ++n) {

@@ -48,8 +48,10 @@ float widen(uint dtype, uint bits) {
 // which the 2 that it starts with makes 128: a multiple of 32, and so masked away.
 uint narrow_f16_magnitude(float value) {
     float magnitude = min(abs(value), F16_OVERFLOW);
-    uint exponent = max(floatBitsToUint(magnitude) & EXPONENT, floatBitsToUint(F16_SMALLEST_NORMAL));
-    uint sum = floatBitsToUint(magnitude + uintBitsToFloat(exponent + (F16_DROPPED_BITS << 23u) + (2u << 10u)));
+    uint exponent =
+        max(floatBitsToUint(magnitude) & EXPONENT, floatBitsToUint(F16_SMALLEST_NORMAL));
+    uint sum = floatBitsToUint(magnitude +
+                               uintBitsToFloat(exponent + (F16_DROPPED_BITS << 23u) + (2u << 10u)));
     return sum + (sum >> F16_DROPPED_BITS) & 0x7fffu;
 }
 

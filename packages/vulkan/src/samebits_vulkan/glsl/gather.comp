@@ -10,7 +10,7 @@ CONSTANT(2) bool REORDERS = false;
 
 #define EACH_INPUT(DO) DO(0, SOURCE) DO(1, COLUMNS)
 #define EACH_OUTPUT(DO) DO(2, OUT)
-#define ARGUMENTS \
+#define ARGUMENTS                                                                          \
     uint sheets, rows, columns, sheet_stride, row_stride, column_stride, out_sheet_stride, \
         out_row_stride, out_column_stride
 #include "memory.glsl"

@@ -47,7 +47,8 @@ void add_term(inout float totals[TOKENS], int dots[TOKENS], vec2 w, uint step, u
 // The mask of 16 columns from `column` on that lie before `end`.
 uvec4 before(uint column, uint end) {
     uint valid = valid_items(column, end, 16u);
-    return uvec4(valid_mask(0u, valid), valid_mask(1u, valid), valid_mask(2u, valid), valid_mask(3u, valid));
+    return uvec4(valid_mask(0u, valid), valid_mask(1u, valid), valid_mask(2u, valid),
+                 valid_mask(3u, valid));
 }
 
 // Each overlap of a weight block and a block of x is a term. Such weights are rare, so this walks
@@ -58,7 +59,8 @@ void add_crossing_terms(inout float totals[TOKENS], uint row, uint start, uint e
         uint block = (row_start + start) / SCALE_ELEMS, step = start / TERM_ELEMS * TERM_ELEMS;
         uint stop = min(min((block + 1u) * SCALE_ELEMS - row_start, step + TERM_ELEMS), end);
         int dots[TOKENS];
-        UNROLL for (uint t = 0u; t < TOKENS; ++t) dots[t] = 0;
+        UNROLL for (uint t = 0u; t < TOKENS; ++t)
+            dots[t] = 0;
         for (uint offset = 0u; offset < stop - step; offset += CHUNK_ELEMS) {
             Codes w = unpack(load_codes(cursor_at(row, step + offset)), 0u);
             w.low &= before(step + offset, stop) & ~before(step + offset, start);
@@ -75,15 +77,19 @@ Codes next_codes[STEP_CHUNKS];
 StoredFactors next_factors[STEP_TERMS];
 
 void fetch() {
-    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) next_codes[c] = load_codes(moved(cursor, 0u, c * CHUNK_ELEMS));
-    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i) next_factors[i] = load_factors(moved(cursor, 0u, i * TERM_ELEMS));
+    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c)
+        next_codes[c] = load_codes(moved(cursor, 0u, c * CHUNK_ELEMS));
+    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i)
+        next_factors[i] = load_factors(moved(cursor, 0u, i * TERM_ELEMS));
 }
 
 void add_step(inout float totals[TOKENS], inout int dots[TOKENS], uint row, uint step, bool more) {
     Codes codes[STEP_CHUNKS];
     StoredFactors factors[STEP_TERMS];
-    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) codes[c] = next_codes[c];
-    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i) factors[i] = next_factors[i];
+    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c)
+        codes[c] = next_codes[c];
+    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i)
+        factors[i] = next_factors[i];
     advance(cursor, step, STEP_ELEMS);
     if (more) fetch();
     UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) {
@@ -91,7 +97,8 @@ void add_step(inout float totals[TOKENS], inout int dots[TOKENS], uint row, uint
         add_dots(dots, unpack(codes[c], zero_point_of(factors[term], row)), step, c * CHUNK_ELEMS);
         if (!WHOLE_ROW && (c + 1u) % TERM_CHUNKS == 0u && (X_WHOLE || step + offset < k)) {
             add_term(totals, dots, weight_factors(factors[term], row), step, offset);
-            UNROLL for (uint t = 0u; t < TOKENS; ++t) dots[t] = 0;
+            UNROLL for (uint t = 0u; t < TOKENS; ++t)
+                dots[t] = 0;
         }
     }
 }
@@ -100,7 +107,8 @@ void main() {
     // Workgroups that share weights are neighbours, so that those are read from memory once.
     uint token_groups = CEIL_DIV(m, TOKENS), first_row = gl_WorkGroupID.x / token_groups * ROWS;
     first_token = gl_WorkGroupID.x % token_groups * TOKENS;
-    uint own = gl_LocalInvocationIndex, slice = own / ROWS, row = min(first_row + own % ROWS, n - 1u);
+    uint own = gl_LocalInvocationIndex, slice = own / ROWS,
+         row = min(first_row + own % ROWS, n - 1u);
     uint start = slice_start(slice), end = slice_start(slice + 1u);
     cursor = cursor_at(row, start);
     if (!CROSSING && start < end) fetch();
@@ -108,7 +116,8 @@ void main() {
 
     float totals[TOKENS];
     int dots[TOKENS];
-    UNROLL for (uint t = 0u; t < TOKENS; ++t) totals[t] = 0.0, dots[t] = 0;
+    UNROLL for (uint t = 0u; t < TOKENS; ++t)
+        totals[t] = 0.0, dots[t] = 0;
     if (CROSSING) add_crossing_terms(totals, row, start, end);
     [[dont_unroll]] for (uint step = start; !CROSSING && step < end; step += STEP_ELEMS) {
         add_step(totals, dots, row, step, step + STEP_ELEMS < end);
@@ -122,7 +131,8 @@ void main() {
         uint t = 4u * own / ROWS, r = 4u * own % ROWS;
         uvec4 total = uvec4(0u);
         UNROLL for (uint s = 0u; s < SLICES; ++s) {
-            total = add_sums(total, uvec4(sums[s][t][r], sums[s][t][r + 1u], sums[s][t][r + 2u], sums[s][t][r + 3u]));
+            total = add_sums(total, uvec4(sums[s][t][r], sums[s][t][r + 1u], sums[s][t][r + 2u],
+                                          sums[s][t][r + 3u]));
         }
         store_results(first_token + t, first_row + r, total);
     }

@@ -12,11 +12,12 @@
 
 #define TEAM_THREADS SUBGROUP_THREADS
 #define STAGE_LINES LARGER(TILE_ROWS, TOKENS)
-#define CELL_COUNT SLICES * LARGER(STAGE_LINES * PITCH, TILE_ROWS * TOKENS / 4u)
-#define FACTOR_LINES SLICES * (TILE_ROWS + TOKENS)
+#define CELL_COUNT (SLICES * LARGER(STAGE_LINES * PITCH, TILE_ROWS * TOKENS / 4u))
+#define FACTOR_LINES (SLICES * (TILE_ROWS + TOKENS))
 #include "matrices.glsl"
 
-const uint TILES = ROWS / TILE_ROWS, TILE_MMAS = TILE_ROWS / MMA_ROWS, STEP_MMAS = STEP_ELEMS / MMA_ELEMS;
+const uint TILES = ROWS / TILE_ROWS, TILE_MMAS = TILE_ROWS / MMA_ROWS,
+           STEP_MMAS = STEP_ELEMS / MMA_ELEMS;
 const uint ROW_ITEMS = TILE_ROWS * STEP_CHUNKS, ROW_TURNS = CEIL_DIV(ROW_ITEMS, TEAM_THREADS);
 const uint SUM_CELLS = TILE_ROWS * TOKENS / 4u;
 
@@ -31,7 +32,8 @@ uint row_factors() { return gl_SubgroupID * (TILE_ROWS + TOKENS); }
 uint token_factors() { return row_factors() + TILE_ROWS; }
 
 void own_barrier() {
-    controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+    controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared,
+                   gl_SemanticsAcquireRelease);
 }
 
 void fetch_tile(uint tile) {
@@ -44,9 +46,12 @@ void multiply_tile(uint tile) {
     UNROLL for (uint i = 0u; i < TILE_MMAS; ++i) {
         UNROLL for (uint term = 0u; term < STEP_TERMS; ++term) {
             Sums(int) dots = WHOLE_ROW ? whole_sums[tile][i] : Sums(int)(0);
-            EACH_PRODUCT(term, dots = coopMatMulAdd(load_weights(own_line() + i * MMA_ROWS, column), x[column / MMA_ELEMS], dots));
-            if (WHOLE_ROW) whole_sums[tile][i] = dots;
-            else add_terms(sums[tile][i], dots, term, row_factors() + i * MMA_ROWS, token_factors());
+            EACH_PRODUCT(term, dots = coopMatMulAdd(load_weights(own_line() + i * MMA_ROWS, column),
+                                                    x[column / MMA_ELEMS], dots));
+            if (WHOLE_ROW)
+                whole_sums[tile][i] = dots;
+            else
+                add_terms(sums[tile][i], dots, term, row_factors() + i * MMA_ROWS, token_factors());
         }
     }
 }
@@ -59,12 +64,14 @@ void add_step(uint step, bool more) {
     advance_all(step);
     if (more) fetch_x(step + STEP_ELEMS);
     own_barrier();
-    UNROLL for (uint i = 0u; i < STEP_MMAS; ++i) x[i] = load_tokens(own_line(), i * MMA_ELEMS);
+    UNROLL for (uint i = 0u; i < STEP_MMAS; ++i)
+        x[i] = load_tokens(own_line(), i * MMA_ELEMS);
     UNROLL for (uint tile = 0u; tile < TILES; ++tile) {
         own_barrier();
         UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) {
             if (has_item(turn, ROW_ITEMS)) {
-                stage_chunk(uvec2(own_line(), row_factors()), step, turn, next_codes[tile][turn], next_factors[tile][turn]);
+                stage_chunk(uvec2(own_line(), row_factors()), step, turn, next_codes[tile][turn],
+                            next_factors[tile][turn]);
             }
         }
         if (more) fetch_tile(tile);
@@ -74,7 +81,7 @@ void add_step(uint step, bool more) {
 }
 
 // As many tiles as the cells hold at a time meet there, and their slices are added in order.
-const uint MEETING_TILES = (CELL_COUNT) / (SLICES * SUM_CELLS) < TILES ? (CELL_COUNT) / (SLICES * SUM_CELLS) : TILES;
+const uint MEETING_TILES = CELL_COUNT / (SLICES * SUM_CELLS);
 
 void store_tiles(uint first) {
     barrier();
@@ -82,17 +89,22 @@ void store_tiles(uint first) {
         UNROLL for (uint i = 0u; i < TILE_MMAS; ++i) {
             uint at = ((tile - first) * SLICES + gl_SubgroupID) * SUM_CELLS + i * MMA_ROWS / 4u;
             if (tile - first >= MEETING_TILES) continue;
-            if (WHOLE_ROW) coopMatStore(whole_sums[tile][i], cells, at, TILE_ROWS / 4u, COLUMN_MAJOR);
-            else coopMatStore(sums[tile][i], cells, at, TILE_ROWS / 4u, COLUMN_MAJOR);
+            if (WHOLE_ROW)
+                coopMatStore(whole_sums[tile][i], cells, at, TILE_ROWS / 4u, COLUMN_MAJOR);
+            else
+                coopMatStore(sums[tile][i], cells, at, TILE_ROWS / 4u, COLUMN_MAJOR);
         }
     }
     barrier();
     uint count = min(MEETING_TILES, TILES - first) * SUM_CELLS;
     [[dont_unroll]] for (uint own = gl_LocalInvocationIndex; own < count; own += GROUP_THREADS) {
-        uint tile = own / SUM_CELLS, at = tile * SLICES * SUM_CELLS + own % SUM_CELLS, element = own % SUM_CELLS * 4u;
+        uint tile = own / SUM_CELLS, at = tile * SLICES * SUM_CELLS + own % SUM_CELLS,
+             element = own % SUM_CELLS * 4u;
         uvec4 total = cells[at];
-        UNROLL for (uint s = 1u; s < SLICES; ++s) total = add_sums(total, cells[at + s * SUM_CELLS]);
-        store_results(first_token + element / TILE_ROWS, first_row + (first + tile) * TILE_ROWS + element % TILE_ROWS, total);
+        UNROLL for (uint s = 1u; s < SLICES; ++s)
+            total = add_sums(total, cells[at + s * SUM_CELLS]);
+        store_results(first_token + element / TILE_ROWS,
+                      first_row + (first + tile) * TILE_ROWS + element % TILE_ROWS, total);
     }
 }
 
@@ -102,18 +114,22 @@ void main() {
     start_at(gl_SubgroupInvocationID, start);
     if (start < end) {
         fetch_x(start);
-        UNROLL for (uint tile = 0u; tile < TILES; ++tile) fetch_tile(tile);
+        UNROLL for (uint tile = 0u; tile < TILES; ++tile)
+            fetch_tile(tile);
     }
     share_table(GROUP_THREADS);
     UNROLL for (uint i = 0u; i < TILES * TILE_MMAS; ++i) {
         sums[i / TILE_MMAS][i % TILE_MMAS] = Sums(float)(0.0);
         whole_sums[i / TILE_MMAS][i % TILE_MMAS] = Sums(int)(0);
     }
-    [[dont_unroll]] for (uint step = start; step < end; step += STEP_ELEMS) add_step(step, step + STEP_ELEMS < end);
+    [[dont_unroll]] for (uint step = start; step < end; step += STEP_ELEMS)
+        add_step(step, step + STEP_ELEMS < end);
 
     // lavapipe treats a subgroup's barrier as the workgroup's, so all must pass equally many.
     uint most_steps = CEIL_DIV(k, SLICES * UNIT_ELEMS) * (UNIT_ELEMS / STEP_ELEMS);
     uint spare = (most_steps - CEIL_DIV(end - start, STEP_ELEMS)) * STEP_BARRIERS;
-    [[dont_unroll]] for (uint i = 0u; i < spare; ++i) own_barrier();
-    [[dont_unroll]] for (uint first = 0u; first < TILES; first += MEETING_TILES) store_tiles(first);
+    [[dont_unroll]] for (uint i = 0u; i < spare; ++i)
+        own_barrier();
+    [[dont_unroll]] for (uint first = 0u; first < TILES; first += MEETING_TILES)
+        store_tiles(first);
 }

@@ -13,7 +13,7 @@ CONSTANT(9) uint OWN_ROWS = 16u;
 CONSTANT(10) uint OWN_TOKENS = 16u;
 
 #define TEAM_THREADS GROUP_THREADS
-#define FACTOR_LINES ROWS + TOKENS
+#define FACTOR_LINES (ROWS + TOKENS)
 #define SUM_CELLS (OWN_ROWS * MMA_TOKENS / 4u)
 #define CELL_COUNT LARGER((ROWS + TOKENS) * PITCH, SLICES * SUM_CELLS)
 #include "matrices.glsl"
@@ -21,7 +21,8 @@ CONSTANT(10) uint OWN_TOKENS = 16u;
 const uint ROW_MMAS = OWN_ROWS / MMA_ROWS, TOKEN_MMAS = OWN_TOKENS / MMA_TOKENS;
 const uint ROW_ITEMS = ROWS * STEP_CHUNKS, ROW_TURNS = CEIL_DIV(ROW_ITEMS, TEAM_THREADS);
 
-#define EACH_MMA UNROLL for (uint i = 0u; i < ROW_MMAS; ++i) UNROLL for (uint j = 0u; j < TOKEN_MMAS; ++j)
+#define EACH_MMA \
+    UNROLL for (uint i = 0u; i < ROW_MMAS; ++i) UNROLL for (uint j = 0u; j < TOKEN_MMAS; ++j)
 
 Codes next_codes[ROW_TURNS];
 StoredFactors next_factors[ROW_TURNS];
@@ -35,13 +36,15 @@ uint row_line(uint i) { return own_row(gl_SubgroupID) + i * MMA_ROWS; }
 uint token_line(uint j) { return ROWS + own_token(gl_SubgroupID) + j * MMA_TOKENS; }
 
 void fetch(uint step) {
-    UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) fetch_chunk(0u, turn, next_codes[turn], next_factors[turn]);
+    UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn)
+        fetch_chunk(0u, turn, next_codes[turn], next_factors[turn]);
     fetch_x(step);
 }
 
 void stage(uint step) {
     UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) {
-        if (has_item(turn, ROW_ITEMS)) stage_chunk(uvec2(0u), step, turn, next_codes[turn], next_factors[turn]);
+        if (has_item(turn, ROW_ITEMS))
+            stage_chunk(uvec2(0u), step, turn, next_codes[turn], next_factors[turn]);
     }
     stage_x(uvec2(ROWS), step);
 }
@@ -49,8 +52,10 @@ void stage(uint step) {
 void add_products(uint column) {
     Weights w[ROW_MMAS];
     Tokens x[TOKEN_MMAS];
-    UNROLL for (uint i = 0u; i < ROW_MMAS; ++i) w[i] = load_weights(row_line(i), column);
-    UNROLL for (uint j = 0u; j < TOKEN_MMAS; ++j) x[j] = load_tokens(token_line(j), column);
+    UNROLL for (uint i = 0u; i < ROW_MMAS; ++i)
+        w[i] = load_weights(row_line(i), column);
+    UNROLL for (uint j = 0u; j < TOKEN_MMAS; ++j)
+        x[j] = load_tokens(token_line(j), column);
     EACH_MMA dots[i][j] = coopMatMulAdd(w[i], x[j], dots[i][j]);
 }
 
@@ -58,20 +63,25 @@ void multiply() {
     UNROLL for (uint term = 0u; term < STEP_TERMS; ++term) {
         if (!WHOLE_ROW) EACH_MMA dots[i][j] = Sums(int)(0);
         EACH_PRODUCT(term, add_products(column));
-        if (!WHOLE_ROW) EACH_MMA add_terms(slice_sums[i][j], dots[i][j], term, row_line(i), token_line(j));
+        if (WHOLE_ROW) continue;
+        EACH_MMA add_terms(slice_sums[i][j], dots[i][j], term, row_line(i), token_line(j));
     }
 }
 
 // One matrix' worth of each subgroup's tokens, by way of the cells.
 void store_tokens(uint which) {
     barrier();
-    EACH_MMA if (j == which) {
-        uint at = gl_SubgroupID * SUM_CELLS + i * MMA_ROWS / 4u;
-        if (WHOLE_ROW) coopMatStore(dots[i][j], cells, at, OWN_ROWS / 4u, COLUMN_MAJOR);
-        else coopMatStore(totals[i][j], cells, at, OWN_ROWS / 4u, COLUMN_MAJOR);
-    }
+    EACH_MMA
+        if (j == which) {
+            uint at = gl_SubgroupID * SUM_CELLS + i * MMA_ROWS / 4u;
+            if (WHOLE_ROW)
+                coopMatStore(dots[i][j], cells, at, OWN_ROWS / 4u, COLUMN_MAJOR);
+            else
+                coopMatStore(totals[i][j], cells, at, OWN_ROWS / 4u, COLUMN_MAJOR);
+        }
     barrier();
-    [[dont_unroll]] for (uint at = gl_LocalInvocationIndex; at < SLICES * SUM_CELLS; at += GROUP_THREADS) {
+    [[dont_unroll]] for (uint at = gl_LocalInvocationIndex; at < SLICES * SUM_CELLS;
+                         at += GROUP_THREADS) {
         uint subgroup = at / SUM_CELLS, element = at % SUM_CELLS * 4u;
         store_results(first_token + own_token(subgroup) + which * MMA_TOKENS + element / OWN_ROWS,
                       first_row + own_row(subgroup) + element % OWN_ROWS, cells[at]);
@@ -97,5 +107,6 @@ void main() {
         }
         if (!WHOLE_ROW) EACH_MMA totals[i][j] += slice_sums[i][j];
     }
-    [[dont_unroll]] for (uint j = 0u; j < TOKEN_MMAS; ++j) store_tokens(j);
+    [[dont_unroll]] for (uint j = 0u; j < TOKEN_MMAS; ++j)
+        store_tokens(j);
 }

@@ -35,7 +35,7 @@ const uint STEP_QUADS = STEP_ELEMS / 16u;
 const uint CELL_ELEMS = MMA_ELEMS < 16u ? 8u : 16u, PITCH = STEP_ELEMS / CELL_ELEMS + 1u;
 shared uvec4 cells[CELL_COUNT];
 // [term][line]: dw or dx. Then, if there are minimums, the same of mw or the sum.
-const uint SECOND_FACTORS = STEP_TERMS * (FACTOR_LINES);
+const uint SECOND_FACTORS = STEP_TERMS * FACTOR_LINES;
 shared float factors[WHOLE_ROW ? 1u : HAS_MINIMUM ? 2u * SECOND_FACTORS : SECOND_FACTORS];
 
 uint first_row, first_token;
@@ -58,8 +58,8 @@ void stage_quad(uint cell, uvec4 codes) {
 void stage_factors(uint line, uint step, uint term, vec2 pair) {
     if (WHOLE_ROW) return;
     if (!X_WHOLE && step + term * TERM_ELEMS >= k) pair = vec2(0.0);
-    factors[term * (FACTOR_LINES) + line] = pair.x;
-    if (HAS_MINIMUM) factors[SECOND_FACTORS + term * (FACTOR_LINES) + line] = pair.y;
+    factors[term * FACTOR_LINES + line] = pair.x;
+    if (HAS_MINIMUM) factors[SECOND_FACTORS + term * FACTOR_LINES + line] = pair.y;
 }
 
 Weights load_weights(uint line, uint column) {
@@ -76,19 +76,21 @@ Tokens load_tokens(uint line, uint column) {
 
 // Does `statement` for the first `column` of each product in a term. Matrices of only 8 columns are
 // emulated on a CPU, where each takes long to compile.
-#define EACH_PRODUCT(term, statement) \
-    if (MMA_ELEMS < 16u) [[dont_unroll]] FOR_PRODUCTS(term, statement) \
-    else UNROLL FOR_PRODUCTS(term, statement)
-#define FOR_PRODUCTS(term, statement) \
+#define EACH_PRODUCT(term, statement)    \
+    if (MMA_ELEMS < 16u) [[dont_unroll]] \
+        FOR_PRODUCTS(term, statement)    \
+    else                                 \
+        UNROLL FOR_PRODUCTS(term, statement)
+#define FOR_PRODUCTS(term, statement)                            \
     for (uint done = 0u; done < TERM_ELEMS; done += MMA_ELEMS) { \
-        uint column = term * TERM_ELEMS + done; \
-        statement; \
+        uint column = term * TERM_ELEMS + done;                  \
+        statement;                                               \
     }
 
 // For the rows and tokens whose factors start at these lines. Every product and sum of floats here
 // is a step of the spec. They go element by element, where NoContraction surely holds.
 void add_terms(inout Sums(float) sums, Sums(int) dots, uint term, uint row_line, uint token_line) {
-    uint rows = term * (FACTOR_LINES) + row_line, tokens = term * (FACTOR_LINES) + token_line;
+    uint rows = term * FACTOR_LINES + row_line, tokens = term * FACTOR_LINES + token_line;
     Sums(float) dot = Sums(float)(dots), dw, mw, dx, x_sum;
     coopMatLoad(dw, factors, rows, 0u, COLUMN_MAJOR);
     coopMatLoad(dx, factors, tokens, 0u, ROW_MAJOR);
@@ -105,7 +107,8 @@ void add_terms(inout Sums(float) sums, Sums(int) dots, uint term, uint row_line,
 // prepared weight; 16 codes of a token; and a token's factors in a term. These give the row or the
 // token, and the column. An item is its turn's first plus the thread's number, and so is its place.
 uvec2 chunk_place(uint item) {
-    return uvec2(item / (TILE_ROWS * STEP_CHUNKS) * TILE_ROWS + item % TILE_ROWS, item / TILE_ROWS % STEP_CHUNKS * CHUNK_ELEMS);
+    return uvec2(item / (TILE_ROWS * STEP_CHUNKS) * TILE_ROWS + item % TILE_ROWS,
+                 item / TILE_ROWS % STEP_CHUNKS * CHUNK_ELEMS);
 }
 uvec2 quad_place(uint item) { return uvec2(item / STEP_QUADS, item % STEP_QUADS * 16u); }
 uvec2 term_place(uint item) { return uvec2(item / STEP_TERMS, item % STEP_TERMS * TERM_ELEMS); }
@@ -135,7 +138,8 @@ void advance_all(uint step) {
 void fetch_x(uint step) {
     UNROLL for (uint turn = 0u; turn < X_TURNS; ++turn) {
         uvec2 first = quad_place(turn * TEAM_THREADS), own = first + quad_place(member);
-        next_x[turn] = load_x(x_cursor + x_offset(first.x, first.y), first_token + own.x, step + own.y);
+        next_x[turn] =
+            load_x(x_cursor + x_offset(first.x, first.y), first_token + own.x, step + own.y);
     }
     UNROLL for (uint turn = 0u; turn < DX_TURNS; ++turn) {
         uvec2 first = term_place(turn * TEAM_THREADS);
@@ -143,17 +147,21 @@ void fetch_x(uint step) {
     }
 }
 
-bool has_item(uint turn, uint items) { return items % TEAM_THREADS == 0u || turn * TEAM_THREADS + member < items; }
+bool has_item(uint turn, uint items) {
+    return items % TEAM_THREADS == 0u || turn * TEAM_THREADS + member < items;
+}
 
 // `lines` are where the codes and the factors start.
 void stage_x(uvec2 lines, uint step) {
     UNROLL for (uint turn = 0u; turn < X_TURNS; ++turn) {
         uvec2 first = quad_place(turn * TEAM_THREADS), own = quad_place(member);
-        if (has_item(turn, X_ITEMS)) stage_quad(cell_of(lines.x + own.x, own.y) + cell_of(first.x, first.y), next_x[turn]);
+        if (has_item(turn, X_ITEMS))
+            stage_quad(cell_of(lines.x + own.x, own.y) + cell_of(first.x, first.y), next_x[turn]);
     }
     UNROLL for (uint turn = 0u; turn < DX_TURNS; ++turn) {
         uvec2 place = term_place(turn * TEAM_THREADS) + term_place(member);
-        if (has_item(turn, DX_ITEMS)) stage_factors(lines.y + place.x, step, place.y / TERM_ELEMS, x_factors(next_dx[turn]));
+        if (has_item(turn, DX_ITEMS))
+            stage_factors(lines.y + place.x, step, place.y / TERM_ELEMS, x_factors(next_dx[turn]));
     }
 }
 

@@ -1,8 +1,9 @@
 // Loads and stores at any byte address, on devices that have only 32-bit storage (memory.extent).
 //
 // A shader lists its buffers in EACH_INPUT and EACH_OUTPUT, and its push constants in ARGUMENTS.
-// GLSL cannot pass a buffer to a function, so these take its slot, a constant once they are inlined.
-// Offsets count from the start of the buffer's window, which the host keeps below 2^30 bytes.
+// GLSL cannot pass a buffer to a function, so these take its slot, a constant once they are
+// inlined. Offsets count from the start of the buffer's window, which the host keeps below 2^30
+// bytes.
 //
 // No word is touched that holds no byte of the window. Part of a word is stored by two integer
 // atomics, which commute with those of the threads that own its other bits.
@@ -16,10 +17,10 @@ layout(push_constant) uniform Arguments {
     ARGUMENTS;
 };
 
-#define DECLARE(slot, NAME, access)                                               \
-    const uint NAME = slot;                                                       \
-    layout(binding = slot) access buffer NAME##_words { uint NAME##_1[]; };       \
-    layout(binding = slot) access buffer NAME##_pairs { uvec2 NAME##_2[]; };      \
+#define DECLARE(slot, NAME, access)                                          \
+    const uint NAME = slot;                                                  \
+    layout(binding = slot) access buffer NAME##_words { uint NAME##_1[]; };  \
+    layout(binding = slot) access buffer NAME##_pairs { uvec2 NAME##_2[]; }; \
     layout(binding = slot) access buffer NAME##_quads { uvec4 NAME##_4[]; };
 #define DECLARE_INPUT(slot, NAME) DECLARE(slot, NAME, readonly)
 #define DECLARE_OUTPUT(slot, NAME) DECLARE(slot, NAME, )
@@ -106,8 +107,10 @@ void store_bits(uint slot, uint offset, uint bits, uint mask) {
 }
 
 void store_item(uint slot, uint bytes, uint index, uint bits) {
-    if (bytes == 4u) merge_word(slot, address_of(slot, 4u * index) / 4u, bits, ~0u);
-    else store_bits(slot, index * bytes, bits, low_bits(8u * bytes));
+    if (bytes == 4u)
+        merge_word(slot, address_of(slot, 4u * index) / 4u, bits, ~0u);
+    else
+        store_bits(slot, index * bytes, bits, low_bits(8u * bytes));
 }
 
 // `word << (32 - skew)` and `word >> (32 - skew)`, which GLSL leaves undefined for a skew of 0.

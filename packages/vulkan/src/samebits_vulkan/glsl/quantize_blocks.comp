@@ -62,7 +62,8 @@ uint encode_range(float x[RUN], float depth, float scale, out uint codes[RUN]) {
     float reciprocal = guess_reciprocal(scale);
     int zero_point = min(nearest_steps(depth, scale, reciprocal), int(LARGEST_CODE));
     UNROLL for (uint i = 0u; i < RUN; ++i) {
-        codes[i] = uint(clamp(nearest_steps(x[i], scale, reciprocal) + zero_point, 0, int(LARGEST_CODE)));
+        codes[i] =
+            uint(clamp(nearest_steps(x[i], scale, reciprocal) + zero_point, 0, int(LARGEST_CODE)));
     }
     return uint(zero_point);
 }
@@ -74,7 +75,8 @@ uvec2 reduce_range(float x[RUN]) {
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         high = max(high, floatBitsToInt(x[i])), low = max(low, floatBitsToUint(x[i]));
     }
-    return uvec2(reduce(0u, uint(high), BLOCK_THREADS, false), reduce(1u, low - SIGN, BLOCK_THREADS, false));
+    return uvec2(reduce(0u, uint(high), BLOCK_THREADS, false),
+                 reduce(1u, low - SIGN, BLOCK_THREADS, false));
 }
 
 void store_records(uint codes[RUN], uint scale_bits, uint blocks) {
@@ -85,7 +87,8 @@ void store_records(uint codes[RUN], uint scale_bits, uint blocks) {
     uint bytes = valid_items(start, blocks * CODE_RECORD_BYTES, STAGE_BYTES);
     for (uint at = 16u * own; at < bytes; at += 16u * THREADS) {
         uvec4 chunk;
-        UNROLL for (uint i = 0u; i < 4u; ++i) chunk[i] = STAGE_1[at / 4u + i];
+        UNROLL for (uint i = 0u; i < 4u; ++i)
+            chunk[i] = STAGE_1[at / 4u + i];
         store_chunk(CODE, start + at, 16u, chunk, min(bytes - at, 16u));
     }
 }
@@ -100,8 +103,9 @@ void main() {
     uint valid = load_run(line, first, x);
 
     if (FAMILY == FAMILY_CODEBOOK) share_cells();
-    uvec2 range = FAMILY == FAMILY_RANGE ? reduce_range(x)
-                                         : uvec2(reduce(0u, largest_magnitude(x), BLOCK_THREADS, false));
+    uvec2 range = FAMILY == FAMILY_RANGE
+                      ? reduce_range(x)
+                      : uvec2(reduce(0u, largest_magnitude(x), BLOCK_THREADS, false));
     float amax = uintBitsToFloat(max(range.x, range.y)), scale;
     bool is_zero = is_below(amax, BLOCK_FLOOR), finite = is_finite(amax);
     uint codes[RUN], zero_point = 0u, zero_block_code = ZERO_CODE;
@@ -132,7 +136,8 @@ void main() {
     }
     uint code_sum = 0u;
     if (HAS_SUM) {
-        UNROLL for (uint i = 0u; i < RUN; ++i) code_sum += codes[i];
+        UNROLL for (uint i = 0u; i < RUN; ++i)
+            code_sum += codes[i];
         code_sum = reduce(1u, code_sum, BLOCK_THREADS, true);
     }
 

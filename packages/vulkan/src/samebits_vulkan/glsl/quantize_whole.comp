@@ -60,7 +60,8 @@ void main() {
         uint valid = load_run(line, first, x), codes[RUN];
         encode_symmetric(x, amax, codes);
         [[dont_flatten]] if (!is_finite(amax) || is_below(amax, BLOCK_FLOOR)) {
-            UNROLL for (uint i = 0u; i < RUN; ++i) codes[i] = 0u;
+            UNROLL for (uint i = 0u; i < RUN; ++i)
+                codes[i] = 0u;
         }
         store_codes(CODE, CODE_FIELD, line * code_pitch + first, valid, codes);
     }

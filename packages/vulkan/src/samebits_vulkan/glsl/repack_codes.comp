@@ -33,10 +33,12 @@ void main() {
     uint run = own % CHUNK_RUNS, chunks = own / (CHUNK_RUNS * TILE_ROWS);
     uint tile = chunks / row_chunks, chunk = chunks % row_chunks;
     if (tile >= CEIL_DIV(n, TILE_ROWS)) return;
-    uint row = tile * TILE_ROWS + own / CHUNK_RUNS % TILE_ROWS, first = chunk * CHUNK_ELEMS + run * RUN;
+    uint row = tile * TILE_ROWS + own / CHUNK_RUNS % TILE_ROWS,
+         first = chunk * CHUNK_ELEMS + run * RUN;
     uint row_codes = row + 1u < n ? code_pitch : row < n ? code_count - row * code_pitch : 0u;
     uint valid = valid_items(first, row_codes, RUN), in_chunk = run * RUN_BYTES;
-    uint offset = (quad_index(row, chunk, row_chunks) + in_chunk / 16u * TILE_ROWS) * 16u + in_chunk % 16u;
+    uint offset =
+        (quad_index(row, chunk, row_chunks) + in_chunk / 16u * TILE_ROWS) * 16u + in_chunk % 16u;
     const uint BITS = NIBBLES ? 4u : 8u;
 
     uint codes[RUN];
@@ -44,7 +46,8 @@ void main() {
         uvec4 tiled = read_aligned(SOURCE, address_of(SOURCE, offset), RUN_BYTES);
         UNROLL for (uint j = 0u; j < RUN; ++j) {
             codes[j] = get_item(tiled, BITS, NIBBLES ? nibble_of(j) : j);
-            if (ONE_BY_ONE && j < valid) store_field(OUT, CODE_FIELD, stored_index(row, first + j), codes[j]);
+            if (ONE_BY_ONE && j < valid)
+                store_field(OUT, CODE_FIELD, stored_index(row, first + j), codes[j]);
         }
         if (!ONE_BY_ONE) store_codes(OUT, CODE_FIELD, stored_index(row, first), valid, codes);
     } else {
@@ -53,7 +56,8 @@ void main() {
         UNROLL for (uint j = 0u; j < RUN; ++j) {
             if (ONE_BY_ONE) {
                 codes[j] = PLANE_FILL;
-                if (j < valid) codes[j] = load_field(SOURCE, CODE_FIELD, stored_index(row, first + j));
+                if (j < valid)
+                    codes[j] = load_field(SOURCE, CODE_FIELD, stored_index(row, first + j));
             }
             put_item(tiled, BITS, NIBBLES ? nibble_of(j) : j, codes[j]);
         }

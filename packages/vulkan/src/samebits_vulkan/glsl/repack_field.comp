@@ -22,9 +22,12 @@ void main() {
     if (tile >= CEIL_DIV(n, TILE_ROWS)) return;
     uint row = tile * TILE_ROWS + gl_GlobalInvocationID.x % TILE_ROWS, value = values % row_values;
     uint stored = row * row_values + value;
-    uint tiled = (field_at + 4u * value_word(row, value, BYTES, tile_bytes) + value_byte(row, BYTES)) / BYTES;
+    uint tiled =
+        (field_at + 4u * value_word(row, value, BYTES, tile_bytes) + value_byte(row, BYTES)) /
+        BYTES;
     if (!UNPREPARES) {
-        store_item(OUT, BYTES, tiled, row < n ? load_field(SOURCE, SCALE_FIELD, stored) : PLANE_FILL);
+        store_item(OUT, BYTES, tiled,
+                   row < n ? load_field(SOURCE, SCALE_FIELD, stored) : PLANE_FILL);
     } else if (row < n) {
         store_field(OUT, SCALE_FIELD, stored, load_item(SOURCE, BYTES, tiled));
     }

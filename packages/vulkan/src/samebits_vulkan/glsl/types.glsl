@@ -11,8 +11,10 @@
 // Built-in functions cannot stand in the expression of a specialization constant.
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1u) / (b))
-#define ITEM_BYTES(dtype) \
-    ((dtype) == FLOAT32 || (dtype) == INT32 ? 4u : (dtype) == FLOAT16 || (dtype) == BFLOAT16 ? 2u : 1u)
+#define ITEM_BYTES(dtype)                             \
+    ((dtype) == FLOAT32 || (dtype) == INT32      ? 4u \
+     : (dtype) == FLOAT16 || (dtype) == BFLOAT16 ? 2u \
+                                                 : 1u)
 
 // `Piece` of the spec, with its lanes as the first one's bit and a step, modulo 2^32.
 struct Piece {

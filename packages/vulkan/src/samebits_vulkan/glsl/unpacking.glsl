@@ -1,0 +1,81 @@
+// From what a matmul shader loaded to a term's operands: signed bytes, and float factors.
+
+// dx and the sum.
+vec2 x_factors(uvec2 stored) {
+    return vec2(read_factor(uintBitsToFloat(stored.x)), read_factor(uintBitsToFloat(stored.y)));
+}
+
+uint own_value(uint dtype, uint word, uint row) {
+    return word >> 8u * value_byte(row, ITEM_BYTES(dtype)) & low_bits(8u * ITEM_BYTES(dtype));
+}
+
+// dw. The factor floor is far above the scale floor, so it alone decides what reads as zero, and no
+// f16 but zero comes near it. The sign of a zero cannot reach a sum that starts at +0.
+float weight_factor(uint scale, uint sub_scale) {
+    const bool HALF = SCALE_DTYPE == FLOAT16;
+    float dw = HALF ? read_scale(FLOAT16, scale) : widen(SCALE_DTYPE, scale);
+    if (HAS_SUB_SCALE) dw *= float(sub_scale);
+    if (TABLE_SIZE > 0u) dw *= product_factor;
+    return HALF ? dw : read_factor(dw);
+}
+
+// dw and mw.
+vec2 weight_factors(StoredFactors stored, uint row) {
+    float mw = HAS_MINIMUM
+                   ? read_scale(MINIMUM_DTYPE, own_value(MINIMUM_DTYPE, stored.minimum, row))
+                   : 0.0;
+    if (HAS_SUB_MINIMUM) mw *= float(own_value(SUB_MINIMUM_DTYPE, stored.sub_minimum, row));
+    return vec2(weight_factor(own_value(SCALE_DTYPE, stored.scale, row),
+                              own_value(SUB_SCALE_DTYPE, stored.sub_scale, row)),
+                mw);
+}
+
+uint zero_point_of(StoredFactors stored, uint row) {
+    return own_value(ZERO_POINT_DTYPE, stored.zero_point, row) & LARGEST_CODE;
+}
+
+// matmul.table, for the two codes of each possible byte.
+const uint PAIRS = 256u;
+shared uint table_pairs[TABLE_SIZE > 0u ? PAIRS : 1u][TABLE_COPIES];
+
+uint level_of(uint code) {
+    uint word = code < 8u ? (code < 4u ? table_words[0] : table_words[1])
+                          : (code < 12u ? table_words[2] : table_words[3]);
+    return word >> code % 4u * 8u & 0xffu;
+}
+
+// Every thread must call it.
+void share_table(uint threads) {
+    if (TABLE_SIZE == 0u) return;
+    for (uint pair = gl_LocalInvocationIndex; pair < PAIRS; pair += threads) {
+        uint levels = level_of(pair % 16u) | level_of(pair / 16u) << 8u;
+        UNROLL for (uint i = 0u; i < TABLE_COPIES; ++i) {
+            table_pairs[pair][(pair ^ i) % TABLE_COPIES] = levels;
+        }
+    }
+    barrier();
+}
+
+uint look_up(uint codes, uint byte) {
+    return table_pairs[bitfieldExtract(codes, int(8u * byte), 8)]
+                      [gl_LocalInvocationIndex % TABLE_COPIES];
+}
+
+// Eight 4-bit codes as two words of signed bytes, less the zero point.
+uvec2 unpack_word(uint codes, uint zero_point) {
+    if (TABLE_SIZE > 0u) {
+        return uvec2(look_up(codes, 1u) * 0x10000u + look_up(codes, 0u),
+                     look_up(codes, 3u) * 0x10000u + look_up(codes, 2u));
+    }
+    uvec2 bytes = uvec2(codes, codes >> 4u) & 0x0f0f0f0fu;
+    // With 128 added to each byte, none borrows from its neighbour.
+    const uint SIGNS = 0x80808080u;
+    return HAS_ZERO_POINT ? (bytes + (SIGNS - zero_point * 0x01010101u)) ^ SIGNS : bytes;
+}
+
+Codes unpack(Codes stored, uint zero_point) {
+    if (!NIBBLES) return stored;
+    return Codes(
+        uvec4(unpack_word(stored.low.x, zero_point), unpack_word(stored.low.y, zero_point)),
+        uvec4(unpack_word(stored.low.z, zero_point), unpack_word(stored.low.w, zero_point)));
+}
