@@ -4,6 +4,9 @@ block_floor_log2: -100
 scale_floor_log2: -110
 reciprocal_ceiling_log2: 126
 reciprocal_prescale_log2: -2
+search_floor_log2: -40
+search_product_floor_log2: -120
+search_ceiling_log2: 30
 nan_bits: {float32: 0x7fc00000, float16: 0x7e00, bfloat16: 0x7fc0}
 
 rules:

@@ -96,12 +96,13 @@ def test_q8_0_has_the_bytes_of_gguf(dtype):
     assert raw(sb.quantize(x, "q8_0").planes["blocks"]) == raw(theirs)
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_k"])
+@pytest.mark.parametrize("format", ["q4_0", "q5_0", "q8_0", "q4_k", "q6_k"])
 def test_any_bytes_decode_as_in_gguf(format):
     kind = gguf.GGMLQuantizationType[format.upper()]
     elems, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = Source("oracle").bits((512, size), "uint8")
-    blocks[:, [1, 3]] &= 0xBF  # Finite scales, the subnormal ones among them.
+    # Finite scales, the subnormal ones among them.
+    blocks[:, [-1] if format == "q6_k" else [1, 3]] &= 0xBF
     w = sb.QuantizedTensor.from_planes(format, (512, elems), {"blocks": blocks})
     assert raw(sb.dequantize(w)) == raw(gguf.dequantize(blocks, kind))
 

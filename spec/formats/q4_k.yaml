@@ -41,6 +41,7 @@ fields:
     per: element
     pieces: [{byte: 16, count: 256, bits: 4, lanes: [0, 4], run: 32}]
 
+encoder: {family: range_search, first_tenth: -10, last_tenth: 10}
 matmul: {sum: blocks}
 
 rules:
@@ -49,9 +50,12 @@ rules:
       A block is its f16 scale and minimum, a 6-bit scale and minimum for each of 8 sub-blocks, then
       four runs of 32 bytes. A run holds one sub-block in its low nibbles and the next in its high.
     cases: ["dequantize:q4_k:codes:*", "prepare:q4_k:*"]
+  q4_k.codes:
+    text: The scales and the codes are those of quantize.range_search, with 21 trials from 14 to 16.
+    cases: ["quantize:q4_k:ties:*", "quantize:q4_k:patterns:*"]
   q4_k.tail:
     text: Rows hold whole blocks. Other widths are refused.
-    cases: ["dequantize:q4_k:refused:*"]
+    cases: ["*:q4_k:refused:ragged"]
   q4_k.value:
     text: A code decodes to code * (scale * sub_scale) - minimum * sub_minimum.
     cases: ["dequantize:q4_k:codes:*", "dequantize:q4_k:scales:*"]

@@ -9,7 +9,8 @@ rules:
   dequantize.value:
     text: >-
       Every format decodes as (level - zero_point) * (scale * sub_scale) - minimum * sub_minimum,
-      leaving out the fields that it lacks. The level is table[code], or the code itself.
+      leaving out the fields that it lacks. The level is table[code], or the code less the
+      format's offset.
     cases: ["dequantize:*:codes:*"]
   dequantize.padding:
     text: Codes that pad a byte or a block are not decoded, whatever they hold.

@@ -25,8 +25,8 @@ rules:
   matmul.term:
     text: >-
       A term is the overlap of one weight (sub-)block and one activation block:
-      f32(sum of qw * qx) * (dw * dx). qw is the code less any zero point, dw is scale * sub_scale,
-      and dx is the activation's scale. The integer sum stays below 2^22.
+      f32(sum of qw * qx) * (dw * dx). qw is the code less any zero point or offset,
+      dw is scale * sub_scale, and dx is the activation's scale. The integer sum stays below 2^22.
     cases: ["matmul:*:shape:*", "matmul:*:hazard:scale_per_group", "matmul:*:hazard:k_tail*"]
   matmul.table:
     text: >-
@@ -40,9 +40,9 @@ rules:
     cases: ["matmul:q4_k:shape:*", "matmul:*:extremes:*"]
   matmul.overlap:
     text: >-
-      Where blocks cross rows, an activation block may overlap two weight blocks, and makes a term
-      with each, in order. What lies past K makes no term, so not even a NaN there contributes.
-    cases: ["matmul:nf4:shape:*", "matmul:*:hazard:nan_in_next_row", "matmul:*:quantized_x:*"]
+      Where blocks cross rows or sub-blocks are short, an activation block may overlap two of them,
+      and makes a term with each, in order. What lies past K makes no term, so not even a NaN there contributes.
+    cases: ["matmul:nf4:shape:*", "matmul:q6_k:shape:*", "matmul:*:hazard:nan_in_next_row", "matmul:*:quantized_x:*"]
   matmul.floor:
     text: >-
       A dw, dx, sum or absmax below the factor floor in magnitude reads as +0, and one that is not

@@ -15,6 +15,7 @@ rules:
     cases: ["prepare:*:tail:*", "prepare:*:groups:*"]
   prepare.size:
     text: >-
-      A prepared weight takes at most the size limit of its stored size, when both its sides are at
+      A prepared weight of 4- or 8-bit codes takes at most the size limit of its stored size, when both its sides are at
       least the minimum side, or are multiples of 64. Padding to whole tiles may cost a smaller weight more.
+      Codes of 5 and 6 bits take a byte each.
     cases: ["prepare:*:size:*"]

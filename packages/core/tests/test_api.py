@@ -222,7 +222,6 @@ from_planes = sb.QuantizedTensor.from_planes
         (lambda: sb.quantize([1.0], "nf4"), sb.DTypeError, "x is a list"),
         (lambda: sb.quantize(torch.eye(2).to_sparse(), "nf4"), sb.DTypeError, "sparse"),
         (lambda: sb.quantize(X[0, 0], "q8_act"), sb.ShapeError, "at least one dimension"),
-        (lambda: sb.quantize(np.ones(256, "f4"), "q4_k"), sb.UnsupportedError, "cannot encode"),
         (lambda: sb.quantize(X, "nf4", backend="metal"), sb.ArgumentError, "backend is 'metal'"),
         (lambda: sb.quantize(X, "nf4", out=W), sb.ArgumentError, r"out is nf4.*\(6, 96\)"),
         (lambda: sb.quantize(X, "nf4", out=X), sb.DTypeError, "expected a QuantizedTensor"),

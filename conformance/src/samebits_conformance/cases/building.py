@@ -98,7 +98,11 @@ def random_tensor(
 def ones(encoding: Encoding, shape: Shape, **overrides: Any) -> sb.QuantizedTensor:
     """Planes that hold exact ones."""
     decoder = encoding.format.decoder
-    code = decoder.table.index(spec.model.F32(1.0)) if decoder.table else decoder.divisor or 1
+    code = (
+        decoder.table.index(spec.model.F32(1.0))
+        if decoder.table
+        else decoder.divisor or 1 + decoder.offset
+    )
     return tensor_of(encoding, shape, {"code": code, "scale": 1, "sub_scale": 1} | overrides)
 
 

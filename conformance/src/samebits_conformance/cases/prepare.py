@@ -27,6 +27,8 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "strides", _any_bits, shape=(3, b.width(usual, 46)), view=view)
     for shape in ((0, b.block_of(usual)), (3, 0)):
         yield case(op, usual, "empty", _any_bits, shape=shape)
+    if usual.fields["code"].bits not in (4, 8):
+        return
     yield case(op, usual, "size", _size, shape=(576, b.width(usual, 576)))
     # One past the limit is where padding to whole tiles costs the most.
     side = spec.load().prepare.size_limit_min_side + 1

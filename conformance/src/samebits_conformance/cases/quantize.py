@@ -45,6 +45,10 @@ def cases(format: spec.Format) -> Iterator[Case]:
 
     for dtype in dtypes.FLOATS:
         yield case(op, usual, "ties", _ties, dtype=dtype)
+    if usual.encodes_records:
+        yield case(op, usual, "magnitudes", _magnitudes)
+        for dtype in dtypes.FLOATS:
+            yield case(op, usual, "patterns", patterns, dtype=dtype)
     if usual.block_elems is None:
         for view, where in itertools.product(("dense", "transposed"), (0, 4500, 8999)):
             for value in ("nan", "inf", "1000"):
@@ -75,12 +79,15 @@ def _long_row(source: Source, encoding: Encoding, value: str, column: int, view:
 
 def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
     """Values on and beside every boundary between two codes, under exact and inexact scales."""
-    encoder, size = encoding.format.encoder, b.block_of(encoding)
+    encoder, size = encoding.format.encoder, encoding.sub_block_elems or b.block_of(encoding)
     if isinstance(encoder, spec.CodebookEncoder):
         ends, edges = [1.0, -1.0], [sign * t for t in encoder.thresholds for sign in (1, -1)]
     elif isinstance(encoder, spec.SymmetricEncoder):
         ends = [float(encoder.limit), -float(encoder.limit)]
         edges = [code + 0.5 for code in range(-encoder.limit, encoder.limit)]
+    elif encoding.zero_code:
+        ends = [-float(encoding.zero_code), encoding.zero_code - 1.0]
+        edges = [code + 0.5 for code in range(-encoding.zero_code, encoding.zero_code)]
     else:
         # A zero point of 6.5 is itself a tie.
         ends = [-6.5, encoding.largest_code - 6.5]
@@ -90,7 +97,33 @@ def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
     blocks = np.concatenate([np.tile(np.array(ends, np.float32), (len(body), 1)), body], axis=1)
     factors = [1.0] if encoding.format.blocks.size == "tensor" else [1.0, 0.9375, 3.0, 0.1]
     x = np.concatenate([blocks * np.float32(factor) for factor in factors])
+    width = b.block_of(encoding)
+    x = np.resize(x, (ceil_div(x.size, width), width))
     return Problem("quantize", x=cast(x, dtype), encoding=encoding)
+
+
+def patterns(source: Source, encoding: Encoding, dtype: str) -> Problem:
+    """Sub-blocks that take an encoder's rare branches, each kind alone and among the others."""
+    size, sub_size = b.block_of(encoding), encoding.sub_block_elems or 1
+    bell = source.floats((2 * size // sub_size + 6, sub_size))
+    level, first = bell[:, :1], np.arange(sub_size) == 3
+    kinds = [
+        *(np.abs(bell), -np.abs(bell), 0 * bell, level + 0 * bell, level * first),
+        *(level + bell / 1024, level + bell / 2**20, np.sign(bell) * level, np.rint(4 * bell)),
+        *(bell * np.where(first, 100, 1), bell / 4096, bell * bell * bell),
+    ]
+    alone = np.concatenate(kinds).astype(np.float32)
+    x = np.concatenate([alone, alone[source.permutation(len(alone))]])
+    return Problem("quantize", x=cast(x, dtype).reshape(-1, size), encoding=encoding)
+
+
+def _magnitudes(source: Source, encoding: Encoding) -> Problem:
+    """Those patterns at every size from below a search's floors to above its ceiling."""
+    x = patterns(source, encoding, "float32").x
+    assert isinstance(x, np.ndarray)
+    exponents = np.repeat(np.arange(-48, 36, dtype=np.int32), 4)
+    x = np.ldexp(x[source.integers(exponents.shape, len(x))], exponents[:, None])
+    return Problem("quantize", x=x, encoding=encoding)
 
 
 # With one block per tensor the largest value decides, so such a format gets a case per ceiling.

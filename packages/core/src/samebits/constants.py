@@ -15,7 +15,7 @@ _MULTIPLIERS = {
     "(1/amax)*limit": "inverse_amax_times_limit",
 }
 CHOICES = {
-    "FAMILY": ("none", "codebook", "symmetric", "range"),
+    "FAMILY": ("none", "codebook", "symmetric", "range", "peak", "peak_search", "range_search"),
     "MULTIPLIER": tuple(_MULTIPLIERS.values()),
 }
 """What `choices_of` picks from, as identifiers."""
@@ -33,6 +33,9 @@ def shared() -> dict[str, Constant]:
         "SCALE_FLOOR": arithmetic.scale_floor,
         "RECIPROCAL_CEILING": arithmetic.reciprocal_ceiling,
         "RECIPROCAL_PRESCALE": arithmetic.reciprocal_prescale,
+        "SEARCH_FLOOR": arithmetic.search_floor,
+        "SEARCH_PRODUCT_FLOOR": arithmetic.search_product_floor,
+        "SEARCH_CEILING": arithmetic.search_ceiling,
         "FACTOR_FLOOR": matmul.factor_floor,
         "UNIT_ELEMS": matmul.unit_elems,
         "SLICES": matmul.slices,
@@ -66,6 +69,7 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "PADDED": format.blocks.tail == "padded",
         "LARGEST_CODE": encoding.largest_code,
         "ZERO_CODE": encoding.zero_code,
+        "OFFSET": format.decoder.offset,
         "TABLE_SIZE": len(format.decoder.table),
         "TABLE": format.decoder.table or (0.0,),
         "HAS_DIVISOR": encoding.divisor_factors is not None,
@@ -79,8 +83,14 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "STORES_AMAX": getattr(encoder, "stores", None) == "amax",
         "ZERO_BLOCK_SCALE": float(getattr(encoder, "zero_block_scale", 0)),
         "ZERO_BLOCK_CODE": getattr(encoder, "zero_block_code", 0),
+        "FIRST_TRIAL": float(np.float32(getattr(encoder, "first_tenth", 0) / 10)),
+        "TRIALS_BELOW": -getattr(encoder, "first_tenth", 0),
+        "TRIALS_ABOVE": getattr(encoder, "last_tenth", 0),
+        "LOWEST_SUB_SCALE": float(encoding.sub_scale_range[0]),
+        "HIGHEST_SUB_SCALE": float(encoding.sub_scale_range[1]),
         **{f"TABLE_WORD_{i}": int(word) for i, word in enumerate(words)},
         "X_BLOCK_ELEMS": (encoding.activation.block_elems or 0) if is_weight else 0,
+        "TERMS_PER_BLOCK": encoding.terms_per_block if is_weight else 1,
         "PRODUCT_FACTOR": encoding.product_factor if is_weight else 1.0,
         "SCALE_STRIDE": int(format.blocks.size != "tensor"),
     }

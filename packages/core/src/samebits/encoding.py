@@ -105,9 +105,22 @@ class Encoding:
 
     @property
     def zero_code(self) -> int:
-        """The code that pads a byte or a block: the table's 0.0, or 0."""
+        """The code that pads a byte or a block: the one of the level 0."""
         table = self.format.decoder.table
-        return table.index(spec.model.F32(0.0)) if table else 0
+        return table.index(spec.model.F32(0.0)) if table else self.format.decoder.offset
+
+    @property
+    def encodes_records(self) -> bool:
+        """Whether the encoder takes each sub-block in order, and fills whole records."""
+        return isinstance(self.format.encoder, spec.PeakEncoder | spec.SearchEncoder)
+
+    @property
+    def sub_scale_range(self) -> tuple[int, int]:
+        field = self.fields.get("sub_scale")
+        if field is None:
+            return 1, 1
+        lowest = -(1 << field.bits - 1) if field.dtype == "int8" else 0
+        return lowest, lowest + (1 << field.bits) - 1
 
     @property
     def divisor_factors(self) -> tuple[float, float] | None:
@@ -137,6 +150,11 @@ class Encoding:
             divisors = (e.format.decoder.divisor or 1 for e in (self, self.activation))
             return _reciprocal(next(divisors) * next(divisors))
         return _reciprocal(self.product.table_scale or 1)
+
+    @property
+    def terms_per_block(self) -> int:
+        """How many sub-blocks of a weight one block of x spans, where they line up."""
+        return max((self.activation.block_elems or 1) // (self.sub_block_elems or 1), 1)
 
     @functools.cached_property
     def activation(self) -> "Encoding":

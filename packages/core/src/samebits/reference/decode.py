@@ -25,6 +25,8 @@ def decode(task: Task, planes: Mapping[str, HostArray]) -> HostArray:
     code = fields["code"][:, : layout.line_elems]
     table = encoding.format.decoder.table
     level = np.array(table, np.float32)[code] if table else code.astype(np.float32)
+    if offset := encoding.format.decoder.offset:
+        level = level - np.float32(offset)
     if "zero_point" in fields:
         level = level - per_element(fields["zero_point"]).astype(np.float32)
     scale = sub_block_factor(layout, fields, "scale")

@@ -4,6 +4,7 @@ Each takes blocks along the last axis, with their amax, and gives the fields of 
 and of a zero block. `encode` adds what all families share.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,13 @@ from samebits import dtypes, spec
 from samebits.arrays import HostArray
 from samebits.encoding import Encoding
 from samebits.layout import Layout
-from samebits.reference import floats
+from samebits.reference import floats, search
 from samebits.reference.floats import NAN, ONE, ZERO
 
 
 class _Encoded(NamedTuple):
     fields: dict[str, HostArray]
-    zero_block: dict[str, int]
+    zero_block: Mapping[str, float]
     also_zero: HostArray | bool = False
 
 
@@ -35,13 +36,22 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
         encoded = _codebook(encoding, encoder, blocks, amax)
     elif isinstance(encoder, spec.SymmetricEncoder):
         encoded = _symmetric(encoding, encoder, blocks, amax)
+    elif isinstance(encoder, spec.PeakEncoder):
+        encoded = _peak(encoding, blocks)
+    elif isinstance(encoder, spec.SearchEncoder):
+        found = search.encode(encoding, encoder, blocks)
+        too_large = amax > np.float32(spec.load().arithmetic.search_ceiling)
+        found["scale"] = np.where(too_large, NAN, found["scale"])
+        encoded = _Encoded(found, dict.fromkeys(found, 0))
     else:
         assert isinstance(encoder, spec.RangeEncoder)
         encoded = _range(encoding, encoder, blocks)
 
     is_zero = (amax < np.float32(spec.load().arithmetic.block_floor)) | encoded.also_zero
-    stored_scale = floats.round_to(encoded.fields["scale"], encoding.fields["scale"].dtype)
-    non_finite = ~np.isfinite(amax) | ~np.isfinite(stored_scale)
+    non_finite = ~np.isfinite(amax)
+    for name in encoded.fields.keys() & {"scale", "minimum"}:
+        stored = floats.round_to(encoded.fields[name], encoding.fields[name].dtype)
+        non_finite |= ~np.isfinite(stored) & ~is_zero
     fields = {}
     for name, values in encoded.fields.items():
         dtype = encoding.fields[name].dtype
@@ -116,3 +126,11 @@ def _range(encoding: Encoding, encoder: spec.RangeEncoder, blocks: HostArray) ->
         {"code": encoder.zero_block_code, "scale": 0, "zero_point": encoder.zero_block_code},
         also_zero=scale == ZERO,
     )
+
+
+def _peak(encoding: Encoding, blocks: HostArray) -> _Encoded:
+    offset = np.float32(encoding.zero_code)
+    step = search.peak(blocks) / -offset
+    code = np.trunc(blocks * (ONE / step) + (offset + np.float32(0.5)))
+    code = np.minimum(code, np.float32(encoding.largest_code))
+    return _Encoded({"code": code, "scale": step}, {"code": encoding.zero_code, "scale": -0.0})

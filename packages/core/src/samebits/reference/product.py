@@ -67,6 +67,7 @@ class Terms:
         code = weight["code"][:, : layout.line_elems].reshape(n, k)
         table = encoding.integer_table
         self._qw = np.array(table, np.int8)[code] if table else code.astype(np.int8)
+        self._qw -= np.int8(encoding.format.decoder.offset)
         dw = sub_block_factor(layout, weight, "scale") * np.float32(encoding.product_factor)
         self._dw = floats.read_factor(dw).ravel()
         self._zero_point = weight["zero_point"].ravel() if "zero_point" in weight else None

@@ -4,7 +4,14 @@ import itertools
 from collections.abc import Iterator
 
 from samebits.errors import SpecError
-from samebits.spec.model import Arithmetic, CodebookEncoder, Format, Record
+from samebits.spec.model import (
+    Arithmetic,
+    CodebookEncoder,
+    Format,
+    PeakEncoder,
+    Record,
+    SearchEncoder,
+)
 
 _SMALLEST_NORMAL = 2.0**-126
 
@@ -37,6 +44,10 @@ def _problems(format: Format, arithmetic: Arithmetic) -> Iterator[str]:
     levels = [abs(level) for level in format.decoder.table if level]
     if levels and min(levels) * arithmetic.scale_floor < _SMALLEST_NORMAL:
         yield "the table's smallest level times the scale floor is subnormal"
+    if isinstance(format.encoder, PeakEncoder | SearchEncoder):
+        records = [plane.record and plane.record.elements for plane in format.planes.values()]
+        if records != [format.blocks.size] or format.blocks.tail != "refused":
+            yield f"the family {format.encoder.family} needs whole blocks that are one record each"
     if isinstance(format.encoder, CodebookEncoder):
         thresholds = format.encoder.thresholds
         if list(thresholds) != sorted(set(thresholds)):

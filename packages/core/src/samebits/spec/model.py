@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NewType, get_args
+from typing import Literal, NewType, TypeAlias, get_args
 
 F32 = NewType("F32", float)
 """A float that the YAML gives as its f32 bit pattern."""
@@ -100,6 +100,7 @@ class Field:
 class Decoder:
     table: tuple[F32, ...] = ()
     divisor: int | None = None
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,23 @@ class RangeEncoder:
 
 
 @dataclass(frozen=True)
+class PeakEncoder:
+    family: Literal["peak"]
+
+
+@dataclass(frozen=True)
+class SearchEncoder:
+    """Each trial moves the numerator of the inverse scale by so many tenths."""
+
+    family: Literal["peak_search", "range_search"]
+    first_tenth: int
+    last_tenth: int
+
+
+Encoder: TypeAlias = CodebookEncoder | SymmetricEncoder | RangeEncoder | PeakEncoder | SearchEncoder
+
+
+@dataclass(frozen=True)
 class Product:
     sum: Literal["blocks", "whole_row"]
     table_scale: int | None = None
@@ -144,7 +162,7 @@ class Format:
     rules: Mapping[str, Rule]
     params: Mapping[str, Param] = field(default_factory=dict)
     decoder: Decoder = Decoder()
-    encoder: CodebookEncoder | SymmetricEncoder | RangeEncoder | None = None
+    encoder: Encoder | None = None
     matmul: Product | None = None
 
 
@@ -208,6 +226,9 @@ class Arithmetic:
     scale_floor_log2: int
     reciprocal_ceiling_log2: int
     reciprocal_prescale_log2: int
+    search_floor_log2: int
+    search_product_floor_log2: int
+    search_ceiling_log2: int
     nan_bits: Mapping[Literal["float32", "float16", "bfloat16"], int]
     rules: Mapping[str, Rule]
 
@@ -229,6 +250,18 @@ class Arithmetic:
     @property
     def reciprocal_prescale(self) -> float:
         return 2.0**self.reciprocal_prescale_log2
+
+    @property
+    def search_floor(self) -> float:
+        return 2.0**self.search_floor_log2
+
+    @property
+    def search_product_floor(self) -> float:
+        return 2.0**self.search_product_floor_log2
+
+    @property
+    def search_ceiling(self) -> float:
+        return 2.0**self.search_ceiling_log2
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,59 @@
+"""The encoders of ggml's formats against its reference quantizers, byte for byte.
+
+The digests are of what libggml-base wrote, from conda-forge's llama.cpp 9222, a build without FMA.
+To run the library itself too, set SAMEBITS_LIBGGML to its path.
+"""
+
+import ctypes
+import hashlib
+import os
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import dtypes
+from samebits.backend import Encoding
+from samebits_conformance.cases.quantize import patterns
+from samebits_conformance.source import Source
+
+DIGESTS = {
+    "q4_0": "924548860d7e45fcf300530d54dca9b3",
+    "q5_0": "7df0cae413d6a87e6fde2b627dd207b2",
+    "q8_0": "6578bef10df59648f76c6eb15b1a5706",
+    "q4_k": "5f0325a59a9c2401c23d9703a0ab2cf9",
+    "q6_k": "7b45765fbe995be722a6afe0d2adaccb",
+}
+
+
+def inputs(format):
+    """Ordinary values of each dtype, values of a model's size, and the encoders' rare branches."""
+    source, encoding = Source("ggml"), Encoding.of(format, {})
+    parts = [source.floats((256, 256), dtype) for dtype in dtypes.FLOATS]
+    parts += [np.ldexp(source.floats((64, 256)), exponent) for exponent in (-6, -12, -17)]
+    parts += [patterns(source, encoding, dtype).x for dtype in dtypes.FLOATS]
+    return np.concatenate([part.astype(np.float32).ravel() for part in parts])
+
+
+def digest(blocks):
+    return hashlib.sha256(blocks.tobytes()).hexdigest()[:32]
+
+
+def by_libggml(x, format):
+    blocks = sb.QuantizedTensor.empty(format, x.shape).planes["blocks"]
+    library = ctypes.CDLL(os.environ["SAMEBITS_LIBGGML"])
+    function = getattr(library, f"quantize_row_{format.replace('k', 'K')}_ref")
+    function(
+        x.ctypes.data_as(ctypes.c_void_p),
+        blocks.ctypes.data_as(ctypes.c_void_p),
+        ctypes.c_int64(x.size),
+    )
+    return blocks
+
+
+@pytest.mark.parametrize("format", DIGESTS)
+def test_the_bytes_are_ggmls(format):
+    x = inputs(format)
+    assert digest(sb.quantize(x, format).planes["blocks"]) == DIGESTS[format]
+    if "SAMEBITS_LIBGGML" in os.environ:
+        assert digest(by_libggml(x, format)) == DIGESTS[format]
