@@ -31,7 +31,9 @@ def plan(task: Task, operands: Buffers, gpu: Gpu, path: str | None) -> Launch:
     tile_count = ceil_div(n, buffers.TILE_ROWS)
     tensor_cores = gpu.capability >= tuning.FIRST_WITH_INT8_MMA and path != "dp4a"
     step_bytes = buffers.step_bytes(encoding)
-    tile = tuning.matmul_tile(m, tile_count, step_bytes, gpu, tensor_cores, path)
+    tile = tuning.matmul_tile(
+        m, tile_count, step_bytes, gpu, tensor_cores, path, encoding.terms_per_block
+    )
     kernel = Kernel.of(
         "matmul",
         encoding,

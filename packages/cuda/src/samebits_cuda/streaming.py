@@ -14,17 +14,19 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
     lines = geometry.lines_of(layout, x)
     block_threads = (encoding.block_elems or _RUN) // _RUN
     rows = min(tuning.TRANSPOSED_ROWS, tuning.THREADS // block_threads) if lines.transposed else 1
-    arguments = [
-        arrays.address(x),
-        *(lines.number, lines.elems, lines.row_stride, lines.column_stride, lines.wrap or 0),
-        *planes(encoding, operands),
-    ]
+    sizes = (lines.number, lines.elems, lines.row_stride, lines.column_stride, lines.wrap or 0)
+    arguments = [arrays.address(x), *sizes, *planes(encoding, operands)]
 
-    def kernel(name: str, **more: bool) -> Kernel:
+    def kernel(name: str, **more: int) -> Kernel:
         strided = lines.column_stride != 1 or lines.wrap is not None
         constants = {"RUN": _RUN, "ROWS": rows, "STRIDED": strided, **more}
         return Kernel.of(name, encoding, X=cpp_type(task.dtype), **constants)
 
+    if encoding.encodes_records:
+        run, records = encoding.sub_block_elems or 1, operands[encoding.fields["code"].plane]
+        own = [arrays.address(x), *sizes, pointer(records), lines.elems // layout.block_elems]
+        blocks = ceil_div(lines.number * lines.elems // run, tuning.THREADS)
+        return [Launch(kernel("quantize_records", RUN=run, ROWS=1), blocks, own)]
     row_groups = ceil_div(lines.number, rows)
     if encoding.block_elems is not None:
         line_blocks = ceil_div(lines.elems, encoding.block_elems)
@@ -49,10 +51,9 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
 
 def dequantize(task: Task, operands: Buffers) -> list[Launch]:
     encoding, lines = task.layout.encoding, geometry.stored_lines(task.layout)
-    run, runs = (
-        tuning.DEQUANTIZE_RUN_ELEMS,
-        1 if "group" in encoding.fields else tuning.DEQUANTIZE_RUNS,
-    )
+    run, shared_elems = tuning.DEQUANTIZE_RUN_ELEMS, encoding.sub_block_elems
+    runs = min(tuning.DEQUANTIZE_RUNS, (shared_elems or tuning.DEQUANTIZE_RUNS * run) // run)
+    runs = 1 if "group" in encoding.fields else runs
     kernel = Kernel.of(
         "dequantize",
         encoding,

@@ -51,16 +51,25 @@ _TILE_FACTORS_BYTES = 256
 
 @functools.lru_cache(maxsize=4096)
 def matmul_tile(
-    m: int, tiles: int, step_bytes: int, gpu: Gpu, tensor_cores: bool, path: str | None
+    m: int,
+    tiles: int,
+    step_bytes: int,
+    gpu: Gpu,
+    tensor_cores: bool,
+    path: str | None,
+    parts: int = 1,
 ) -> MatmulTile:
-    """For M tokens and `tiles` tiles, each of which has `step_bytes` in one step of K."""
+    """For M tokens and `tiles` tiles, each of which has `step_bytes` in one step of K.
+
+    `parts` is how many terms a block of x makes.
+    """
     token_tiles = 1 if path == "narrow" or (m <= 8 and path != "wide") or not tensor_cores else 2
     token_groups, warps = ceil_div(m, 8 * token_tiles), THREADS // 32
 
     def tile(rows: int) -> MatmulTile:
         stage_bytes = warps * rows * step_bytes
         wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, stage_bytes)
-        factors_bytes = warps * rows * _TILE_FACTORS_BYTES
+        factors_bytes = warps * rows * parts * _TILE_FACTORS_BYTES
         room = (gpu.shared_bytes - factors_bytes) // stage_bytes
         stages = max(min(wanted, _MOST_STAGES, room), 2)
         sums_bytes = warps * 8 * token_tiles * (16 * rows + 4) * 4

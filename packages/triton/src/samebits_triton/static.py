@@ -65,11 +65,13 @@ class StaticFormat:
     sub_block_elems: int | None
     largest_code: int
     zero_code: int
+    offset: int
+    sub_scale_range: tuple[int, int]
     padded: bool
     table_bits: tuple[int, ...]
     """As int32, since Triton would turn a float constant of -0 into +0."""
     divisor_factors: tuple[float, float] | None
-    encoder: spec.CodebookEncoder | spec.SymmetricEncoder | spec.RangeEncoder | None
+    encoder: spec.Encoder | None
     threshold_cells: tuple[int, ...]
     codes: tuple[int, ...]
     """The code below the first threshold, then the one above each."""
@@ -85,6 +87,7 @@ class StaticPlane:
 class StaticProduct:
     x_block_elems: int | None
     factor: float
+    terms_per_block: int
     scale_stride: int
     """From the scale of one whole row to that of the next."""
     table_words: tuple[int, ...]
@@ -123,6 +126,8 @@ def format_of(encoding: Encoding) -> StaticFormat:
         sub_block_elems=encoding.sub_block_elems,
         largest_code=encoding.largest_code,
         zero_code=encoding.zero_code,
+        offset=format.decoder.offset,
+        sub_scale_range=encoding.sub_scale_range,
         padded=format.blocks.tail == "padded",
         table_bits=tuple(np.array(format.decoder.table, np.float32).view(np.int32).tolist()),
         divisor_factors=encoding.divisor_factors,
@@ -144,6 +149,7 @@ def product_of(encoding: Encoding) -> StaticProduct:
     return StaticProduct(
         x_block_elems=encoding.activation.block_elems,
         factor=encoding.product_factor,
+        terms_per_block=encoding.terms_per_block,
         scale_stride=int(encoding.format.blocks.size != "tensor"),
         table_words=tuple(words.tolist()),
     )

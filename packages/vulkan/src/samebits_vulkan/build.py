@@ -61,7 +61,11 @@ def _make_exact(module: Module, shader: str) -> None:
         if (
             opcode in (spirv.F_CONVERT, spirv.DOT)
             or (opcode == spirv.F_DIV and function != "guess_reciprocal")
-            or (opcode == spirv.EXT_INST and operands[3] not in _EXACT_FUNCTIONS)
+            or (
+                opcode == spirv.EXT_INST
+                and operands[3] not in _EXACT_FUNCTIONS
+                and function != "guess_root"
+            )
         ):
             raise BuildError(f"{function} in {shader} has an inexact instruction, opcode {opcode}")
     module.insert(spirv.DECORATE, steps)

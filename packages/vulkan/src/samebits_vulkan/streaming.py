@@ -32,7 +32,9 @@ class _Quantization:
         self.code_pitch = layout.lines * layout.line_values("code") // max(self.lines.number, 1)
         self.block_threads = (layout.encoding.block_elems or _RUN) // _RUN
         most_rows = min(tuning.TRANSPOSED_ROWS, tuning.THREADS // self.block_threads)
-        self.rows = most_rows if self.lines.transposed else 1
+        self.rows = (
+            most_rows if self.lines.transposed and not layout.encoding.encodes_records else 1
+        )
 
     def kernel(self, shader: str, **more: bool) -> Kernel:
         encoding, strided = self.task.layout.encoding, self.lines.column_stride != 1
@@ -72,17 +74,23 @@ def quantize(task: Task, operands: Buffers, device: Capabilities) -> list[Launch
 def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
     encoding, block = q.task.layout.encoding, q.task.layout.block_elems
     staged = bool(encoding.fields["scale"].pieces) and q.lines.number == 1
-    block_pitch = ceil_div(q.lines.elems, block)
+    block_pitch, shader, block_threads = (
+        ceil_div(q.lines.elems, block),
+        "quantize_blocks",
+        q.block_threads,
+    )
+    if encoding.encodes_records:
+        shader, block_threads = "quantize_records", block // (encoding.sub_block_elems or 1)
 
     def part(rows: range, elems: range) -> Launch:
         blocks = windows.covering(elems, block)
         codes = range(elems.start, min(blocks.stop * block, q.code_pitch))
         bound = {"x": q.x(rows, elems), "code": q.field("code", (rows, q.code_pitch), (codes, 1))}
-        for name in encoding.fields.keys() - {"code"}:
+        for name in () if encoding.encodes_records else encoding.fields.keys() - {"code"}:
             bound[name] = q.field(name, (rows, block_pitch), (blocks, 1))
-        threads = ceil_div(len(rows), q.rows) * q.rows * len(blocks) * q.block_threads
+        threads = ceil_div(len(rows), q.rows) * q.rows * len(blocks) * block_threads
         arguments = q.arguments(rows, elems) | {"block_pitch": block_pitch}
-        kernel = q.kernel("quantize_blocks", STAGED=staged, ALIGNED=q.aligned(bound, rows, device))
+        kernel = q.kernel(shader, STAGED=staged, ALIGNED=q.aligned(bound, rows, device))
         return Launch(kernel, ceil_div(threads, tuning.THREADS), bound, arguments)
 
     return split(part, device, Axis(q.lines.number), Axis(q.lines.elems, block))
@@ -143,7 +151,8 @@ def _quantize_whole(q: _Quantization, device: Capabilities) -> list[Launch]:
 def dequantize(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
     encoding, lines = task.layout.encoding, geometry.stored_lines(task.layout)
     grouped, sub_block = "group" in encoding.fields, encoding.sub_block_elems
-    runs = 1 if grouped else tuning.DEQUANTIZE_RUNS
+    most_runs = (sub_block or 2**30) // tuning.DEQUANTIZE_RUN_ELEMS
+    runs = 1 if grouped else min(tuning.DEQUANTIZE_RUNS, most_runs)
     span = tuning.DEQUANTIZE_RUN_ELEMS * runs
     constants = {"OUT_DTYPE": dtype_code(task.dtype), "RUNS": runs, "ONE_LINE": lines.number == 1}
 

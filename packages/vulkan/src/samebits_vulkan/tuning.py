@@ -63,7 +63,8 @@ def matmul_tile(
     m: int, n: int, encoding: Encoding, crossing: bool, device: Capabilities, path: str | None
 ) -> MatmulTile:
     by_matrices = m > 1 if path is None else path.startswith("cooperative")
-    if by_matrices and device.matrices is not None and not crossing:
+    # A matrix is at least one term wide, so each block of x must make just one.
+    if by_matrices and device.matrices and not crossing and encoding.terms_per_block == 1:
         wide = path == "cooperative-wide" or m > _MOST_NARROW_TOKENS
         for tile in _matrix_tiles(m, n, encoding, wide, device.is_cpu, device.matrices):
             if found := by_cooperative_matrices(tile, encoding, device):

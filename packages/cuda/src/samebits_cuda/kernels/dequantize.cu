@@ -30,7 +30,8 @@ template <class F> DEVICE u32 stored_bits(const u8* plane, u64 sub_block) {
 template <class F, class Sub>
 DEVICE float two_levels(const u8* plane, const u8* sub_plane, u64 sub_block) {
     const float factor = read_scale<typename F::Value>(stored_bits<F>(plane, sub_block));
-    return Sub::present ? factor * float(stored_bits<Sub>(sub_plane, sub_block)) : factor;
+    if constexpr (!Sub::present) return factor;
+    return factor * widen<typename Sub::Value>(stored_bits<Sub>(sub_plane, sub_block));
 }
 
 DEVICE Factors load_factors(const Buffers& p, u64 sub_block) {
@@ -47,9 +48,10 @@ DEVICE Factors factors_of_lane(const Factors& own, int lane) {
 
 // `table` is this lane's entry of the format's table. Every lane of the warp must call this.
 DEVICE float decode(int code, const Factors& f, float table) {
-    // Through the rounder, which also subtracts the zero point.
-    const float level = TABLE_SIZE ? __shfl_sync(ALL_LANES, table, code)
-                                   : __int_as_float(code + (ROUNDER_BITS - f.zero_point)) - ROUNDER;
+    // Through the rounder, which also subtracts the offset or the zero point.
+    const float level =
+        TABLE_SIZE ? __shfl_sync(ALL_LANES, table, code)
+                   : __int_as_float(code + (ROUNDER_BITS - OFFSET - f.zero_point)) - ROUNDER;
     const float value =
         HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
     return Minimum::present ? value - f.minimum : value;

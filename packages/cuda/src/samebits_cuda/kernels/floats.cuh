@@ -22,6 +22,7 @@ template <class T> DEVICE float widen(u32 bits) {
     if constexpr (same<T, F16>) return f16_to_f32(u16(bits));
     if constexpr (same<T, BF16>) return __uint_as_float(bits << 16);
     if constexpr (same<T, u8>) return float(u8(bits));
+    if constexpr (same<T, i8>) return float(i8(bits));
     return __uint_as_float(bits);
 }
 

@@ -37,8 +37,9 @@ DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const Ti
                      const Tokens (&x)[TOKEN_TILES]) {
     constexpr int TERM_DOTS = STEP_DOTS / STEP_TERMS;
 #pragma unroll
-    for (int term = 0; term < STEP_TERMS; ++term) {
-        const RowPair rows = factors[threadIdx.x % WARP / 4][term];
+    for (int turn = 0; turn < STEP_TERMS * PARTS; ++turn) {
+        const int term = turn / PARTS, part = turn % PARTS;
+        const RowPair rows = factors[threadIdx.x % WARP / 4][term][part];
         int dots[TOKEN_TILES][4] = {};
 #pragma unroll
         for (int i = 0; i < 4 * TOKEN_TILES && ZeroPoint::present; ++i) {
@@ -49,6 +50,8 @@ DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const Ti
         for (int dot = term * TERM_DOTS; dot < (term + 1) * TERM_DOTS; ++dot) {
             WeightOctets octets;
             w.unpack(octets, dot);
+            // Lanes t = 0 and 1 hold the first part's columns, and the others the second's.
+            for (u32& word : octets) word = PARTS == 1 || threadIdx.x % 4 / 2 == part ? word : 0;
 #pragma unroll
             for (int j = 0; j < TOKEN_TILES; ++j) add_dots(dots[j], octets, x[j].octets[dot]);
         }
@@ -115,11 +118,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
         __syncwarp();
         if constexpr (!WHOLE_ROW) {
             // All loads come before all stores, which the compiler must assume may alias them.
-            Factors mine[ROW_TILES];
+            Factors mine[ROW_TILES * PARTS];
 #pragma unroll
-            for (int i = 0; i < ROW_TILES; ++i) mine[i] = own_factors(own.ring[stage], i);
+            for (int i = 0; i < ROW_TILES * PARTS; ++i) {
+                mine[i] = own_factors(own.ring[stage], i / PARTS, i % PARTS);
+            }
 #pragma unroll
-            for (int i = 0; i < ROW_TILES; ++i) own.factors[i][g][t / 2].half[t % 2] = mine[i];
+            for (int i = 0; i < ROW_TILES * PARTS; ++i) {
+                own.factors[i / PARTS][g][t / 2][i % PARTS].half[t % 2] = mine[i];
+            }
         }
         Tokens x[TOKEN_TILES];
 #pragma unroll

@@ -26,7 +26,7 @@ DEVICE float weight_factor(u32 scale_bits, u32 sub_scale) {
     constexpr bool HALF = same<Scale::Value, F16>;
     float dw = widen<Scale::Value>(scale_bits);
     if constexpr (HALF) dw = nan_unless_finite(dw);
-    if constexpr (SubScale::present) dw *= widen<u8>(sub_scale);
+    if constexpr (SubScale::present) dw *= widen<SubScale::Value>(sub_scale);
     if constexpr (PRODUCT_FACTOR != 1.0f) dw *= PRODUCT_FACTOR;
     return HALF ? dw : read_factor(dw);
 }

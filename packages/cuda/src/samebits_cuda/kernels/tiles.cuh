@@ -48,7 +48,8 @@ DEVICE u32 prepared_code(const u8* codes, i64 row, i64 column, i64 tiles) {
 }
 
 // How many of a row's values of field F lie in one slab, or 1 if a value covers several.
-template <class F> constexpr int SLAB_VALUES = F::elems == SLAB_ELEMS / 2 ? 2 : 1;
+template <class F>
+constexpr int SLAB_VALUES = F::elems > 1 ? larger(SLAB_ELEMS / larger(F::elems, 1), 1) : 1;
 
 // The place of value `position` of a row.
 template <class F> DEVICE i64 value_slot(i64 row, i64 position, i64 tiles) {

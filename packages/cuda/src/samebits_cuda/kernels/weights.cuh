@@ -9,7 +9,10 @@
 // A step is one slab, or two where a block spans two.
 constexpr int STEP_ELEMS = larger(SLAB_ELEMS, X_BLOCK_ELEMS), STEP_SLABS = STEP_ELEMS / SLAB_ELEMS;
 constexpr int STEP_DOTS = 2 * STEP_SLABS, STEP_TERMS = SMALL_BLOCKS ? 2 : 1;
-static_assert(WHOLE_ROW || SUB_BLOCK_ELEMS % larger(X_BLOCK_ELEMS, 1) == 0);
+// Those are blocks of x. Where a sub-block is half as long, each has two parts (matmul.overlap).
+constexpr int PARTS = TERMS_PER_BLOCK;
+static_assert(PARTS == 1 ||
+              (PARTS == 2 && SMALL_BLOCKS && !Minimum::present && !ZeroPoint::present));
 
 template <class F>
 constexpr int TILE_BYTES =
@@ -71,20 +74,21 @@ struct alignas(8) Factors {
 struct alignas(16) RowPair {
     Factors half[2];
 };
-using TileFactors = RowPair[HALF_TILE][2];
+using TileFactors = RowPair[HALF_TILE][2][PARTS];
 
-template <class F> DEVICE u32 own_value(const u8* values, int tile) {
+template <class F> DEVICE u32 own_value(const u8* values, int tile, int part = 0) {
     if constexpr (TILE_BYTES<F> == 0) return 0;
     const int lane = threadIdx.x % WARP;
-    const int index = SLAB_VALUES<F> == 2 ? lane : lane / 4 * 2 + lane % 2;
+    const int pair = SLAB_VALUES<F> == 4 ? lane / 2 * 2 + part : lane / (4 / SLAB_VALUES<F>);
+    const int index = 2 * pair + lane % 2;
     return load_bits<typename F::Value>(values + tile * TILE_BYTES<F>, index);
 }
 
-DEVICE Factors own_factors(const u8* stage, int tile) {
+DEVICE Factors own_factors(const u8* stage, int tile, int part) {
     static_assert(!Minimum::present || (same<Minimum::Value, F16> && !ZeroPoint::present));
     Factors f;
     f.dw = weight_factor(own_value<Scale>(stage + SCALE_AT, tile),
-                         own_value<SubScale>(stage + SUB_SCALE_AT, tile));
+                         own_value<SubScale>(stage + SUB_SCALE_AT, tile, part));
     if constexpr (Minimum::present) {
         // An infinite minimum reads as NaN. The scale floor is below every f16.
         f.mw = nan_unless_finite(widen<F16>(own_value<Minimum>(stage + MINIMUM_AT, tile)));
@@ -117,5 +121,9 @@ struct Weights {
 #pragma unroll
             for (int i = 0; i < 4; ++i) octets[i] = codes[dot].word[i];
         }
+        // With 128 added to each byte, none borrows from its neighbour.
+        constexpr u32 SIGNS = 0x80808080, BIAS = SIGNS - OFFSET * 0x01010101u;
+#pragma unroll
+        for (int i = 0; i < 4 && OFFSET > 0; ++i) octets[i] = (octets[i] + BIAS) ^ SIGNS;
     }
 };

@@ -8,6 +8,7 @@ from samebits_triton.kernels import (
     matmul_rows,
     prepare,
     quantize_blocks,
+    quantize_records,
     quantize_rows,
     unprepare,
 )
@@ -19,6 +20,8 @@ def run(launch: Launch, task: Task, operands: Buffers, forced_tile: str | None) 
     if task.op == "matmul":
         matmul = matmul_blocks if by_blocks else matmul_rows
         matmul.run(launch, task, operands, tuning.matmul_tile(task, forced_tile))
+    elif task.op == "quantize" and task.layout.encoding.encodes_records:
+        quantize_records.run(launch, task, operands)
     elif task.op == "quantize":
         (quantize_blocks if by_blocks else quantize_rows).run(launch, task, operands)
     else:

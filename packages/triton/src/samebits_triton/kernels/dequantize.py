@@ -74,6 +74,8 @@ def dequantize(
     elif FORMAT.zero_point is not None:
         zero_point = fields.load(planes.zero_point, sub_block, in_planes, FORMAT.zero_point)
         level = (code.to(tl.int32) - (zero_point & FORMAT.largest_code).to(tl.int32)).to(tl.float32)
+    elif FORMAT.offset > 0:
+        level = (code.to(tl.int32) - FORMAT.offset).to(tl.float32)
     else:
         level = code.to(tl.float32)
     scales = (planes.scale, planes.sub_scale)

@@ -149,6 +149,34 @@ def load_runs(
 
 
 @triton.jit
+def piece_slots(offset: tl.tensor, LANE: tl.constexpr, PIECE: tl.constexpr) -> tl.tuple:
+    """The inverse of `Piece.locate`, for the byte `offset` from the piece's first.
+
+    Gives the position in the record of the value in that lane, and the shift to its bits there.
+    """
+    slot, part = offset // PIECE.width, offset % PIECE.width
+    turn = slot // PIECE.run * len(PIECE.lanes) + LANE
+    return PIECE.first + turn * PIECE.run + slot % PIECE.run, PIECE.shift + 8 * part
+
+
+@triton.jit
+def pack(record: tl.tensor, values: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """Adds a field to a row of int32 bytes per record, from a row of int32 bits per record."""
+    for p in tl.static_range(len(FIELD.pieces)):
+        offset = tl.arange(0, record.shape[1])[None, :] - FIELD.pieces[p].byte
+        in_piece = (offset >= 0) & (offset < FIELD.pieces[p].nbytes)
+        for lane in tl.static_range(len(FIELD.pieces[p].lanes)):
+            position, shift = piece_slots(tl.where(in_piece, offset, 0), lane, FIELD.pieces[p])
+            if FIELD.record_values == 1:
+                bits = values
+            else:
+                bits = tl.gather(values, tl.broadcast_to(position, record.shape), 1)
+            bits = (bits >> shift) & ((1 << (FIELD.pieces[p].bits // FIELD.pieces[p].width)) - 1)
+            record |= tl.where(in_piece, bits, 0) << FIELD.pieces[p].lanes[lane]
+    return record
+
+
+@triton.jit
 def store(
     plane: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor, FIELD: tl.constexpr
 ) -> None:

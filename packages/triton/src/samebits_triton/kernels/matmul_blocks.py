@@ -64,7 +64,7 @@ def matmul_blocks(
     """With SPLIT, `out` is the workspace of SLICES by M by N sums."""
     tl.static_assert(UNIT % STEP == 0 and STEP % PRODUCT.x_block_elems == 0)
     tl.static_assert(STEP % FORMAT.slab_elems == 0)
-    tl.static_assert(FORMAT.sub_block_elems % PRODUCT.x_block_elems == 0)
+    tl.static_assert(FORMAT.sub_block_elems * PRODUCT.terms_per_block % PRODUCT.x_block_elems == 0)
     UNIT_STEPS: tl.constexpr = UNIT // STEP
     units, steps = tl.cdiv(k, UNIT), tl.cdiv(k, STEP)
     if SPLIT:

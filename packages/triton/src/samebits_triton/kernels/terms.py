@@ -102,12 +102,19 @@ def _add_term(
     qw: tl.tensor,
     tile: Tile,
     column: tl.tensor,
+    PART: tl.constexpr,
     FORMAT: tl.constexpr,
     PRODUCT: tl.constexpr,
     RAGGED: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    weight = tile.weight
+    """Of the block of x at `column`, and the PART-th sub-block that it spans (matmul.overlap)."""
+    weight, x_column = tile.weight, column
+    if FORMAT.offset > 0:
+        qw = nibbles.subtract(qw, tl.full((1, 1), FORMAT.offset, tl.int8), PTX)
+    if PRODUCT.terms_per_block > 1:
+        in_term = tl.arange(0, PRODUCT.x_block_elems)[None, :] // FORMAT.sub_block_elems == PART
+        qw, column = tl.where(in_term, qw, 0).to(tl.int8), column + PART * FORMAT.sub_block_elems
     # The factors are loaded before the dot, so that their latency passes while it runs.
     scale = _weight_field(weight.scale, tile, column, FORMAT.scale, RAGGED)
     if FORMAT.sub_scale is None:
@@ -127,7 +134,7 @@ def _add_term(
         zero_point = _weight_field(weight.zero_point, tile, column, FORMAT.zero_point, RAGGED)
         qw = nibbles.subtract(qw, (zero_point & FORMAT.largest_code).to(tl.int8)[:, None], PTX)
 
-    dot = tl.dot(qw, _x_codes(tile, column, PRODUCT, RAGGED), out_dtype=tl.int32)
+    dot = tl.dot(qw, _x_codes(tile, x_column, PRODUCT, RAGGED), out_dtype=tl.int32)
     term = dot.to(tl.float32) * (dw[:, None] * dx[None, :])
     if FORMAT.minimum is not None:
         term -= mw[:, None] * x_sum[None, :]
@@ -193,5 +200,6 @@ def add_terms(
         if CROSSING:
             total = _add_crossing_terms(total, qw, tile, column, FORMAT, PRODUCT)
         else:
-            total = _add_term(total, qw, tile, column, FORMAT, PRODUCT, RAGGED, PTX)
+            for part in tl.static_range(PRODUCT.terms_per_block):
+                total = _add_term(total, qw, tile, column, part, FORMAT, PRODUCT, RAGGED, PTX)
     return total

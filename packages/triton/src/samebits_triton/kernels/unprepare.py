@@ -63,16 +63,15 @@ def _piece_bits(
     FIELD: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """What one piece puts in each byte of a plane of records: the inverse of `Piece.locate`."""
+    """What one piece puts in each byte of a plane of records."""
     offset = (byte % FIELD.record_bytes).to(tl.int32) - PIECE.byte
     in_piece = in_plane & (offset >= 0) & (offset < PIECE.nbytes)
-    slot, part = offset // PIECE.width, offset % PIECE.width
-    first = byte // FIELD.record_bytes * FIELD.record_values + PIECE.first
+    first = byte // FIELD.record_bytes * FIELD.record_values
     packed = tl.zeros(byte.shape, tl.int32)
     for lane in tl.static_range(len(PIECE.lanes)):
-        index = first + (slot // PIECE.run * len(PIECE.lanes) + lane) * PIECE.run + slot % PIECE.run
-        bits = _prepared_bits(tile, index, in_piece, positions, sizes, FIELD, FORMAT)
-        bits = (bits >> (PIECE.shift + 8 * part)) & ((1 << (PIECE.bits // PIECE.width)) - 1)
+        position, shift = fields.piece_slots(offset, lane, PIECE)
+        bits = _prepared_bits(tile, first + position, in_piece, positions, sizes, FIELD, FORMAT)
+        bits = (bits >> shift) & ((1 << (PIECE.bits // PIECE.width)) - 1)
         packed |= tl.where(in_piece, bits, 0) << PIECE.lanes[lane]
     return packed
 

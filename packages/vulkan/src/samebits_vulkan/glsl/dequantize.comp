@@ -40,7 +40,8 @@ uint stored_bits(uint slot, Field f, uint sub_block) {
 Factors load_factors(uint sub_block) {
     Factors f =
         Factors(read_scale(SCALE_DTYPE, stored_bits(SCALE, SCALE_FIELD, sub_block)), 0.0, 0u);
-    if (HAS_SUB_SCALE) f.scale *= float(stored_bits(SUB_SCALE, SUB_SCALE_FIELD, sub_block));
+    if (HAS_SUB_SCALE)
+        f.scale *= widen(SUB_SCALE_DTYPE, stored_bits(SUB_SCALE, SUB_SCALE_FIELD, sub_block));
     if (HAS_MINIMUM) {
         f.minimum = read_scale(MINIMUM_DTYPE, stored_bits(MINIMUM, MINIMUM_FIELD, sub_block));
         if (HAS_SUB_MINIMUM)
@@ -54,13 +55,14 @@ Factors load_factors(uint sub_block) {
 }
 
 float decode(uint code, Factors f) {
-    // Through the rounder, which also subtracts the zero point, and 128 from a signed code's
-    // complement.
+    // Through the rounder, which also subtracts the offset or the zero point, and 128 from a signed
+    // code's complement.
     const uint FLIP = CODE_DTYPE == INT8 ? 0x80u : 0u;
     float level =
         TABLE_SIZE > 0u
             ? table[code]
-            : uintBitsToFloat((code ^ FLIP) + (uint(ROUNDER_BITS) - FLIP - f.zero_point)) - ROUNDER;
+            : uintBitsToFloat((code ^ FLIP) + (uint(ROUNDER_BITS) - FLIP - OFFSET - f.zero_point)) -
+                  ROUNDER;
     float value =
         HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
     return HAS_MINIMUM ? value - f.minimum : value;

@@ -40,6 +40,7 @@ float widen(uint dtype, uint bits) {
         bool finite = (bits & F16_INFINITY) != F16_INFINITY;
         wide = widen_f16_magnitude(bits) | (finite ? 0u : EXPONENT) | (bits << 16u & SIGN);
     }
+    if (dtype == INT8) return float(bitfieldExtract(int(bits), 0, 8));
     return dtype == UINT8 ? float(bits) : uintBitsToFloat(wide);
 }
 
@@ -98,16 +99,18 @@ float read_factor(float factor) {
 // rne(), for magnitudes below 2^22.
 int nearest_integer(float value) { return floatBitsToInt(value + ROUNDER) - ROUNDER_BITS; }
 
-// Within 2.5 ulp, and different on each device. The build allows no other float division.
+// Within a few ulp, and different on each device. The build allows no other division or root.
 float guess_reciprocal(float value) { return 1.0 / value; }
 
-// a / b, correctly rounded, for a normal b > 0 and a quotient that does not overflow. An `a` or a
+float guess_root(float value) { return sqrt(value); }
+
+// a / b, correctly rounded, for a normal b and a quotient that does not overflow. An `a` or a
 // quotient below the normal range gives zero.
 //
 // The device's own division only gives a guess of the 24-bit significand, which may be a hundred
 // units off. The remainder is then small enough to be exact modulo 2^32, and corrects it.
 float divide(float a, float b) {
-    uint a_bits = magnitude_bits(a), b_bits = floatBitsToUint(b);
+    uint a_bits = magnitude_bits(a), b_bits = magnitude_bits(b);
     int dividend = int(a_bits & FRACTION | SMALLEST_NORMAL);
     int divisor = int(b_bits & FRACTION | SMALLEST_NORMAL);
     int doubled = int(dividend < divisor);
@@ -123,5 +126,18 @@ float divide(float a, float b) {
     // The significand's leading bit adds the last 1 to the exponent.
     int exponent = int(a_bits >> 23u) - int(b_bits >> 23u) - doubled + 126;
     uint bits = a_bits < SMALLEST_NORMAL || exponent < 0 ? 0u : uint((exponent << 23) + quotient);
-    return uintBitsToFloat(bits | floatBitsToUint(a) & SIGN);
+    return uintBitsToFloat(bits | (floatBitsToUint(a) ^ floatBitsToUint(b)) & SIGN);
+}
+
+// Correctly rounded, for +0 or a positive normal number, and corrected in the same way.
+float square_root(float value) {
+    uint bits = floatBitsToUint(value), exponent = (bits >> 23u) + 127u;
+    // With an even exponent left over, the root of this times 2^23 has 24 bits.
+    int square = int(bits & FRACTION | SMALLEST_NORMAL) << (exponent & 1u);
+    float guess = guess_root(float(square) * float(SMALLEST_NORMAL));
+    int root = int(guess), remainder = (square << 23) - root * root;
+    root += nearest_integer(float(remainder) * guess_reciprocal(guess + guess));
+    remainder = (square << 23) - root * root;
+    root += int(remainder > root) - int(remainder <= -root);
+    return bits == 0u ? 0.0 : uintBitsToFloat((exponent / 2u - 1u << 23u) + uint(root));
 }

@@ -29,11 +29,10 @@ int dot16(uvec4 a, uvec4 b, int sum) {
     return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
 }
 
-void add_dots(inout int dots[TOKENS], Codes w, uint step, uint offset) {
+void add_dots(inout int dots[TOKENS], uvec4 w, uint step, uint offset) {
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {
-        uint at = x_offset(first_token, step) + x_offset(t, offset), column = step + offset;
-        dots[t] = dot16(w.low, load_x(at, first_token + t, column), dots[t]);
-        dots[t] = dot16(w.high, load_x(at + 1u, first_token + t, column + 16u), dots[t]);
+        uint at = x_offset(first_token, step) + x_offset(t, offset);
+        dots[t] = dot16(w, load_x(at, first_token + t, step + offset), dots[t]);
     }
 }
 
@@ -65,7 +64,8 @@ void add_crossing_terms(inout float totals[TOKENS], uint row, uint start, uint e
             Codes w = unpack(load_codes(cursor_at(row, step + offset)), 0u);
             w.low &= before(step + offset, stop) & ~before(step + offset, start);
             w.high &= before(step + offset + 16u, stop) & ~before(step + offset + 16u, start);
-            add_dots(dots, w, step, offset);
+            add_dots(dots, w.low, step, offset);
+            add_dots(dots, w.high, step, offset + 16u);
         }
         float dw = weight_factor(load_item(FACTORS, ITEM_BYTES(SCALE_DTYPE), block), 0u);
         add_term(totals, dots, vec2(dw, 0.0), step, 0u);
@@ -73,30 +73,39 @@ void add_crossing_terms(inout float totals[TOKENS], uint row, uint start, uint e
     }
 }
 
+// Where a sub-block is half a chunk, each half is a term with factors of its own (matmul.overlap).
+#define PARTS TERMS_PER_BLOCK
+const uint STEP_PARTS = STEP_TERMS * PARTS;
+
 Codes next_codes[STEP_CHUNKS];
-StoredFactors next_factors[STEP_TERMS];
+StoredFactors next_factors[STEP_PARTS];
 
 void fetch() {
-    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c)
+    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) {
         next_codes[c] = load_codes(moved(cursor, 0u, c * CHUNK_ELEMS));
-    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i)
-        next_factors[i] = load_factors(moved(cursor, 0u, i * TERM_ELEMS));
+    }
+    UNROLL for (uint i = 0u; i < STEP_PARTS; ++i) {
+        next_factors[i] = load_factors(moved(cursor, 0u, i * (TERM_ELEMS / PARTS)));
+    }
 }
 
 void add_step(inout float totals[TOKENS], inout int dots[TOKENS], uint row, uint step, bool more) {
     Codes codes[STEP_CHUNKS];
-    StoredFactors factors[STEP_TERMS];
+    StoredFactors factors[STEP_PARTS];
     UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c)
         codes[c] = next_codes[c];
-    UNROLL for (uint i = 0u; i < STEP_TERMS; ++i)
+    UNROLL for (uint i = 0u; i < STEP_PARTS; ++i)
         factors[i] = next_factors[i];
     advance(cursor, step, STEP_ELEMS);
     if (more) fetch();
-    UNROLL for (uint c = 0u; c < STEP_CHUNKS; ++c) {
-        uint term = c / TERM_CHUNKS, offset = term * TERM_ELEMS;
-        add_dots(dots, unpack(codes[c], zero_point_of(factors[term], row)), step, c * CHUNK_ELEMS);
+    UNROLL for (uint turn = 0u; turn < STEP_CHUNKS * PARTS; ++turn) {
+        uint c = turn / PARTS, part = turn % PARTS, offset = c / TERM_CHUNKS * TERM_ELEMS;
+        StoredFactors its = factors[c / TERM_CHUNKS * PARTS + part];
+        Codes w = unpack(codes[c], zero_point_of(its, row));
+        if (part == 0u) add_dots(dots, w.low, step, c * CHUNK_ELEMS);
+        if (part == PARTS - 1u) add_dots(dots, w.high, step, c * CHUNK_ELEMS + 16u);
         if (!WHOLE_ROW && (c + 1u) % TERM_CHUNKS == 0u && (X_WHOLE || step + offset < k)) {
-            add_term(totals, dots, weight_factors(factors[term], row), step, offset);
+            add_term(totals, dots, weight_factors(its, row), step, offset);
             UNROLL for (uint t = 0u; t < TOKENS; ++t)
                 dots[t] = 0;
         }

@@ -20,6 +20,7 @@ const uint STAGE_BYTES = STAGED ? GROUP_BLOCKS * CODE_RECORD_BYTES : 1u;
 #include "floats.glsl"
 #include "fields.glsl"
 #include "encoders.glsl"
+#include "records.glsl"
 
 layout(local_size_x = THREADS) in;
 
@@ -80,17 +81,10 @@ uvec2 reduce_range(float x[RUN]) {
 }
 
 void store_records(uint codes[RUN], uint scale_bits, uint blocks) {
-    uint own = gl_LocalInvocationIndex, start = gl_WorkGroupID.x * STAGE_BYTES;
+    uint own = gl_LocalInvocationIndex;
     store_codes(STAGE, CODE_FIELD, own * RUN, RUN, codes);
     if (own % BLOCK_THREADS == 0u) store_field(STAGE, SCALE_FIELD, own / BLOCK_THREADS, scale_bits);
-    barrier();
-    uint bytes = valid_items(start, blocks * CODE_RECORD_BYTES, STAGE_BYTES);
-    for (uint at = 16u * own; at < bytes; at += 16u * THREADS) {
-        uvec4 chunk;
-        UNROLL for (uint i = 0u; i < 4u; ++i)
-            chunk[i] = STAGE_1[at / 4u + i];
-        store_chunk(CODE, start + at, 16u, chunk, min(bytes - at, 16u));
-    }
+    store_stage(blocks);
 }
 
 void main() {

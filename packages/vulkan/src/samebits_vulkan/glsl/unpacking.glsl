@@ -14,7 +14,7 @@ uint own_value(uint dtype, uint word, uint row) {
 float weight_factor(uint scale, uint sub_scale) {
     const bool HALF = SCALE_DTYPE == FLOAT16;
     float dw = HALF ? read_scale(FLOAT16, scale) : widen(SCALE_DTYPE, scale);
-    if (HAS_SUB_SCALE) dw *= float(sub_scale);
+    if (HAS_SUB_SCALE) dw *= widen(SUB_SCALE_DTYPE, sub_scale);
     if (TABLE_SIZE > 0u) dw *= product_factor;
     return HALF ? dw : read_factor(dw);
 }
@@ -61,21 +61,33 @@ uint look_up(uint codes, uint byte) {
                       [gl_LocalInvocationIndex % TABLE_COPIES];
 }
 
-// Eight 4-bit codes as two words of signed bytes, less the zero point.
+// Four codes less their zero point or the format's offset, as signed bytes. With 128 added to each
+// byte, none borrows from its neighbour.
+uint centred(uint bytes, uint zero_point) {
+    const uint SIGNS = 0x80808080u;
+    uint zero = HAS_ZERO_POINT ? zero_point : OFFSET;
+    return HAS_ZERO_POINT || OFFSET > 0u ? (bytes + (SIGNS - zero * 0x01010101u)) ^ SIGNS : bytes;
+}
+
+// Eight 4-bit codes as two words of signed bytes.
 uvec2 unpack_word(uint codes, uint zero_point) {
     if (TABLE_SIZE > 0u) {
         return uvec2(look_up(codes, 1u) * 0x10000u + look_up(codes, 0u),
                      look_up(codes, 3u) * 0x10000u + look_up(codes, 2u));
     }
-    uvec2 bytes = uvec2(codes, codes >> 4u) & 0x0f0f0f0fu;
-    // With 128 added to each byte, none borrows from its neighbour.
-    const uint SIGNS = 0x80808080u;
-    return HAS_ZERO_POINT ? (bytes + (SIGNS - zero_point * 0x01010101u)) ^ SIGNS : bytes;
+    return uvec2(centred(codes & 0x0f0f0f0fu, zero_point),
+                 centred(codes >> 4u & 0x0f0f0f0fu, zero_point));
 }
 
 Codes unpack(Codes stored, uint zero_point) {
-    if (!NIBBLES) return stored;
-    return Codes(
-        uvec4(unpack_word(stored.low.x, zero_point), unpack_word(stored.low.y, zero_point)),
-        uvec4(unpack_word(stored.low.z, zero_point), unpack_word(stored.low.w, zero_point)));
+    if (NIBBLES) {
+        return Codes(
+            uvec4(unpack_word(stored.low.x, zero_point), unpack_word(stored.low.y, zero_point)),
+            uvec4(unpack_word(stored.low.z, zero_point), unpack_word(stored.low.w, zero_point)));
+    }
+    UNROLL for (uint i = 0u; i < 4u; ++i) {
+        stored.low[i] = centred(stored.low[i], zero_point);
+        stored.high[i] = centred(stored.high[i], zero_point);
+    }
+    return stored;
 }

@@ -1,0 +1,155 @@
+"""quantize, for the families that take a sub-block in element order and fill whole records.
+
+A program takes BLOCKS blocks, as a matrix with a row per sub-block.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits import geometry
+from samebits.backend import Buffers, Task
+from samebits.layout import ceil_div
+from samebits_triton import static, tuning
+from samebits_triton.kernels import encoders, fields, floats, searches
+from samebits_triton.kernels.quantize_blocks import X_FILL
+from samebits_triton.launch import Launch
+
+
+@triton.jit
+def _per_sub_block(per_block: tl.tensor, multiples: tl.tensor) -> tl.tensor:
+    return tl.reshape(per_block[:, None] * multiples, (multiples.numel,))
+
+
+@triton.jit
+def _by_peak(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """Each block's factor before it is rounded to its field, and its sub-blocks' multiples."""
+    LOWEST: tl.constexpr = FORMAT.sub_scale_range[0]
+    peak = searches.peak_of(values)
+    multiplier = tl.where(peak == 0.0, 0.0, floats.divide(LOWEST, peak))
+    multiples = searches.rounded(multiplier[:, None] * values, LOWEST, FORMAT.sub_scale_range[1])
+    return tl.where(peak == 0.0, 0.0, floats.divide(1.0, multiplier)), multiples
+
+
+@triton.jit
+def _by_maximum(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    HIGHEST: tl.constexpr = FORMAT.sub_scale_range[1]
+    most = tl.max(values, 1)
+    multiplier = tl.where(most > 0.0, floats.divide(HIGHEST, most), 0.0)
+    multiples = searches.rounded(multiplier[:, None] * values, 0, HIGHEST)
+    return tl.where(most > 0.0, floats.divide(most, HIGHEST), 0.0), multiples
+
+
+@triton.jit
+def _pack_factor(
+    record: tl.tensor, factor: tl.tensor, finite: tl.tensor, FIELD: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    stored = floats.narrow_with_nan(factor, ~finite, FIELD.dtype, PTX)
+    return fields.pack(record, fields.as_bits(stored)[:, None], FIELD)
+
+
+@triton.jit
+def _pack_integers(
+    record: tl.tensor, values: tl.tensor, finite: tl.tensor, FIELD: tl.constexpr
+) -> tl.tensor:
+    return fields.pack(record, tl.where(finite[:, None], values, 0.0).to(tl.int32), FIELD)
+
+
+@triton.jit(do_not_specialize=["blocks", "line_blocks"])
+def quantize_records(
+    x_ptr: tl.tensor,
+    records: tl.tensor,
+    blocks: tl.tensor,
+    line_blocks: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    FORMAT: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    RECORD_SLOTS: tl.constexpr,
+    SCANS_IN_ORDER: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    """RECORD_SLOTS is the bytes of a record, rounded up to a power of two."""
+    BLOCK: tl.constexpr = FORMAT.block_elems
+    SUB_BLOCKS: tl.constexpr = BLOCK // FORMAT.sub_block_elems
+    FAMILY: tl.constexpr = FORMAT.encoder.family
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    line, column = (
+        block // line_blocks,
+        (block % line_blocks * BLOCK)[:, None] + tl.arange(0, BLOCK),
+    )
+    exists = (block < blocks)[:, None]
+    x = floats.widen(
+        tl.load(x_ptr + line[:, None] * row_stride + column * column_stride, exists, X_FILL)
+    )
+    amax = floats.largest_magnitude(x, 1)
+    finite = floats.is_finite(amax)
+
+    if FAMILY == "peak":
+        is_zero = amax < encoders.BLOCK_FLOOR
+        scale = floats.divide(tl.where(is_zero, 0.0, searches.peak_of(x)), -FORMAT.offset)
+        inverse = tl.where(is_zero, 0.0, floats.divide(1.0, scale))
+        code = tl.minimum(x * inverse[:, None] + (FORMAT.offset + 0.5), 1.0 * FORMAT.largest_code)
+    else:
+        finite &= amax <= searches.CEILING
+        x = tl.where(finite[:, None], searches.floored(x, searches.FLOOR), 0.0)
+        x = tl.reshape(x, (BLOCKS * SUB_BLOCKS, FORMAT.sub_block_elems))
+        peak = searches.peak_of(x)
+        if FAMILY == "peak_search":
+            found, inverse = searches.peak_search(x, peak, FORMAT, SCANS_IN_ORDER)
+            scale, sub_scales = _by_peak(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
+            origin = tl.zeros_like(found)
+            shift = origin
+        else:
+            found, low, inverse, origin = searches.range_search(x, FORMAT, SCANS_IN_ORDER)
+            scale, sub_scales = _by_maximum(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
+            minimum, sub_minimums = _by_maximum(tl.reshape(-low, (BLOCKS, SUB_BLOCKS)), FORMAT)
+            stored_minimum = floats.round_to(minimum, FORMAT.minimum.dtype, PTX)
+            finite &= floats.is_finite(stored_minimum)
+            shift = _per_sub_block(stored_minimum, sub_minimums)
+        step = _per_sub_block(floats.round_to(scale, FORMAT.scale.dtype, PTX), sub_scales)[:, None]
+        TOP: tl.constexpr = FORMAT.largest_code - FORMAT.offset
+        level = searches.rounded(floats.divide(x + shift[:, None], step), -FORMAT.offset, TOP)
+        level = tl.where(step == 0.0, searches.levels(x, inverse, origin, FORMAT), level)
+        code = tl.reshape(
+            tl.where(peak[:, None] == 0.0, 0.0, level + FORMAT.offset), (BLOCKS, BLOCK)
+        )
+    finite &= floats.is_finite(floats.round_to(scale, FORMAT.scale.dtype, PTX))
+
+    record = _pack_integers(tl.zeros((BLOCKS, RECORD_SLOTS), tl.int32), code, finite, FORMAT.code)
+    record = _pack_factor(record, scale, finite, FORMAT.scale, PTX)
+    if FORMAT.sub_scale is not None:
+        record = _pack_integers(record, sub_scales, finite, FORMAT.sub_scale)
+    if FORMAT.minimum is not None:
+        record = _pack_factor(record, minimum, finite, FORMAT.minimum, PTX)
+        record = _pack_integers(record, sub_minimums, finite, FORMAT.sub_minimum)
+    byte = tl.arange(0, RECORD_SLOTS)[None, :]
+    start = records + block[:, None] * FORMAT.code.record_bytes
+    tl.store(start + byte, record.to(tl.uint8), exists & (byte < FORMAT.code.record_bytes))
+
+
+def run(launch: Launch, task: Task, operands: Buffers) -> None:
+    layout, encoding, x = task.layout, task.layout.encoding, operands["x"]
+    lines, code, block = geometry.lines_of(layout, x), encoding.fields["code"], layout.block_elems
+    blocks, tile_elems = (
+        layout.lines * layout.line_blocks,
+        tuning.RECORD_SUB_BLOCKS * (encoding.sub_block_elems or 1),
+    )
+    if launch.interpreted:  # A search is thousands of steps, and each program pays for all.
+        tile_elems = max(tile_elems, 8 * tuning.interpreted_tile_elems(blocks * block))
+    launch(
+        quantize_records,
+        ceil_div(blocks * block, tile_elems),
+        *(
+            x,
+            operands[code.plane],
+            blocks,
+            lines.elems // block,
+            lines.row_stride,
+            lines.column_stride,
+        ),
+        FORMAT=static.format_of(encoding),
+        BLOCKS=tile_elems // block,
+        RECORD_SLOTS=1 << (code.record_bytes - 1).bit_length(),
+        SCANS_IN_ORDER=launch.interpreted,
+        num_warps=tuning.STREAM_WARPS,
+    )

@@ -1,0 +1,137 @@
+#version 450
+// quantize, for the families that take a sub-block in element order and fill whole records.
+//
+// A thread takes one sub-block, and merges its fields into the record bit by bit.
+#include "types.glsl"
+
+// In one line the workgroup's records are adjacent, so it builds them in shared memory.
+CONSTANT(3) bool STAGED = false;
+
+#define RUN QUANTIZE_RUN_ELEMS
+const uint SUB_BLOCKS = BLOCK_ELEMS / SUB_BLOCK_ELEMS, RUNS = SUB_BLOCK_ELEMS / RUN;
+const uint STAGE_BYTES = STAGED ? THREADS / SUB_BLOCKS * CODE_RECORD_BYTES : 1u;
+#define STAGE_WORDS CEIL_DIV(STAGE_BYTES, 16u) * 4u
+
+#define EACH_INPUT(DO) DO(0, X)
+#define EACH_OUTPUT(DO) DO(1, CODE)
+#define ARGUMENTS uint lines, line_elems, row_stride, column_stride, code_pitch
+#include "memory.glsl"
+#include "floats.glsl"
+#include "fields.glsl"
+#include "encoders.glsl"
+#include "records.glsl"
+#include "searches.glsl"
+
+layout(local_size_x = THREADS) in;
+
+shared vec2 fits[THREADS];
+
+// A block's factor before it is rounded to its field, and this sub-block's multiple of it.
+struct Levels {
+    float factor, multiple;
+};
+
+Levels by_peak(float own, float peak) {
+    float multiplier = divide(LOWEST_SUB_SCALE, peak);
+    if (magnitude_bits(peak) == 0u) return Levels(0.0, 0.0);
+    return Levels(divide(1.0, multiplier),
+                  rounded(multiplier * own, LOWEST_SUB_SCALE, HIGHEST_SUB_SCALE));
+}
+
+Levels by_maximum(float own, float most) {
+    if (magnitude_bits(most) == 0u) return Levels(0.0, 0.0);
+    float multiple = rounded(divide(HIGHEST_SUB_SCALE, most) * own, 0.0, HIGHEST_SUB_SCALE);
+    return Levels(divide(most, HIGHEST_SUB_SCALE), multiple);
+}
+
+// Replaces the elements by their codes, and gives the block's scale and minimum.
+void search(out Levels scale, out Levels minimum) {
+    float peak = 0.0;
+    EACH_ELEMENT peak = peak_of(peak, elements[i]);
+    Fit fit = Fit(0.0, 0.0, 0.0, 0.0);
+    if (FAMILY == FAMILY_RANGE_SEARCH)
+        fit = range_search();
+    else if (magnitude_bits(peak) != 0u)
+        fit = peak_search(peak);
+
+    fits[gl_LocalInvocationIndex] = vec2(fit.scale, -fit.low);
+    barrier();
+    float peak_scale = 0.0;
+    vec2 most = vec2(0.0);
+    UNROLL for (uint s = 0u; s < SUB_BLOCKS; ++s) {
+        vec2 other = fits[gl_LocalInvocationIndex / SUB_BLOCKS * SUB_BLOCKS + s];
+        peak_scale = peak_of(peak_scale, other.x), most = max(most, other);
+    }
+    scale = FAMILY == FAMILY_RANGE_SEARCH ? by_maximum(fit.scale, most.x)
+                                          : by_peak(fit.scale, peak_scale);
+    minimum = HAS_MINIMUM ? by_maximum(-fit.low, most.y) : Levels(0.0, 0.0);
+
+    float step = round_to(SCALE_DTYPE, scale.factor) * scale.multiple;
+    float shift = HAS_MINIMUM ? round_to(MINIMUM_DTYPE, minimum.factor) * minimum.multiple : 0.0;
+    EACH_ELEMENT {
+        float level = magnitude_bits(step) == 0u ? level_of(i, fit)
+                                                 : rounded_level(divide(elements[i] + shift, step));
+        elements[i] = magnitude_bits(peak) == 0u ? 0.0 : level + float(OFFSET);
+    }
+}
+
+// quantize.peak, likewise. Gives the bits of the scale.
+uint encode_by_peak(float amax) {
+    float peak = 0.0;
+    EACH_ELEMENT peak = peak_of(peak, elements[i]);
+    bool is_zero = is_below(amax, BLOCK_FLOOR);
+    float step = divide(peak, -float(OFFSET)), inverse = is_zero ? 0.0 : divide(1.0, step);
+    EACH_ELEMENT elements[i] =
+        min(elements[i] * inverse + (float(OFFSET) + 0.5), float(LARGEST_CODE));
+    return narrow_number(SCALE_DTYPE, uintBitsToFloat(is_zero ? SIGN : floatBitsToUint(step)));
+}
+
+void main() {
+    uint line_sub_blocks = line_elems / SUB_BLOCK_ELEMS,
+         line = gl_GlobalInvocationID.x / line_sub_blocks;
+    uint first = gl_GlobalInvocationID.x % line_sub_blocks * SUB_BLOCK_ELEMS, largest = 0u;
+    UNROLL for (uint r = 0u; r < RUNS; ++r) {
+        float x[RUN];
+        load_run(line, first + r * RUN, x);
+        largest = max(largest, largest_magnitude(x));
+        UNROLL for (uint i = 0u; i < RUN; ++i)
+            elements[r * RUN + i] = x[i];
+    }
+    float amax = uintBitsToFloat(reduce(0u, largest, SUB_BLOCKS, false));
+    bool finite = is_finite(amax);
+    Levels scale = Levels(0.0, 0.0), minimum = scale;
+    uint scale_bits, minimum_bits = 0u;
+    if (FAMILY == FAMILY_PEAK) {
+        scale_bits = encode_by_peak(amax);
+    } else {
+        finite = magnitude_bits(amax) <= floatBitsToUint(SEARCH_CEILING);
+        EACH_ELEMENT elements[i] = finite ? floored(elements[i], SEARCH_FLOOR) : 0.0;
+        search(scale, minimum);
+        scale_bits = narrow_number(SCALE_DTYPE, scale.factor);
+        if (HAS_MINIMUM) minimum_bits = narrow_number(MINIMUM_DTYPE, minimum.factor);
+    }
+    finite = finite && is_finite(widen(SCALE_DTYPE, scale_bits)) &&
+             is_finite(widen(MINIMUM_DTYPE, minimum_bits));
+
+    const uint TO = STAGED ? STAGE : CODE;
+    uint index = STAGED ? gl_LocalInvocationIndex * SUB_BLOCK_ELEMS : line * code_pitch + first;
+    if (line < lines) {
+        UNROLL for (uint r = 0u; r < RUNS; ++r) {
+            uint codes[RUN];
+            UNROLL for (uint i = 0u; i < RUN; ++i)
+                codes[i] = finite ? uint(elements[r * RUN + i]) : 0u;
+            store_codes(TO, CODE_FIELD, index + r * RUN, RUN, codes);
+        }
+        uint sub_block = index / SUB_BLOCK_ELEMS, block = index / BLOCK_ELEMS;
+        uvec2 multiples = finite ? uvec2(ivec2(scale.multiple, minimum.multiple)) : uvec2(0u);
+        if (HAS_SUB_SCALE) store_field(TO, SUB_SCALE_FIELD, sub_block, multiples.x);
+        if (HAS_SUB_MINIMUM) store_field(TO, SUB_MINIMUM_FIELD, sub_block, multiples.y);
+        if (index % BLOCK_ELEMS == 0u) {
+            store_field(TO, SCALE_FIELD, block, finite ? scale_bits : nan_bits(SCALE_DTYPE));
+            if (HAS_MINIMUM)
+                store_field(TO, MINIMUM_FIELD, block,
+                            finite ? minimum_bits : nan_bits(MINIMUM_DTYPE));
+        }
+    }
+    if (STAGED) store_stage(line_elems / BLOCK_ELEMS);
+}
