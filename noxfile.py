@@ -133,10 +133,12 @@ def cuda12(session: nox.Session) -> None:
 @nox.session(name="kompute")
 def kompute_runtime(session: nox.Session) -> None:
     """Conformance and the tests of the Vulkan package's other runtime. `tests` runs this too."""
-    driver = next(iter(_software_drivers(session).values()))
+    # Kompute has no float controls, and the newest driver makes the most of that freedom.
+    drivers = list(_software_drivers(session).values())
+    oldest, driver = drivers[0], drivers[-1]
     _install(session, "pytest", *kompute.BUILD_PACKAGES, packages=VULKAN_PACKAGES)
     if stamp := _missing_stamp(session, "kp"):
-        environment = kompute.build_environment(Path(session.bin) / "python", driver)
+        environment = kompute.build_environment(Path(session.bin) / "python", oldest)
         session.install("-c", "constraints.txt", "--no-build-isolation", "kp", env=environment)
         stamp.touch()
     _validated(session, driver, *_suite("samebits_vulkan:KomputeBackend", "kompute"))
@@ -182,3 +184,4 @@ def bench(session: nox.Session) -> None:
     """Times the kernels beside cuBLAS and bitsandbytes. Needs an NVIDIA GPU."""
     _install(session, "bitsandbytes")
     session.run("python", "benchmarks/bench.py", *session.posargs)
+    session.run("python", "benchmarks/memory.py")

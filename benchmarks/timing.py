@@ -1,5 +1,6 @@
 """Device time of one call, with its operands out of the cache."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ import torch
 
 import samebits as sb
 from samebits_vulkan.native import api, devices
+from samebits_vulkan.native.queue import Queue
 
 REPLAYS = 15
 _LEAST_CALLS = 16
@@ -78,16 +80,18 @@ def _vulkan_rounds(launch_all: Call) -> list[float]:
         api.create("QueryPool", runtime.device, info),
         vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
     )
+
+    def stamp(mark: int, queue: Queue) -> None:
+        commands = queue.recording().commands[0]
+        if mark == 0:
+            vk.vkCmdResetQueryPool(commands, pool, 0, count)
+        vk.vkCmdWriteTimestamp(commands, done, pool, mark)
+
     with sb.batch("vulkan"):
         for mark in range(count):
             launch_all()
-            with runtime.commands() as queue:
-                commands = queue.recording().commands[0]
-                if mark == 0:
-                    vk.vkCmdResetQueryPool(commands, pool, 0, count)
-                vk.vkCmdWriteTimestamp(commands, done, pool, mark)
-    with runtime.commands() as queue:
-        queue.finish()
+            runtime.with_queue(functools.partial(stamp, mark))
+    runtime.with_queue(Queue.finish)
     ticks, wide = vk.ffi.new("uint64_t[]", count), vk.VK_QUERY_RESULT_64_BIT
     api.call("vkGetQueryPoolResults", runtime.device, pool, 0, count, 8 * count, ticks, 8, wide)
     vk.vkDestroyQueryPool(runtime.device, pool, None)

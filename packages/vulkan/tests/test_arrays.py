@@ -3,8 +3,10 @@
 import concurrent.futures
 import gc
 import itertools
+import linecache
 import pickle
 import random
+import sys
 import threading
 
 import numpy as np
@@ -129,7 +131,7 @@ def test_calls_make_no_new_vulkan_object(runtime, monkeypatch):
     monkeypatch.setattr(queue.api, "call", lambda *given: (calls.append(given[0]), call(*given)))
     for _ in range(30):
         sb.to_host(sb.matmul(x, w))
-    assert calls.count("vkQueueSubmit") >= 30
+    assert calls.count("vkBeginCommandBuffer") >= 30
     assert not [name for name in calls if name.startswith(("vkCreate", "vkAllocate"))]
 
 
@@ -152,6 +154,42 @@ def test_dropping_arrays_frees_them_without_a_collection(runtime, monkeypatch):
         gc.enable()
     assert np.allclose(sb.to_host(sb.dequantize(w)), 1, atol=1e-3)
     assert sb.to_host(keeps_the_shared_block).tobytes() == X.tobytes()
+
+
+def test_ctrl_c_at_any_statement_loses_no_earlier_call(runtime):
+    def interrupt_at(moment):
+        counter = itertools.count()
+
+        def trace(frame, event, _):
+            if "samebits_vulkan/native" not in frame.f_code.co_filename:
+                return None
+            # Not at a `try` or as a `with` ends, where Python looks for no signal.
+            ending = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+            if (
+                event == "line"
+                and not ending.startswith(("with ", "try:"))
+                and next(counter) == moment
+            ):
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    x, tracebacks = on_device(X), []
+    for moment in itertools.count():
+        with sb.batch("vulkan"):
+            earlier = on_device(X + moment)
+            sys.settrace(interrupt_at(moment))
+            try:
+                sb.to_host(x[:, 1])
+            except KeyboardInterrupt as error:
+                tracebacks.append(error)  # As a notebook keeps them.
+            finally:
+                sys.settrace(None)
+        assert (sb.to_host(earlier) == X + moment).all()
+        if len(tracebacks) == moment:
+            break
+    assert moment > 100
 
 
 def test_threads_share_a_device():

@@ -149,6 +149,8 @@ def test_a_failing_driver_raises(function, result, error, lasts, fresh, monkeypa
     if lasts:
         with pytest.raises(sb.DeviceLostError, match="cannot be used any more"):
             sb.to_host(x)
+        with sb.batch("vulkan"):  # It may be for another device.
+            pass
     else:
         expected = sb.quantize(X, "q8_0").planes["blocks"]
         assert (sb.to_host(sb.quantize(x, "q8_0")).planes["blocks"] == expected).all()
@@ -177,11 +179,15 @@ def test_a_forked_child_gets_an_error_and_not_a_hang(python):
         ("self_check", spirv.F_MUL, spirv.F_ADD, "a product gave 0x"),
         ("self_check", spirv.F_SUB, spirv.F_ADD, "two sums in order gave 0x"),
         ("matmul_dp4a", spirv.F_SUB, spirv.F_ADD, "its dp4a matmul differs"),
+        ("matmul_narrow", spirv.F_SUB, spirv.F_ADD, "its cooperative matmul differs"),
+        ("matmul_wide", spirv.F_SUB, spirv.F_ADD, "its cooperative-wide matmul differs"),
     ],
 )
 def test_a_device_with_other_arithmetic_is_refused(
     shader, right, wrong, reason, fresh, monkeypatch, capsys
 ):
+    if shader in shaders.COOPERATIVE and "cooperative" not in VulkanBackend().variants():
+        pytest.skip("the device has no cooperative matrices")
     binary = shaders.Shader.binary
 
     def miscompiled(self):

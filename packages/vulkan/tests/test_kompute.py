@@ -67,6 +67,8 @@ def test_misuse_is_refused(manager):
         KomputeBackend("gpu")
     with pytest.raises(sb.DTypeError, match=r"expected a live kp\.Tensor"):
         backend.wrap(X)
+    with pytest.raises(sb.ArgumentError, match="Manager of its own"):
+        other.wrap(manager.tensor(X))
     with pytest.raises(sb.DTypeError, match="32-bit"):
         backend.wrap(manager.tensor_t(np.zeros(4)))
     with pytest.raises(sb.ShapeError, match="holds 512 elements"):

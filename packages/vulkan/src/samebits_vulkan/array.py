@@ -67,11 +67,16 @@ class VulkanArray(DeviceArray):
             plain = isinstance(part, int | np.integer | slice) and not isinstance(part, bool)
             if not (plain or part is None or part is ...) or (getattr(part, "step", 1) or 1) < 0:
                 raise ArgumentError(f"index is {part!r}; expected an integer or a forward slice")
-        # NumPy does the arithmetic, on an array of bytes that is never read.
-        model = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
-        taken = model[parts if ... in parts else (*parts, ...)]
-        offset = arrays.address(taken) - arrays.address(model) if taken.size else 0
-        return self.view(taken.shape, taken.strides, offset)
+        shape = np.broadcast_to(np.uint8(0), self.shape)[parts].shape  # NumPy checks the index.
+        at = parts.index(...) if ... in parts else len(parts)
+        unnamed = self.ndim - sum(part is not None and part is not ... for part in parts)
+        axes, steps, offset = zip(self.shape, self.strides, strict=True), [], 0
+        for part in (*parts[:at], *[slice(None)] * unnamed, *parts[at + 1 :]):
+            size, stride = (1, 0) if part is None else next(axes)
+            taken = range(size)[slice(None) if part is None else part]
+            offset += stride * (taken.start if isinstance(taken, range) else taken)
+            steps += [stride * taken.step] if isinstance(taken, range) else []
+        return self.view(shape, tuple(steps), 0 if 0 in shape else offset)
 
     def reshape(self, *shape: Any) -> "VulkanArray":
         """A view if this array is dense, and a copy otherwise."""

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from samebits import ArgumentError, ShapeError, UnsupportedError
 from samebits.backend import Array, Backend, Buffers, Cast, Device, Extent, Place, Task
@@ -79,7 +79,7 @@ class ShaderBackend(Backend):
 
 
 class VulkanBackend(ShaderBackend):
-    """`backend="vulkan"`. `matmul_path` forces one of `tuning.MATMUL_PATHS`, whatever the shape."""
+    """`backend="vulkan"`. `matmul_path` forces one of `tuning.MATMUL_PATHS`, for any M."""
 
     name = "vulkan"
 
@@ -89,10 +89,8 @@ class VulkanBackend(ShaderBackend):
     def _open(self, place: Place) -> Runtime:
         return devices.open_device(place.device)
 
-    @contextlib.contextmanager
-    def batch(self) -> Iterator[None]:
-        with devices.batch():
-            yield
+    def batch(self) -> contextlib.AbstractContextManager[None]:
+        return devices.batch()
 
     def variants(self) -> Mapping[str, Backend]:
         paths = tuning.matmul_paths(adapters.preferred()[0].capabilities)

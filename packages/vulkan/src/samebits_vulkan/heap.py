@@ -118,11 +118,9 @@ class Heap:
         # The garbage collector may call this at any point, even while this thread holds the lock.
         # The next allocation or release then collects it.
         self._released.append((block, start, stop))
-        if self._lock.acquire(blocking=False):
-            try:
+        if not self._lock.locked():
+            with self._lock:
                 self._collect()
-            finally:
-                self._lock.release()
 
     def _collect(self) -> None:
         while self._released:

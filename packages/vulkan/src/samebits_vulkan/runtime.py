@@ -1,11 +1,11 @@
 """The interface of a runtime: memory on one device, and dispatches on it, in order."""
 
 import abc
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from samebits import DeviceLostError
 from samebits.arrays import HostArray
 from samebits.backend import Place
 
@@ -47,8 +47,17 @@ class Capabilities(NamedTuple):
 class Runtime(abc.ABC):
     """Each command sees the writes of all earlier ones. Any thread may call any method."""
 
-    place: Place
-    capabilities: Capabilities
+    def __init__(self, place: Place, capabilities: Capabilities) -> None:
+        self.place, self.capabilities = place, capabilities
+        self._process = os.getpid()
+
+    def _check_process(self) -> None:
+        """A forked child has none of the driver's threads, and would wait for them forever."""
+        if self._process != os.getpid():
+            raise DeviceLostError(
+                f"{self.place.device} was opened before this process was forked; start workers "
+                "with multiprocessing's spawn method"
+            )
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> "Memory":
@@ -64,17 +73,3 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, launches: Sequence["Launch"]) -> None: ...
-
-
-class Batches(threading.local):
-    """Whether this thread is within a `samebits.batch`."""
-
-    depth = 0
-
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        self.depth += 1
-        try:
-            yield
-        finally:
-            self.depth -= 1

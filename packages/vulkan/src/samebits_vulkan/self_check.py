@@ -59,7 +59,7 @@ def float_cases() -> tuple[HostArray, dict[str, HostArray]]:
             "rounding to an integer": np.rint(d) + np.float32(0),
             "a corrected division": d / np.abs(e),
             "rounding to f16": a.astype(np.float16).astype(np.float32),
-            "an infinity less itself": a + (a - a),
+            "a NaN's way through a term": np.where(np.isinf(a), np.nan, a) * c + d,
         }
     return operands, expected
 
@@ -113,12 +113,15 @@ class _Check:
             )
         self._runtime.launch(repack.plan(prepare, operands, device))
 
-        def product(path: str) -> bytes:
-            task, result = Task("matmul", layout, place, out.dtype, activation), self._empty(out)
+        def product(path: str, tokens: int) -> bytes:
+            x, result = Layout.of(activation.encoding, (tokens, _K)), self._empty(out)[:tokens]
+            task = Task("matmul", layout, place, out.dtype, x)
             self._runtime.launch(matmul.plan(task, {**operands, "out": result}, device, path))
             return result.to_numpy().tobytes()
 
-        wanted = product(plain)
+        wanted = product(plain, _TOKENS)
         for path in featured:
-            if product(path) != wanted:
+            # Beside matrices, dp4a serves only single tokens.
+            got = product(path, 1 if path == "dp4a" and device.matrices else _TOKENS)
+            if got != wanted[: len(got)]:
                 yield f"its {path} matmul differs from the one in plain integer arithmetic"

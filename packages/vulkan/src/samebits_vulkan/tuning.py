@@ -25,7 +25,7 @@ DEQUANTIZE_RUNS = 4
 CAST_CHUNKS = 4
 
 MATMUL_PATHS = ("cooperative", "cooperative-wide", "dp4a", "plain")
-"""The second is the first with the tile for many tokens, whatever their number."""
+"""The first is the shader for few tokens, and the second that for many."""
 
 MOST_TABLE_COPIES = 16
 _TABLE_BYTES = 1024
@@ -64,7 +64,7 @@ def matmul_tile(
 ) -> MatmulTile:
     by_matrices = m > 1 if path is None else path.startswith("cooperative")
     if by_matrices and device.matrices is not None and not crossing:
-        wide = path == "cooperative-wide" or m > _MOST_NARROW_TOKENS
+        wide = m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide"
         for tile in _matrix_tiles(m, n, encoding, wide, device.is_cpu, device.matrices):
             if found := by_cooperative_matrices(tile, encoding, device):
                 return found

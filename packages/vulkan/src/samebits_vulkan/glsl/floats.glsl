@@ -89,10 +89,9 @@ float read_scale(uint dtype, uint bits) {
     return is_finite(scale) ? zero_below(scale, SCALE_FLOOR) : nan();
 }
 
-// matmul.floor. The last two additions turn an infinity into NaN, more cheaply than a test.
+// matmul.floor. Without float controls, a driver may take `factor - factor` for 0.
 float read_factor(float factor) {
-    float floored = is_below(factor, FACTOR_FLOOR) ? 0.0 : factor;
-    return floored + (floored - floored);
+    return is_below(factor, FACTOR_FLOOR) ? 0.0 : is_finite(factor) ? factor : nan();
 }
 
 // rne(), for magnitudes below 2^22.

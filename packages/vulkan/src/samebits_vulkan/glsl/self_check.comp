@@ -32,5 +32,5 @@ void main() {
     report(float(nearest_integer(d)));
     report(divide(d, abs(e)));
     report(round_to(FLOAT16, a));
-    report(read_factor(a));
+    report(read_factor(a) * c + d);
 }

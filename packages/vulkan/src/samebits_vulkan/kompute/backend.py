@@ -37,12 +37,13 @@ class KomputeBackend(ShaderBackend):
         usable = adapters.preferred()
         if manager is not None and not isinstance(manager, kp.Manager):
             raise DTypeError(f"manager is a {type(manager).__name__}; expected a kp.Manager")
-        self.manager = kp.Manager(usable[0].number) if manager is None else manager
-        name = self.manager.get_device_properties()["device_name"]
+        self._shares_manager = manager is not None
+        manager = kp.Manager(usable[0].number) if manager is None else manager
+        name = manager.get_device_properties()["device_name"]
         adapter = next((each for each in usable if each.device.name == name), None)
         if adapter is None:
             raise BackendUnavailableError(f"the Manager's device, {name}, cannot run the shaders")
-        self._own = KomputeRuntime(kp, self.manager, adapter.capabilities, adapter.heap_bytes)
+        self._own = KomputeRuntime(kp, manager, adapter.capabilities, adapter.heap_bytes)
         driver = f"{adapter.device.driver}, Kompute {kp.__version__}"
         self._device = dataclasses.replace(adapter.device, id=self._own.place.device, driver=driver)
         # One for each tensor, so that core can tell when two arrays overlap.
@@ -64,6 +65,8 @@ class KomputeBackend(ShaderBackend):
         """
         if not isinstance(tensor, self._kp.Tensor) or not tensor.size():
             raise DTypeError(f"tensor is a {type(tensor).__name__}; expected a live kp.Tensor")
+        if not self._shares_manager:
+            raise ArgumentError("this backend has a Manager of its own; pass it the tensor's")
         on_host = tensor.tensor_type() != self._kp.TensorTypes.storage
         own = tensor.data().dtype.name if on_host else "float32"
         name = own if dtype is None else dtypes.movable_name(dtype, "dtype")

@@ -46,8 +46,8 @@ class _Recent:
 
 class KomputeRuntime(Runtime):
     def __init__(self, kp: Any, manager: Any, capabilities: Capabilities, heap_bytes: int) -> None:
-        self.place = Place("vulkan", f"kompute:{next(_numbers)}")
-        self.capabilities = capabilities._replace(dot_product=False, matrices=None)
+        featureless = capabilities._replace(dot_product=False, matrices=None)
+        super().__init__(Place("vulkan", f"kompute:{next(_numbers)}"), featureless)
         self._kp, self._manager = kp, manager
         # It is never run, and only tells whether the Manager has been destroyed.
         self._witness = manager.sequence()
@@ -58,6 +58,7 @@ class KomputeRuntime(Runtime):
         self._transferring = threading.Lock()
 
     def _check_alive(self, *tensors: Any) -> None:
+        self._check_process()
         # A storage tensor's is_init is always false, but any destroyed one has size 0.
         if not self._witness.is_init() or not all(tensor.size() for tensor in tensors):
             raise DeviceLostError(f"the Manager or a tensor of {self.place.device} was destroyed")

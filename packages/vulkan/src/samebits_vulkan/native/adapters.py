@@ -32,6 +32,8 @@ class Adapter(NamedTuple):
     """Those that must be enabled if it has them."""
     heap_bytes: int
     """Of the largest heap on the device."""
+    buffer_bytes: int
+    """The most that one buffer may have."""
     tick_seconds: float
     lacks: str | None
     """What the shaders need and it does not have."""
@@ -133,7 +135,9 @@ def _describe(handle: Any, number: int) -> Adapter:
         )
         modes += ["RoundingModeRTE"] * more.shaderRoundingModeRTEFloat32
         modes += ["SignedZeroInfNanPreserve"] * more.shaderSignedZeroInfNanPreserveFloat32
+    buffer_bytes = 2**63
     if version >= _version(1, 3):
+        buffer_bytes = _query(handle, "Properties", "Vulkan13Properties").maxBufferSize
         capabilities = capabilities._replace(
             dot_product=bool(
                 _query(handle, "Features", "Vulkan13Features").shaderIntegerDotProduct
@@ -152,6 +156,7 @@ def _describe(handle: Any, number: int) -> Adapter:
         computing[0] if computing else 0,
         tuple(extensions & {"VK_KHR_portability_subset"}),
         max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+        buffer_bytes,
         limits.timestampPeriod * 1e-9,
         " and ".join(need for need, met in needs.items() if not met) or None,
     )

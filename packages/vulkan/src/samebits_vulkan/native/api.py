@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from typing import Any
 
 from samebits import BackendUnavailableError, DeviceLostError, Error, OutOfMemoryError
@@ -26,10 +27,23 @@ def binding() -> Any:
 
 def call(name: str, *arguments: Any) -> None:
     """A function that returns a VkResult. Its arguments are cffi's, which is far quicker."""
-    vk = binding()
-    result = getattr(vk.lib, name)(*arguments)
+    _check(name, getattr(binding().lib, name)(*arguments))
+
+
+def call_once(results: list[int], name: str, *arguments: Any) -> None:
+    """The same, unless `results` shows that it was called already.
+
+    No Python code runs between the call and the note of it, so Ctrl-C cannot come between them.
+    """
+    if not results:
+        results.extend(itertools.starmap(getattr(binding().lib, name), [arguments]))
+    _check(name, results[0])
+
+
+def _check(name: str, result: int) -> None:
     if result >= 0:
         return
+    vk = binding()
     if result == vk.VK_ERROR_DEVICE_LOST:
         raise DeviceLostError(f"the Vulkan device was lost in {name}, and its arrays with it")
     if result in (vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_OUT_OF_HOST_MEMORY):

@@ -2,9 +2,8 @@
 
 import atexit
 import contextlib
-import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from samebits import BackendUnavailableError, DeviceLostError, Error
@@ -16,11 +15,18 @@ from samebits_vulkan.native import adapters, api
 from samebits_vulkan.native.adapters import Adapter
 from samebits_vulkan.native.memory import Allocator, Buffer
 from samebits_vulkan.native.queue import Queue
-from samebits_vulkan.runtime import Batches, Runtime
+from samebits_vulkan.runtime import Runtime
 
 _STAGING_BYTES = 16 << 20
 
-_batches = Batches()
+
+class _Batches(threading.local):
+    """How many `samebits.batch` this thread is within."""
+
+    depth = 0
+
+
+_batches = _Batches()
 _opened: dict[str, "NativeRuntime"] = {}
 _opening = threading.Lock()
 
@@ -39,12 +45,15 @@ def open_device(id: str) -> "NativeRuntime":
 
 @contextlib.contextmanager
 def batch() -> Iterator[None]:
+    depth = _batches.depth
     try:
-        with _batches.entered():
-            yield
+        _batches.depth = depth + 1
+        yield
     finally:
+        _batches.depth = depth
         for runtime in list(_opened.values()):
-            runtime.launch(())
+            if runtime.queue.pending and runtime.lost is None:
+                runtime.launch(())
 
 
 def _create_device(adapter: Adapter) -> Any:
@@ -75,10 +84,10 @@ def _create_device(adapter: Adapter) -> Any:
 
 class NativeRuntime(Runtime):
     def __init__(self, adapter: Adapter) -> None:
-        self.place, self.capabilities = Place("vulkan", adapter.device.id), adapter.capabilities
+        super().__init__(Place("vulkan", adapter.device.id), adapter.capabilities)
         self.adapter, self.device = adapter, _create_device(adapter)
-        self._lock, self._process = threading.Lock(), os.getpid()
-        self._lost: str | None = None
+        self._lock = threading.Lock()
+        self.lost: str | None = None
         self._allocator = Allocator(adapter, self.device)
         self.queue = Queue(adapter, self.device)
         self.heap = Heap(self._allocator.on_device, self._destroy, self._lock, adapter.heap_bytes)
@@ -87,27 +96,22 @@ class NativeRuntime(Runtime):
         atexit.register(self._close)
 
     def _check_alive(self) -> None:
-        if self._process != os.getpid():
-            raise DeviceLostError(
-                f"{self.place.device} was opened before this process was forked; start workers "
-                "with multiprocessing's spawn method"
-            )
-        if self._lost is not None:
-            raise DeviceLostError(self._lost)
+        self._check_process()
+        if self.lost is not None:
+            raise DeviceLostError(self.lost)
 
-    @contextlib.contextmanager
-    def commands(self) -> Iterator[Queue]:
-        """The queue, to this thread alone. Outside a batch, what it records is submitted."""
+    def with_queue(self, record: Callable[[Queue], object]) -> None:
+        """Gives the queue to this thread alone. Outside a batch, what it records is submitted."""
         self._check_alive()
         with self._lock:
             try:
-                yield self.queue
+                record(self.queue)
                 if not _batches.depth:
                     self.queue.submit()
             except Error as error:
                 # Earlier calls may have had commands in a submission that is now gone.
                 if isinstance(error, DeviceLostError) or self.queue.broken:
-                    self._lost = f"{self.place.device} cannot be used any more: {error}"
+                    self.lost = f"{self.place.device} cannot be used any more: {error}"
                 raise
 
     def allocate(self, nbytes: int) -> Memory:
@@ -121,7 +125,7 @@ class NativeRuntime(Runtime):
             self.queue.finish()
             self._allocator.destroy(buffer)
         except Error as error:
-            self._lost = self._lost or f"{self.place.device} cannot be used any more: {error}"
+            self.lost = self.lost or f"{self.place.device} cannot be used any more: {error}"
 
     def _stage(self, nbytes: int) -> int:
         """An offset in the staging buffer that no queued command still needs."""
@@ -132,7 +136,7 @@ class NativeRuntime(Runtime):
         return self._staging_used - nbytes
 
     def write(self, memory: Memory, offset: int, data: HostArray) -> None:
-        with self.commands() as queue:
+        def record(queue: Queue) -> None:
             for done in range(0, data.size, _STAGING_BYTES):
                 part = data[done : done + _STAGING_BYTES]
                 at, target = self._stage(part.size), memory.block.buffer.handle
@@ -141,8 +145,10 @@ class NativeRuntime(Runtime):
                     self._staging.handle, at, target, memory.offset + offset + done, part.size
                 )
 
+        self.with_queue(record)
+
     def read(self, memory: Memory, offset: int, into: HostArray) -> None:
-        with self.commands() as queue:
+        def record(queue: Queue) -> None:
             for done in range(0, into.size, _STAGING_BYTES):
                 part = into[done : done + _STAGING_BYTES]
                 at, source = self._stage(part.size), memory.block.buffer.handle
@@ -154,13 +160,17 @@ class NativeRuntime(Runtime):
                 part[...] = self._staged[at : at + part.size]
                 self._staging_used = 0
 
+        self.with_queue(record)
+
     def launch(self, launches: Sequence[Launch]) -> None:
-        with self.commands() as queue:
+        def record(queue: Queue) -> None:
             for launch in launches:
                 queue.dispatch(launch)
 
+        self.with_queue(record)
+
     def _close(self) -> None:
         """A driver whose threads are still working may crash as the process unloads it."""
-        with contextlib.suppress(Error), self.commands() as queue:
-            queue.finish()
-        self._lost = "the process is ending"
+        with contextlib.suppress(Error):
+            self.with_queue(Queue.finish)
+        self.lost = "the process is ending"

@@ -18,6 +18,7 @@ class Buffer(NamedTuple):
 class Allocator:
     def __init__(self, adapter: Adapter, device: Any) -> None:
         self._device, self._name = device, adapter.device.name
+        self._most_bytes = adapter.buffer_bytes
         found = api.binding().vkGetPhysicalDeviceMemoryProperties(adapter.handle)
         self._types = [
             (kind.propertyFlags, found.memoryHeaps[kind.heapIndex].size)
@@ -53,6 +54,8 @@ class Allocator:
         usage = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         buffer = Buffer(vk.ffi.NULL, vk.ffi.NULL)
         try:
+            if nbytes > self._most_bytes:
+                raise OutOfMemoryError(f"its maxBufferSize is {self._most_bytes}")
             if not kinds:
                 raise OutOfMemoryError("it has no heap that large")
             info = vk.VkBufferCreateInfo(

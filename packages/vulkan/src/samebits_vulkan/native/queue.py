@@ -1,4 +1,8 @@
-"""Records commands, with a barrier before each, and submits them without waiting."""
+"""Records commands, with a barrier before each, and submits them without waiting.
+
+Ctrl-C may end any method between two statements. Each is written so that the next call then picks
+up where it stopped, since the commands that are recorded belong to calls that have returned.
+"""
 
 import collections
 from typing import Any
@@ -40,6 +44,14 @@ class _Submission:
         self._descriptors = api.create("DescriptorPool", device, info)
         self._sets: list[Any] = []
         self.dispatches = 0
+        self.ended: list[int] = []
+        self.submitted: list[int] = []
+
+    def begin(self, info: Any) -> None:
+        api.call("vkResetFences", self._device, 1, self.fence)
+        api.call("vkResetCommandPool", self._device, self.pool, 0)
+        self.dispatches, self.ended, self.submitted = 0, [], []
+        api.call("vkBeginCommandBuffer", self.commands[0], api.pointer(info))
 
     def next_set(self) -> Any:
         if self.dispatches == len(self._sets):
@@ -64,8 +76,6 @@ class Queue:
         self.pipelines = Pipelines(adapter, device)
         self.submissions = 0
         """How many were made so far."""
-        self.broken = False
-        """Whether commands were recorded and could not be submitted."""
         self._recording: _Submission | None = None
         self._in_flight: collections.deque[_Submission] = collections.deque()
         self._idle: list[_Submission] = []
@@ -92,7 +102,19 @@ class Queue:
         self._host = (vk.VK_PIPELINE_STAGE_HOST_BIT, 0, vk.VK_ACCESS_HOST_READ_BIT)
         self._last = self._transfer
 
+    @property
+    def pending(self) -> bool:
+        return self._recording is not None
+
+    @property
+    def broken(self) -> bool:
+        """Whether commands were recorded and cannot be submitted."""
+        stuck = self._recording
+        return stuck is not None and min([0, *stuck.ended, *stuck.submitted]) < 0
+
     def recording(self) -> _Submission:
+        if self._recording is not None and self._recording.ended:
+            self.submit()
         if self._recording is None:
             while self._in_flight and (
                 len(self._in_flight) >= _MOST_IN_FLIGHT
@@ -103,7 +125,7 @@ class Queue:
                 self._idle.append(
                     _Submission(self._device, self._family, self.pipelines.set_layout)
                 )
-            api.call("vkBeginCommandBuffer", self._idle[-1].commands[0], api.pointer(self._begin))
+            self._idle[-1].begin(self._begin)
             self._recording = self._idle.pop()
         return self._recording
 
@@ -116,12 +138,12 @@ class Queue:
         self._barrier.srcAccessMask, self._barrier.dstAccessMask = self._last[1], kind[1] | kind[2]
         barriers = (1, api.pointer(self._barrier), 0, null, 0, null)
         self._vk.lib.vkCmdPipelineBarrier(commands, self._last[0], kind[0], 0, *barriers)
+        self._last = self._last if kind is self._host else kind
         return commands
 
     def copy(self, source: Any, source_offset: int, target: Any, offset: int, nbytes: int) -> None:
         region = self._vk.ffi.new("VkBufferCopy*", (source_offset, offset, nbytes))
         self._vk.lib.vkCmdCopyBuffer(self._order_before(self._transfer), source, target, 1, region)
-        self._last = self._transfer
 
     def show_to_host(self) -> None:
         self._order_before(self._host)
@@ -148,18 +170,16 @@ class Queue:
             commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * PUSH_WORDS, words
         )
         lib.vkCmdDispatch(commands, launch.groups, 1, 1)
-        self._last = self._shader
 
     def submit(self) -> None:
-        submission, self._recording = self._recording, None
-        if submission is not None:
-            self.broken = True
-            api.call("vkEndCommandBuffer", submission.commands[0])
-            api.call(
-                "vkQueueSubmit", self._queue, 1, api.pointer(submission.info), submission.fence[0]
+        if (own := self._recording) is not None:
+            api.call_once(own.ended, "vkEndCommandBuffer", own.commands[0])
+            api.call_once(
+                own.submitted, "vkQueueSubmit", self._queue, 1, api.pointer(own.info), own.fence[0]
             )
-            self._in_flight.append(submission)
-            self.broken, self.submissions = False, self.submissions + 1
+            if own not in self._in_flight:
+                self._in_flight.append(own)
+            self._recording, self.submissions = None, self.submissions + 1
 
     def finish(self) -> None:
         self.submit()
@@ -167,10 +187,5 @@ class Queue:
             self._retire()
 
     def _retire(self) -> None:
-        oldest = self._in_flight[0]
-        api.call("vkWaitForFences", self._device, 1, oldest.fence, True, _FOREVER)
-        self._in_flight.popleft()
-        api.call("vkResetFences", self._device, 1, oldest.fence)
-        api.call("vkResetCommandPool", self._device, oldest.pool, 0)
-        oldest.dispatches = 0
-        self._idle.append(oldest)
+        api.call("vkWaitForFences", self._device, 1, self._in_flight[0].fence, True, _FOREVER)
+        self._idle.append(self._in_flight.popleft())
