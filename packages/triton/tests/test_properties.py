@@ -118,3 +118,20 @@ def test_the_bounds_check_sees_a_stray_load():
     w = sb.quantize(np.ones(128, np.float32), "nf4")
     with pytest.raises(AssertionError, match="create_masked_load of dequantize leaves"):
         sb.dequantize(w, backend=ShortInput())
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+def test_the_sums_of_a_gpu_are_in_order_too(format, monkeypatch):
+    """The interpreter's searches otherwise take a shortcut that a GPU cannot."""
+    call = interpreter.Interpreter.__call__
+
+    def without_shortcut(self, *arguments, **constants):
+        assert constants["SCANS_IN_ORDER"]
+        call(self, *arguments, **constants | {"SCANS_IN_ORDER": False})
+
+    if not sb.backends()["triton"].devices[0].emulated:
+        pytest.skip("conformance runs these sums on the GPU")
+    monkeypatch.setattr(interpreter.Interpreter, "__call__", without_shortcut)
+    x = Source("in order").floats((16, 256))
+    ours, expected = (sb.quantize(x, format, backend=name) for name in ("triton", "reference"))
+    assert ours.planes["blocks"].tobytes() == expected.planes["blocks"].tobytes()

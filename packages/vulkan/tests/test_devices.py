@@ -149,6 +149,8 @@ def test_a_failing_driver_raises(function, result, error, lasts, fresh, monkeypa
     if lasts:
         with pytest.raises(sb.DeviceLostError, match="cannot be used any more"):
             sb.to_host(x)
+        with sb.batch("vulkan"):  # It may be for another device.
+            pass
     else:
         expected = sb.quantize(X, "q8_0").planes["blocks"]
         assert (sb.to_host(sb.quantize(x, "q8_0")).planes["blocks"] == expected).all()
@@ -177,11 +179,15 @@ def test_a_forked_child_gets_an_error_and_not_a_hang(python):
         ("self_check", spirv.F_MUL, spirv.F_ADD, "a product gave 0x"),
         ("self_check", spirv.F_SUB, spirv.F_ADD, "two sums in order gave 0x"),
         ("matmul_dp4a", spirv.F_SUB, spirv.F_ADD, "its dp4a matmul differs"),
+        ("matmul_narrow", spirv.F_SUB, spirv.F_ADD, "its cooperative matmul differs"),
+        ("matmul_wide", spirv.F_SUB, spirv.F_ADD, "its cooperative-wide matmul differs"),
     ],
 )
 def test_a_device_with_other_arithmetic_is_refused(
     shader, right, wrong, reason, fresh, monkeypatch, capsys
 ):
+    if shader in shaders.COOPERATIVE and "cooperative" not in VulkanBackend().variants():
+        pytest.skip("the device has no cooperative matrices")
     binary = shaders.Shader.binary
 
     def miscompiled(self):
@@ -207,7 +213,7 @@ def test_the_self_check_can_tell_a_fused_sum_from_an_unfused_one():
     assert (fused != expected["a product and a sum, unfused,"]).sum() > 100
 
 
-def test_division_and_f16_rounding_over_their_whole_range():
+def test_division_roots_and_f16_rounding_over_their_whole_range():
     count, random = 1 << 20, np.random.default_rng(1)
     operands = np.zeros((5, count), np.float32)
     a, _, _, d, e = operands
@@ -228,6 +234,7 @@ def test_division_and_f16_rounding_over_their_whole_range():
     devices.open_device("vulkan:0").launch([launch])
     results = dict(zip(names, sb.to_host(out), strict=True))
     assert results["a corrected division"].tobytes() == (d / e).tobytes()
+    assert results["a corrected square root"].tobytes() == np.sqrt(d).tobytes()
     with np.errstate(all="ignore"):
         rounded, numbers = a.astype(np.float16).astype(np.float32), ~np.isnan(a)
     assert results["rounding to f16"][numbers].tobytes() == rounded[numbers].tobytes()

@@ -73,6 +73,7 @@ WEIGHTS = {
     "nf4": lambda: tensor("nf4", (150, 256)),
     "nf4 across rows": lambda: tensor("nf4", (201, 151)),
     "q4_k": lambda: tensor("q4_k", (150, 256)),
+    "q6_k": lambda: tensor("q6_k", (150, 256)),
     "int4_group": lambda: tensor("int4_group", (150, 301)),
     "g_idx": lambda: with_groups(tensor("int4_group", (150, 256))),
     "q8_0": lambda: tensor("q8_0", (150, 128)),
@@ -99,6 +100,10 @@ SPLIT = {
             "matmul", x=floats((70, w().shape[1])), w=w(), bias=floats((w().shape[0],))
         )
         for name, w in WEIGHTS.items()
+    },
+    **{
+        f"quantize {format} {view}": lambda a=(format, shape, view): quantizing(*a)
+        for format, shape, view in [("q6_k", (3, 3072), "padded_rows"), ("q5_0", (3, 9024), "dense")]
     },
     "dequantize long rows": lambda: Problem("dequantize", w=tensor("int4_group", (2, 9001))),
     "extend": lambda: casting("extend_to_u16", src=BYTES, count=80_005),

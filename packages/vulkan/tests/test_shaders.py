@@ -63,7 +63,7 @@ def test_only_the_accelerated_matmuls_need_a_device_feature():
 
 @needs_compiler
 @pytest.mark.parametrize(
-    "inexact", ["x / y", "fma(x, y, y)", "round(x)", "float(packHalf2x16(vec2(x, y)))"]
+    "inexact", ["x / y", "fma(x, y, y)", "round(x)", "sqrt(x)", "float(packHalf2x16(vec2(x, y)))"]
 )
 def test_the_build_refuses_what_vulkan_leaves_open(inexact, tmp_path):
     source = (build.GLSL / "self_check.comp").read_text()

@@ -30,7 +30,8 @@ void main() {
     report((a + b) - c);
     report(float(floatBitsToInt(c)));
     report(float(nearest_integer(d)));
-    report(divide(d, abs(e)));
+    report(divide(d, e));
+    report(square_root(abs(d)));
     report(round_to(FLOAT16, a));
-    report(read_factor(a));
+    report(read_factor(a) * c + d);
 }
