@@ -12,11 +12,18 @@ from samebits.errors import (
     DeviceLostError,
     DTypeError,
     Error,
+    FileError,
     OutOfMemoryError,
     ShapeError,
     SpecError,
     UnsupportedError,
 )
+from samebits.files.checkpoint import Checkpoint
+from samebits.files.convert import convert_checkpoint
+from samebits.files.inspect import inspect_checkpoint
+from samebits.files.load import load
+from samebits.files.quantize import quantize_checkpoint
+from samebits.files.save import save
 from samebits.registry import BackendStatus, backends, batch
 from samebits.tensor import PreparedWeight, QuantizedTensor
 
@@ -26,10 +33,12 @@ __all__ = [
     "ArgumentError",
     "BackendStatus",
     "BackendUnavailableError",
+    "Checkpoint",
     "DTypeError",
     "DeviceError",
     "DeviceLostError",
     "Error",
+    "FileError",
     "OutOfMemoryError",
     "PreparedWeight",
     "QuantizedTensor",
@@ -39,10 +48,15 @@ __all__ = [
     "backends",
     "batch",
     "cast",
+    "convert_checkpoint",
     "dequantize",
+    "inspect_checkpoint",
+    "load",
     "matmul",
     "prepare",
     "quantize",
+    "quantize_checkpoint",
+    "save",
     "to_device",
     "to_host",
     "unprepare",

@@ -1,19 +1,27 @@
 """The `samebits` command."""
 
 import argparse
+import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 import samebits as sb
 from samebits import demo, spec
+from samebits.errors import printable
+from samebits.files import commands as file_commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="samebits", description=sb.__doc__)
     parser.add_argument("--version", action="version", version=f"samebits {sb.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    file_commands.add_to(commands)
     commands.add_parser("doctor", help="list each backend's devices, or why it has none")
     add = commands.add_parser(
         "demo", help="multiply a real model's layers on every backend"
@@ -32,14 +40,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--format", action="append", metavar="NAME", help="only this format; repeatable")
     options = parser.parse_args(argv)
     try:
+        if "run" in options:
+            with _as_command():
+                options.run(options)
+            return 0
         if options.command == "doctor":
             return doctor()
         return 0 if demo.run(options.model, options.backend, options.format) else 1
     except sb.Error as error:
         print(f"samebits: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        print(f"samebits: {getattr(interrupt, '__notes__', ['interrupted'])[0]}", file=sys.stderr)
         return 130
+    except BrokenPipeError:
+        # As in `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+@contextmanager
+def _as_command() -> Iterator[None]:
+    """Shows a warning as one line, and lets SIGTERM remove partial output as Ctrl-C does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"samebits: warning: {printable(str(message))}", file=sys.stderr
+            )
+            yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
 
 
 def doctor() -> int:

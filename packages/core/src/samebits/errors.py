@@ -47,3 +47,22 @@ class DeviceLostError(Error, RuntimeError):
 
 class SpecError(Error):
     """A file of the spec is malformed."""
+
+
+class FileError(Error):
+    """A checkpoint cannot be read or written. `path` and `tensor` are None where none applies."""
+
+    def __init__(self, path: object, tensor: str | None, cause: str) -> None:
+        super().__init__(path, tensor, cause)
+        self.path = None if path is None else str(path)
+        self.tensor = tensor
+        self.cause = cause
+
+    def __str__(self) -> str:
+        tensor = None if self.tensor is None else f"tensor {self.tensor}"
+        return printable(": ".join(part for part in (self.path, tensor, self.cause) if part))
+
+
+def printable(text: str) -> str:
+    """Text from a file, with escapes for whatever a terminal would obey instead of showing."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

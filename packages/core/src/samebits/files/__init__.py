@@ -1,0 +1,1 @@
+"""Checkpoint files. Import the public names from `samebits`."""

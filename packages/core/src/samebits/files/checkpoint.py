@@ -1,0 +1,130 @@
+"""A model's tensors, described up front and read one at a time."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from samebits import dtypes
+from samebits.api.transfer import to_host
+from samebits.arrays import HostArray
+from samebits.encoding import Encoding
+from samebits.errors import DTypeError
+from samebits.files.faults import blame
+from samebits.layout import Extent, Layout
+from samebits.tensor import QuantizedTensor
+
+Tensor = QuantizedTensor | HostArray
+Progress = Callable[[int, int, str], None]
+"""Takes the number of tensors done, their total, and the name of the next."""
+PER_ROW = -1
+"""The group size by which AWQ's and GPTQ's configs mean one group per row."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What is known of a tensor without reading it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Any]
+    file: Path | None = None
+    encoding: Encoding | None = None
+    group_size: int | None = None
+    """An int4 file's own group size, of which the encoding's blocks may be parts."""
+    stored_bytes: int | None = None
+    """What the file spends on it, where that is not the size of its planes."""
+
+    @property
+    def elems(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.encoding is None and self.dtype in dtypes.FLOATS
+
+    @property
+    def format(self) -> str:
+        return self.dtype if self.encoding is None else self.encoding.format.name
+
+    @property
+    def nbytes(self) -> int:
+        if self.stored_bytes is not None:
+            return self.stored_bytes
+        if self.encoding is None:
+            return Extent(self.shape, self.dtype).nbytes
+        return Layout.of(self.encoding, self.shape).nbytes
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """Tensors by the float model's names. Each look-up reads its tensor anew, and keeps nothing.
+
+    Made by `load`, `quantize_checkpoint` and `convert_checkpoint`.
+    """
+
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        layout: str,
+        metadata: Mapping[str, Any],
+        path: Path | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        self.layout = layout
+        self.metadata = dict(metadata)
+        """A GGUF's keys and values, or else the contents of config.json."""
+        self._entries = entries
+        self._path = path
+        self._folder = folder
+        """Where the tokenizer and the model's other files are."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        entry = self._entries[name]
+        with blame(entry.file, name):
+            return entry.read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({len(self)} tensors, layout={self.layout!r})"
+
+    def _derive(
+        self, entries: Mapping[str, Entry], layout: str, metadata: Mapping[str, Any]
+    ) -> "Checkpoint":
+        return Checkpoint(entries, layout, metadata, self._path, self._folder)
+
+    def _names(self, progress: Progress | None) -> Iterator[str]:
+        for done, name in enumerate(self):
+            if progress is not None:
+                progress(done, len(self), name)
+            yield name
+
+
+def describe(tensors: Mapping[str, Any]) -> dict[str, Entry]:
+    """The entries of any mapping. Each value is looked up once now, and again when it is read."""
+    if not isinstance(tensors, Mapping):
+        raise DTypeError(f"checkpoint is a {type(tensors).__name__}; expected a mapping by name")
+
+    def read(name: str) -> Any:
+        return to_host(tensors[name])
+
+    entries = {}
+    for name in tensors:
+        if not isinstance(name, str):
+            raise DTypeError(f"checkpoint has the key {name!r}; expected strings")
+        with blame(None, name):
+            value = read(name)
+        quantized = isinstance(value, QuantizedTensor)
+        dtype = value.dtype if quantized else dtypes.name_of(value.dtype)
+        encoding = value.layout.encoding if quantized else None
+        entries[name] = Entry(value.shape, dtype, functools.partial(read, name), None, encoding)
+    return entries

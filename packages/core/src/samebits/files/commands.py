@@ -1,0 +1,122 @@
+"""`samebits quantize`, `inspect` and `convert`."""
+
+import argparse
+import contextlib
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import samebits as sb
+from samebits.errors import printable
+from samebits.files import layouts, output
+from samebits.files.checkpoint import Progress
+
+_MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
+_LAYOUTS = ", ".join(layouts.NAMES)
+_LOGGED_STEPS = 10
+
+
+def add_to(commands: Any) -> None:
+    add = _command(commands, quantize, "quantize a float model's weights")
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--format", required=True, help="such as nf4, int4_group, q8_0, or the mix q4_k_m")
+    add("--layout", help=f"one of {_LAYOUTS} (default: the format's own)")
+    add("--block-size", type=int, metavar="N", help="for nf4, fp4 and int4_group")
+    for flag, text in (("--include", "only"), ("--exclude", "none of")):
+        text = f"quantize {text} the tensors that match; repeatable"
+        add(flag, action="append", default=[], metavar="PATTERN", help=text)
+    add("-o", "--out", required=True, help="a folder, or a .gguf or .safetensors file")
+
+    add = _command(commands, inspect, "list each tensor's format, size, digest and error")
+    add("model", metavar="FILE", help=_MODEL)
+    add("--against", metavar="ORIGINAL", help="the checkpoint to measure errors against")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--html", metavar="PATH", type=Path, help="also write a report with plots")
+
+    add = _command(commands, convert, "repack a checkpoint in another layout")
+    add("model", metavar="IN", help=_MODEL)
+    add("--to", required=True, metavar="LAYOUT", help=f"one of {_LAYOUTS}")
+    add("--requantize", action="store_true", help="allow values to change")
+    add("--format", help="what to requantize to (default: the layout's usual one)")
+    add("-o", "--out", required=True, help="a folder, or a .gguf or .safetensors file")
+
+
+def _command(commands: Any, run: Any, text: str) -> Any:
+    parser = commands.add_parser(run.__name__, help=text, description=text)
+    parser.set_defaults(run=run)
+    add = parser.add_argument_group("common options").add_argument
+    add("--backend", metavar="NAME", help="where to compute (default: reference)")
+    add("--overwrite", action="store_true", help="replace existing output")
+    add("-q", "--quiet", action="store_true", help="show no progress")
+    return parser.add_argument
+
+
+def quantize(options: argparse.Namespace) -> None:
+    params = {} if options.block_size is None else {"block_size": options.block_size}
+    checkpoint = sb.quantize_checkpoint(
+        sb.load(options.model),
+        options.format,
+        layout=options.layout,
+        include=options.include,
+        exclude=options.exclude,
+        backend=options.backend,
+        **params,
+    )
+    _save(checkpoint, options)
+
+
+def convert(options: argparse.Namespace) -> None:
+    checkpoint = sb.convert_checkpoint(
+        sb.load(options.model),
+        options.to,
+        requantize=options.requantize,
+        format=options.format,
+        backend=options.backend,
+    )
+    _save(checkpoint, options)
+
+
+def inspect(options: argparse.Namespace) -> None:
+    if options.html:
+        output.check_free(options.html, overwrite=options.overwrite)
+    checkpoint = sb.load(options.model)
+    against = None if options.against is None else sb.load(options.against)
+    with _progress(options.quiet or not sys.stderr.isatty()) as progress:
+        report = sb.inspect_checkpoint(
+            checkpoint, against, backend=options.backend, progress=progress
+        )
+    if options.html:
+        with output.staged(options.html, overwrite=options.overwrite) as path:
+            path.write_text(report.to_html(), encoding="utf-8")
+    print(report.to_json() if options.json else report.to_text(), flush=True)
+
+
+def _save(checkpoint: sb.Checkpoint, options: argparse.Namespace) -> None:
+    with _progress(options.quiet) as progress:
+        sb.save(checkpoint, options.out, overwrite=options.overwrite, progress=progress)
+    if not options.quiet:
+        formats = [entry.format for entry in checkpoint._entries.values()]
+        counts = ", ".join(f"{formats.count(name)} {name}" for name in sorted(set(formats)))
+        print(f"Wrote {printable(options.out)} ({checkpoint.layout}): {counts}")
+
+
+@contextlib.contextmanager
+def _progress(quiet: bool) -> Iterator[Progress | None]:
+    """One line that is rewritten on a terminal, and a few lines in a log."""
+    live = sys.stderr.isatty() and not quiet
+    width = shutil.get_terminal_size().columns - 1
+
+    def show(done: int, total: int, name: str) -> None:
+        line = f"[{done + 1}/{total}] {printable(name)}"
+        if live:
+            print(f"\r{line:<{width}.{width}}", end="", file=sys.stderr, flush=True)
+        elif done % -(-total // _LOGGED_STEPS) == 0:
+            print(line, file=sys.stderr, flush=True)
+
+    try:
+        yield None if quiet else show
+    finally:
+        if live:
+            print(f"\r{'':<{width}}\r", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,101 @@
+"""convert_checkpoint."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from samebits.backend import Backend
+from samebits.encoding import Encoding
+from samebits.errors import ArgumentError, FileError
+from samebits.files import chunks, layouts, naming, selection
+from samebits.files.checkpoint import Checkpoint, Entry
+from samebits.files.layouts import CONFIG_KEY, GGUF, int4
+from samebits.files.layouts.base import Floats, Packing
+from samebits.files.quantize import quantize_names, quantized, resolve, transposed
+from samebits.files.save import REQUANTIZE
+from samebits.tensor import QuantizedTensor
+
+_GGUF_DEFAULT = "q8_0"
+
+
+def convert_checkpoint(
+    checkpoint: Mapping[str, Any],
+    layout: str,
+    *,
+    requantize: bool = False,
+    format: str | None = None,
+    backend: str | Backend | None = None,
+) -> Checkpoint:
+    """The checkpoint in another layout, each tensor converted when it is looked up or saved.
+
+    No value changes unless `requantize` is set. Then what the layout cannot hold is decoded and
+    quantized again, to `format` or else the layout's usual one.
+    """
+    source, layout = layouts.as_checkpoint(checkpoint), layouts.find(layout)
+    held = layouts.formats(layout)
+    if format is not None:
+        format, _ = resolve(format, layout)
+        held = (format,)
+    if layout == Floats.name:
+        return naming.for_layout(_decoded(source, backend), layout)
+
+    packed = [name for name, entry in source._entries.items() if entry.encoding is not None]
+    foreign = [name for name in packed if source._entries[name].format not in held]
+    if not packed and (layout != GGUF or format is not None):
+        foreign = selection.select(source, layout == GGUF, (), ())
+    if not foreign:
+        return _repacked(naming.for_layout(source, layout), requantize, backend)
+    if not requantize:
+        entry = source._entries[foreign[0]]
+        cause = f"it is {entry.format}, not {' or '.join(held)}; {REQUANTIZE}"
+        raise FileError(entry.file, foreign[0], cause)
+    floats = naming.for_layout(_decoded(source, backend), layout)
+    if not packed or GGUF in (layout, source.layout):
+        packed = selection.select(floats, layout == GGUF, (), ())
+    format = format or (_GGUF_DEFAULT if layout == GGUF else held[0])
+    return quantize_names(floats, packed, format, layout, backend, {})
+
+
+def _decoded_entry(entry: Entry, backend: str | Backend | None) -> Entry:
+    return Entry(entry.shape, "float32", lambda: chunks.decode(entry.read(), backend), entry.file)
+
+
+def _decoded(source: Checkpoint, backend: str | Backend | None) -> Checkpoint:
+    entries = dict(source._entries)
+    for name, entry in entries.items():
+        if entry.encoding is not None:
+            entry = _decoded_entry(entry, backend)
+            entries[name] = transposed(entry) if selection.is_transposed(source, name) else entry
+    metadata = {key: value for key, value in source.metadata.items() if key != CONFIG_KEY}
+    return source._derive(entries, GGUF if source.layout == GGUF else Floats.name, metadata)
+
+
+def _repacked(source: Checkpoint, requantize: bool, backend: str | Backend | None) -> Checkpoint:
+    """The format fits, but whether a tensor's values do shows only when it is read."""
+    if source.layout == GGUF:
+        return source
+    packing = layouts.PACKINGS[source.layout](source)
+    entries = dict(source._entries)
+    for name, entry in packing.quantized.items():
+        entries[name] = _checked(entry, packing, requantize, backend)
+    return source._derive(entries, source.layout, source.metadata)
+
+
+def _checked(
+    entry: Entry, packing: Packing, requantize: bool, backend: str | Backend | None
+) -> Entry:
+    def read() -> QuantizedTensor:
+        w = entry.read()
+        if (obstacle := packing.obstacle(w)) is None:
+            return w
+        if not requantize:
+            raise ArgumentError(f"{obstacle}; {REQUANTIZE}")
+        assert isinstance(packing, int4.Int4)
+        params = {**w.params, "scale_dtype": packing.scale_dtype or w.params["scale_dtype"]}
+        floats = _decoded_entry(dataclasses.replace(entry, read=lambda: w), backend)
+        return quantized(floats, Encoding.of(w.format, params), packing.name, backend).read()
+
+    # The blocks of a requantized tensor no longer share their scales, so they cannot be merged.
+    return dataclasses.replace(
+        entry, read=read, group_size=None if requantize else entry.group_size
+    )

@@ -1,0 +1,95 @@
+"""inspect_checkpoint."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from samebits.arrays import HostArray
+from samebits.backend import Backend
+from samebits.errors import ArgumentError, FileError
+from samebits.files import chunks, layouts, naming, selection
+from samebits.files.checkpoint import Checkpoint, Progress, Tensor
+from samebits.files.faults import blame
+from samebits.files.report import Report, Row
+from samebits.files.stored import raw_bytes
+from samebits.tensor import QuantizedTensor
+
+
+def inspect_checkpoint(
+    checkpoint: Mapping[str, Any],
+    against: Mapping[str, Any] | None = None,
+    *,
+    backend: str | Backend | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Each tensor's format, size and digest, and its error against the tensor of the same name."""
+    source = layouts.as_checkpoint(checkpoint)
+    original = None if against is None else layouts.as_checkpoint(against)
+    if original is not None and not original.keys() & source.keys():
+        original = naming.for_layout(original, source.layout)
+        if not original.keys() & source.keys():
+            cause = f"none of its tensors has a namesake in {source._path or 'the checkpoint'}"
+            raise FileError(original._path, None, cause)
+    rows = []
+    for name in source._names(progress):
+        with blame(source._entries[name].file, name):
+            rows.append(_row(source, original, name, backend))
+    return Report(None if source._path is None else str(source._path), source.layout, tuple(rows))
+
+
+def _row(
+    source: Checkpoint, original: Checkpoint | None, name: str, backend: str | Backend | None
+) -> Row:
+    entry, tensor = source._entries[name], source[name]
+    digest = hashlib.sha256()
+    for plane in tensor.planes.values() if isinstance(tensor, QuantizedTensor) else [tensor]:
+        digest.update(raw_bytes(plane))
+    error = largest = None
+    if original is not None and name in original:
+        other = original._entries[name]
+        with blame(other.file, name):
+            expected = chunks.decode(original[name], backend)
+            one_is_float = (entry.encoding is None) != (other.encoding is None)
+            if one_is_float and selection.is_transposed(source, name):
+                expected = expected.T
+            if expected.shape != entry.shape:
+                raise ArgumentError(f"it has shape {expected.shape}; expected {entry.shape}")
+            for run, values in chunks.values(expected, None):
+                if (bad := np.isnan(values)).any():
+                    raise chunks.bad_value(bad, values, run, entry.shape)
+        error, largest = _errors(tensor, expected.reshape(-1), backend)
+    return Row(
+        name=name,
+        format=entry.format,
+        params={} if entry.encoding is None else dict(entry.encoding.params),
+        shape=entry.shape,
+        nbytes=entry.nbytes,
+        bits_per_weight=8 * entry.nbytes / entry.elems if entry.elems else 0.0,
+        digest=digest.hexdigest(),
+        error=error,
+        max_error=largest,
+    )
+
+
+def _errors(
+    tensor: Tensor, expected: HostArray, backend: str | Backend | None
+) -> tuple[float, float]:
+    """The norm of the difference over that of the original, and the largest difference."""
+    noise = signal = largest = 0.0
+    for run, values in chunks.values(tensor, backend):
+        got, wanted = values.astype(np.float64), expected[run].astype(np.float64)
+        if not (finite := np.isfinite(got) & np.isfinite(wanted)).all():
+            # Masks are saved with infinities, which are no error where both sides have them.
+            if (bad := ~np.isfinite(got) & (got != wanted)).any():
+                raise chunks.bad_value(bad, got, run, tensor.shape)
+            if (got != wanted)[~finite].any():
+                return math.inf, math.inf
+            got, wanted = got[finite], wanted[finite]
+        difference = np.abs(got - wanted)
+        noise += float(np.square(difference).sum())
+        signal += float(np.square(wanted).sum())
+        largest = max(largest, float(difference.max(initial=0)))
+    return math.sqrt(noise / signal) if signal else math.inf if noise else 0.0, largest

@@ -1,0 +1,76 @@
+"""The layouts by name, and which of them a mapping or a safetensors checkpoint has."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from samebits.errors import ArgumentError, FileError
+from samebits.files import gguf_file, jsons
+from samebits.files.checkpoint import Checkpoint, describe
+from samebits.files.layouts import bitsandbytes
+from samebits.files.layouts.awq import Awq
+from samebits.files.layouts.base import Arrays, Config, Floats, Packing
+from samebits.files.layouts.bitsandbytes import Bitsandbytes
+from samebits.files.layouts.compressed_tensors import CompressedTensors
+from samebits.files.layouts.gptq import Gptq, GptqV2
+
+GGUF = gguf_file.LAYOUT
+CONFIG_KEY = "quantization_config"
+# A format's default layout is the first that holds it.
+PACKINGS: Mapping[str, type[Packing]] = {
+    packing.name: packing
+    for packing in (Floats, Bitsandbytes, CompressedTensors, Awq, Gptq, GptqV2)
+}
+NAMES = (*PACKINGS, GGUF)
+
+_INT4_MARKS = ("qweight", "qzeros", "weight_packed")
+_NARROW = ("int8", "int16", "int32", "uint", "float8")
+_UNREAD_MARKS = {"weight_scale_inv": "block FP8", "down_proj_blocks": "MXFP4"}
+
+
+def find(layout: str) -> str:
+    for name in NAMES:
+        if jsons.word(name) == jsons.word(layout):
+            return name
+    raise ArgumentError(f"layout is {layout!r}; expected one of {', '.join(NAMES)}")
+
+
+def formats(layout: str) -> tuple[str, ...]:
+    return gguf_file.formats() if layout == GGUF else PACKINGS[layout].formats
+
+
+def holding(format: str) -> str | None:
+    return next((layout for layout in NAMES if format in formats(layout)), None)
+
+
+def as_checkpoint(tensors: Mapping[str, Any]) -> Checkpoint:
+    """Any mapping, in the default layout of its first quantized tensor."""
+    if isinstance(tensors, Checkpoint):
+        return tensors
+    entries = describe(tensors)
+    homes = (holding(entry.format) for entry in entries.values() if entry.encoding)
+    return Checkpoint(entries, next(homes, None) or Floats.name, {})
+
+
+def detect(arrays: Arrays, config: Config, path: Path) -> type[Packing]:
+    for mark, kind in _UNREAD_MARKS.items():
+        for array in arrays.prefixes(mark).values():
+            raise array.fault(f"it belongs to a {kind} weight, which samebits does not read")
+    method = jsons.word(config.get("quant_method") or "")
+    if arrays.prefixes(*bitsandbytes.MARKS) or method == Bitsandbytes.name:
+        return Bitsandbytes
+    if method == "gptq":
+        method = jsons.word(config.get("checkpoint_format") or config.get("format") or method)
+        method = "marlin" if config.get("is_marlin_format") else method
+    for packing in (Awq, Gptq, GptqV2, CompressedTensors):
+        if method == jsons.word(packing.name):
+            return packing
+    if method:
+        packed = (name for name, a in arrays.items() if a.extent.dtype.startswith(_NARROW))
+        known = ", ".join(name for name in PACKINGS if name != Floats.name)
+        cause = f"it is quantized by {method}; samebits reads {known}"
+        raise FileError(path, next(packed, None), cause)
+    for array in arrays.prefixes(*_INT4_MARKS).values():
+        # The arrays of GPTQ's two versions look alike, and a guess would shift every weight.
+        raise array.fault(f"no config.json beside the file has a {CONFIG_KEY} that explains it")
+    return Floats

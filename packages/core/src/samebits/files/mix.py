@@ -1,0 +1,94 @@
+"""The type of each tensor of a GGUF, as llama.cpp's quantizer chooses it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits import spec
+from samebits.encoding import Encoding
+from samebits.errors import FileError
+from samebits.files.checkpoint import Checkpoint
+from samebits.files.faults import need
+
+Q4_K_M = "q4_k_m"
+# For rows that are not whole K-quant blocks.
+_FALLBACKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
+# Where llama.cpp takes q5_k, which the spec lacks, this is the next that loses no precision.
+_FOR_Q5_K = "q6_k"
+_VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
+_LAYER = re.compile(r"blk\.(\d+)\.")
+_70B_LAYERS = 80
+
+
+def choose(checkpoint: Checkpoint, names: Sequence[str], format: str) -> dict[str, Encoding]:
+    """A tensor whose rows fit no type is left out, and so stays float."""
+    wanted = _q4_k_m(checkpoint, names) if format == Q4_K_M else dict.fromkeys(names, format)
+    chosen = {}
+    for name, first in wanted.items():
+        entry = checkpoint._entries[name]
+        for kind in (first, _FALLBACKS.get(first, first)):
+            found = spec.load().formats.get(kind)
+            if found is None or found.encoder is None:
+                raise FileError(entry.file, name, f"it needs {kind}, which samebits cannot encode")
+            encoding = Encoding.of(kind, {})
+            if entry.shape[-1] % (encoding.block_elems or 1) == 0:
+                chosen[name] = encoding
+                break
+    return chosen
+
+
+def stamp(metadata: Mapping[str, Any], format: str) -> dict[str, Any]:
+    """The metadata with the two keys that say how a file was quantized."""
+    gguf, name = need("gguf"), f"MOSTLY_{format.upper()}"
+    kinds = gguf.LlamaFileType.__members__
+    return {
+        **metadata,
+        "general.quantization_version": np.uint32(gguf.GGML_QUANT_VERSION),
+        # A K-quant without a mix has no code of its own, and the small mix is nearest.
+        "general.file_type": np.uint32(kinds[name] if name in kinds else kinds[f"{name}_S"]),
+    }
+
+
+def _gets_more_bits(index: int, count: int) -> bool:
+    """The first and the last eighth of the layers, and every third between them."""
+    eighth = count // 8
+    return not eighth <= index < 7 * count // 8 or (index - eighth) % 3 == 2
+
+
+def _layer(name: str) -> int:
+    return int(match[1]) if (match := _LAYER.match(name)) else -1
+
+
+def _q4_k_m(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, str]:
+    family = str(checkpoint.metadata.get("general.architecture"))
+
+    def number(key: str) -> int:
+        value = checkpoint.metadata.get(f"{family}.{key}")
+        return int(value) if isinstance(value, int | np.integer) else 0
+
+    layers = number("block_count") or 1 + max(map(_layer, checkpoint), default=0)
+    values = sorted(filter(_VALUES.search, checkpoint), key=lambda name: (_layer(name), name))
+    position = {name: index for index, name in enumerate(values)}
+    head = "output.weight" if "output.weight" in checkpoint else "token_embd.weight"
+    eight_experts, falcon = number("expert_count") == 8, family == "falcon"
+    shares_values = number("attention.head_count_kv") < number("attention.head_count")
+    is_70b = layers == _70B_LAYERS and (family == "qwen2" or (family == "llama" and shares_values))
+
+    def kind(name: str) -> str:
+        if name == head:
+            return "q8_0" if falcon else "q6_k"
+        if eight_experts and (name in position or "attn_k.weight" in name):
+            return "q8_0"
+        if name in position:
+            if _gets_more_bits(position[name], len(values)):
+                return "q6_k"
+            return _FOR_Q5_K if is_70b else "q4_k"
+        if "ffn_down" in name and _gets_more_bits(_layer(name), layers):
+            return "q6_k"
+        if eight_experts and not falcon and "attn_output.weight" in name:
+            return _FOR_Q5_K
+        return "q4_k"
+
+    return {name: kind(name) for name in names}

@@ -1,0 +1,139 @@
+"""quantize_checkpoint."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits import registry, spec
+from samebits.arrays import HostArray
+from samebits.backend import Backend
+from samebits.encoding import Encoding
+from samebits.errors import ArgumentError, FileError
+from samebits.files import chunks, jsons, layouts, mix, naming, selection
+from samebits.files.checkpoint import Checkpoint, Entry
+from samebits.files.layouts import GGUF, int4
+from samebits.files.layouts.gptq import Gptq
+from samebits.tensor import QuantizedTensor
+
+
+def quantize_checkpoint(
+    checkpoint: Mapping[str, Any],
+    format: str,
+    *,
+    layout: str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    backend: str | Backend | None = None,
+    **params: Any,
+) -> Checkpoint:
+    """A float checkpoint with its weight matrices quantized, each when it is looked up or saved.
+
+    `format` may also be "q4_k_m", llama.cpp's mix. `include` and `exclude` are shell patterns that
+    narrow the choice of tensors. `params` are the format's, such as `block_size`.
+    """
+    format, layout = resolve(format, layout)
+    source = layouts.as_checkpoint(checkpoint)
+    for name, entry in source._entries.items():
+        if entry.encoding is not None:
+            cause = f"it is {entry.format} already; convert --requantize quantizes it again"
+            raise FileError(entry.file, name, cause)
+    source = naming.for_layout(source, layout)
+    names = selection.select(source, layout == GGUF, include, exclude)
+    return quantize_names(source, names, format, layout, backend, params)
+
+
+def resolve(format: str, layout: str | None) -> tuple[str, str]:
+    """Checks a caller's format and layout, and finds the default layout."""
+    format, layout = jsons.word(format), None if layout is None else layouts.find(layout)
+    homes: dict[str, str] = {}
+    for home in layouts.NAMES if layout is None else [layout]:
+        names = [name for name in layouts.formats(home) if spec.load().formats[name].encoder]
+        for name in names + [mix.Q4_K_M] * ("q4_k" in names):
+            homes.setdefault(name, home)
+    if format not in homes:
+        holder = "checkpoints" if layout is None else f"the layout {layout}"
+        raise ArgumentError(
+            f"format is {format!r}; for {holder}, samebits encodes {', '.join(homes) or 'none'}"
+        )
+    return format, homes[format]
+
+
+def quantize_names(
+    source: Checkpoint,
+    names: Sequence[str],
+    format: str,
+    layout: str,
+    backend: str | Backend | None,
+    params: Mapping[str, Any],
+) -> Checkpoint:
+    if backend is not None:
+        registry.devices(registry.get_backend(backend))
+    entries, metadata = dict(source._entries), source.metadata
+    for name in names:
+        if selection.is_transposed(source, name):
+            entries[name] = transposed(entries[name])
+    if layout == GGUF:
+        if params:
+            raise ArgumentError(f"{format} has no parameter {next(iter(params))!r}")
+        encodings, metadata = mix.choose(source, names, format), mix.stamp(metadata, format)
+    else:
+        chosen = [entries[name] for name in names]
+        defaults = _int4_defaults(chosen, layout) if format == int4.FORMAT else {}
+        encodings = dict.fromkeys(names, Encoding.of(format, {**defaults, **params}))
+    if not encodings:
+        raise FileError(source._path, None, f"no tensor is left that {format} could hold")
+    for name, entry in entries.items():
+        if name in encodings:
+            entries[name] = quantized(entry, encodings[name], layout, backend)
+        elif entry.is_float:
+            entries[name] = _without_nan(entry)
+    kept = {key: value for key, value in metadata.items() if key != layouts.CONFIG_KEY}
+    return source._derive(entries, layout, kept)
+
+
+def _int4_defaults(entries: Sequence[Entry], layout: str) -> dict[str, Any]:
+    """Whole groups, and scales that a loader's cast to the model's dtype will not round."""
+    in_bfloat16 = all(entry.dtype == "bfloat16" for entry in entries)
+    return {
+        "block_size": int4.fitting_block(entry.shape[-1] for entry in entries),
+        "scale_dtype": "bfloat16" if in_bfloat16 and layout == "compressed-tensors" else None,
+    }
+
+
+def transposed(entry: Entry) -> Entry:
+    return dataclasses.replace(entry, shape=entry.shape[::-1], read=lambda: entry.read().T)
+
+
+def quantized(
+    entry: Entry, encoding: Encoding, layout: str, backend: str | Backend | None
+) -> Entry:
+    def read() -> QuantizedTensor:
+        w = chunks.encode(entry.read(), encoding, backend)
+        return lift_zero_points(w) if layout == Gptq.name else w
+
+    return Entry(entry.shape, entry.dtype, read, entry.file, encoding)
+
+
+def lift_zero_points(w: QuantizedTensor) -> QuantizedTensor:
+    """Moves groups with zero point 0 up by one code, for GPTQ's first version. 15 stays 15."""
+    zeros, codes, width = w.planes["zeros"], w.planes["codes"], w.params["block_size"] // 2
+    for row, group in np.argwhere(zeros == 0):
+        pairs = codes[row, group * width : (group + 1) * width]
+        pairs[:] = np.minimum((pairs & 15) + 1, 15) | np.minimum((pairs >> 4) + 1, 15) << 4
+        zeros[row, group] = 1
+    return w
+
+
+def _without_nan(entry: Entry) -> Entry:
+    """Infinities pass, since attention masks are saved with them."""
+
+    def read() -> HostArray:
+        array = entry.read()
+        for run, values in chunks.values(array, None):
+            if (bad := np.isnan(values)).any():
+                raise chunks.bad_value(bad, values, run, entry.shape)
+        return array
+
+    return dataclasses.replace(entry, read=read)
