@@ -1,0 +1,100 @@
+"""Folders that transformers, bitsandbytes and compressed-tensors read and write."""
+
+import numpy as np
+import pytest
+
+import samebits as sb
+
+torch = pytest.importorskip("torch")
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+@pytest.fixture
+def bnb():
+    return pytest.importorskip("bitsandbytes")
+
+
+@pytest.fixture
+def from_pretrained():
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+
+    def load(path, **options):
+        model, found = transformers.LlamaForCausalLM.from_pretrained(
+            path, output_loading_info=True, device_map="cpu", **options
+        )
+        assert not any(found.values()), found
+        return model
+
+    return load
+
+
+def layer_of(bnb, format, weight, **options):
+    if format == "int8_rowwise":
+        layer = bnb.nn.Linear8bitLt(64, 8, bias=False, has_fp16_weights=False)
+    else:
+        options = {"compress_statistics": False, **options}
+        layer = bnb.nn.Linear4bit(64, 8, bias=False, quant_type=format, **options)
+    layer.load_state_dict({"weight": weight})
+    return layer.to("cpu")
+
+
+def decoded(bnb, layer):
+    weight = layer.weight
+    if isinstance(layer, bnb.nn.Linear4bit):
+        return bnb.functional.dequantize_4bit(weight.data, weight.quant_state).numpy()
+    return bnb.functional.int8_vectorwise_dequant(weight.data, weight.SCB).numpy()
+
+
+def write(layer, path):
+    import safetensors.torch
+
+    safetensors.torch.save_file(layer.state_dict(prefix="layer."), path)
+    return path
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp4", "int8_rowwise"])
+def test_bitsandbytes_files_load_and_are_written_back_alike(bnb, tmp_path, format):
+    import safetensors.numpy
+
+    layer = layer_of(bnb, format, torch.randn(8, 64, generator=torch.manual_seed(0)))
+    checkpoint = sb.load(theirs := write(layer, tmp_path / "theirs.safetensors"))
+    assert (checkpoint.layout, list(checkpoint)) == ("bitsandbytes", ["layer.weight"])
+    np.testing.assert_array_equal(sb.dequantize(checkpoint["layer.weight"]), decoded(bnb, layer))
+    sb.save(checkpoint, ours := tmp_path / "ours.safetensors")
+    written, expected = (
+        {n: (a.dtype, a.shape, a.tobytes()) for n, a in safetensors.numpy.load_file(path).items()}
+        for path in (ours, theirs)
+    )
+    assert written == expected
+
+
+def test_codes_stored_under_a_float_dtype(bnb, tmp_path):
+    x = torch.randn(8, 64, generator=torch.manual_seed(0))
+    path = write(layer_of(bnb, "nf4", x, quant_storage=torch.bfloat16), tmp_path / "a.safetensors")
+    expected = decoded(bnb, layer_of(bnb, "nf4", x))
+    np.testing.assert_array_equal(sb.dequantize(sb.load(path)["layer.weight"]), expected)
+
+
+def test_nested_scales_are_refused(bnb, refusal, tmp_path):
+    layer = layer_of(bnb, "nf4", torch.ones(8, 64), compress_statistics=True)
+    path = write(layer, tmp_path / "a.safetensors")
+    assert f"{path}: tensor layer.weight: its scales are nested" in refusal("inspect", path)
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8_rowwise"])
+def test_transformers_loads_our_folder(bnb, from_pretrained, llama, run, tmp_path, format):
+    run("quantize", llama, "--format", format, "--exclude", "up_proj", "-o", tmp_path / "out")
+    model, checkpoint = from_pretrained(tmp_path / "out"), sb.load(tmp_path / "out")
+    expected = sb.dequantize(checkpoint[f"{DOWN}.weight"])
+    np.testing.assert_array_equal(decoded(bnb, model.get_submodule(DOWN)), expected, strict=True)
+    assert type(model.model.layers[0].mlp.up_proj) is torch.nn.Linear
+
+
+def test_compressed_tensors_decodes_our_folder_alike(from_pretrained, llama, run, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    run("quantize", llama, "--format", "int4_group", "--exclude", "up_proj", "-o", tmp_path / "out")
+    model, checkpoint = from_pretrained(tmp_path / "out"), sb.load(tmp_path / "out")
+    model(torch.tensor([[1]]))  # The first call decompresses.
+    weight = model.get_submodule(DOWN).weight.detach().numpy()
+    np.testing.assert_array_equal(weight, sb.dequantize(checkpoint[f"{DOWN}.weight"]), strict=True)
