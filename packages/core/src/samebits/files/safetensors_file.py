@@ -106,7 +106,8 @@ class Writer:
 
     def __init__(self, file: BinaryIO, late: BinaryIO, room: int) -> None:
         self._file, self._late = file, late
-        self._room = ceil_div(room + _NOTES_BYTES, _ALIGNMENT) * _ALIGNMENT
+        room = ceil_div(room + _NOTES_BYTES, _ALIGNMENT) * _ALIGNMENT
+        self._room = min(room, MOST_HEADER_BYTES)
         self._records: dict[str, dict[str, Any]] = {}
         self._waiting: list[tuple[int, str, int, int]] = []
         self._end = 0
@@ -133,7 +134,7 @@ class Writer:
             self._late.seek(offset)
             self._append(name, self._late.read(size))
         header = json.dumps({_NOTES: notes, **self._records}, separators=(",", ":")).encode()
-        if not len(header) <= self._room <= MOST_HEADER_BYTES:
+        if len(header) > self._room:
             raise ArgumentError(f"a header of {len(header)} bytes is too large")
         self._file.seek(0)
         self._file.write(_LENGTH.pack(self._room) + header.ljust(self._room))

@@ -11,7 +11,7 @@ from samebits.files.faults import need
 from samebits.files.gguf_header import MOST_STRINGS
 
 # llama.cpp knows each way to split text by a name. A wrong one loads cleanly and tokenizes
-# differently, so only those are listed that were compared with transformers.
+# differently, so only those are listed that were compared with the tokenizers package.
 _SPLITTERS = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}
 _USUAL = {"individual_digits": True, "use_regex": True, "add_prefix_space": False}
 
