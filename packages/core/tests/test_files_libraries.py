@@ -98,3 +98,19 @@ def test_compressed_tensors_decodes_our_folder_alike(from_pretrained, llama, run
     model(torch.tensor([[1]]))  # The first call decompresses.
     weight = model.get_submodule(DOWN).weight.detach().numpy()
     np.testing.assert_array_equal(weight, sb.dequantize(checkpoint[f"{DOWN}.weight"]), strict=True)
+
+
+def test_compressed_tensors_unpacks_our_awq_alike(llama, run, tmp_path):
+    import safetensors.torch
+
+    awq = pytest.importorskip("compressed_tensors.entrypoints.convert.converters.autoawq")
+    run("quantize", llama, "--format", "int4_group", "--layout", "awq", "-o", tmp_path / "out")
+    arrays = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
+    unpacked = awq.AutoAWQConverter.unpack_awq(
+        arrays[f"{DOWN}.qweight"], arrays[f"{DOWN}.qzeros"], 4
+    )
+    codes, zeros = (a.numpy() & 15 for a in awq.AutoAWQConverter.reverse_awq_order(*unpacked, 4))
+    scales = arrays[f"{DOWN}.scales"].float().numpy()
+    values = (codes - zeros.repeat(64, axis=0)) * scales.repeat(64, axis=0)
+    ours = sb.dequantize(sb.load(tmp_path / "out")[f"{DOWN}.weight"], "float32")
+    np.testing.assert_array_equal(values.T, ours)
