@@ -20,6 +20,7 @@ from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from samebits_conformance.source import Source
 from samebits_triton import TritonBackend
+from samebits_triton.interpreter import Interpreter
 
 FORMATS = spec.load().formats.values()
 seeded = hypothesis.settings(
@@ -123,7 +124,7 @@ def test_the_bounds_check_sees_a_stray_load():
 @pytest.mark.parametrize("format", ["q4_k", "q6_k"])
 def test_the_sums_of_a_gpu_are_in_order_too(format, monkeypatch):
     """The interpreter's searches otherwise take a shortcut that a GPU cannot."""
-    call = interpreter.Interpreter.__call__
+    call = Interpreter.__call__
 
     def without_shortcut(self, *arguments, **constants):
         assert constants["SCANS_IN_ORDER"]
@@ -131,7 +132,7 @@ def test_the_sums_of_a_gpu_are_in_order_too(format, monkeypatch):
 
     if not sb.backends()["triton"].devices[0].emulated:
         pytest.skip("conformance runs these sums on the GPU")
-    monkeypatch.setattr(interpreter.Interpreter, "__call__", without_shortcut)
+    monkeypatch.setattr(Interpreter, "__call__", without_shortcut)
     x = Source("in order").floats((16, 256))
     ours, expected = (sb.quantize(x, format, backend=name) for name in ("triton", "reference"))
     assert ours.planes["blocks"].tobytes() == expected.planes["blocks"].tobytes()
