@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -45,13 +46,13 @@ def streaming(
         yield _row(work, "bitsandbytes", str(nf4), theirs[work], of_copy=share(nf4, theirs[work]))
         for backend in backends:
             for encoding in encodings:
-                if work == "quantize" and encoding.format.encoder is None:
-                    continue
                 timing = measure(build(floats, encoding, backend), backend=backend)
                 ratios = {"of_copy": share(encoding, timing)}
                 if encoding is nf4:
                     ratios["x_bitsandbytes"] = theirs[work].median / timing.median
                 yield _row(work, backend, str(encoding), timing, **ratios)
+    if "SAMEBITS_LIBGGML" in os.environ:
+        yield _row("quantize", "ggml, 1 CPU", "q4_k", peers.q4_k_quantize_on_cpu(floats))
     for backend in backends:
         for name, arguments in ours.casts(floats.numel()).items():
             calls, moved = ours.cast(name, arguments, backend)

@@ -15,8 +15,6 @@ import samebits as sb
 from samebits import dtypes
 from samebits.backend import Encoding
 from samebits_conformance import compare
-from samebits_conformance.cases import building
-from samebits_conformance.source import Source
 from timing import Call, copies_for
 
 SAMPLE_ROWS = 96
@@ -57,16 +55,7 @@ def sampled(w: sb.QuantizedTensor) -> sb.QuantizedTensor:
 
 
 def weight(floats: Any, encoding: Encoding, backend: str) -> sb.QuantizedTensor:
-    """`floats` quantized or, for a format with no encoder, random planes of that shape."""
-    if encoding.format.encoder is not None:
-        return sb.quantize(floats, encoding.format.name, backend=backend, **encoding.params)
-    (n, k), period = floats.shape, 128
-    rows = building.random_tensor(Source("benchmark"), encoding, (period, k))
-    planes = {
-        name: copy_for(backend, torch.from_numpy(p).cuda().repeat(n // period, 1))
-        for name, p in rows.planes.items()
-    }
-    return sb.QuantizedTensor.from_planes(rows.format, (n, k), planes, dtype=floats.dtype)
+    return sb.quantize(floats, encoding.format.name, backend=backend, **encoding.params)
 
 
 def quantize(floats: torch.Tensor, encoding: Encoding, backend: str) -> list[Call]:

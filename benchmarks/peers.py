@@ -1,12 +1,15 @@
-"""The other side of each benchmark: a device copy, cuBLAS and bitsandbytes."""
+"""The other side of each benchmark: a device copy, cuBLAS, bitsandbytes and ggml."""
 
+import ctypes
 import functools
+import os
+import time
 
 import bitsandbytes
 import torch
 from bitsandbytes import functional
 
-from timing import Call, copies_for
+from timing import Call, Timing, copies_for
 
 NF4 = {"blocksize": 64, "quant_type": "nf4"}
 VERSIONS = {"torch": torch.__version__, "bitsandbytes": bitsandbytes.__version__}
@@ -41,3 +44,13 @@ def nf4_matmul(x: torch.Tensor, floats: torch.Tensor) -> list[Call]:
         functools.partial(bitsandbytes.matmul_4bit, x, codes, quant_state=state)
         for codes, state in _nf4_copies(floats)
     ]
+
+
+def q4_k_quantize_on_cpu(floats: torch.Tensor) -> Timing:
+    """ggml's reference quantizer, once, on one thread. SAMEBITS_LIBGGML is libggml-base's path."""
+    function = ctypes.CDLL(os.environ["SAMEBITS_LIBGGML"]).quantize_row_q4_K_ref
+    x = floats.float().cpu()
+    blocks = torch.zeros(x.numel(), dtype=torch.uint8)
+    start = time.perf_counter()
+    function(*(ctypes.c_void_p(each.data_ptr()) for each in (x, blocks)), ctypes.c_int64(x.numel()))
+    return Timing(*[1e6 * (time.perf_counter() - start)] * 3)

@@ -103,7 +103,10 @@ SPLIT = {
     },
     **{
         f"quantize {format} {view}": lambda a=(format, shape, view): quantizing(*a)
-        for format, shape, view in [("q6_k", (3, 3072), "padded_rows"), ("q5_0", (3, 9024), "dense")]
+        for format, shape, view in [
+            ("q6_k", (3, 3072), "padded_rows"),
+            ("q5_0", (3, 9024), "dense"),
+        ]
     },
     "dequantize long rows": lambda: Problem("dequantize", w=tensor("int4_group", (2, 9001))),
     "extend": lambda: casting("extend_to_u16", src=BYTES, count=80_005),

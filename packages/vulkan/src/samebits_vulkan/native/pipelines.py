@@ -31,9 +31,6 @@ class Pipelines:
         )
         self.layout = api.create("PipelineLayout", device, info)
 
-    def __len__(self) -> int:
-        return len(self._pipelines)
-
     def of(self, kernel: Kernel) -> Any:
         if kernel not in self._pipelines:
             self._pipelines[kernel] = self._create(kernel)
