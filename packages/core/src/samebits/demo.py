@@ -12,6 +12,7 @@ import samebits as sb
 from samebits import dtypes, registry, spec
 from samebits.arrays import HostArray
 from samebits.encoding import Encoding
+from samebits.layout import Layout
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # With their shapes in that model. 576 is ragged for blocks of 128.
@@ -47,18 +48,29 @@ def run(
         x = _generate(f"x of {layer}", (TOKENS, weight.shape[1]), 1.0)
         exact = x.astype(np.float64) @ weight.astype(np.float64).T
         for format in formats or usable:
+            label = f"{'.'.join(layer.split('.')[2:-1]):<20} {_label(format):<16}"
+            if not _fits(format, weight.shape):
+                print(f"{label} not whole blocks")
+                continue
             runs = [_multiply(x, weight, format, n, devices[n].is_accelerator) for n in names]
             error = np.linalg.norm(runs[0][0] - exact) / np.linalg.norm(exact)
             cells = "".join(f"  {1e3 * seconds:>14.3f} {digest}" for _, seconds, digest in runs)
             agree = len({digest for _, _, digest in runs}) == 1
             same &= agree
-            label = f"{'.'.join(layer.split('.')[2:-1]):<20} {_label(format):<16}"
             print(f"{label} {error:>6.2%}{cells}{'' if agree else '  DIFFERENT'}", flush=True)
     print(f"\nerror:  of {TOKENS} tokens' output, against the float layer")
     print("ms:     one matmul call, host time included")
     print("digest: of the quantized planes and the f32 output, both made by that backend")
     print(f"Same bits on {', '.join(names)}." if same else "The backends DISAGREE.")
     return same
+
+
+def _fits(format: str, shape: tuple[int, ...]) -> bool:
+    try:
+        Layout.of(Encoding.of(format, {}), shape)
+    except sb.ShapeError:
+        return False
+    return True
 
 
 def _label(format: str) -> str:
