@@ -1,10 +1,13 @@
 """Every task of the project. `python3 run.py SESSION` runs one without nox installed."""
 
-import concurrent.futures
-import functools
+import contextlib
 import hashlib
 import os
+import signal
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import nox
@@ -54,19 +57,31 @@ def _install(session: nox.Session, *tools: str, packages: tuple[str, ...] = PACK
         stamp.touch()
 
 
-@functools.cache
-def _drivers() -> "concurrent.futures.Future[dict[str, lavapipe.Driver]]":
-    """Fetches in the background, since pip takes as long and neither keeps the cores busy."""
-    return concurrent.futures.ThreadPoolExecutor(1).submit(lavapipe.fetch_all, DOWNLOADS)
-
-
 def _software_drivers(session: nox.Session) -> dict[str, lavapipe.Driver]:
-    drivers = _drivers().result()
+    drivers = lavapipe.fetch_all(DOWNLOADS)
     if not drivers:
         session.error(
             "lavapipe can be had from neither apt-get nor conda-forge; install micromamba"
         )
     return drivers
+
+
+@contextlib.contextmanager
+def _alongside(session: nox.Session, *names: str) -> Iterator[None]:
+    """Runs other sessions meanwhile, since installing and type checking leave cores idle."""
+    command = [sys.executable, "-m", "nox", "-f", __file__, "-s", *names]
+    with tempfile.TemporaryFile("w+") as log:
+        others = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        try:
+            yield
+            others.wait()
+        finally:
+            if others.poll() is None:
+                os.killpg(others.pid, signal.SIGTERM)
+        log.seek(0)
+        print(log.read(), end="", flush=True)
+    if others.returncode:
+        session.error(f"one of {', '.join(names)} failed")
 
 
 def _some_driver(session: nox.Session) -> dict[str, str]:
@@ -115,15 +130,13 @@ def _conformance(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """All that CI checks: lint, types, conformance, the unit tests and the kernels' compilation."""
-    _drivers()
-    _install(session, *CHECKERS, *TESTERS)
-    _lint(session)
-    _conformance(session)
     newest = [*_software_drivers(session).values()][-1]
-    environment = COMPILE_REPORT | newest.environment()
-    session.run("pytest", "-q", "-n", JOBS, *session.posargs, env=environment)
-    session.notify("cuda12", posargs=[])
-    session.notify("kompute", posargs=[])
+    with _alongside(session, "kompute", "cuda12"):
+        _install(session, *CHECKERS, *TESTERS)
+        _lint(session)
+        _conformance(session)
+        environment = COMPILE_REPORT | newest.environment()
+        session.run("pytest", "-q", "-n", JOBS, *session.posargs, env=environment)
 
 
 @nox.session

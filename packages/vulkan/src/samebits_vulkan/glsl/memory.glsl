@@ -27,13 +27,10 @@ layout(push_constant) uniform Arguments {
 EACH_INPUT(DECLARE_INPUT)
 EACH_OUTPUT(DECLARE_OUTPUT)
 
-// With STAGE_WORDS, one more slot leads to shared memory.
+// With STAGE_WORDS, one more slot leads to shared memory, which the shader clears first.
 const uint STAGE = BINDINGS;
 #ifdef STAGE_WORDS
 shared uint STAGE_1[STAGE_WORDS];
-#define EACH_TARGET(DO) EACH_OUTPUT(DO) DO(STAGE, STAGE)
-#else
-#define EACH_TARGET(DO) EACH_OUTPUT(DO)
 #endif
 
 uint address_of(uint slot, uint offset) {
@@ -72,16 +69,19 @@ void write_aligned(uint slot, uint address, uint bytes, uvec4 chunk) {
 
 // The bits of `word` under `mask`.
 void merge_word(uint slot, uint index, uint word, uint mask) {
-#define MERGE_WORD(own, NAME)                         \
-    if (slot == own) {                                \
-        if (mask == ~0u) {                            \
-            NAME##_1[index] = word;                   \
-        } else if (mask != 0u) {                      \
-            atomicAnd(NAME##_1[index], ~mask);        \
-            atomicOr(NAME##_1[index], word & mask);   \
-        }                                             \
+#define MERGE_WORD(own, NAME)                       \
+    if (slot == own) {                              \
+        if (mask == ~0u) {                          \
+            NAME##_1[index] = word;                 \
+        } else if (mask != 0u) {                    \
+            atomicAnd(NAME##_1[index], ~mask);      \
+            atomicOr(NAME##_1[index], word & mask); \
+        }                                           \
     }
-    EACH_TARGET(MERGE_WORD)
+    EACH_OUTPUT(MERGE_WORD)
+#ifdef STAGE_WORDS
+    if (slot == STAGE) atomicOr(STAGE_1[index], word & mask);
+#endif
 }
 
 uvec4 read_quad(uint slot, uint index) {

@@ -97,6 +97,7 @@ void main() {
     uint valid = load_run(line, first, x);
 
     if (FAMILY == FAMILY_CODEBOOK) share_cells();
+    if (STAGED) clear_stage();
     uvec2 range = FAMILY == FAMILY_RANGE
                       ? reduce_range(x)
                       : uvec2(reduce(0u, largest_magnitude(x), BLOCK_THREADS, false));

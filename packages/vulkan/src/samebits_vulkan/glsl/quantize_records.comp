@@ -77,12 +77,15 @@ void search(out Levels scale, out Levels minimum) {
 
 // quantize.peak, likewise. Gives the bits of the scale.
 uint encode_by_peak(float amax) {
-    float peak = 0.0;
-    EACH_ELEMENT peak = peak_of(peak, elements[i]);
+    // Backwards, so that the first is the one that stays.
+    float peak = amax;
+    EACH_ELEMENT {
+        float element = elements[SUB_BLOCK_ELEMS - 1u - i];
+        peak = abs(element) == amax ? element : peak;
+    }
     bool is_zero = is_below(amax, BLOCK_FLOOR);
     float step = divide(peak, -float(OFFSET)), inverse = is_zero ? 0.0 : divide(1.0, step);
-    EACH_ELEMENT elements[i] =
-        min(elements[i] * inverse + (float(OFFSET) + 0.5), float(LARGEST_CODE));
+    EACH_ELEMENT elements[i] = min(elements[i] * inverse + (float(OFFSET) + 0.5), float(LARGEST_CODE));
     return narrow_number(SCALE_DTYPE, uintBitsToFloat(is_zero ? SIGN : floatBitsToUint(step)));
 }
 
@@ -96,6 +99,10 @@ void main() {
         largest = max(largest, largest_magnitude(x));
         UNROLL for (uint i = 0u; i < RUN; ++i)
             elements[r * RUN + i] = x[i];
+    }
+    if (STAGED) {
+        clear_stage();
+        barrier();
     }
     float amax = uintBitsToFloat(reduce(0u, largest, SUB_BLOCKS, false));
     bool finite = is_finite(amax);

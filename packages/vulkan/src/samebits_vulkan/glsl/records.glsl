@@ -1,5 +1,11 @@
-// Copies the records that a workgroup built in shared memory, of a line of `blocks`, out to CODE.
-// Every thread must call it.
+// Building whole records in shared memory. Every thread must call both functions.
+
+// A barrier must come between this and the first store.
+void clear_stage() {
+    for (uint i = gl_LocalInvocationIndex; i < STAGE_WORDS; i += THREADS) STAGE_1[i] = 0u;
+}
+
+// Copies the workgroup's records, of a line of `blocks`, out to CODE.
 void store_stage(uint blocks) {
     barrier();
     uint start = gl_WorkGroupID.x * STAGE_BYTES;
