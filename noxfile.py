@@ -78,8 +78,8 @@ def _alongside(session: nox.Session, *names: str) -> Iterator[None]:
         finally:
             if others.poll() is None:
                 os.killpg(others.pid, signal.SIGTERM)
-        log.seek(0)
-        print(log.read(), end="", flush=True)
+            log.seek(0)
+            print(log.read(), end="", flush=True)
     if others.returncode:
         session.error(f"one of {', '.join(names)} failed")
 
@@ -136,7 +136,9 @@ def tests(session: nox.Session) -> None:
         _lint(session)
         _conformance(session)
         environment = COMPILE_REPORT | newest.environment()
-        session.run("pytest", "-q", "-n", JOBS, *session.posargs, env=environment)
+        # A few tests compile for minutes, and would otherwise queue up on one worker.
+        spread = ("-n", JOBS, "--dist", "worksteal")
+        session.run("pytest", "-q", *spread, *session.posargs, env=environment)
 
 
 @nox.session

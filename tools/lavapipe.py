@@ -56,6 +56,8 @@ class Driver(NamedTuple):
             "VK_LAYER_PATH": str(self.prefix / "share/vulkan/explicit_layer.d"),
             "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
             "VK_LAYER_SETTINGS_PATH": str(self.prefix / "vk_layer_settings.txt"),
+            # The suite has a process on each core already, and more threads only contend.
+            "LP_NUM_THREADS": "0",
         }
 
 

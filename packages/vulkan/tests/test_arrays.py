@@ -125,12 +125,18 @@ def test_other_backends_take_a_batch_too():
 
 def test_calls_make_no_new_vulkan_object(runtime, monkeypatch):
     x, w = on_device(X), sb.prepare(W, backend="vulkan")
+
+    def multiply():
+        # Outside a batch, the count of submissions in flight depends on the device's pace.
+        with sb.batch("vulkan"):
+            sb.to_host(sb.matmul(x, w))
+
     for _ in range(2):
-        sb.to_host(sb.matmul(x, w))
+        multiply()
     calls, call = [], queue.api.call
     monkeypatch.setattr(queue.api, "call", lambda *given: (calls.append(given[0]), call(*given)))
     for _ in range(30):
-        sb.to_host(sb.matmul(x, w))
+        multiply()
     assert calls.count("vkBeginCommandBuffer") >= 30
     assert not [name for name in calls if name.startswith(("vkCreate", "vkAllocate"))]
 
