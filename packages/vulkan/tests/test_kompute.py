@@ -5,7 +5,7 @@ import pytest
 
 import samebits as sb
 from samebits_conformance import compare
-from samebits_vulkan import KomputeBackend
+from samebits_vulkan import KomputeBackend, heap
 
 kp = pytest.importorskip("kp")
 
@@ -53,7 +53,9 @@ def test_repeated_calls_build_no_new_algorithm(manager):
 
 
 @pytest.mark.parametrize("format", ["q8_0", "int8_tensorwise"])
-def test_an_array_larger_than_a_binding_visits_the_device_in_parts(format):
+def test_an_array_larger_than_a_binding_visits_the_device_in_parts(format, monkeypatch):
+    # Any real binding has 128 MiB or more and so holds a block, which must stay true at this scale.
+    monkeypatch.setattr(heap, "BLOCK_BYTES", 16 << 20)
     backend, x = KomputeBackend(), np.tile(X, (34_000, 1))[1:]
     backend._own.capabilities = backend._own.capabilities._replace(binding_bytes=17 << 20)
     w = sb.quantize(x, format, backend=backend)
