@@ -35,7 +35,7 @@ COMPILE_REPORT = {"SAMEBITS_COMPILE_REPORT": "build/conformance"}
 CHECKERS = ("ruff", "mypy", "types-PyYAML", "nox", "hatchling")
 TESTERS = (
     *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build"),
-    *("bitsandbytes", "gguf", "transformers", "accelerate", "compressed-tensors"),
+    *("bitsandbytes", "gguf", "transformers", "accelerate", "compressed-tensors", "torchao"),
 )
 _MOST_OUTPUT = 20_000
 JOBS = str(min(os.cpu_count() or 1, 16))

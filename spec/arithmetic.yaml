@@ -28,7 +28,9 @@ rules:
       zero block, which decodes to zeros. The home libraries have no such floor.
     cases: ["quantize:*:extremes:*", "quantize:*:hazard:tiny_block"]
   arithmetic.scale_floor:
-    text: A stored scale below the scale floor in magnitude reads as a zero of the same sign.
+    text: >-
+      A stored scale below the scale floor in magnitude reads as a zero of the same sign. A format's
+      decoder may raise the floor.
     cases: ["dequantize:*:scales:*"]
   arithmetic.reciprocal:
     text: >-

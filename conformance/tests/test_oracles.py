@@ -1,11 +1,17 @@
 """The reference against the formats' home libraries, and against float64."""
 
+import hashlib
+import itertools
+
 import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from bitsandbytes import functional
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.quantization import Float8Tensor, PerBlock
 
 import samebits as sb
 from samebits import spec
@@ -107,6 +113,123 @@ def test_any_bytes_decode_as_in_gguf(format):
     assert raw(sb.dequantize(w)) == raw(gguf.dequantize(blocks, kind))
 
 
+def test_the_dynamic_map_is_that_of_bitsandbytes():
+    table = np.array(spec.load().formats["dynamic8"].decoder.table, np.float32)
+    assert hashlib.sha256(table.tobytes()).hexdigest().startswith("e732639a65f497b4")
+    # Its last bits depend on the CPU that computes it.
+    np.testing.assert_allclose(table, functional.create_dynamic_map(), rtol=2**-22)
+
+
+def portable(name):
+    """bitsandbytes' torch code, since its native CPU quantizer looks up a rounded value."""
+    return lambda *args: getattr(torch.ops.bitsandbytes, name).default._op_dk(
+        torch._C.DispatchKey.CompositeExplicitAutograd, *args
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("block_size", [64, 256, 4096])
+def test_dynamic8_has_the_bytes_of_bitsandbytes(dtype, block_size):
+    x = floats((2**16,), dtype)
+    table = torch.tensor(spec.load().formats["dynamic8"].decoder.table)
+    codes, absmax = portable("quantize_blockwise")(x, table, block_size)
+    w = sb.quantize(x, "dynamic8", block_size=block_size)
+    # That code breaks a tie downward, and its CUDA kernel toward the even code, as we do.
+    normalized = (x.float().reshape(-1, block_size) * (1 / absmax)[:, None]).ravel()
+    codes += torch.isin(normalized, (table[:-1] + table[1:]) / 2) * (codes % 2)
+    assert (raw(w.planes["codes"]), raw(w.planes["absmax"])) == (raw(codes), raw(absmax))
+    decoded = portable("dequantize_blockwise")(codes, absmax, table, block_size, dtype)
+    assert raw(sb.dequantize(w)) == raw(decoded)
+
+
+def test_a_tie_in_dynamic8_goes_to_the_even_code():
+    table = np.array(spec.load().formats["dynamic8"].decoder.table, np.float32)
+    x = np.append((table[:-1] + table[1:]) / 2, np.float32(1))
+    codes = sb.quantize(x, "dynamic8").planes["codes"][:-1]
+    assert codes.tolist() == [lower + lower % 2 for lower in range(255)]
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp4"])
+def test_nested_scales_are_those_of_bitsandbytes_given_the_offset(format):
+    x = floats((1, 2**17), torch.float32)
+    plain, w = sb.quantize(x, format), sb.quantize(x, format, nested=True)
+    offset, table = (
+        w.planes["nested_offset"],
+        torch.tensor(w.layout.encoding.nested.format.decoder.table),
+    )
+    assert offset.item() == pytest.approx(plain.planes["absmax"].double().mean().item(), rel=2**-22)
+    codes, absmax = portable("quantize_blockwise")(plain.planes["absmax"] - offset, table, 256)
+    assert [raw(w.planes[name]) for name in ("codes", "absmax", "nested_absmax")] == [
+        raw(each) for each in (plain.planes["codes"], codes, absmax)
+    ]
+    inner = functional.QuantState(absmax, code=table, blocksize=256, dtype=torch.float32)
+    state = functional.QuantState(
+        codes,
+        x.shape,
+        blocksize=64,
+        quant_type=format,
+        dtype=x.dtype,
+        offset=offset[0],
+        state2=inner,
+    )
+    assert torch.equal(
+        sb.dequantize(w), functional.dequantize_4bit(w.planes["codes"][:, None], state)
+    )
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [("mxfp4", ml_dtypes.float4_e2m1fn), ("fp8_block", ml_dtypes.float8_e4m3fn)],
+)
+def test_minifloats_are_those_of_ml_dtypes(format, dtype):
+    decoder = spec.load().formats[format].decoder
+    levels = np.arange(len(decoder.table), dtype=np.uint8).view(dtype).astype(np.float32)
+    np.testing.assert_array_equal(np.array(decoder.table), levels)
+    # Every f16 up to the largest level, in blocks whose scale that level makes 1.
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    x = np.resize(x[np.abs(x) <= decoder.minifloat.largest], (1600, 32))
+    x[:, 0] = decoder.minifloat.largest
+    assert raw(sb.dequantize(sb.quantize(x, format))) == raw(x.astype(dtype).astype(np.float16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", ["floor", "even", "rceil", "ceil"])
+def test_mxfp4_has_the_bytes_of_torchao(rule, dtype):
+    x = floats((2, 64, 1024), dtype)
+    theirs = MXTensor.to_mx(x, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode(rule))
+    w = sb.quantize(x, "mxfp4", scale_rule=rule)
+    assert (raw(w.planes["codes"]), raw(w.planes["scales"])) == (
+        raw(theirs.qdata),
+        raw(theirs.scale),
+    )
+    planes = {"codes": theirs.qdata.reshape(2, 64, 32, 16), "scales": theirs.scale}
+    wrapped = sb.QuantizedTensor.from_planes("mxfp4", x.shape, planes, dtype=dtype)
+    assert raw(sb.dequantize(wrapped)) == raw(theirs.dequantize(dtype))
+
+
+def test_fp8_block_has_the_bytes_of_torchao():
+    # In f32, since it would work out the scale in the dtype of x.
+    x = floats((256, 1024), torch.bfloat16).float()
+    theirs = Float8Tensor.from_hp(x, granularity=PerBlock([128, 128]))
+    w = sb.quantize(x, "fp8_block")
+    assert (raw(w.planes["codes"]), raw(w.planes["scales"])) == (
+        raw(theirs.qdata),
+        raw(theirs.scale),
+    )
+    planes = {"codes": theirs.qdata, "scales": theirs.scale}
+    wrapped = sb.QuantizedTensor.from_planes("fp8_block", x.shape, planes)
+    assert raw(sb.dequantize(wrapped)) == raw(theirs.dequantize())
+
+
+def test_each_block_of_a_ragged_fp8_stack_is_quantized_as_if_alone():
+    x = Source("oracle").floats((2, 130, 200))
+    decoded = sb.dequantize(sb.quantize(x, "fp8_block"))
+    for at in itertools.product((0, 1), *[(slice(128), slice(128, None))] * 2):
+        scale = np.abs(x[at]).max() / np.float32(448)
+        levels = np.clip(x[at] / scale, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+        assert raw(decoded[at]) == raw(levels.astype(np.float32) * scale)
+
+
 def test_int4_group_rounds_to_the_nearest_level_of_a_range_that_holds_zero():
     x = Source("oracle").floats((64, 128))
     x[0], x[1], x[2, 5] = np.abs(x[0]) + 1, -np.abs(x[1]) - 1, 0
@@ -123,7 +246,7 @@ def test_int4_group_rounds_to_the_nearest_level_of_a_range_that_holds_zero():
 def as_multiplied(w):
     """The weight in float64, with a table's levels moved to their int8 image."""
     encoding, values = w.layout.encoding, sb.dequantize(w, "float32").astype(np.float64)
-    if not encoding.format.decoder.table:
+    if not encoding.format.decoder.table or encoding.format.decoder.minifloat:
         return values
     absmax = np.repeat(w.planes["absmax"], w.params["block_size"])[: values.size]
     step = absmax.reshape(values.shape).astype(np.float64) / encoding.product.table_scale
@@ -145,6 +268,18 @@ def test_the_matmul_is_the_float64_product_of_its_operands(encoding, k):
     w64 = as_multiplied(w)
     error = np.abs(sb.matmul(x, w, bias) - (x64 @ w64.T + bias))
     assert (error <= 2**-21 * (np.abs(x64) @ np.abs(w64).T + np.abs(bias))).all()
+
+
+def test_a_nested_weight_multiplies_like_a_plain_one_with_its_decoded_scales():
+    source = Source("oracle")
+    x, w = source.floats((4, 576)), sb.quantize(source.floats((70, 576)), "nf4", nested=True)
+    table = np.array(spec.load().formats["dynamic8"].decoder.table, np.float32)
+    codes, outer, offset = (w.planes[name] for name in ("absmax", "nested_absmax", "nested_offset"))
+    absmax = table[codes] * np.repeat(outer, 256)[: codes.size] + offset
+    plain = sb.QuantizedTensor.from_planes(
+        "nf4", w.shape, {"codes": w.planes["codes"], "absmax": absmax}
+    )
+    assert raw(sb.matmul(x, w)) == raw(sb.matmul(x, plain))
 
 
 def test_a_reordering_weight_is_the_product_of_its_decoded_values():

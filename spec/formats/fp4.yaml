@@ -4,11 +4,15 @@ home: bitsandbytes
 
 params:
   block_size: {choices: [32, 64, 128, 256, 512, 1024, 2048, 4096], default: 64}
+  nested: {choices: [false, true], default: false}
 blocks: {span: flat, size: block_size, tail: short}
+nesting: {format: dynamic8, block_size: 256}
 
 planes:
   codes: {dtype: uint8, record: {elements: 2, bytes: 1}}
   absmax: {dtype: float32, per: block}
+  nested_absmax: {dtype: float32, per: outer_block}
+  nested_offset: {dtype: float32, per: tensor}
 fields:
   code:
     plane: codes
@@ -16,6 +20,8 @@ fields:
     per: element
     pieces: [{byte: 0, count: 2, bits: 4, lanes: [4, 0]}]
   scale: {plane: absmax}
+  nested_scale: {plane: nested_absmax}
+  nested_offset: {plane: nested_offset}
 
 # Tables and thresholds are f32 bit patterns.
 decoder:

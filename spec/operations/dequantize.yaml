@@ -12,6 +12,12 @@ rules:
       leaving out the fields that it lacks. The level is table[code], or the code less the
       format's offset.
     cases: ["dequantize:*:codes:*"]
+  dequantize.nested:
+    text: >-
+      A nested scale is what its code decodes to in the format's nesting, plus the offset, which is
+      read like a stored scale. The sum reads as +0 below the scale floor, and as NaN unless finite.
+      The matmul takes the same scale.
+    cases: ["dequantize:*nested=True*", "matmul:*nested=True*"]
   dequantize.padding:
     text: Codes that pad a byte or a block are not decoded, whatever they hold.
     cases: ["dequantize:*:tail:*"]

@@ -32,7 +32,7 @@ rules:
     text: >-
       A format with a table has qw = rne(table[code] * T) and dw = scale * f32(1/T), where T is its
       table scale.
-    cases: ["matmul:nf4:shape:*", "matmul:fp4:shape:*"]
+    cases: ["matmul:nf4:shape:*", "matmul:fp4:shape:*", "matmul:mxfp4:shape:*"]
   matmul.minimum:
     text: >-
       With a minimum, mw = minimum * sub_minimum, and mw * (the activation's sum) is subtracted from
@@ -75,9 +75,16 @@ rules:
       y = R(weight absmax * (x absmax * (f32(acc) * c))), and with a bias R(y + R(bias)). This is
       SwitchBack's order. The bias is added once, however K is split.
     cases: ["matmul:int8_*:shape:*", "matmul:*:hazard:bias_once*"]
+  matmul.stacks:
+    text: >-
+      A weight with leading dimensions is a stack of matrices. Those dimensions broadcast against
+      all but the last two of x, and each matrix of x is multiplied by its own of the stack.
+    cases: ["matmul:*:stacks:*", "prepare:*:stacks:*"]
   matmul.empty:
     text: M, N or K may be 0. With K = 0 the sum is 0, and goes through the same last steps.
     cases: ["matmul:*:empty:*"]
   matmul.operands:
-    text: The weight is N x K, x ends in K, and the bias has N elements. Other shapes are refused.
+    text: >-
+      The weight ends in N x K, x ends in K, and the bias has N elements, or N for each matrix of a
+      stack. Other shapes are refused.
     cases: ["matmul:*:refused:width", "matmul:*:refused:bias", "dequantize:*:refused:short_plane"]

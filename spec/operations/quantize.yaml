@@ -4,6 +4,7 @@ title: Floats to a format's planes
 buffers:
   x: {extent: "rows x columns elements, at its own strides", fill: 0}
   planes: {extent: "the shape that the format gives each plane, dense"}
+  scales: {extent: "with nested scales, one f32 per block in a workspace", fill: 0}
 
 rules:
   quantize.fill:
@@ -12,6 +13,26 @@ rules:
   quantize.transpose:
     text: Quantizing a transposed view gives the planes of its dense copy.
     cases: ["quantize:*:strides:*view=transposed*"]
+  quantize.nested:
+    text: >-
+      With nested=True, the codes are the same. The scales, less their offset, are then quantized to
+      the format's nesting: its codes take their place, and its scales are the nested scales. So an
+      outer block with one NaN scale stores a NaN and zero codes for its scales, and all of it
+      decodes to NaN.
+    cases: ["quantize:*nested=True*", "quantize:*:hazard:one_nan_nested"]
+  quantize.nested_offset:
+    text: >-
+      The offset is the mean of the scales, without the outer blocks that hold a NaN. Those count as
+      +0, and more +0 pad the scales to a power of two. Neighbours are added in pairs, and the sums
+      likewise, until one is left, which is divided by f32(how many scales were kept). The offset is
+      +0 if none was, if the sum overflows, or if the quotient is below the block floor. bitsandbytes
+      takes torch's mean, whose last bit varies with the device.
+    cases: ["quantize:*:mean:*", "quantize:*:hazard:mean_order"]
+  quantize.minifloat:
+    text: >-
+      x / scale, with the stored scale, is clamped to the largest level and rounded once to the
+      nearest level, ties to the even code. The sign bit is that of x, even for a zero.
+    cases: ["quantize:mxfp4:ties:*", "quantize:fp8_block:ties:*"]
   quantize.peak:
     text: >-
       The peak is the first element of the largest magnitude, with its sign. With Z the format's

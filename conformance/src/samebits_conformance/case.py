@@ -83,7 +83,7 @@ def case(
     op: str, encoding: Encoding, family: str, builder: Callable[..., Problem], **arguments: Any
 ) -> Case:
     """A case that calls `builder(source, encoding, **arguments)`, and is named after them."""
-    parameters = parameters_text({**encoding.params, **arguments})
+    parameters = parameters_text({**encoding.stated_params, **arguments})
     name = f"{op}:{encoding.format.name}:{family}:{parameters}"
     return Case(name, lambda source: builder(source, encoding, **arguments))
 

@@ -30,7 +30,11 @@ class OnlyDLPack:
 @pytest.mark.parametrize(
     ("format", "params", "planes"),
     [
-        ("nf4", {"block_size": 64}, {"codes": ((288,), "uint8"), "absmax": ((9,), "float32")}),
+        (
+            "nf4",
+            {"block_size": 64, "nested": False},
+            {"codes": ((288,), "uint8"), "absmax": ((9,), "float32")},
+        ),
         ("int8_rowwise", {}, {"codes": ((6, 96), "int8"), "absmax": ((6,), "float32")}),
         ("int8_tensorwise", {}, {"codes": ((6, 96), "int8"), "absmax": ((1,), "float32")}),
         ("q8_0", {}, {"blocks": ((6, 102), "uint8")}),

@@ -13,6 +13,7 @@ from samebits_conformance.cases import (
     gpu,
     hazards,
     matmul,
+    nested,
     prepare,
     quantize,
     refusals,
@@ -22,7 +23,7 @@ from samebits_conformance.cases import (
 
 @functools.cache
 def all_cases() -> Mapping[str, Case]:
-    modules = (quantize, dequantize, prepare, matmul, hazards, refusals, seeded, gpu)
+    modules = (quantize, dequantize, prepare, matmul, nested, hazards, refusals, seeded, gpu)
     formats = spec.load().formats.values()
     found = (case for module in modules for format in formats for case in module.cases(format))
     # Sizes derived in different ways may coincide, and are then one case.

@@ -1,6 +1,7 @@
 """What the families of cases build their operands from."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from samebits.arrays import HostArray
 from samebits.backend import Encoding, Layout
 from samebits.layout import ceil_div
 from samebits.reference import fields
+from samebits.reference.floats import to_ue8m0
 from samebits_conformance.source import Shape, Source, cast
 
 # Cases for formats whose block is a whole row or tensor are sized as if it were this.
@@ -23,9 +25,33 @@ def default(format: spec.Format) -> Encoding:
 
 
 def encodings(format: spec.Format) -> list[Encoding]:
-    """Every choice of the format's parameters."""
-    choices = itertools.product(*(param.choices for param in format.params.values()))
-    return [Encoding.of(format.name, dict(zip(format.params, c, strict=True))) for c in choices]
+    """Every choice of the format's parameters. Nested scales have cases of their own."""
+    params = {name: param.choices for name, param in format.params.items() if name != "nested"}
+    choices = itertools.product(*params.values())
+    return [Encoding.of(format.name, dict(zip(params, c, strict=True))) for c in choices]
+
+
+def decodings(format: spec.Format) -> list[Encoding]:
+    """Those that differ in more than how they are encoded."""
+    rule = default(format).params.get("scale_rule")
+    return [each for each in encodings(format) if each.params.get("scale_rule") == rule]
+
+
+def rows_as_blocks(encoding: Encoding, shape: Shape) -> Shape:
+    """A matrix' shape, changed if need be so that no two of its rows share a block."""
+    return (shape[0], 1, shape[1]) if encoding.format.blocks.rows > 1 else shape
+
+
+def special_scales(encoding: Encoding) -> dict[str, HostArray]:
+    """For each field that is read as a float, its special values."""
+    if encoding.format.decoder.scale == "ue8m0":
+        return {"scale": np.arange(256, dtype=np.uint8)}
+    floats = {name: f.dtype for name, f in encoding.fields.items() if f.dtype in dtypes.FLOATS}
+    special = {name: special_floats(dtype) for name, dtype in floats.items()}
+    if encoding.format.decoder.scale_floor_log2 is not None:
+        own = cast(around(encoding.scale_floor), floats["scale"])
+        special["scale"] = np.concatenate([special["scale"], own, -own])
+    return special
 
 
 def block_of(encoding: Encoding) -> int:
@@ -65,14 +91,20 @@ def special_floats(dtype: str) -> HostArray:
 
 
 def tensor_of(encoding: Encoding, shape: Shape, values: Mapping[str, Any]) -> sb.QuantizedTensor:
-    """A tensor from its fields. Each is repeated as often as needed; one left out is 0."""
+    """A tensor from its fields. Each is repeated as often as needed; one left out is 0.
+
+    A ue8m0 scale is a number, unless it is a uint8.
+    """
     layout = Layout.of(encoding, shape)
     full = {}
     for name, field in encoding.fields.items():
-        given = np.asarray(values.get(name, 0)).astype(dtypes.numpy_dtype(field.dtype), copy=False)
-        count = layout.lines * layout.line_values(name)
+        given = np.asarray(values.get(name, 0))
+        if name == "scale" and encoding.format.decoder.scale == "ue8m0" and given.dtype != np.uint8:
+            given = to_ue8m0(np.atleast_1d(given).astype(np.float32))
+        given = given.astype(dtypes.numpy_dtype(field.dtype), copy=False)
+        count = math.prod(layout.field_shape(name))
         repeated = np.tile(given.ravel(), ceil_div(count, max(given.size, 1)))[:count]
-        full[name] = repeated.reshape(layout.lines, layout.line_values(name))
+        full[name] = repeated.reshape(layout.field_shape(name))
     planes = {
         name: plane.reshape(layout.planes[name].shape)
         for name, plane in fields.pack(layout, full).items()
@@ -86,9 +118,11 @@ def random_tensor(
     """Any codes, in the padding too, under ordinary scales."""
     layout, values = Layout.of(encoding, shape), {}
     for name, field in encoding.fields.items():
-        count = (layout.lines * layout.line_values(name),)
+        count = (math.prod(layout.field_shape(name)),)
         if field.dtype in dtypes.FLOATS:
             values[name] = source.scales(count, field.dtype)
+        elif name == "scale" and encoding.format.decoder.scale == "ue8m0":
+            values[name] = source.scales(count, "float32")
         else:
             bits = encoding.fields["code"].bits if name == "zero_point" else field.bits
             values[name] = source.integers(count, 1 << bits)

@@ -9,14 +9,14 @@ from samebits.backend import Encoding
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
-from samebits_conformance.cases.quantize import TILE_EDGES
+from samebits_conformance.cases.quantize import BAND_SHAPES, TILE_EDGES
 from samebits_conformance.source import Shape, Source
 
 
 def cases(format: spec.Format) -> Iterator[Case]:
     usual, op = b.default(format), "dequantize"
     block = b.block_of(usual)
-    for i, encoding in enumerate(b.encodings(format)):
+    for i, encoding in enumerate(b.decodings(format)):
         size, turn = b.block_of(encoding), b.dtype_in_turn(i)
         for dtype in dtypes.FLOATS if encoding is usual else [turn]:
             yield case(op, encoding, "codes", _codes, dtype=dtype)
@@ -32,6 +32,8 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "tail", _random, shape=(17, columns), dtype="float16")
     yield case(op, usual, "tail", _random, shape=(1000, b.width(usual, 1000)), dtype="bfloat16")
     yield case(op, usual, "tail", _random, shape=(2, 3, b.width(usual, 70)), dtype="float32")
+    for bands in BAND_SHAPES if format.blocks.rows > 1 else ():
+        yield case(op, usual, "bands", _random, shape=bands, dtype="bfloat16")
     for view in views.STRIDED[:-1]:
         shape = (3, b.width(usual, 46))
         yield case(op, usual, "strides", _random, shape=shape, dtype="bfloat16", view=view)
@@ -55,14 +57,12 @@ def _codes(source: Source, encoding: Encoding, dtype: str) -> Problem:
 def _scales(source: Source, encoding: Encoding, dtype: str, draw: int) -> Problem:
     """Special and arbitrary bit patterns in each float field."""
     patterns = {}
-    for name, field in encoding.fields.items():
-        if field.dtype in dtypes.FLOATS:
-            values = np.concatenate(
-                [b.special_floats(field.dtype), source.bits((72,), field.dtype)]
-            )
-            patterns[name] = values[source.permutation(len(values))]
+    for name, special in b.special_scales(encoding).items():
+        values = np.concatenate([special, source.bits((72,), encoding.fields[name].dtype)])
+        patterns[name] = values[source.permutation(len(values))]
     rows = 3 if encoding.format.blocks.size == "tensor" else len(patterns["scale"])
-    w = b.random_tensor(source, encoding, (rows, b.block_of(encoding)), **patterns)
+    shape = b.rows_as_blocks(encoding, (rows, b.block_of(encoding)))
+    w = b.random_tensor(source, encoding, shape, **patterns)
     return Problem("dequantize", w=w, dtype=dtype)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from samebits import spec
 from samebits.backend import Encoding
+from samebits.layout import ceil_div
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
 from samebits_conformance.cases.seeded import operations
@@ -23,6 +24,14 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "huge", functools.partial(_huge, op), view="dense")
         for library in ("torch", "cupy"):
             yield case(op, usual, "stream", functools.partial(_stream, op), library=library)
+    if format.name == "nf4":
+        nested = Encoding.of(format.name, {"nested": True})
+        for op in operations(format):
+            for library in ("torch", "cupy"):
+                yield case(op, nested, "stream", functools.partial(_stream, op), library=library)
+        # A repeated tensor's mean is not quite that of its period, so quantize has no such case.
+        for op in ("dequantize", "matmul"):
+            yield case(op, nested, "huge", functools.partial(_huge, op), view="dense")
     if format.name in ("nf4", "int8_rowwise", "int8_tensorwise"):
         yield case(
             "quantize", usual, "huge", functools.partial(_huge, "quantize"), view="transposed"
@@ -45,9 +54,11 @@ def _small(source: Source, encoding: Encoding, operation: str, shape: tuple[int,
 
 
 def _huge(operation: str, source: Source, encoding: Encoding, view: str) -> Problem:
-    problem = _small(source, encoding, operation, _PERIOD)
+    # A period holds whole bands, and whole outer blocks.
+    taller = 4 if encoding.nested else encoding.format.blocks.rows
+    problem = _small(source, encoding, operation, (taller * _PERIOD[0], _PERIOD[1]))
     return dataclasses.replace(
-        problem, repeat=("x" if problem.w is None else "w", _TIMES), view=view
+        problem, repeat=("x" if problem.w is None else "w", ceil_div(_TIMES, taller)), view=view
     )
 
 

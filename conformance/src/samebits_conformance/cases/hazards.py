@@ -30,6 +30,15 @@ def cases(format: spec.Format) -> Iterator[Case]:
     if format.name == "int4_group":
         yield hazard("quantize", "exact_division", _exact_division)
         yield hazard("dequantize", "zero_points", _zero_points)
+    if format.name == "mxfp4":
+        yield hazard("dequantize", "scale_ends", _scale_ends)
+        for rule in format.params["scale_rule"].choices:
+            yield hazard("quantize", f"scale_rule_{rule}", _scale_rule, rule)
+    if format.name == "fp8_block":
+        yield hazard("quantize", "double_rounding", _double_rounding)
+    if format.nesting is not None:
+        yield hazard("quantize", "one_nan_nested", _one_nan_nested)
+        yield hazard("quantize", "mean_order", _mean_order)
     if format.matmul is None:
         return
     for k in (256, 1024):
@@ -108,6 +117,55 @@ def _zero_points(encoding: Encoding) -> Problem:
     w = b.tensor_of(encoding, (8, 16), {"code": codes, "scale": 0.5, "zero_point": points})
     known = {"out": cast((codes - points[:, None]) / 2, "float32")}
     return Problem("dequantize", w=w, known=known)
+
+
+def _scale_ends(encoding: Encoding) -> Problem:
+    scales = np.array([134, 255, 0, 16, 17, 254], np.uint8)
+    known = _known([[128], [np.nan], [0], [0], [2.0**-110], [2.0**127]], "float32")
+    return Problem("dequantize", w=b.ones(encoding, (6, 1), scale=scales), known={"out": known})
+
+
+def _scale_rule(encoding: Encoding, rule: str) -> Problem:
+    """Each bound, and its neighbours. 4 is the largest level's power of two, so its scale is 1."""
+    amax = [*b.around(4), *b.around(6), *b.around(7)]
+    first_of_two = {"floor": 9, "even": 7, "rceil": 5, "ceil": 2}[rule]
+    scales = np.array([127 + (i >= first_of_two) for i in range(9)], np.uint8)
+    scales[0] = 126 if rule == "floor" else 127
+    encoding = Encoding.of(encoding.format.name, {"scale_rule": rule})
+    x, known = cast(amax, "float32")[:, None], {"scales": scales[:, None]}
+    return Problem("quantize", x=x, encoding=encoding, known=known)
+
+
+def _double_rounding(encoding: Encoding) -> Problem:
+    """Through f16, the second value would become the tie that the third is."""
+    x = cast([[448, 1.0000001 + 0.0625, 1.0625, -0.0]], "float32")
+    known = {
+        "scales": cast([[1]], "float32"),
+        "codes": np.array([[0x7E, 0x39, 0x38, 0x80]], np.uint8),
+    }
+    return Problem("quantize", x=x, encoding=encoding, known=known)
+
+
+def _nested_blocks(encoding: Encoding, amax: Any, known: dict[str, HostArray]) -> Problem:
+    nested = Encoding.of(encoding.format.name, {"block_size": 32, "nested": True})
+    return Problem("quantize", x=np.repeat(cast(amax, "float32"), 32), encoding=nested, known=known)
+
+
+def _one_nan_nested(encoding: Encoding) -> Problem:
+    """The mean is that of the first and the last outer block, which is short."""
+    amax = [2] * 256 + [100] * 255 + [np.nan] + [5] * 128
+    known = {
+        "nested_offset": cast([3], "float32"),
+        "nested_absmax": _known([1, np.nan, 2], "float32"),
+        "absmax": np.array([0] * 512 + [255] * 128, np.uint8),
+    }
+    return _nested_blocks(encoding, amax, known)
+
+
+def _mean_order(encoding: Encoding) -> Problem:
+    """In pairs the sum is 2^24 + 2. From the left it would be 2^24, and exactly it is 2^24 + 3."""
+    known = {"nested_offset": cast([2**22 + 0.5], "float32")}
+    return _nested_blocks(encoding, [2**24, 1, 1, 1], known)
 
 
 def _product(w: sb.QuantizedTensor, x: Any, answer: Any, dtype: str, bias: Any = None) -> Problem:

@@ -27,7 +27,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
     def shape(m: int, n: int, k: int) -> Shape:
         return m, n, b.width(usual, k)
 
-    for encoding in b.encodings(format):
+    for encoding in b.decodings(format):
         size = b.block_of(encoding)
         # Whole blocks and ragged ones, in f32, which hides no rounding.
         for k in b.widths(encoding, [2 * size] * (size <= 2 * unit) + [min(size, unit) + 45]):
@@ -73,6 +73,9 @@ def cases(format: spec.Format) -> Iterator[Case]:
         )
     for batch in ((), (2, 3)):
         yield case(op, usual, "batch_dims", _batch_dims, batch=batch)
+    # Where blocks cross rows, the second stack's matrices share one.
+    yield case(op, usual, "stacks", stack, x=(2, 3), w=(2, 5), k=b.width(usual, 64), bias=(2, 5))
+    yield case(op, usual, "stacks", stack, x=(3,), w=(2, 5), k=b.width(usual, 46), bias=(5,))
     for sizes in (shape(0, 3, 64), shape(2, 0, 64), (2, 3, 0)):
         yield case(op, usual, "empty", _random, shape=sizes, dtype="float32", bias="float32")
 
@@ -106,6 +109,17 @@ def _batch_dims(source: Source, encoding: Encoding, batch: Shape) -> Problem:
     k = b.width(encoding, 64)
     x, w = source.floats((*batch, k), "float16"), b.random_tensor(source, encoding, (5, k))
     return Problem("matmul", x=x, w=w)
+
+
+def stack(source: Source, encoding: Encoding, x: Shape, w: Shape, k: int, bias: Shape) -> Problem:
+    """`x` and `w` are the shapes before K."""
+    return Problem(
+        "matmul",
+        x=source.floats((*x, k), "bfloat16"),
+        w=b.random_tensor(source, encoding, (*w, k)),
+        bias=source.floats(bias, "bfloat16"),
+        prepared=len(bias) > 1,
+    )
 
 
 def _groups(source: Source, encoding: Encoding, shape: Shape, order: str) -> Problem:
@@ -149,15 +163,15 @@ def _extremes(source: Source, encoding: Encoding, dtype: str) -> Problem:
     """Each special weight scale meets a spread of special activation scales and biases."""
     k = b.block_of(encoding)
     special = {
-        name: b.special_floats(field.dtype)[:: 1 if name == "scale" else -1]
-        for name, field in encoding.fields.items()
-        if field.dtype in dtypes.FLOATS
+        name: values[:: 1 if name == "scale" else -1]
+        for name, values in b.special_scales(encoding).items()
     }
     n = len(special["scale"])
     if encoding.format.blocks.size == "tensor":
         special["scale"] = cast(2.0**-49, "float32")
     x_blocks = k // b.block_of(encoding.activation) if encoding.block_elems else 1
-    x_scales = b.special_floats("float32")[source.permutation(n)[:10]]
+    floats = np.resize(b.special_floats("float32"), n)
+    x_scales = floats[source.permutation(n)[:10]]
     floor = spec.load().matmul.factor_floor
     x_scales = np.concatenate([x_scales, cast([*b.around(floor), 1, 1e30, np.inf], "float32")])
     x = b.random_tensor(
@@ -167,6 +181,6 @@ def _extremes(source: Source, encoding: Encoding, dtype: str) -> Problem:
         scale=np.repeat(x_scales, x_blocks),
         sum=np.repeat(np.roll(x_scales, 3), x_blocks),
     )
-    bias = b.special_floats("float32")[source.permutation(n)] if dtype != "float32" else None
+    bias = floats[source.permutation(n)] if dtype != "float32" else None
     w = b.random_tensor(source, encoding, (n, k), **special)
     return Problem("matmul", x=x, w=w, bias=bias, dtype=dtype)

@@ -15,7 +15,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
     if format.matmul is None:
         return
     usual, op = b.default(format), "prepare"
-    for encoding in b.encodings(format):
+    for encoding in b.decodings(format):
         size = b.block_of(encoding)
         for columns in b.widths(encoding, (size + 1, 2 * size)):
             yield case(op, encoding, "tail", _any_bits, shape=(3, columns))
@@ -25,6 +25,8 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "tail", _any_bits, shape=shape)
     for view in ("offset", "every_second_row"):
         yield case(op, usual, "strides", _any_bits, shape=(3, b.width(usual, 46)), view=view)
+    for stack in ((2, 3, b.width(usual, 46)), (2, 2, 3, b.width(usual, 64))):
+        yield case(op, usual, "stacks", _any_bits, shape=stack)
     for shape in ((0, b.block_of(usual)), (3, 0)):
         yield case(op, usual, "empty", _any_bits, shape=shape)
     if usual.fields["code"].bits not in (4, 8):
@@ -32,7 +34,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
     yield case(op, usual, "size", _size, shape=(576, b.width(usual, 576)))
     # One past the limit is where padding to whole tiles costs the most.
     side = spec.load().prepare.size_limit_min_side + 1
-    for encoding in (b.encodings(format)[0], b.encodings(format)[-1]):
+    for encoding in (b.decodings(format)[0], b.decodings(format)[-1]):
         yield case(op, encoding, "size", _size, shape=(side, b.width(usual, side)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samebits import dtypes, spec
+from samebits import codebook, dtypes, spec
 from samebits.backend import Encoding
 from samebits.layout import ceil_div
 from samebits_conformance import views
@@ -15,6 +15,8 @@ from samebits_conformance.source import Shape, Source, cast
 
 # On either side of the tile sizes that kernels are likely to have.
 TILE_EDGES = (255, 513, 1023, 4097)
+# For blocks of several rows: whole ones, short ones on both edges, and a stack.
+BAND_SHAPES = ((256, 256), (129, 130), (2, 130, 257))
 
 
 def cases(format: spec.Format) -> Iterator[Case]:
@@ -35,6 +37,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
     # Every count of blocks up to 17, where a kernel that takes several at once would overrun.
     for count in range(1, 18):
         shape = (count, block) if format.blocks.size == "row" else (count * block,)
+        shape = (1, *shape) if format.blocks.rows > 1 else shape
         yield case(op, usual, "tail", _random, shape=shape, dtype="bfloat16")
     for columns in b.widths(usual, TILE_EDGES):
         yield case(op, usual, "tail", _random, shape=(17, columns), dtype="float16")
@@ -59,7 +62,10 @@ def cases(format: spec.Format) -> Iterator[Case]:
     for view in ("transposed", "every_second_row"):
         shape = (2, 3, b.width(usual, 46))
         yield case(op, usual, "strides", _random, shape=shape, dtype="float32", view=view)
-    for shape in ((0, block), (3, 0), (0,)):
+    for shape in BAND_SHAPES if format.blocks.rows > 1 else ():
+        for view in ("dense", "transposed"):
+            yield case(op, usual, "bands", _random, shape=shape, dtype="bfloat16", view=view)
+    for shape in ((0, block), (3, 0), (2, 0, block) if format.blocks.rows > 1 else (0,)):
         yield case(op, usual, "empty", _random, shape=shape, dtype="float16")
 
 
@@ -82,6 +88,11 @@ def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
     encoder, size = encoding.format.encoder, encoding.sub_block_elems or b.block_of(encoding)
     if isinstance(encoder, spec.CodebookEncoder):
         ends, edges = [1.0, -1.0], [sign * t for t in encoder.thresholds for sign in (1, -1)]
+    elif isinstance(encoder, spec.NearestEncoder):
+        ends, edges = [1.0, -1.0], codebook.midpoints(encoding.format.decoder.table).tolist()
+    elif minifloat := encoding.format.decoder.minifloat:
+        ends, between = [minifloat.largest, -0.0], codebook.midpoints(minifloat.magnitudes)
+        edges = [*between.tolist(), *(-between).tolist()]
     elif isinstance(encoder, spec.SymmetricEncoder):
         ends = [float(encoder.limit), -float(encoder.limit)]
         edges = [code + 0.5 for code in range(-encoder.limit, encoder.limit)]
@@ -98,7 +109,7 @@ def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
     factors = [1.0] if encoding.format.blocks.size == "tensor" else [1.0, 0.9375, 3.0, 0.1]
     x = np.concatenate([blocks * np.float32(factor) for factor in factors])
     width = b.block_of(encoding)
-    x = np.resize(x, (ceil_div(x.size, width), width))
+    x = np.resize(x, b.rows_as_blocks(encoding, (ceil_div(x.size, width), width)))
     return Problem("quantize", x=cast(x, dtype), encoding=encoding)
 
 
@@ -145,4 +156,5 @@ def _extremes(source: Source, encoding: Encoding, dtype: str, blocks: str) -> Pr
         rows = np.pad(rows[::7], ((0, 0), (size - rows.shape[1], 0)))
     if blocks in _CEILINGS:
         rows = rows[np.abs(rows).max(axis=1) <= np.float32(_CEILINGS[blocks])]
-    return Problem("quantize", x=cast(rows, dtype), encoding=encoding)
+    x = cast(rows, dtype).reshape(b.rows_as_blocks(encoding, rows.shape))
+    return Problem("quantize", x=x, encoding=encoding)

@@ -47,6 +47,14 @@ def cases(format: spec.Format) -> Iterator[Case]:
                 multiple,
                 lambda on: sb.quantize(_floats(3, k - 1), format.name, backend=on),
             )
+    if format.blocks.rows > 1:
+        yield refusal(
+            "quantize",
+            "vector",
+            sb.ShapeError,
+            "two dimensions",
+            lambda on: sb.quantize(_floats(k), format.name, backend=on),
+        )
     if "zero_point" in format.fields:
         yield refusal(
             "dequantize",
@@ -89,6 +97,13 @@ def cases(format: spec.Format) -> Iterator[Case]:
         sb.ShapeError,
         "bias",
         lambda on: matmul(_floats(1, k), w(), on, _floats(2)),
+    )
+    yield refusal(
+        "matmul",
+        "stack",
+        sb.ShapeError,
+        "broadcast",
+        lambda on: matmul(_floats(3, 1, k), b.ones(usual, (2, 3, k)), on),
     )
     others = b.encodings(spec.load().formats[spec.load().matmul.block_activation])
     other = next(encoding for encoding in others if encoding is not usual.activation)

@@ -283,3 +283,12 @@ def as_integers(array: Array) -> Array:
     if _is_torch(array):
         return array.detach().view(getattr(sys.modules["torch"], _integer(array.itemsize)))
     return array.view(_integer(array.itemsize))
+
+
+def as_bytes(array: Array) -> Array:
+    """The same memory as uint8, for elements of one byte."""
+    if isinstance(array, DeviceArray):
+        view = array.view(array.shape, array.strides, 0)
+        view.dtype = "uint8"
+        return view
+    return as_integers(array).view(sys.modules["torch"].uint8 if _is_torch(array) else "uint8")

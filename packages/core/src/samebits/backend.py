@@ -57,6 +57,7 @@ class Task:
     | op         | inputs                                    | outputs              |
     |------------|-------------------------------------------|----------------------|
     | quantize   | x                                         | the planes           |
+    | center     | scales                                    | centered, offset     |
     | dequantize | the planes                                | out                  |
     | prepare    | the planes                                | the private buffers  |
     | unprepare  | the private buffers of prepare            | the planes           |
@@ -66,12 +67,16 @@ class Task:
     aligned beyond their element.
     The weight is the private buffers of prepare or, where there are none, its planes. One with
     g_idx adds the input `columns`, the stable order of its groups: x arrives in that order, and
-    core fills the g_idx plane of unprepare.
+    core fills the g_idx plane of unprepare. Likewise core keeps the two planes of nested scales,
+    and a matmul gets them under their own names.
+    quantize never has nested scales. Core makes those from the plain format's f32 `scales`: center
+    gives their `offset` (quantize.nested_offset) and their differences from it, to be quantized.
     """
 
-    op: Literal["quantize", "dequantize", "prepare", "unprepare", "matmul"]
+    op: Literal["quantize", "center", "dequantize", "prepare", "unprepare", "matmul"]
     layout: Layout
-    """Of the tensor that is quantized, dequantized or prepared, or of the weight."""
+    """Of the tensor that is quantized, dequantized or prepared, or of the weight. For center, the
+    layout that the scales are going to have."""
     place: Place
     dtype: str | None = None
     """Of `x` in quantize, and of `out`."""

@@ -15,7 +15,10 @@ _MULTIPLIERS = {
     "(1/amax)*limit": "inverse_amax_times_limit",
 }
 CHOICES = {
-    "FAMILY": ("none", "codebook", "symmetric", "range", "peak", "peak_search", "range_search"),
+    "FAMILY": (
+        *("none", "codebook", "nearest", "minifloat", "symmetric", "range"),
+        *("peak", "peak_search", "range_search"),
+    ),
     "MULTIPLIER": tuple(_MULTIPLIERS.values()),
 }
 """What `choices_of` picks from, as identifiers."""
@@ -30,7 +33,6 @@ def shared() -> dict[str, Constant]:
         "NAN_F16": arithmetic.nan("float16"),
         "NAN_BF16": arithmetic.nan("bfloat16"),
         "BLOCK_FLOOR": arithmetic.block_floor,
-        "SCALE_FLOOR": arithmetic.scale_floor,
         "RECIPROCAL_CEILING": arithmetic.reciprocal_ceiling,
         "RECIPROCAL_PRESCALE": arithmetic.reciprocal_prescale,
         "SEARCH_FLOOR": arithmetic.search_floor,
@@ -60,12 +62,22 @@ def of(encoding: Encoding) -> dict[str, Constant]:
     format, encoder = encoding.format, encoding.format.encoder
     before, after = encoding.divisor_factors or (1.0, 1.0)
     cells = codebook.cells(encoder) if isinstance(encoder, spec.CodebookEncoder) else ()
+    nearest = isinstance(encoder, spec.NearestEncoder)
+    ranks = codebook.ranks(format.decoder.table) if nearest else codebook.Ranks(0, 0, (0,))
+    minifloat, nested = format.decoder.minifloat, encoding.nested
     is_weight = format.matmul is not None
     integer_table = encoding.integer_table if is_weight else ()
     words = np.array(integer_table or (0,) * 16, np.int8).view("<i4")
     return {
         "BLOCK_ELEMS": encoding.block_elems or 0,
         "SUB_BLOCK_ELEMS": encoding.sub_block_elems or 0,
+        "BLOCK_ROWS": format.blocks.rows,
+        "SCALE_FLOOR": encoding.scale_floor,
+        "UE8M0_SCALES": format.decoder.scale == "ue8m0",
+        "SCALE_CARRY": encoding.scale_carry,
+        "OUTER_BLOCKS": (nested and nested.block_elems) or 1,
+        "NESTED_TABLE": nested.format.decoder.table if nested else (0.0,),
+        "NESTED_SCALE_FLOOR": (nested or encoding).scale_floor,
         "PADDED": format.blocks.tail == "padded",
         "LARGEST_CODE": encoding.largest_code,
         "ZERO_CODE": encoding.zero_code,
@@ -77,7 +89,16 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "DIVISOR_AFTER": after,
         "CELL_THRESHOLDS": tuple(cell.threshold for cell in cells) or (0.0,),
         "CELL_CODES": tuple(cell.above << 8 | cell.below for cell in cells) or (0,),
-        "SIGN_CODE": getattr(encoder, "sign_code", 0),
+        "RANK_SHIFT": ranks.shift,
+        "FIRST_RANK": ranks.first,
+        "LAST_RANK": ranks.first + len(ranks.entries) - 1,
+        "RANKS": tuple(entry % 2**32 for entry in ranks.entries),
+        "SIGN_CODE": getattr(minifloat or encoder, "sign_code", 0),
+        "MANTISSA_BITS": getattr(minifloat, "mantissa_bits", 0),
+        "SMALLEST_NORMAL_LEVEL": getattr(minifloat, "smallest_normal", 1.0),
+        "LARGEST_LEVEL": getattr(minifloat, "largest", 1.0),
+        "LARGEST_LEVEL_LOG2": getattr(minifloat, "largest_log2", 0),
+        "HAS_NAN_LEVELS": getattr(minifloat, "has_nan", False),
         "LIMIT": float(getattr(encoder, "limit", 1)),
         "TIES_AWAY": int(getattr(encoder, "ties", None) == "away"),
         "STORES_AMAX": getattr(encoder, "stores", None) == "amax",

@@ -1,7 +1,6 @@
 """A format with its parameters chosen: all that a kernel needs to know at compile time."""
 
 import functools
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -50,21 +49,46 @@ class Encoding:
         return _intern(found, chosen, optional_planes)
 
     def __repr__(self) -> str:
-        params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
+        params = ", ".join(f"{name}={value!r}" for name, value in self.stated_params.items())
         return f"{self.format.name}({params})" if params else self.format.name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoding.of, (self.format.name, dict(self.params), self.optional_planes)
+
+    @property
+    def stated_params(self) -> dict[str, Any]:
+        """The parameters, without the switches that are off."""
+        return {name: value for name, value in self.params.items() if value is not False}
+
+    @functools.cached_property
+    def nested(self) -> "Encoding | None":
+        """What the scales are quantized to, if they are."""
+        nesting = self.format.nesting
+        if nesting is None or not self.params["nested"]:
+            return None
+        return Encoding.of(nesting.format, {"block_size": nesting.block_size})
+
+    @property
+    def unnested(self) -> "Encoding":
+        """The same, with scales that are floats."""
+        return (
+            self
+            if self.nested is None
+            else Encoding.of(self.format.name, {**self.params, "nested": False})
+        )
 
     @functools.cached_property
     def planes(self) -> Mapping[str, spec.Plane]:
         return {
             name: plane
             for name, plane in self.format.planes.items()
-            if not plane.optional or name in self.optional_planes
+            if (not plane.optional or name in self.optional_planes)
+            and (not plane.is_nested or self.nested is not None)
         }
 
     def plane_dtype(self, name: str) -> str:
+        if self.nested is not None and name == self.format.fields["scale"].plane:
+            return self.nested.fields["code"].dtype
         dtype = self.planes[name].dtype
         return str(self.params.get(dtype, dtype))
 
@@ -81,7 +105,9 @@ class Encoding:
 
     @functools.cached_property
     def fields(self) -> Mapping[str, Field]:
-        elems = {"element": 1, "column": 1, "sub_block": self.sub_block_elems}
+        elems = {"element": 1, "column": 1, "sub_block": self.sub_block_elems, "tensor": None}
+        if self.nested is not None:
+            elems["outer_block"] = (self.block_elems or 1) * (self.nested.block_elems or 1)
         fields: dict[str, Field] = {}
         for name, field in self.format.fields.items():
             plane = self.planes.get(field.plane)
@@ -98,6 +124,25 @@ class Encoding:
                 values, size = plane.record.elements // per, plane.record.bytes
                 fields[name] = Field(field.plane, dtype, bits, per, field.pieces, values, size)
         return fields
+
+    @property
+    def repacked_fields(self) -> dict[str, Field]:
+        """Those that a backend's prepare lays out anew. Core looks after the others."""
+        kept = ("group", "nested_scale", "nested_offset")
+        return {name: field for name, field in self.fields.items() if name not in kept}
+
+    @property
+    def scale_floor(self) -> float:
+        return spec.load().arithmetic.scale_floor_of(self.format)
+
+    @property
+    def scale_carry(self) -> int:
+        """Added to the bits of amax, it carries into the exponent if the scale rule rounds up."""
+        encoder = self.format.encoder
+        if not isinstance(encoder, spec.MinifloatEncoder) or not encoder.rounds_up_above:
+            return 0
+        bound = encoder.rounds_up_above[self.params["scale_rule"]]
+        return round((2 - bound) * 2**23) - 1
 
     @property
     def largest_code(self) -> int:
@@ -184,10 +229,12 @@ def _choose(format: spec.Format, name: str, value: Any) -> int | str:
         return param.default
     if name.endswith("dtype"):
         value = dtypes.float_name(value, name)
-    if not isinstance(value, str | numbers.Integral) or value not in param.choices:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) is not type(param.default) or value not in param.choices:
         choices = ", ".join(map(str, param.choices))
         raise ArgumentError(f"{name} is {value!r}; {format.name} takes one of {choices}")
-    return value if isinstance(value, str) else int(value)
+    return param.choices[param.choices.index(value)]
 
 
 @functools.cache

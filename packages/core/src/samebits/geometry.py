@@ -28,7 +28,7 @@ def lines_of(layout: Layout, x: Array) -> FloatLines:
     row_stride, column_stride = arrays.strides(x)
     block = layout.encoding.block_elems
     whole_blocks = block is not None and columns % block == 0
-    if strides.is_dense(x) and (whole_blocks or layout.lines == 1):
+    if strides.is_dense(x) and (whole_blocks or layout.lines == 1) and blocks.rows == 1:
         return FloatLines(1, rows * columns, 0, 1)
     if whole_blocks or blocks.span == "row" or rows == 1:
         return FloatLines(rows, columns, row_stride, column_stride)
@@ -47,7 +47,7 @@ def stored_lines(layout: Layout) -> StoredLines:
     """Rows of whole blocks follow each other without a gap, so they are one line."""
     fields, block = layout.encoding.fields, layout.encoding.block_elems
     gapless = block is not None and layout.line_elems % block == 0 and "group" not in fields
-    merged = layout.lines if gapless else 1
+    merged = layout.lines if gapless and layout.encoding.format.blocks.rows == 1 else 1
     sub_blocks = layout.line_values("sub_scale" if "sub_scale" in fields else "scale")
     sizes = (layout.line_elems, sub_blocks, layout.line_values("code"))
     return StoredLines(layout.lines // merged, *(size * merged for size in sizes))

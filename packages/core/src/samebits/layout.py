@@ -60,6 +60,8 @@ class Layout:
         blocks, name = encoding.format.blocks, encoding.format.name
         if blocks.span == "row" and not shape:
             raise ShapeError(f"shape is (); {name} needs at least one dimension")
+        if blocks.rows > 1 and len(shape) < 2:
+            raise ShapeError(f"shape is {shape}; {name} needs at least two dimensions")
         if blocks.tail == "refused" and shape[-1] % (encoding.block_elems or 1):
             raise ShapeError(
                 f"shape is {shape}; {name} needs a last dimension that is a multiple of "
@@ -97,6 +99,26 @@ class Layout:
         return ceil_div(self.line_elems, self.encoding.block_elems)
 
     @property
+    def sheet_lines(self) -> int:
+        """The rows of one block make a band. Bands start afresh after so many lines."""
+        return self.shape[-2] if self.encoding.format.blocks.rows > 1 else 1
+
+    @property
+    def sheet_bands(self) -> int:
+        return ceil_div(self.sheet_lines, self.encoding.format.blocks.rows)
+
+    @property
+    def bands(self) -> int:
+        """How many runs of `line_blocks` blocks there are."""
+        return self.lines // max(self.sheet_lines, 1) * self.sheet_bands
+
+    @property
+    def nested(self) -> "Layout | None":
+        """Of the scales, if they are quantized."""
+        nested = self.encoding.nested
+        return None if nested is None else Layout.of(nested, (self.line_blocks,))
+
+    @property
     def blocks_cross_rows(self) -> bool:
         return self.encoding.format.blocks.span == "flat" and self.matrix[1] % self.block_elems > 0
 
@@ -124,6 +146,10 @@ class Layout:
         count = ceil_div(self._stored_elems(self.line_elems), found.elems)
         return ceil_div(count, found.record_values) * found.record_values
 
+    def field_shape(self, field: str) -> tuple[int, int]:
+        """All of a field's values, as lines or bands."""
+        return self.lines if field == "code" else self.bands, self.line_values(field)
+
     def _stored_elems(self, elems: int) -> int:
         if self.encoding.format.blocks.tail == "padded":
             return ceil_div(elems, self.block_elems) * self.block_elems
@@ -133,6 +159,12 @@ class Layout:
         plane, blocks = self.encoding.planes[name], self.encoding.format.blocks
         if plane.per == "column":
             return (self.shape[-1],)
+        if plane.per == "tensor":
+            return (1,)
+        if plane.per == "outer_block":
+            return (self.line_values("nested_scale"),)
+        if plane.per == "block" and blocks.rows > 1:
+            return (*self.shape[:-2], self.sheet_bands, self.line_blocks)
         if plane.per == "block" and self.encoding.block_elems is None:
             return (1,) if blocks.size == "tensor" else self.shape[:-1]
         *leading, elems = (self.line_elems,) if blocks.span == "flat" else self.shape

@@ -1,6 +1,7 @@
 """Quantized tensors, as they are stored and as a backend has prepared them."""
 
 import itertools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits import arrays, dtypes, strides
+from samebits import arrays, dtypes, stacks, strides
 from samebits.api.call import Call
 from samebits.arrays import Array, HostArray
 from samebits.backend import Backend
@@ -16,6 +17,10 @@ from samebits.encoding import Encoding, find_format
 from samebits.errors import ArgumentError, DTypeError, ShapeError
 from samebits.groups import Groups
 from samebits.layout import Layout, check_shape
+
+
+class _IndexError(ArgumentError, IndexError):
+    """An IndexError too, which is what ends a loop over a stack."""
 
 
 class _Quantized:
@@ -43,6 +48,15 @@ class _Quantized:
         described = f"{self.layout.encoding}, shape={self.shape}, dtype={self.dtype}"
         return f"{type(self).__name__}({described})"
 
+    def _entry_index(self, index: Any) -> int:
+        stacks.check_entries(self.layout)
+        try:
+            return range(self.shape[0])[operator.index(index)]
+        except TypeError:
+            raise DTypeError(f"index is {index!r}; expected an integer") from None
+        except IndexError:
+            raise _IndexError(f"index is {index}; the stack has {self.shape[0]} entries") from None
+
 
 class QuantizedTensor(_Quantized):
     """A tensor in a format's own bytes. Made by `quantize`, `from_planes` or `empty`."""
@@ -65,6 +79,11 @@ class QuantizedTensor(_Quantized):
     def nbytes(self) -> int:
         return self.layout.nbytes
 
+    def __getitem__(self, index: int) -> "QuantizedTensor":
+        """One entry of a stack, such as an expert, sharing its memory."""
+        layout, planes = stacks.entry(self.layout, self._planes, self._entry_index(index))
+        return QuantizedTensor(layout, self.dtype, planes, self._groups)
+
     @classmethod
     def from_planes(
         cls,
@@ -78,21 +97,25 @@ class QuantizedTensor(_Quantized):
         """Wraps existing planes, sharing their memory. Only g_idx is copied.
 
         A plane is an array or a bytes-like object. It may be flat, or have its dimensions merged
-        or padded with ones; the result has the shapes of the spec.
+        or padded with ones, or its rows cut into blocks; the result has the shapes of the spec. A
+        plane of 8-bit floats may have their dtype.
         """
         found = find_format(format)
         if not isinstance(planes, Mapping):
             raise DTypeError(f"planes is a {type(planes).__name__}; expected a mapping by name")
         optional = {name for name, plane in found.planes.items() if plane.optional}
         given = {name: plane for name, plane in planes.items() if plane is not None}
-        if given.keys() - optional != found.planes.keys() - optional:
-            names = (f"{name} (optional)" if name in optional else name for name in found.planes)
-            raise ArgumentError(f"planes has {list(given)}; {format} has {', '.join(names)}")
-        for name, plane in given.items():
+        for name in given.keys() & found.planes.keys():
             dtype_param = found.planes[name].dtype
-            if dtype_param in found.params and hasattr(plane, "dtype"):
-                params[dtype_param] = params.get(dtype_param) or plane.dtype
+            if dtype_param in found.params and hasattr(given[name], "dtype"):
+                params[dtype_param] = params.get(dtype_param) or given[name].dtype
+            if found.planes[name].is_nested and params.get("nested") is None:
+                params["nested"] = True
         encoding = Encoding.of(format, params, frozenset(optional & given.keys()))
+        if given.keys() != encoding.planes.keys():
+            names = [name for name in encoding.planes if name not in optional]
+            names += [f"{name} (optional)" for name in sorted(optional)]
+            raise ArgumentError(f"planes has {list(given)}; {encoding} has {', '.join(names)}")
         layout = Layout.of(encoding, check_shape(shape))
         checked = {name: _check_plane(layout, name, plane) for name, plane in given.items()}
 
@@ -135,16 +158,26 @@ class PreparedWeight(_Quantized):
         self,
         weight: QuantizedTensor,
         backend: Backend,
-        buffers: Mapping[str, Array],
+        parts: Sequence[Mapping[str, Array]],
         repacked: bool,
     ) -> None:
+        """`parts` has the buffers of each of `stacks.weights`."""
         super().__init__(weight.layout, weight.dtype, weight._groups)
         self._backend = backend
-        self._buffers = buffers
+        self._parts = parts
         self._repacked = repacked
         # On the host, results keep the library that the weight came in, whatever the backend's.
-        here, source = (arrays.place(next(iter(b.values()))) for b in (buffers, weight.planes))
+        here, source = (arrays.place(next(iter(b.values()))) for b in (parts[0], weight.planes))
         self._home = source if here.device == source.device == arrays.HOST else here
+
+    def __getitem__(self, index: int) -> "PreparedWeight":
+        """One entry of a stack, such as an expert, sharing its memory."""
+        first, count = self._entry_index(index), math.prod(self.shape[1:-2])
+        entry = object.__new__(PreparedWeight)
+        vars(entry).update(vars(self), layout=Layout.of(self.layout.encoding, self.shape[1:]))
+        # An empty stack has one part of no rows.
+        entry._parts = self._parts[first * count : (first + 1) * count] or self._parts
+        return entry
 
     @property
     def backend(self) -> str:
@@ -156,7 +189,8 @@ class PreparedWeight(_Quantized):
 
     @property
     def nbytes(self) -> int:
-        return sum(arrays.extent(buffer).nbytes for buffer in self._buffers.values())
+        distinct = {id(buffer): buffer for part in self._parts for buffer in part.values()}
+        return sum(arrays.extent(buffer).nbytes for buffer in distinct.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise ArgumentError(
@@ -174,18 +208,33 @@ def _check_plane(layout: Layout, name: str, plane: Any) -> Array:
             raise ShapeError(f"{argument} has {raw.nbytes} bytes; {tensor} needs {extent.nbytes}")
         plane = np.frombuffer(raw if raw.c_contiguous else bytes(raw), dtypes.numpy_dtype(dtype))
     array = arrays.adopt(plane, argument)
+    if arrays.dtype(array) == _byte_float(layout.encoding, name):
+        array = arrays.as_bytes(array)
     if arrays.dtype(array) != dtype:
         raise DTypeError(f"{argument} is {arrays.dtype(array)}; {tensor} needs {dtype}")
     given = tuple(array.shape)
     if given == shape:
         return array
-    record = layout.encoding.planes[name].record
-    finest = shape if record is None else (*shape[:-1], shape[-1] // record.bytes, record.bytes)
+    record, finest = layout.encoding.planes[name].record, shape
+    if record is not None:
+        size = max(layout.block_elems // record.elements, 1) * record.bytes
+        size = record.bytes if shape[-1] % size else size
+        finest = (*shape[:-1], shape[-1] // size, size // record.bytes, record.bytes)
     if not _merges(finest, given):
         raise ShapeError(f"{argument} has shape {given}; {tensor} needs {shape}")
     if not strides.is_dense(array):
         return array.reshape(shape)
     return strides.reshape(array, shape)
+
+
+def _byte_float(encoding: Encoding, plane: str) -> str | None:
+    """The dtype that other libraries give a plane whose bytes are floats."""
+    decoder = encoding.format.decoder
+    if plane == encoding.fields["scale"].plane:
+        return "float8_e8m0fnu" if decoder.scale == "ue8m0" else None
+    if (minifloat := decoder.minifloat) is None:
+        return None
+    return f"float8_e{minifloat.exponent_bits}m{minifloat.mantissa_bits}fn"
 
 
 def _merges(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:

@@ -28,6 +28,8 @@ class Fields(NamedTuple):
     zero_point: Array = None
     sum: Array = None
     group: Array = None
+    nested_scale: Array = None
+    nested_offset: Array = None
 
 
 assert Fields._fields == spec.FIELD_NAMES
@@ -61,6 +63,8 @@ class StaticFormat:
     zero_point: StaticField | None
     sum: StaticField | None
     group: StaticField | None
+    nested_scale: StaticField | None
+    nested_offset: StaticField | None
     block_elems: int | None
     sub_block_elems: int | None
     largest_code: int

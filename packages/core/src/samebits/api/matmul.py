@@ -1,9 +1,10 @@
 """matmul."""
 
+import itertools
 from typing import Any
 
-from samebits import arrays, dtypes, strides
-from samebits.api import operands
+from samebits import arrays, dtypes, stacks, strides
+from samebits.api import operands, stacked
 from samebits.api.call import Call
 from samebits.api.prepare import check_weight, prepare_on
 from samebits.arrays import Array
@@ -28,7 +29,8 @@ def matmul(
 
     x is a float array, or one already quantized to the weight's activation format; both give the
     same bits. `dtype` defaults to that of `out`, or else to x's. A weight that is not prepared is
-    repacked on every call.
+    repacked on every call. The leading dimensions of a stack of weights broadcast against x's, as
+    in NumPy's matmul.
     """
     backend, weight_buffers = operands.weight(w, backend)
     check_weight(w)
@@ -39,29 +41,36 @@ def matmul(
     else:
         x = arrays.adopt(x, "x")
         x_buffers, x_dtype = {"x": x}, dtypes.float_name(x.dtype, "the dtype of x")
-    (n, k), x_shape = w.shape, tuple(x.shape)
+    (n, k), x_shape = w.shape[-2:], tuple(x.shape)
     if x_shape[-1:] != (k,):
         raise ShapeError(f"x has shape {x_shape}; w of shape {w.shape} needs it to end in {k}")
-    bias = None if bias is None else _check_bias(bias, n)
-    extent, target = operands.float_result((*x_shape[:-1], n), dtype, x_dtype, out)
+    bias = None if bias is None else _check_bias(bias, w)
+    is_stack = len(w.shape) > 2
+    shape = stacked.result_shape(x_shape, w.shape) if is_stack else (*x_shape[:-1], n)
+    extent, target = operands.float_result(shape, dtype, x_dtype, out)
 
     others = operands.present(bias=bias, out=target)
     call = Call(backend, {**x_buffers, **operands.prefixed("w", weight_buffers), **others})
     activation = Layout.of(w.layout.encoding.activation, x_shape)
-    task = Task("matmul", w.layout, call.place, extent.dtype, activation)
+    each_x = Layout.of(activation.encoding, x_shape[-2:]) if is_stack else activation
+    task = Task("matmul", stacks.weight_layout(w.layout), call.place, extent.dtype, each_x)
     quantize = Task("quantize", activation, call.place, x_dtype)
     call.require(*([task] if isinstance(x, QuantizedTensor) else [task, quantize]))
 
     prepared = w if isinstance(w, PreparedWeight) else prepare_on(call, w, share=True)
-    inputs = dict(prepared._buffers)
     if isinstance(x, QuantizedTensor):
-        inputs |= call.dense_all(x_buffers)
+        x_planes: Buffers = call.dense_all(x.planes)
     else:
-        inputs |= operands.prefixed("x", _quantize_x(call, quantize, x, prepared))
-    if bias is not None:
-        inputs["bias"] = call.dense(bias)
-    result = call.target(extent, target, inputs.values())
-    call.run(task, inputs, {"out": strides.reshape(result, (activation.matrix[0], n))})
+        x_planes = _quantize_x(call, quantize, x, prepared)
+    bias = None if bias is None else call.dense(bias)
+    inputs = {**operands.prefixed("x", x_planes), **operands.present(bias=bias)}
+    read = itertools.chain(inputs.values(), *(part.values() for part in prepared._parts))
+    result = call.target(extent, target, read)
+    if is_stack:
+        stacked.multiply(call, task, (activation, dict(x_planes)), prepared, bias, result)
+    else:
+        matrix = strides.reshape(result, (activation.matrix[0], n))
+        call.run(task, {**prepared._parts[0], **inputs}, {"out": matrix})
     result = call.deliver(result, target, operands.home(x_buffers))
     return result if out is None else out
 
@@ -70,7 +79,7 @@ def _quantize_x(call: Call, task: Task, x: Array, w: PreparedWeight) -> Buffers:
     matrix = call.matrix(x, task)
     if w._groups is not None and w._groups.moves_columns:
         ordered = call.alloc(arrays.extent(matrix))
-        arrays.copy(matrix, ordered, w._buffers["columns"])
+        arrays.copy(matrix, ordered, w._parts[0]["columns"])
         matrix = ordered
     planes = call.alloc_all(task.layout.planes)
     call.run(task, {"x": matrix}, planes)
@@ -89,9 +98,11 @@ def _check_quantized_x(x: QuantizedTensor, w: _Weight) -> None:
         )
 
 
-def _check_bias(bias: Any, n: int) -> Array:
+def _check_bias(bias: Any, w: _Weight) -> Array:
     bias = arrays.adopt(bias, "bias")
     dtypes.float_name(bias.dtype, "the dtype of bias")
-    if tuple(bias.shape) != (n,):
-        raise ShapeError(f"bias has shape {tuple(bias.shape)}; expected ({n},)")
+    allowed = dict.fromkeys([w.shape[-2:-1], w.shape[:-1]])
+    if tuple(bias.shape) not in allowed:
+        expected = " or ".join(map(str, allowed))
+        raise ShapeError(f"bias has shape {tuple(bias.shape)}; expected {expected}")
     return bias

@@ -35,14 +35,14 @@ def weight(w: Any, backend: str | Backend | None) -> tuple[str | Backend | None,
             f"w is a {type(w).__name__}; expected a QuantizedTensor or a PreparedWeight"
         )
     if backend is None:
-        return w._backend, w._buffers
+        return w._backend, w._parts[0]
     named = registry.get_backend(backend)
     if named.name != w.backend:
         raise ArgumentError(
             f"backend is {named.name!r}, but w was prepared for {w.backend!r}; "
             "unprepare it and prepare it again"
         )
-    return named, w._buffers
+    return named, w._parts[0]
 
 
 def float_result(

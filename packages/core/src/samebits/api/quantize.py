@@ -3,7 +3,7 @@
 from typing import Any
 
 from samebits import arrays, dtypes
-from samebits.api import operands
+from samebits.api import nesting, operands
 from samebits.api.call import Call
 from samebits.api.prepare import unprepare
 from samebits.arrays import Array
@@ -39,13 +39,17 @@ def quantize(
 
     call = Call(backend, {"x": x, **operands.prefixed("out", outs)})
     task = Task("quantize", layout, call.place, dtype)
-    call.require(task)
-    matrix = call.matrix(x, task)
+    steps = [task] if layout.nested is None else nesting.steps(task)
+    call.require(*steps)
+    matrix = call.matrix(x, steps[0])
     planes = {
         name: call.target(extent, outs.get(name), [matrix])
         for name, extent in layout.planes.items()
     }
-    call.run(task, {"x": matrix}, planes)
+    if layout.nested is None:
+        call.run(task, {"x": matrix}, planes)
+    else:
+        nesting.quantize(call, task, matrix, planes)
     home = arrays.place(x)
     planes = {name: call.deliver(plane, outs.get(name), home) for name, plane in planes.items()}
     if out is None:

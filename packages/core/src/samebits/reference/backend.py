@@ -7,7 +7,7 @@ import numpy as np
 
 from samebits.arrays import HOST
 from samebits.backend import Backend, Buffers, Cast, Device, Task
-from samebits.reference import casts, decode, encode, fields, product
+from samebits.reference import casts, center, decode, encode, fields, product
 
 
 class ReferenceBackend(Backend):
@@ -18,7 +18,7 @@ class ReferenceBackend(Backend):
         return [Device(HOST, f"{platform.machine()} CPU", f"NumPy {np.__version__}")]
 
     def supports(self, task: Task) -> bool:
-        return task.op in ("quantize", "dequantize", "matmul")
+        return task.op in ("quantize", "center", "dequantize", "matmul")
 
     def supports_cast(self, cast: Cast) -> bool:
         return True
@@ -33,6 +33,8 @@ class ReferenceBackend(Backend):
         with np.errstate(all="ignore"):
             if task.op == "quantize":
                 results = fields.pack(task.layout, encode.encode(task.layout, inputs["x"]))
+            elif task.op == "center":
+                results = center.center(task.layout, inputs["scales"])
             elif task.op == "dequantize":
                 results = {"out": decode.decode(task, inputs)}
             else:

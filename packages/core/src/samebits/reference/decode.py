@@ -12,14 +12,21 @@ from samebits.reference.fields import Fields, unpack
 
 
 def decode(task: Task, planes: Mapping[str, HostArray]) -> HostArray:
-    layout, encoding = task.layout, task.layout.encoding
-    fields = unpack(layout, planes)
+    assert task.dtype is not None
+    return floats.write(_values(task.layout, unpack(task.layout, planes)), task.dtype)
+
+
+def _values(layout: Layout, fields: Fields) -> HostArray:
+    encoding = layout.encoding
 
     def per_element(values: HostArray) -> HostArray:
         if "group" in fields:
             return np.take(values, fields["group"], axis=1, mode="clip")
         if encoding.sub_block_elems is None:
             return values
+        if (rows := encoding.format.blocks.rows) > 1:
+            sheet, row = np.divmod(np.arange(layout.lines), max(layout.sheet_lines, 1))
+            values = values[sheet * layout.sheet_bands + row // rows]
         return np.repeat(values, encoding.sub_block_elems, axis=1)[:, : layout.line_elems]
 
     code = fields["code"][:, : layout.line_elems]
@@ -31,19 +38,30 @@ def decode(task: Task, planes: Mapping[str, HostArray]) -> HostArray:
         level = level - per_element(fields["zero_point"]).astype(np.float32)
     scale = sub_block_factor(layout, fields, "scale")
     if encoding.divisor_factors is None:
-        value = level * per_element(scale)
+        value: HostArray = level * per_element(scale)
     else:
         before, after = map(np.float32, encoding.divisor_factors)
         value = (level * per_element(scale * before)) * after
     if "minimum" in fields:
         value = value - per_element(sub_block_factor(layout, fields, "minimum"))
-    assert task.dtype is not None
-    return floats.write(value, task.dtype)
+    return value
+
+
+def _nested_scales(layout: Layout, nested: Layout, fields: Fields) -> HostArray:
+    """dequantize.nested."""
+    floor = layout.encoding.scale_floor
+    centered = _values(nested, {"code": fields["scale"], "scale": fields["nested_scale"]})
+    scale = floats.read_scale(centered + floats.read_scale(fields["nested_offset"], floor), floor)
+    return np.where(scale == floats.ZERO, floats.ZERO, scale)
 
 
 def sub_block_factor(layout: Layout, fields: Fields, name: str) -> HostArray:
     """The scale or the minimum of each sub-block: the block's, times the sub-block's if any."""
-    factor = floats.read_scale(fields[name])
+    if layout.nested is not None:
+        return _nested_scales(layout, layout.nested, fields)
+    is_ue8m0 = layout.encoding.format.decoder.scale == "ue8m0"
+    stored = floats.from_ue8m0(fields[name]) if is_ue8m0 else fields[name]
+    factor = floats.read_scale(stored, layout.encoding.scale_floor)
     if (multiples := fields.get(f"sub_{name}")) is None:
         return factor
     sub_blocks = layout.block_elems // (layout.encoding.sub_block_elems or 1)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebits import dtypes, spec
+from samebits import codebook, dtypes, spec
 from samebits.arrays import HostArray
 from samebits.encoding import Encoding
 from samebits.layout import Layout
 from samebits.reference import floats, search
+from samebits.reference.blocks import cut, join
 from samebits.reference.floats import NAN, ONE, ZERO
 
 
@@ -25,15 +26,15 @@ class _Encoded(NamedTuple):
 
 def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
     encoding, encoder = layout.encoding, layout.encoding.format.encoder
-    padded_elems = layout.line_blocks * layout.block_elems
-    lines = floats.read(x).reshape(layout.lines, layout.line_elems)
-    fill = spec.load().fill("quantize", "x")
-    lines = np.pad(lines, ((0, 0), (0, padded_elems - layout.line_elems)), constant_values=fill)
-    blocks = lines.reshape(layout.lines, layout.line_blocks, layout.block_elems)
+    blocks = cut(layout, floats.read(x))
     amax = np.abs(blocks).max(axis=-1, keepdims=True)
 
     if isinstance(encoder, spec.CodebookEncoder):
         encoded = _codebook(encoding, encoder, blocks, amax)
+    elif isinstance(encoder, spec.NearestEncoder):
+        encoded = _nearest(encoding, blocks, amax)
+    elif isinstance(encoder, spec.MinifloatEncoder):
+        encoded = _minifloat(encoding, encoder, blocks, amax)
     elif isinstance(encoder, spec.SymmetricEncoder):
         encoded = _symmetric(encoding, encoder, blocks, amax)
     elif isinstance(encoder, spec.PeakEncoder):
@@ -49,7 +50,8 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
 
     is_zero = (amax < np.float32(spec.load().arithmetic.block_floor)) | encoded.also_zero
     non_finite = ~np.isfinite(amax)
-    for name in encoded.fields.keys() & {"scale", "minimum"}:
+    is_ue8m0 = encoding.format.decoder.scale == "ue8m0"
+    for name in () if is_ue8m0 else encoded.fields.keys() & {"scale", "minimum"}:
         stored = floats.round_to(encoded.fields[name], encoding.fields[name].dtype)
         non_finite |= ~np.isfinite(stored) & ~is_zero
     fields = {}
@@ -58,9 +60,14 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
         values = np.where(is_zero, values.dtype.type(encoded.zero_block[name]), values)
         if dtype in dtypes.FLOATS:
             values = floats.write(np.where(non_finite, NAN, values), dtype)
+        elif name == "scale" and is_ue8m0:
+            values = floats.to_ue8m0(np.where(non_finite, NAN, values))
         else:
             values = np.where(non_finite, values.dtype.type(0), values).astype(dtype)
-        values = values.reshape(layout.lines, layout.line_blocks * values.shape[-1])
+        if name == "code":
+            values = join(layout, values)
+        else:
+            values = values.reshape(layout.bands, layout.line_blocks * values.shape[-1])
         fields[name] = values[:, : layout.line_values(name)]
     fields["code"][:, layout.line_elems :] = encoding.zero_code
     return fields
@@ -88,6 +95,31 @@ def _codebook(
         code = np.array(encoder.order, np.uint8)[code]
     code += (blocks < ZERO) * np.uint8(encoder.sign_code)
     return _Encoded({"code": code, "scale": amax}, {"code": encoding.zero_code, "scale": 0})
+
+
+def _nearest(encoding: Encoding, blocks: HostArray, amax: HostArray) -> _Encoded:
+    scaled, scaled_amax = _prescaled(blocks, amax)
+    thresholds = codebook.midpoints(encoding.format.decoder.table)
+    code = np.searchsorted(thresholds, scaled * (ONE / scaled_amax)).astype(np.uint8)
+    return _Encoded({"code": code, "scale": amax}, {"code": encoding.zero_code, "scale": 0})
+
+
+def _minifloat(
+    encoding: Encoding, encoder: spec.MinifloatEncoder, blocks: HostArray, amax: HostArray
+) -> _Encoded:
+    """quantize.minifloat."""
+    minifloat = encoding.format.decoder.minifloat
+    assert minifloat is not None
+    if encoder.rounds_up_above:
+        half_significand, exponent = np.frexp(amax)
+        bound = np.float32(encoder.rounds_up_above[encoding.params["scale_rule"]])
+        exponent += half_significand + half_significand > bound
+        scale = np.ldexp(ONE, exponent - 1 - minifloat.largest_log2).astype(np.float32)
+    else:
+        scale = amax / np.float32(minifloat.largest)
+    code = np.searchsorted(codebook.midpoints(minifloat.magnitudes), np.abs(blocks / scale))
+    code = code.astype(np.uint8) + np.signbit(blocks) * np.uint8(minifloat.sign_code)
+    return _Encoded({"code": code, "scale": scale}, {"code": 0, "scale": encoder.zero_block_scale})
 
 
 def _symmetric(

@@ -1,6 +1,6 @@
 """Packs a format's fields into its planes and back, by the pieces that the spec lists.
 
-A field is an array of lines by values, in the field's own dtype.
+A field is an array of lines, or bands, by values, in the field's own dtype.
 """
 
 from collections.abc import Iterator, Mapping
@@ -31,7 +31,7 @@ def unpack(layout: Layout, planes: Mapping[str, HostArray]) -> dict[str, HostArr
                     (records[:, record_byte] >> position) & mask
                 ) << shift
             plane = values
-        fields[name] = plane.reshape(layout.lines, layout.line_values(name))
+        fields[name] = plane.reshape(layout.field_shape(name))
     if "zero_point" in fields:
         fields["zero_point"] = fields["zero_point"] & np.uint8(layout.encoding.largest_code)
     return fields

@@ -31,11 +31,21 @@ def round_to(values: HostArray, dtype: str) -> HostArray:
     return read(write(values, dtype))
 
 
-def read_scale(stored: HostArray) -> HostArray:
+def read_scale(stored: HostArray, floor: float) -> HostArray:
     """arithmetic.scale_floor and arithmetic.non_finite."""
     scale = read(stored)
-    tiny = np.abs(scale) < np.float32(spec.load().arithmetic.scale_floor)
+    tiny = np.abs(scale) < np.float32(floor)
     return np.where(np.isfinite(scale), np.where(tiny, np.copysign(ZERO, scale), scale), NAN)
+
+
+def from_ue8m0(stored: HostArray) -> HostArray:
+    """The byte is an f32's exponent. So 0 gives zero and 255 infinity, as `read_scale` needs."""
+    return (stored.astype(np.uint32) << np.uint32(23)).view(np.float32)
+
+
+def to_ue8m0(scale: HostArray) -> HostArray:
+    """Of a power of two, zero or NaN."""
+    return (scale.view(np.uint32) >> np.uint32(23)).astype(np.uint8)
 
 
 def read_factor(factor: HostArray) -> HostArray:

@@ -1,13 +1,15 @@
 """What a format must satisfy beyond the shape of its YAML."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from samebits.errors import SpecError
 from samebits.spec.model import (
     Arithmetic,
     CodebookEncoder,
     Format,
+    MinifloatEncoder,
+    NearestEncoder,
     PeakEncoder,
     Record,
     SearchEncoder,
@@ -16,8 +18,10 @@ from samebits.spec.model import (
 _SMALLEST_NORMAL = 2.0**-126
 
 
-def check_format(format: Format, arithmetic: Arithmetic) -> None:
-    for problem in _problems(format, arithmetic):
+def check_format(format: Format, arithmetic: Arithmetic, formats: Mapping[str, Format]) -> None:
+    for problem in itertools.chain(
+        _problems(format, arithmetic), _encoder_problems(format), _nesting_problems(format, formats)
+    ):
         raise SpecError(f"formats/{format.name}.yaml: {problem}")
 
 
@@ -41,9 +45,39 @@ def _problems(format: Format, arithmetic: Arithmetic) -> Iterator[str]:
         if not name.startswith(f"{format.name}."):
             yield f"rule {name} must start with {format.name}."
 
-    levels = [abs(level) for level in format.decoder.table if level]
-    if levels and min(levels) * arithmetic.scale_floor < _SMALLEST_NORMAL:
+    levels = [abs(level) for level in format.decoder.table if abs(level) > 0]
+    if levels and min(levels) * arithmetic.scale_floor_of(format) < _SMALLEST_NORMAL:
         yield "the table's smallest level times the scale floor is subnormal"
+    if format.blocks.rows > 1 and (format.blocks.span != "row" or format.matmul is not None):
+        yield "blocks of several rows must have the span row, and have no matmul"
+
+
+def _nesting_problems(format: Format, formats: Mapping[str, Format]) -> Iterator[str]:
+    fields = {"nested_scale", "nested_offset"} <= format.fields.keys()
+    if len({format.nesting is not None, "nested" in format.params, fields}) > 1:
+        yield "nesting, the parameter nested and the two nested fields go together"
+    if format.nesting is not None:
+        nested = formats.get(format.nesting.format)
+        if nested is None or not isinstance(nested.encoder, NearestEncoder):
+            yield "the nesting must name a format of the family nearest"
+        if format.blocks.span != "flat":
+            yield "nesting needs the span flat"
+
+
+def _encoder_problems(format: Format) -> Iterator[str]:
+    table: list[float] = list(format.decoder.table)
+    if isinstance(format.encoder, NearestEncoder) and (0 not in table or table != sorted(table)):
+        yield "the family nearest needs an ascending table that holds 0"
+    if isinstance(format.encoder, MinifloatEncoder):
+        rules = format.params["scale_rule"].choices if "scale_rule" in format.params else ()
+        if format.decoder.minifloat is None:
+            yield "the family minifloat needs a decoder with a minifloat"
+        if set(rules) != set(format.encoder.rounds_up_above) or bool(rules) != (
+            format.decoder.scale == "ue8m0"
+        ):
+            yield "ue8m0 scales, and no others, need a bound for each choice of scale_rule"
+    elif format.encoder is not None and (format.blocks.rows > 1 or format.decoder.scale != "float"):
+        yield "only the family minifloat has blocks of several rows, or ue8m0 scales"
     if isinstance(format.encoder, PeakEncoder | SearchEncoder):
         records = [plane.record and plane.record.elements for plane in format.planes.values()]
         if records != [format.blocks.size] or format.blocks.tail != "refused":

@@ -62,7 +62,7 @@ def read(folder: Path) -> model.Spec:
         for path in sorted(folder.glob("operations/*.yaml"))
     }
     for format in formats.values():
-        checks.check_format(format, arithmetic)
+        checks.check_format(format, arithmetic, formats)
     return model.Spec(
         arithmetic,
         types.MappingProxyType(formats),

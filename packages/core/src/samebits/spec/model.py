@@ -1,5 +1,6 @@
 """What the spec's files hold. The attributes are the YAML keys; docs/spec.md explains them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NewType, TypeAlias, get_args
@@ -8,7 +9,16 @@ F32 = NewType("F32", float)
 """A float that the YAML gives as its f32 bit pattern."""
 
 FieldName = Literal[
-    "code", "scale", "sub_scale", "minimum", "sub_minimum", "zero_point", "sum", "group"
+    "code",
+    "scale",
+    "sub_scale",
+    "minimum",
+    "sub_minimum",
+    "zero_point",
+    "sum",
+    "group",
+    "nested_scale",
+    "nested_offset",
 ]
 FIELD_NAMES: tuple[str, ...] = get_args(FieldName)
 
@@ -21,8 +31,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Param:
-    choices: tuple[int | str, ...]
-    default: int | str
+    choices: tuple[bool | int | str, ...]
+    default: bool | int | str
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,15 @@ class Blocks:
     size: int | Literal["block_size", "row", "tensor"]
     tail: Literal["short", "padded", "refused"]
     sub_size: int | None = None
+    rows: int = 1
+
+
+@dataclass(frozen=True)
+class Nesting:
+    """What the scales are quantized to, where the parameter `nested` is true."""
+
+    format: str
+    block_size: int
 
 
 @dataclass(frozen=True)
@@ -44,9 +63,14 @@ class Plane:
     """One stored array: either a value `per` something, or bytes cut into records."""
 
     dtype: str
-    per: Literal["element", "block", "column"] | None = None
+    per: Literal["element", "block", "column", "outer_block", "tensor"] | None = None
     record: Record | None = None
     optional: bool = False
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether the plane exists only with nested scales."""
+        return self.per in ("outer_block", "tensor")
 
 
 @dataclass(frozen=True)
@@ -97,10 +121,55 @@ class Field:
 
 
 @dataclass(frozen=True)
+class Minifloat:
+    """A sign, an exponent and a mantissa, with subnormals and without infinities."""
+
+    exponent_bits: int
+    mantissa_bits: int
+    has_nan: bool = False
+    """Whether the magnitude of all ones is NaN."""
+
+    @property
+    def sign_code(self) -> int:
+        return 1 << self.exponent_bits + self.mantissa_bits
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (2 - (1 << self.exponent_bits - 1))
+
+    @property
+    def magnitudes(self) -> tuple[float, ...]:
+        """The finite ones, by code."""
+        steps = 1 << self.mantissa_bits
+        parts = (divmod(code, steps) for code in range(self.sign_code - self.has_nan))
+        return tuple(
+            self.smallest_normal * ((1 + m / steps) * 2.0 ** (e - 1) if e else m / steps)
+            for e, m in parts
+        )
+
+    @property
+    def largest(self) -> float:
+        return self.magnitudes[-1]
+
+    @property
+    def largest_log2(self) -> int:
+        return math.frexp(self.largest)[1] - 1
+
+
+@dataclass(frozen=True)
 class Decoder:
     table: tuple[F32, ...] = ()
+    """With `minifloat`, its levels."""
+    minifloat: Minifloat | None = None
     divisor: int | None = None
     offset: int = 0
+    scale: Literal["float", "ue8m0"] = "float"
+    scale_floor_log2: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.minifloat is not None:
+            half = self.minifloat.magnitudes + (math.nan,) * self.minifloat.has_nan
+            object.__setattr__(self, "table", (*half, *(-level for level in half)))
 
 
 @dataclass(frozen=True)
@@ -109,6 +178,21 @@ class CodebookEncoder:
     thresholds: tuple[F32, ...]
     order: tuple[int, ...] = ()
     sign_code: int = 0
+
+
+@dataclass(frozen=True)
+class NearestEncoder:
+    family: Literal["nearest"]
+
+
+@dataclass(frozen=True)
+class MinifloatEncoder:
+    family: Literal["minifloat"]
+    rounds_up_above: Mapping[Literal["floor", "even", "rceil", "ceil"], F32] = field(
+        default_factory=dict, compare=False
+    )
+    """For ue8m0 scales: by scale rule, the significand of amax that still rounds down."""
+    zero_block_scale: int = 0
 
 
 @dataclass(frozen=True)
@@ -141,7 +225,15 @@ class SearchEncoder:
     last_tenth: int
 
 
-Encoder: TypeAlias = CodebookEncoder | SymmetricEncoder | RangeEncoder | PeakEncoder | SearchEncoder
+Encoder: TypeAlias = (
+    CodebookEncoder
+    | NearestEncoder
+    | MinifloatEncoder
+    | SymmetricEncoder
+    | RangeEncoder
+    | PeakEncoder
+    | SearchEncoder
+)
 
 
 @dataclass(frozen=True)
@@ -161,6 +253,7 @@ class Format:
     fields: Mapping[FieldName, Field]
     rules: Mapping[str, Rule]
     params: Mapping[str, Param] = field(default_factory=dict)
+    nesting: Nesting | None = None
     decoder: Decoder = Decoder()
     encoder: Encoder | None = None
     matmul: Product | None = None
@@ -242,6 +335,9 @@ class Arithmetic:
     @property
     def scale_floor(self) -> float:
         return 2.0**self.scale_floor_log2
+
+    def scale_floor_of(self, format: Format) -> float:
+        return 2.0 ** (format.decoder.scale_floor_log2 or self.scale_floor_log2)
 
     @property
     def reciprocal_ceiling(self) -> float:

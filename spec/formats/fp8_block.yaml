@@ -1,0 +1,39 @@
+name: fp8_block
+title: E4M3 with a scale for each 128 x 128 block
+home: DeepSeek-V3
+
+blocks: {span: row, size: 128, rows: 128, tail: short}
+
+planes:
+  codes: {dtype: uint8, per: element}
+  scales: {dtype: float32, per: block}
+fields:
+  code: {plane: codes}
+  scale: {plane: scales}
+
+decoder: {minifloat: {exponent_bits: 4, mantissa_bits: 3, has_nan: true}}
+encoder: {family: minifloat, zero_block_scale: 1}
+
+rules:
+  fp8_block.blocks:
+    text: >-
+      A block is 128 rows by 128 columns of the last two dimensions, and those at the edges may be
+      smaller. Each matrix of a stack starts its own.
+    cases: ["quantize:fp8_block:bands:*", "dequantize:fp8_block:bands:*", "*:fp8_block:tail:*",
+            "quantize:fp8_block:refused:vector"]
+  fp8_block.scale:
+    text: The scale is amax/448. Checkpoints call it weight_scale_inv, though decoding multiplies by it.
+    cases: ["quantize:fp8_block:values:*"]
+  fp8_block.codes:
+    text: >-
+      The code is that of quantize.minifloat, as in DeepSeek-V3 and torchao. transformers and DeepGEMM
+      multiply by a reciprocal, which moves about one code in a thousand.
+    cases: ["quantize:fp8_block:ties:*", "quantize:fp8_block:hazard:double_rounding"]
+  fp8_block.zero_block:
+    text: A zero block stores scale 1 and code 0, as in transformers.
+    cases: ["quantize:fp8_block:extremes:*"]
+  fp8_block.value:
+    text: >-
+      A code decodes to its E4M3 level times the scale. Codes 0x7f and 0xff are NaN, and the encoder
+      never writes them.
+    cases: ["dequantize:fp8_block:codes:*", "dequantize:fp8_block:scales:*"]
