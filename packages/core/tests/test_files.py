@@ -2,6 +2,8 @@
 
 import hashlib
 import html.parser
+import io
+import itertools
 import json
 import weakref
 from collections.abc import Mapping
@@ -12,6 +14,7 @@ import pytest
 import safetensors.numpy
 
 import samebits as sb
+from samebits import cli
 from samebits.files import chunks
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -92,18 +95,82 @@ def test_a_tensor_may_be_spread_over_shards(llama, run, tmp_path, indexed):
     assert sb.inspect_checkpoint(sb.load(out)).tensors == expected
 
 
-def test_a_hub_name_downloads_no_pickle(llama, monkeypatch):
-    import fnmatch
+@pytest.mark.parametrize("format", ["nf4", "int4_group"])
+@pytest.mark.parametrize(("size", "limit"), [(1, 1), ("12KB", 12_000), ("0.02 MiB", 20_971)])
+def test_output_in_shards(llama, run, tmp_path, format, size, limit):
+    command, whole, out = ("quantize", llama, "--format", format), tmp_path / "a", tmp_path / "b"
+    run(*command, "-o", whole, "--max-shard-size", "1GB")
+    run(*command, "-o", out, "--max-shard-size", size)
+    expected = safetensors.numpy.load_file(whole / "model.safetensors")
+    files = {p.name: safetensors.numpy.load_file(p) for p in sorted(out.glob("*.safetensors"))}
+    count = len(files)
+    assert list(files) == [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+    assert json.loads((out / "model.safetensors.index.json").read_text()) == {
+        "metadata": {"total_size": sum(array.nbytes for array in expected.values())},
+        "weight_map": {name: file for file, arrays in files.items() for name in arrays},
+    }
+    sizes = [sum(array.nbytes for array in arrays.values()) for arrays in files.values()]
+    assert count == len(sb.load(out)) if limit == 1 else max(sizes) <= limit
+    assert all(first + second > limit for first, second in itertools.pairwise(sizes))
+    rows = sb.inspect_checkpoint(sb.load(whole)).tensors
+    for path in (out, out / list(files)[-1]):
+        assert sb.inspect_checkpoint(sb.load(path)).tensors == rows
 
-    def download(name, allow_patterns, **_):
-        assert name == "owner/model"
-        assert not any(fnmatch.fnmatch("pytorch_model.bin", p) for p in allow_patterns)
-        return str(llama)
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert DOWN in sb.load("owner/model")
-    with pytest.raises(sb.FileError, match=r"no such file or folder$"):
-        sb.load("owner/model.safetensors")
+def test_layers_come_in_order_and_a_headers_notes_are_kept(run, tmp_path):
+    names = [f"layers.{index}.weight" for index in (1, 2, 10)]
+    notes, path = {"licence": "é" * 9000}, tmp_path / "a.safetensors"
+    safetensors.numpy.save_file({n: np.ones((2, 64), np.float32) for n in names}, path, notes)
+    run("quantize", path, "--format", "nf4", "-o", out := tmp_path / "B.SafeTensors")
+    assert list(sb.load(out)) == names
+    with safetensors.safe_open(out, "np") as file:
+        assert file.metadata().items() > notes.items()
+
+
+def test_only_the_models_own_subfolders_are_copied(llama, run, tmp_path):
+    for name in ("1_Pooling", "additional_chat_templates", "runs"):
+        (llama / name).mkdir()
+        (llama / name / "a.txt").write_text(name)
+    for _ in range(2):
+        run("quantize", llama, "--format", "nf4", "-o", out := tmp_path / "out", "--overwrite")
+    copied = sorted(path.read_text() for path in out.glob("*/a.txt"))
+    assert copied == ["1_Pooling", "additional_chat_templates"]
+
+
+@pytest.mark.parametrize(
+    ("family", "kept", "skipped"),
+    [
+        ("whisper", "model.decoder.embed_tokens", "proj_out"),
+        ("distilbert", "distilbert.embeddings.word_embeddings", "vocab_projector"),
+        ("roberta", "lm_head.dense", "lm_head"),
+        ("t5", "encoder.block.0.layer.1.DenseReluDense.wo", "lm_head"),
+    ],
+)
+def test_what_transformers_needs_in_float(write_model, run, tmp_path, family, kept, skipped):
+    arrays = {f"{name}.weight": np.ones((2, 64), np.float32) for name in (kept, "fc")}
+    model, out = write_model(arrays, {"model_type": family}), tmp_path / "out"
+    run("quantize", model, "--format", "nf4", "-o", out)
+    assert quantized_names(out) == {"fc.weight"}
+    assert sb.load(out).metadata["quantization_config"]["llm_int8_skip_modules"] == [kept, skipped]
+
+
+def test_a_pattern_for_a_gguf_may_use_either_name(llama, run, tmp_path):
+    patterns = ("--include", "q_proj", "--include", "ffn_up")
+    run("quantize", llama, "--format", "q8_0", *patterns, "-o", out := tmp_path / "out.gguf")
+    assert quantized_names(out) == {"blk.0.attn_q.weight", "blk.0.ffn_up.weight"}
+
+
+def test_a_tensor_that_only_the_original_has_is_pointed_out():
+    x = np.ones(2, np.float32)
+    with pytest.warns(UserWarning, match="lacks 1 of the original's tensors, such as b"):
+        sb.inspect_checkpoint({"a": x}, {"a": x, "b": x})
+
+
+def test_a_name_that_the_output_cannot_encode(write_model, monkeypatch):
+    model = write_model({"\N{SNOWMAN}": np.ones(2, np.float32)})
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert cli.main(["inspect", str(model)]) == 0
+    assert rb"\u2603" in stream.buffer.getvalue()
 
 
 @pytest.mark.parametrize("format", ["nf4", "fp4", "int8_rowwise", "int4_group", "q8_0"])
@@ -165,6 +232,8 @@ def test_gpt2s_weights_are_quantized_as_outputs_by_inputs(write_model, run, tmp_
     w = sb.quantize(x.T, "nf4")
     assert planes(sb.load(out)[name]) == planes(w)
     assert sb.inspect_checkpoint(sb.load(out), sb.load(model)).tensors[0].error < 0.1
+    sb.save(sb.load(out), lone := tmp_path / "lone.safetensors")
+    assert sb.inspect_checkpoint(sb.load(lone), sb.load(model)).tensors[0].error < 0.1
     floats = sb.convert_checkpoint(sb.load(out), "safetensors")
     np.testing.assert_array_equal(floats[name], sb.dequantize(w).T)
 

@@ -1,6 +1,7 @@
 """Bad input gives one message with the file, the tensor and the cause, and leaves nothing."""
 
 import json
+import os
 import pickle
 import signal
 import struct
@@ -14,6 +15,7 @@ import pytest
 import safetensors.numpy
 
 import samebits as sb
+from samebits import cli
 from samebits.files import chunks
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -229,7 +231,9 @@ def test_a_full_disk(write_model, refusal, tmp_path, format, name):
     assert message == f"samebits: {out}: tensor a.weight: File too large"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+)
 @pytest.mark.parametrize(("format", "name"), OUTPUTS)
 def test_an_interrupt_keeps_the_old_output(
     llama, run, refusal, tmp_path, monkeypatch, request, format, name, number
@@ -237,9 +241,10 @@ def test_an_interrupt_keeps_the_old_output(
     command = ("quantize", llama, "--format", format, "-o", out := tmp_path / name, "--overwrite")
     run(*command)
     before = sb.inspect_checkpoint(sb.load(out))
-    # A shell starts background jobs with SIGINT ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    # A shell starts background jobs with SIGINT ignored, and nohup with SIGHUP.
+    usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    handler = signal.signal(number, usual)
+    request.addfinalizer(lambda: signal.signal(number, handler))
     monkeypatch.setattr(chunks, "quantize", lambda *_, **__: signal.raise_signal(number))
     message = refusal(*command, status=130)
     assert message.startswith(f"samebits: {llama / 'model.safetensors'}: tensor ")
@@ -279,6 +284,9 @@ def test_a_folder_of_other_things_is_never_replaced(llama, refusal, tmp_path):
         (("--format", "nf4", "--block-size", "48"), "block_size is 48"),
         (("--format", "nf4", "--backend", "abacus"), "abacus"),
         (("--format", "nf4", "--include", "typo"), "include pattern 'typo' matches no tensor"),
+        (("--format", "nf4", "--max-shard-size", "5 gigs"), "max_shard_size is '5 gigs'"),
+        (("--format", "nf4", "--max-shard-size", "0"), "max_shard_size is '0'"),
+        (("--format", "q8_0", "--max-shard-size", "1GB"), "only a folder of safetensors files"),
         (("--format", "nf4", "--exclude", "*"), "no tensor is left"),
     ],
 )
@@ -295,3 +303,67 @@ def test_a_quantized_model_is_not_quantized_again_unasked(llama, run, refusal, t
 def test_a_missing_package_names_the_command_that_mends_it(llama, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     assert "run: pip install safetensors" in refusal("inspect", llama)
+
+
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [
+        ("", "the path is ''"),
+        ("a.GGUF", "a file in the layout bitsandbytes cannot have this suffix"),
+        ("a.safetensors/", "this names a folder, but the output is one file"),
+        ("loop", "loop: it is a loop of links"),
+        ("~no-such-user/a", "the folder ~no-such-user does not exist"),
+    ],
+)
+def test_output_paths_that_are_wrong(llama, refusal, tmp_path, monkeypatch, out, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    assert cause in refusal("quantize", llama, "--format", "nf4", "-o", out)
+
+
+def test_inputs_that_are_no_checkpoint(file, refusal):
+    file.write_bytes(b"\n<!DOCTYPE html><title>Sign in</title>")
+    assert f"{file}: it is a web page" in refusal("inspect", file)
+    file.write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    assert f"{file}: it is a Git LFS pointer" in refusal("inspect", file)
+    file.unlink()
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(file)
+        assert f"{file}: it is not a regular file" in refusal("inspect", file)
+
+
+def test_bytes_that_the_header_does_not_account_for(write_model, refusal):
+    path = write_model({"a": X}) / "model.safetensors"
+    path.write_bytes((whole := path.read_bytes()) + b"x")
+    assert f"bytes, but its header accounts for {len(whole)}" in refusal("inspect", path)
+
+
+def test_a_broken_link_to_a_tokenizers_file(llama, refusal, tmp_path):
+    (llama / "vocab.json").symlink_to("pruned")
+    message = refusal("quantize", llama, "--format", "nf4", "-o", tmp_path / "out")
+    assert f"{llama / 'vocab.json'}: No such file" in message
+
+
+def test_a_name_that_safetensors_cannot_hold(refusal, tmp_path):
+    sb.save({"a\udcff": X}, path := tmp_path / "a.gguf")
+    message = refusal("convert", path, "--to", "safetensors", "-o", tmp_path / "out")
+    assert r"tensor a\udcff: its name is not UTF-8" in message
+
+
+def test_too_little_memory(llama, refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "quantize", lambda *_, **__: np.empty(2**60, np.uint8))
+    message = refusal("quantize", llama, "--format", "nf4", "-o", tmp_path / "out")
+    assert f"tensor {DOWN}: out of memory" in message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_under_standard_output(llama, capsys, monkeypatch):
+    with open("/dev/full", "w") as full:
+        monkeypatch.setattr(sys, "stdout", full)
+        assert cli.main(["inspect", str(llama)]) == 2
+    assert capsys.readouterr().err == "samebits: standard output: No space left on device\n"
+
+
+def test_a_backend_is_checked_even_if_nothing_needs_it(llama, refusal, tmp_path):
+    for words in (["inspect"], ["convert", "--to", "safetensors", "-o", tmp_path / "out"]):
+        assert "abacus" in refusal(*words, llama, "--backend", "abacus")

@@ -9,9 +9,6 @@ from samebits import spec
 
 TYPES = gguf.GGMLQuantizationType
 GGML = [name for name, format in spec.load().formats.items() if format.home == "ggml"]
-needs_k_quants = pytest.mark.skipif(
-    not {"q5_0", "q6_k"} <= set(GGML), reason="the spec lacks a format of Q4_K_M"
-)
 
 
 def floats(*shape):
@@ -96,7 +93,6 @@ def test_shards_load_as_one_and_none_may_be_missing(write_gguf, refusal, tmp_pat
     assert f"{second}: this shard is missing" in refusal("inspect", first)
 
 
-@needs_k_quants
 def test_q4_k_m_mixes_and_falls_back(write_gguf, run, tmp_path):
     tensors = {"token_embd.weight": floats(1, 256), "output.weight": floats(1, 256)}
     for layer in reversed(range(12)):

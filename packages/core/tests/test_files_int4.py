@@ -228,3 +228,12 @@ def test_a_config_that_does_not_fit(write_model, refusal, layout, change, cause)
     config = Weight().config(layout)
     config["quantization_config"] |= change
     assert cause in refusal("inspect", write_model(Weight().arrays(layout), config))
+
+
+def test_what_a_gptq_config_says_of_single_layers(tmp_path):
+    x = np.ones((8, 32), np.float32)
+    w = sb.quantize(-x, "int4_group", block_size=32)
+    tensors = {"h.0.fc.weight": w, "h.1.fc.weight": x, "lm_head.weight": w}
+    with pytest.warns(UserWarning, match="fc is quantized in only some blocks"):
+        sb.save(tensors, tmp_path / "out", layout="gptq_v2")
+    assert sb.load(tmp_path / "out").metadata["quantization_config"]["lm_head"] is True

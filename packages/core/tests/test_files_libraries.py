@@ -84,7 +84,8 @@ def test_nested_scales_are_refused(bnb, refusal, tmp_path):
 
 @pytest.mark.parametrize("format", ["nf4", "int8_rowwise"])
 def test_transformers_loads_our_folder(bnb, from_pretrained, llama, run, tmp_path, format):
-    run("quantize", llama, "--format", format, "--exclude", "up_proj", "-o", tmp_path / "out")
+    options = ("--exclude", "up_proj", "--max-shard-size", "20KB")
+    run("quantize", llama, "--format", format, *options, "-o", tmp_path / "out")
     model, checkpoint = from_pretrained(tmp_path / "out"), sb.load(tmp_path / "out")
     expected = sb.dequantize(checkpoint[f"{DOWN}.weight"])
     np.testing.assert_array_equal(decoded(bnb, model.get_submodule(DOWN)), expected, strict=True)

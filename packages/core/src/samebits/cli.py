@@ -16,6 +16,8 @@ from samebits import demo, spec
 from samebits.errors import printable
 from samebits.files import commands as file_commands
 
+_STOPS = ("SIGTERM", "SIGHUP")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="samebits", description=sb.__doc__)
@@ -61,9 +63,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _as_command() -> Iterator[None]:
-    """Shows a warning as one line, and lets SIGTERM remove partial output as Ctrl-C does."""
+    """Shows a warning as one line, and lets a kill or a hang-up clean up as Ctrl-C does."""
     is_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    stops = [number for number in signal.Signals if is_main and number.name in _STOPS]
+    # Under nohup, a hang-up must stay ignored.
+    stops = [number for number in stops if signal.getsignal(number) == signal.SIG_DFL]
+    for number in stops:
+        signal.signal(number, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
@@ -71,8 +77,8 @@ def _as_command() -> Iterator[None]:
             )
             yield
     finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+        for number in stops:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def doctor() -> int:

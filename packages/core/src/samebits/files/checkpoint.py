@@ -36,6 +36,8 @@ class Entry:
     """An int4 file's own group size, of which the encoding's blocks may be parts."""
     stored_bytes: int | None = None
     """What the file spends on it, where that is not the size of its planes."""
+    former_name: str | None = None
+    """Its name in transformers, if it has been given llama.cpp's."""
 
     @property
     def elems(self) -> int:
@@ -71,6 +73,7 @@ class Checkpoint(Mapping[str, Tensor]):
         metadata: Mapping[str, Any],
         path: Path | None = None,
         folder: Path | None = None,
+        notes: Mapping[str, str] | None = None,
     ) -> None:
         self.layout = layout
         self.metadata = dict(metadata)
@@ -79,6 +82,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self._path = path
         self._folder = folder
         """Where the tokenizer and the model's other files are."""
+        self._notes = notes or {}
+        """A safetensors header's free text, such as a licence."""
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._entries[name]
@@ -100,7 +105,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def _derive(
         self, entries: Mapping[str, Entry], layout: str, metadata: Mapping[str, Any]
     ) -> "Checkpoint":
-        return Checkpoint(entries, layout, metadata, self._path, self._folder)
+        return Checkpoint(entries, layout, metadata, self._path, self._folder, self._notes)
 
     def _names(self, progress: Progress | None) -> Iterator[str]:
         for done, name in enumerate(self):

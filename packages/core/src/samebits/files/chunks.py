@@ -57,6 +57,12 @@ def _view(w: QuantizedTensor, shape: tuple[int, ...], planes: dict[str, Any]) ->
     return QuantizedTensor(layout, w.dtype, shaped, w._groups)
 
 
+def check_backend(backend: str | Backend | None) -> None:
+    """A named backend runs or raises, and should raise before any work is done."""
+    if backend is not None:
+        registry.devices(registry.get_backend(backend))
+
+
 def _chunk_elems(backend: str | Backend | None) -> int:
     fast = backend is not None and registry.devices(registry.get_backend(backend))[0].is_accelerator
     return DEVICE_ELEMS if fast else HOST_ELEMS

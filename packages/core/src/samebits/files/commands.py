@@ -2,16 +2,17 @@
 
 import argparse
 import contextlib
+import os
 import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import samebits as sb
 from samebits.errors import printable
-from samebits.files import layouts, output
+from samebits.files import layouts, locate, output
 from samebits.files.checkpoint import Progress
+from samebits.files.faults import blame
 
 _MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
 _LAYOUTS = ", ".join(layouts.NAMES)
@@ -27,20 +28,25 @@ def add_to(commands: Any) -> None:
     for flag, text in (("--include", "only"), ("--exclude", "none of")):
         text = f"quantize {text} the tensors that match; repeatable"
         add(flag, action="append", default=[], metavar="PATTERN", help=text)
-    add("-o", "--out", required=True, help="a folder, or a .gguf or .safetensors file")
+    _add_output(add)
 
     add = _command(commands, inspect, "list each tensor's format, size, digest and error")
     add("model", metavar="FILE", help=_MODEL)
     add("--against", metavar="ORIGINAL", help="the checkpoint to measure errors against")
     add("--json", action="store_true", help="print JSON instead of a table")
-    add("--html", metavar="PATH", type=Path, help="also write a report with plots")
+    add("--html", metavar="PATH", help="also write a report with plots")
 
     add = _command(commands, convert, "repack a checkpoint in another layout")
     add("model", metavar="IN", help=_MODEL)
     add("--to", required=True, metavar="LAYOUT", help=f"one of {_LAYOUTS}")
     add("--requantize", action="store_true", help="allow values to change")
     add("--format", help="what to requantize to (default: the layout's usual one)")
+    _add_output(add)
+
+
+def _add_output(add: Any) -> None:
     add("-o", "--out", required=True, help="a folder, or a .gguf or .safetensors file")
+    add("--max-shard-size", metavar="SIZE", help="split a folder's weights, as in 5GB")
 
 
 def _command(commands: Any, run: Any, text: str) -> Any:
@@ -56,7 +62,7 @@ def _command(commands: Any, run: Any, text: str) -> Any:
 def quantize(options: argparse.Namespace) -> None:
     params = {} if options.block_size is None else {"block_size": options.block_size}
     checkpoint = sb.quantize_checkpoint(
-        sb.load(options.model),
+        _load(options.model, options),
         options.format,
         layout=options.layout,
         include=options.include,
@@ -69,7 +75,7 @@ def quantize(options: argparse.Namespace) -> None:
 
 def convert(options: argparse.Namespace) -> None:
     checkpoint = sb.convert_checkpoint(
-        sb.load(options.model),
+        _load(options.model, options),
         options.to,
         requantize=options.requantize,
         format=options.format,
@@ -79,27 +85,55 @@ def convert(options: argparse.Namespace) -> None:
 
 
 def inspect(options: argparse.Namespace) -> None:
-    if options.html:
-        output.check_free(options.html, overwrite=options.overwrite)
-    checkpoint = sb.load(options.model)
-    against = None if options.against is None else sb.load(options.against)
+    page = None if options.html is None else locate.local(options.html)
+    if page is not None:
+        with blame(page):
+            output.check_free(page, overwrite=options.overwrite)
+    checkpoint = _load(options.model, options)
+    against = None if options.against is None else _load(options.against, options)
     with _progress(options.quiet or not sys.stderr.isatty()) as progress:
         report = sb.inspect_checkpoint(
             checkpoint, against, backend=options.backend, progress=progress
         )
-    if options.html:
-        with output.staged(options.html, overwrite=options.overwrite) as path:
+    if page is not None:
+        with output.staged(page, overwrite=options.overwrite) as path:
             path.write_text(report.to_html(), encoding="utf-8")
-    print(report.to_json() if options.json else report.to_text(), flush=True)
+    _print(report.to_json() if options.json else report.to_text())
+
+
+def _load(name: str, options: argparse.Namespace) -> sb.Checkpoint:
+    if options.quiet or not sys.stderr.isatty():
+        # Read when the Hub's client is imported, which a local path never does.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    return sb.load(name)
 
 
 def _save(checkpoint: sb.Checkpoint, options: argparse.Namespace) -> None:
     with _progress(options.quiet) as progress:
-        sb.save(checkpoint, options.out, overwrite=options.overwrite, progress=progress)
+        sb.save(
+            checkpoint,
+            options.out,
+            max_shard_size=options.max_shard_size,
+            overwrite=options.overwrite,
+            progress=progress,
+        )
     if not options.quiet:
         formats = [entry.format for entry in checkpoint._entries.values()]
         counts = ", ".join(f"{formats.count(name)} {name}" for name in sorted(set(formats)))
-        print(f"Wrote {printable(options.out)} ({checkpoint.layout}): {counts}")
+        _print(f"Wrote {printable(options.out)} ({checkpoint.layout}): {counts}")
+
+
+def _print(text: str) -> None:
+    """Escapes what the stream's encoding lacks, as a redirected one on Windows lacks most."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        # Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise sb.FileError("standard output", None, error.strerror or str(error)) from error
 
 
 @contextlib.contextmanager

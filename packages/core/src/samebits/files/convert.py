@@ -6,13 +6,12 @@ from typing import Any
 
 from samebits.backend import Backend
 from samebits.encoding import Encoding
-from samebits.errors import ArgumentError, FileError
+from samebits.errors import FileError
 from samebits.files import chunks, layouts, naming, selection
 from samebits.files.checkpoint import Checkpoint, Entry
-from samebits.files.layouts import CONFIG_KEY, GGUF, int4
-from samebits.files.layouts.base import Floats, Packing
+from samebits.files.layouts import GGUF, int4
+from samebits.files.layouts.base import CONFIG_KEY, REQUANTIZE, Floats, Packing
 from samebits.files.quantize import quantize_names, quantized, resolve, transposed
-from samebits.files.save import REQUANTIZE
 from samebits.tensor import QuantizedTensor
 
 _GGUF_DEFAULT = "q8_0"
@@ -33,6 +32,7 @@ def convert_checkpoint(
     """
     source, layout = layouts.as_checkpoint(checkpoint), layouts.find(layout)
     held = layouts.formats(layout)
+    chunks.check_backend(backend)
     if format is not None:
         format, _ = resolve(format, layout)
         held = (format,)
@@ -86,10 +86,9 @@ def _checked(
 ) -> Entry:
     def read() -> QuantizedTensor:
         w = entry.read()
-        if (obstacle := packing.obstacle(w)) is None:
+        if not requantize or packing.obstacle(w) is None:
+            packing.check(w)
             return w
-        if not requantize:
-            raise ArgumentError(f"{obstacle}; {REQUANTIZE}")
         assert isinstance(packing, int4.Int4)
         params = {**w.params, "scale_dtype": packing.scale_dtype or w.params["scale_dtype"]}
         floats = _decoded_entry(dataclasses.replace(entry, read=lambda: w), backend)

@@ -17,6 +17,8 @@ def blame(path: object, tensor: str | None = None) -> Iterator[None]:
         raise FileError(path, tensor, error.strerror or str(error)) from error
     except ArgumentError as error:
         raise FileError(path, tensor, str(error)) from error
+    except MemoryError as error:
+        raise FileError(path, tensor, f"out of memory: {error}".removesuffix(": ")) from error
     except KeyboardInterrupt as interrupt:
         if not hasattr(interrupt, "__notes__"):
             interrupt.add_note(str(FileError(path, tensor, "interrupted")))

@@ -1,11 +1,10 @@
-"""GGUF files. Their quantized types are the spec's ggml formats, matched by name."""
+"""Reads GGUF files. Their quantized types are the spec's ggml formats, matched by name."""
 
 import functools
 import itertools
-import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +12,17 @@ from samebits import spec
 from samebits.encoding import Encoding
 from samebits.errors import ArgumentError, FileError
 from samebits.files import locate
-from samebits.files.checkpoint import Checkpoint, Entry, Progress
+from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
-from samebits.files.gguf_header import Cursor, pack_string, pack_value
-from samebits.files.stored import Source, Stored, is_shape, raw_bytes, shape_fault
+from samebits.files.gguf_header import Cursor
+from samebits.files.stored import Source, Stored, is_shape, shape_fault
 from samebits.layout import Extent, Layout
 from samebits.tensor import QuantizedTensor
 
 LAYOUT = "gguf"
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-_MOST_DIMENSIONS = 4
-_MOST_NAME_BYTES = 63
+MOST_DIMENSIONS = 4
 _MOST_ALIGNMENT = 2**20
 _PLAIN = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -38,13 +36,13 @@ def formats() -> tuple[str, ...]:
 
 
 @functools.cache
-def _types() -> dict[int, str]:
+def types() -> dict[int, str]:
     """By ggml's code: the name of a dtype or of a format, which the spec may lack."""
     kinds = need("gguf").GGMLQuantizationType
     return {int(kind): _PLAIN.get(kind.name, kind.name.lower()) for kind in kinds}
 
 
-def _alignment(metadata: Mapping[str, Any]) -> int:
+def alignment_of(metadata: Mapping[str, Any]) -> int:
     value = metadata.get("general.alignment", need("gguf").GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(value, int | np.integer) or not 0 < value <= _MOST_ALIGNMENT:
         value = f"{value!s:.40}"
@@ -96,10 +94,10 @@ def _read(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
             with blame(path, name := cursor.string()):
                 if name in records:
                     raise ArgumentError("it occurs twice")
-                rank = cursor.count("dimensions", _MOST_DIMENSIONS, 4)
+                rank = cursor.count("dimensions", MOST_DIMENSIONS, 4)
                 shape = tuple(cursor.integer(8) for _ in range(rank))[::-1]
                 records[name] = shape, cursor.integer(4), cursor.integer(8)
-        alignment = _alignment(metadata)
+        alignment = alignment_of(metadata)
     data = cursor.position + -cursor.position % alignment
     entries, arrays = {}, []
     for name, (shape, code, offset) in records.items():
@@ -126,7 +124,7 @@ def _entry(
 ) -> tuple[Entry, Stored]:
     if not is_shape(shape):
         raise ArgumentError(shape_fault(shape))
-    if (kind := _types().get(code)) is None:
+    if (kind := types().get(code)) is None:
         raise ArgumentError(f"its type {code} is unknown")
     if kind in _PLAIN.values():
         array = Stored(source, name, Extent(shape, kind), offset)
@@ -141,36 +139,3 @@ def _entry(
         return QuantizedTensor.from_planes(kind, shape, {plane: array.read()})
 
     return Entry(shape, "float32", read, source.path, encoding), array
-
-
-def write(checkpoint: Checkpoint, file: BinaryIO, out: Path, progress: Progress | None) -> None:
-    """`out` is the name for messages."""
-    metadata, codes = checkpoint.metadata, {kind: code for code, kind in _types().items()}
-    alignment = _alignment(metadata)
-    header = [MAGIC, struct.pack("<IQQ", _VERSIONS[-1], len(checkpoint), len(metadata))]
-    header += (pack_string(key) + pack_value(key, value) for key, value in metadata.items())
-    offset = 0
-    for name, entry in checkpoint._entries.items():
-        rank, packed_name = len(entry.shape), pack_string(name)
-        if entry.format not in codes:
-            raise FileError(out, name, f"it is {entry.format}, which GGUF does not hold")
-        if rank > _MOST_DIMENSIONS or len(packed_name) - 8 > _MOST_NAME_BYTES:
-            limits = f"{_MOST_DIMENSIONS} dimensions and {_MOST_NAME_BYTES} bytes of name"
-            raise FileError(out, name, f"ggml takes at most {limits}")
-        record = (rank, *entry.shape[::-1], codes[entry.format], offset)
-        header.append(packed_name + struct.pack(f"<I{rank}QIQ", *record))
-        offset += entry.nbytes + -entry.nbytes % alignment
-
-    def append(data: bytes | memoryview) -> None:
-        file.write(data)
-        file.write(bytes(-len(data) % alignment))
-
-    append(b"".join(header))
-    for name in checkpoint._names(progress):
-        with blame(out, name):
-            append(_data(checkpoint[name]))
-
-
-def _data(tensor: Any) -> memoryview:
-    (array,) = tensor.planes.values() if isinstance(tensor, QuantizedTensor) else [tensor]
-    return raw_bytes(array)

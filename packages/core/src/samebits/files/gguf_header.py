@@ -1,11 +1,11 @@
-"""The values of a GGUF header.
+"""Reads the values of a GGUF header.
 
-`gguf` supplies the type codes. Its reader trusts every count and makes arrays for each token of a
-vocabulary, and its writer drops empty values, so neither is used.
+The `gguf` package supplies the type codes. Its reader is not used, since it trusts every count: a
+file of 49 bytes can make it allocate without bound. It also takes 160 MiB and seconds for a
+vocabulary of 49,152 tokens, and cannot say which tensor is at fault.
 """
 
 import functools
-import struct
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,7 +19,7 @@ MOST_STRINGS = 2**22
 
 
 @functools.cache
-def _value_types() -> dict[int, str]:
+def value_types() -> dict[int, str]:
     """By code: "string", "array", or the name of a NumPy dtype."""
     return {int(kind): kind.name.lower() for kind in need("gguf").GGUFValueType}
 
@@ -69,46 +69,9 @@ class Cursor:
         return self._numbers(kind, self.integer(8))
 
     def _kind(self, key: str) -> str:
-        if (code := self.integer(4)) not in _value_types():
+        if (code := self.integer(4)) not in value_types():
             raise ArgumentError(f"the key {key} has the unknown type {code}")
-        return _value_types()[code]
+        return value_types()[code]
 
     def _numbers(self, dtype: str, count: int) -> Any:
         return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype)
-
-
-def pack_string(text: str) -> bytes:
-    data = text.encode(errors="surrogateescape")
-    return struct.pack("<Q", len(data)) + data
-
-
-def pack_value(key: str, value: Any) -> bytes:
-    codes = {kind: struct.pack("<I", code) for code, kind in _value_types().items()}
-    if isinstance(value, str):
-        return codes["string"] + pack_string(value)
-    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        kind, data = "string", b"".join(map(pack_string, value))
-    else:
-        numbers = _narrow(value)
-        kind, data = numbers.dtype.name, numbers.tobytes()
-        if kind not in codes or numbers.ndim > 1:
-            raise ArgumentError(
-                f"metadata {key} is {value!r:.60}; expected a number, a string or a list of either"
-            )
-        if numbers.ndim == 0:
-            return codes[kind] + data
-    return codes["array"] + codes[kind] + struct.pack("<Q", len(value)) + data
-
-
-def _narrow(value: Any) -> Any:
-    """Python's numbers take the types that llama.cpp's keys mostly have."""
-    numbers = np.asarray(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return numbers
-    if numbers.dtype.kind == "f":
-        return numbers.astype(np.float32)
-    if numbers.dtype.kind == "i":
-        for dtype in ("int32",) if numbers.ndim else ("uint32", "int32"):
-            if (numbers.astype(dtype) == numbers).all():
-                return numbers.astype(dtype)
-    return numbers

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ def inspect_checkpoint(
     progress: Progress | None = None,
 ) -> Report:
     """Each tensor's format, size and digest, and its error against the tensor of the same name."""
+    chunks.check_backend(backend)
     source = layouts.as_checkpoint(checkpoint)
     original = None if against is None else layouts.as_checkpoint(against)
     if original is not None and not original.keys() & source.keys():
@@ -33,6 +35,11 @@ def inspect_checkpoint(
         if not original.keys() & source.keys():
             cause = f"none of its tensors has a namesake in {source._path or 'the checkpoint'}"
             raise FileError(original._path, None, cause)
+    if original is not None and (absent := [name for name in original if name not in source]):
+        warnings.warn(
+            f"the checkpoint lacks {len(absent)} of the original's tensors, such as {absent[0]}",
+            stacklevel=2,
+        )
     rows = []
     for name in source._names(progress):
         with blame(source._entries[name].file, name):
@@ -53,7 +60,8 @@ def _row(
         with blame(other.file, name):
             expected = chunks.decode(original[name], backend)
             one_is_float = (entry.encoding is None) != (other.encoding is None)
-            if one_is_float and selection.is_transposed(source, name):
+            # A lone file has no config to say what model it is from.
+            if one_is_float and any(selection.is_transposed(c, name) for c in (source, original)):
                 expected = expected.T
             if expected.shape != entry.shape:
                 raise ArgumentError(f"it has shape {expected.shape}; expected {entry.shape}")

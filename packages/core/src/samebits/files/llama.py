@@ -45,6 +45,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
             if not entry.shape or entry.shape[0] % (2 * count):
                 raise FileError(entry.file, name, f"its shape {entry.shape} is not {count} heads")
             entry = _paired(entry, count)
+        entry = dataclasses.replace(entry, former_name=name)
         entries[new] = _widened(entry) if len(entry.shape) == 1 else entry
         if len(entry.shape) == 2:
             metadata["general.file_type"] = int(gguf.LlamaFileType[_FILE_TYPES[entry.dtype]])

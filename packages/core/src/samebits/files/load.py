@@ -1,19 +1,16 @@
 """load."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from samebits.errors import FileError
 from samebits.files import gguf_file, jsons, layouts, locate, safetensors_file
 from samebits.files.checkpoint import Checkpoint
+from samebits.files.companions import CONFIG, OLD_CONFIGS, PICKLES
 from samebits.files.faults import blame
-from samebits.files.layouts import CONFIG_KEY
-from samebits.files.layouts.base import Arrays, Floats
-
-CONFIG = "config.json"
-OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""Where AutoGPTQ and AutoAWQ keep their settings."""
+from samebits.files.layouts.base import CONFIG_KEY, Arrays, Floats
 
 
 def load(path: str | os.PathLike[str]) -> Checkpoint:
@@ -26,10 +23,10 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         file = locate.main_file(found) if found.is_dir() else found
         if _is_gguf(file):
             return gguf_file.load(file)
+        files = locate.shards(file)
         is_index = file.name.endswith(".index.json")
         # Any other file may only happen to lie beside a config.
-        whole = found.is_dir() or is_index or file.name == locate.WEIGHTS
-        files = locate.shards(file) if found.is_dir() else [file]
+        whole = found.is_dir() or is_index or len(files) > 1 or file.name == locate.WEIGHTS
         arrays, notes = _read_indexed(file) if is_index else _read_all(files)
         metadata = _read_config(file, notes, whole)
     config = metadata.get(CONFIG_KEY) or {}
@@ -40,19 +37,30 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     entries = {name: array.entry() for name, array in arrays.items()} | quantized
     folder = file.parent if whole and (file.parent / CONFIG).exists() else None
     layout = packing.name if quantized else Floats.name
-    return Checkpoint(dict(sorted(entries.items())), layout, metadata, found, folder)
+    ordered = {name: entries[name] for name in sorted(entries, key=_by_number)}
+    notes.pop(CONFIG_KEY, None)
+    return Checkpoint(ordered, layout, metadata, found, folder, notes)
+
+
+def _by_number(name: str) -> str:
+    """Puts layer 2 before layer 10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(6), name)
 
 
 def _is_gguf(file: Path) -> bool:
-    if file.suffix in locate.PICKLES:
+    if file.suffix.lower() in PICKLES:
         raise FileError(file, None, locate.NO_PICKLES)
-    if file.suffix == ".gguf" or not file.exists():
-        return file.suffix == ".gguf"
+    if not file.exists():
+        return file.suffix.lower() == ".gguf"
+    if not file.is_file():
+        raise FileError(file, None, "it is not a regular file")
     with file.open("rb") as stream:
         start = stream.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise FileError(file, None, "it is a Git LFS pointer; run: git lfs pull")
-    return start.startswith(gguf_file.MAGIC)
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise FileError(file, None, "it is a web page, as a failed download leaves")
+    return start.startswith(gguf_file.MAGIC) or file.suffix.lower() == ".gguf"
 
 
 def _read_all(files: list[Path]) -> tuple[Arrays, dict[str, str]]:
@@ -61,10 +69,11 @@ def _read_all(files: list[Path]) -> tuple[Arrays, dict[str, str]]:
     for file in files:
         if not file.exists():
             raise FileError(file, None, "this shard is missing")
-        more, notes = safetensors_file.read(file)
+        more, own = safetensors_file.read(file)
         for name in more.keys() & arrays.keys():
             raise FileError(file, name, f"{arrays[name].source.path.name} holds it too")
         arrays |= more
+        notes |= own
     return arrays, notes
 
 

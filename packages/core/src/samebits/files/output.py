@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from samebits.errors import FileError
+from samebits.files import companions
 from samebits.files.faults import blame
 
 
@@ -16,14 +17,14 @@ def staged(out: Path, *, folder: bool = False, overwrite: bool) -> Iterator[Path
     """A path to write to, which becomes `out` if the block ends normally and vanishes otherwise."""
     with blame(out):
         check_free(out, folder=folder, overwrite=overwrite)
-        target = out.resolve()
+        target = _real(out)
         # Beside the target, so that the rename stays on one file system.
         with tempfile.TemporaryDirectory(".partial", ".samebits-", target.parent) as scratch:
             new, old = Path(scratch, "new"), Path(scratch, "old")
             if folder:
                 new.mkdir()
             yield new
-            for path in new.iterdir() if folder else [new]:
+            for path in filter(Path.is_file, new.rglob("*")) if folder else [new]:
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
             check_free(out, folder=folder, overwrite=overwrite)
@@ -50,7 +51,7 @@ def writing(file: BinaryIO) -> Iterator[BinaryIO]:
 
 def check_free(out: Path, *, folder: bool = False, overwrite: bool) -> None:
     if not out.exists():
-        if not out.resolve().parent.is_dir():
+        if not _real(out).parent.is_dir():
             raise FileError(out, None, f"the folder {out.parent} does not exist")
         return
     if not (out.is_dir() if folder else out.is_file()):
@@ -64,7 +65,16 @@ def check_free(out: Path, *, folder: bool = False, overwrite: bool) -> None:
         raise FileError(out, None, "it exists; --overwrite (overwrite=True) replaces it")
     # A slip of the path must not cost anyone a tree of unrelated files.
     has_weights = any(path.suffix == ".safetensors" for path in inside)
-    if folder and (not has_weights or any(path.is_dir() for path in inside)):
+    has_trees = any(path.is_dir() and not companions.is_subfolder(path) for path in inside)
+    if folder and (not has_weights or has_trees):
         raise FileError(
             out, None, "only a folder with safetensors files and no subfolders is overwritten"
         )
+
+
+def _real(out: Path) -> Path:
+    """Where a link leads. Replacing the link itself would leave its target stale."""
+    target = Path(os.path.realpath(out))
+    if target.is_symlink():
+        raise FileError(out, None, "it is a loop of links")
+    return target

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _ROW, _CHARACTER, _BAR, _CAPTION = 16, 7, 360, 200
+_LONGEST_LABEL = 80
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -13,8 +14,10 @@ _HEAD = """<!doctype html>
 <style>
 body { font: 15px sans-serif; margin: 2em; }
 h1 { font-size: 1.3em; overflow-wrap: anywhere; }
+h2 { font-size: 1.1em; }
+figure { margin: 0; max-height: 24em; overflow: auto; }
 svg, table { font: 11px monospace; }
-th, td { padding: 2px 16px 2px 0; text-align: left; }
+th, td { padding: 2px 16px 2px 0; text-align: left; overflow-wrap: anywhere; }
 tr:nth-child(even) { background: #f2f2f2; }
 </style>"""
 
@@ -36,7 +39,7 @@ def render(
     parts.append(f"<p>{escape(summary)}</p>")
     for heading, bars in plots.items():
         if bars:
-            parts += [f"<h2>{escape(heading)}</h2>", _chart(bars, colours)]
+            parts += [f"<h2>{escape(heading)}</h2>", f"<figure>{_chart(bars, colours)}</figure>"]
     parts.append("<h2>Tensors</h2>\n<table>")
     for index, cells in enumerate(table):
         tag = "td" if index else "th"
@@ -45,6 +48,7 @@ def render(
 
 
 def _chart(bars: Sequence[Bar], colours: Mapping[str, str]) -> str:
+    bars = [bar._replace(label=_shortened(bar.label)) for bar in bars]
     left = _CHARACTER * (max(len(bar.label) for bar in bars) + 1)
     largest = max(bar.value for bar in bars) or 1
     parts = [f'<svg role="img" width="{left + _BAR + _CAPTION}" height="{_ROW * len(bars)}">']
@@ -57,3 +61,8 @@ def _chart(bars: Sequence[Bar], colours: Mapping[str, str]) -> str:
             f'<text x="{left + _BAR + _CHARACTER}" y="{top + 11}">{escape(bar.caption)}</text>'
         )
     return "\n".join([*parts, "</svg>"])
+
+
+def _shortened(label: str) -> str:
+    """One long name must not push every bar out of sight. The table has it whole."""
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."

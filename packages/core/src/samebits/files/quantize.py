@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits import registry, spec
+from samebits import spec
 from samebits.arrays import HostArray
 from samebits.backend import Backend
 from samebits.encoding import Encoding
@@ -14,6 +14,7 @@ from samebits.errors import ArgumentError, FileError
 from samebits.files import chunks, jsons, layouts, mix, naming, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.layouts import GGUF, int4
+from samebits.files.layouts.base import CONFIG_KEY
 from samebits.files.layouts.gptq import Gptq
 from samebits.tensor import QuantizedTensor
 
@@ -68,8 +69,7 @@ def quantize_names(
     backend: str | Backend | None,
     params: Mapping[str, Any],
 ) -> Checkpoint:
-    if backend is not None:
-        registry.devices(registry.get_backend(backend))
+    chunks.check_backend(backend)
     entries, metadata = dict(source._entries), source.metadata
     for name in names:
         if selection.is_transposed(source, name):
@@ -89,7 +89,7 @@ def quantize_names(
             entries[name] = quantized(entry, encodings[name], layout, backend)
         elif entry.is_float:
             entries[name] = _without_nan(entry)
-    kept = {key: value for key, value in metadata.items() if key != layouts.CONFIG_KEY}
+    kept = {key: value for key, value in metadata.items() if key != CONFIG_KEY}
     return source._derive(entries, layout, kept)
 
 

@@ -12,6 +12,8 @@ from samebits.errors import printable
 from samebits.files import page
 
 _SHOWN_DIGITS = 16
+_WIDEST = 100
+"""A longer name juts out of its column, instead of widening every line."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Report:
 
     def to_text(self) -> str:
         table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        widths = [min(max(map(len, column)), _WIDEST) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
         return "\n".join([*lines, "", self._summary()])
 
@@ -69,9 +71,9 @@ class Report:
             "Size by format": [
                 page.Bar(name, name, size, f"{size:,} bytes") for name, size in sizes.most_common()
             ],
-            "Relative error of each changed tensor": [
+            "Relative error of each changed tensor, largest first": [
                 page.Bar(printable(row.name), row.format, row.error, f"{row.error:.3%}")
-                for row in self.tensors
+                for row in sorted(self.tensors, key=lambda row: -(row.error or 0))
                 if row.error and math.isfinite(row.error)
             ],
         }

@@ -9,9 +9,11 @@ from samebits.errors import FileError
 from samebits.files.checkpoint import Checkpoint
 
 # transformers can load only linear layers quantized, and its quantizers leave heads and routers.
+# T5 overflows in half precision unless its `wo` stays float, so transformers insists on that.
 _NOT_LINEAR = re.compile(
-    r"emb(ed|d|\b|_)|norm|relative_attention_bias|router"
-    r"|(^|\.)(wte|wpe|shared|lm_head|classifier|score|gate|shared_expert_gate)\.weight$|^output\."
+    r"emb(ed|d|\b|_)|norm|relative_attention_bias|router|lm_head\.|DenseReluDense\.wo\."
+    r"|(^|\.)(wte|wpe|shared|classifier|score|gate|shared_expert_gate)\.weight$"
+    r"|^(output|proj_out|vocab_projector|output_projection|(cls\.predictions\.)?decoder)\.weight$"
 )
 # What llama.cpp computes with in float only, or finds too small to be worth it.
 _GGML_FLOATS = re.compile(
@@ -39,14 +41,19 @@ def select(
         if entry.is_float and len(entry.shape) in ranks and entry.elems
         if f".{name}".endswith(".weight") and not skipped.search(name)
     ]
+
+    def matches(name: str, patterns: Sequence[str]) -> bool:
+        former = checkpoint._entries[name].former_name
+        return _matches(name, patterns) or (former is not None and _matches(former, patterns))
+
     for pattern in include:
-        if not any(_matches(name, [pattern]) for name in names):
+        if not any(matches(name, [pattern]) for name in names):
             cause = f"include pattern {pattern!r} matches no tensor that can be quantized"
             raise FileError(checkpoint._path, None, cause)
     for pattern in exclude:
-        if not any(_matches(name, [pattern]) for name in checkpoint):
+        if not any(matches(name, [pattern]) for name in checkpoint):
             warnings.warn(f"exclude pattern {pattern!r} matches no tensor", stacklevel=3)
-    return [n for n in names if _matches(n, include or ["*"]) and not _matches(n, exclude)]
+    return [n for n in names if matches(n, include or ["*"]) and not matches(n, exclude)]
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

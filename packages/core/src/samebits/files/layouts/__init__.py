@@ -9,13 +9,12 @@ from samebits.files import gguf_file, jsons
 from samebits.files.checkpoint import Checkpoint, describe
 from samebits.files.layouts import bitsandbytes
 from samebits.files.layouts.awq import Awq
-from samebits.files.layouts.base import Arrays, Config, Floats, Packing
+from samebits.files.layouts.base import CONFIG_KEY, Arrays, Config, Floats, Packing
 from samebits.files.layouts.bitsandbytes import Bitsandbytes
 from samebits.files.layouts.compressed_tensors import CompressedTensors
 from samebits.files.layouts.gptq import Gptq, GptqV2
 
 GGUF = gguf_file.LAYOUT
-CONFIG_KEY = "quantization_config"
 # A format's default layout is the first that holds it.
 PACKINGS: Mapping[str, type[Packing]] = {
     packing.name: packing

@@ -11,7 +11,18 @@ from samebits.tensor import QuantizedTensor
 
 Config = Mapping[str, Any]
 """A config.json's `quantization_config`."""
+CONFIG_KEY = "quantization_config"
+REQUANTIZE = "storing it would change values, which needs convert --requantize (requantize=True)"
 WEIGHT = "weight"
+# A head that is tied to the embeddings has no tensor to give its name away.
+_HEADS = {
+    "bert": "cls.predictions.decoder",
+    "biogpt": "output_projection",
+    "distilbert": "vocab_projector",
+    "modernbert": "decoder",
+    "moonshine": "proj_out",
+    "whisper": "proj_out",
+}
 
 
 class Arrays(dict[str, Stored]):
@@ -39,6 +50,8 @@ class Packing:
     name: ClassVar[str]
     formats: ClassVar[tuple[str, ...]] = ()
     """The first is the default."""
+    most_arrays: ClassVar[int] = 4
+    """For one tensor."""
 
     @classmethod
     def unpack(cls, arrays: Arrays, config: Config) -> dict[str, Entry]:
@@ -46,12 +59,16 @@ class Packing:
         return {}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.entries = checkpoint._entries
+        self.entries, self.metadata = checkpoint._entries, checkpoint.metadata
         self.quantized = {name: e for name, e in self.entries.items() if e.encoding is not None}
 
     def obstacle(self, w: QuantizedTensor) -> str | None:
         """Why these values cannot be stored unchanged, though their format can."""
         return None
+
+    def check(self, w: QuantizedTensor) -> None:
+        if obstacle := self.obstacle(w):
+            raise ArgumentError(f"{obstacle}; {REQUANTIZE}")
 
     def pack(self, name: str, w: QuantizedTensor) -> dict[str, HostArray]:
         raise ArgumentError(f"it is {w.format}, and the layout {self.name} holds only floats")
@@ -60,11 +77,14 @@ class Packing:
         """The config of what was packed. `old` is the source's, which may be another layout's."""
         return {}
 
+    def final_config(self) -> Config:
+        return self.config(self.metadata.get(CONFIG_KEY) or {}) if self.quantized else {}
+
     def float_modules(self) -> list[str]:
-        """The layers that a loader must leave alone. A tied head has no tensor of its own."""
+        """The layers that a loader must leave alone."""
         floats = (n for n, e in self.entries.items() if e.is_float and len(e.shape) == 2)
-        head = [] if f"lm_head.{WEIGHT}" in self.entries else ["lm_head"]
-        return [*modules(floats), *head]
+        head = _HEADS.get(str(self.metadata.get("model_type")), "lm_head")
+        return modules(floats) + [head] * (f"{head}.{WEIGHT}" not in self.entries)
 
 
 def modules(names: Iterable[str]) -> list[str]:

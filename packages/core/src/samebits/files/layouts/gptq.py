@@ -1,6 +1,7 @@
 """GPTQ's layouts: inputs by outputs, with a word for eight inputs. They differ in zero points."""
 
 import re
+import warnings
 from typing import Any, ClassVar
 
 import numpy as np
@@ -92,10 +93,20 @@ class GptqV2(int4.Int4):
             "sym": self._symmetric,
         }
         # Loaders take every layer of a repeated block for quantized, unless told which are.
-        if any(map(_IN_BLOCK.fullmatch, self.float_modules())):
-            matches = map(_IN_BLOCK.fullmatch, modules(self.quantized))
-            config["modules_in_block_to_quantize"] = [sorted({m[1] for m in matches if m})]
-        return config
+        if floats := _in_blocks(self.float_modules()):
+            packed = _in_blocks(modules(self.quantized))
+            config["modules_in_block_to_quantize"] = [sorted(packed)]
+            if mixed := sorted(floats & packed):
+                warnings.warn(
+                    f"{mixed[0]} is quantized in only some blocks, which a GPTQ config cannot "
+                    "say; other loaders may refuse this checkpoint",
+                    stacklevel=2,
+                )
+        return config | ({"lm_head": True} if f"lm_head.{WEIGHT}" in self.quantized else {})
+
+
+def _in_blocks(names: list[str]) -> set[str]:
+    return {match[1] for match in map(_IN_BLOCK.fullmatch, names) if match}
 
 
 class Gptq(GptqV2):
