@@ -1,6 +1,6 @@
 """Peak memory and time of `samebits quantize`, on a model and on one ten times larger. Linux only.
 
-    python benchmarks/files.py [--format nf4 --format q4_k_m] [--backend NAME] [--layers 2]
+    python benchmarks/files.py [--format "nf4 --nested" --format q4_k_m] [--backend NAME]
 
 The models are generated, with SmolLM2-135M's layer shapes and one large matrix that is quantized.
 """
@@ -55,11 +55,13 @@ def measure(format: str, backend: str, copies: int, layers: int) -> tuple[int, f
     """The weights, the seconds from start to exit, and the peak resident MiB."""
     with tempfile.TemporaryDirectory() as scratch:
         model, out = Path(scratch, "model"), Path(scratch, "out")
-        layout = GGUF if resolve(format, None)[1] == GGUF else "safetensors"
+        name, *flags = format.split()
+        layout = GGUF if resolve(name, None)[1] == GGUF else "safetensors"
         weights = generate(model, copies, layers, layout)
-        words = ["quantize", str(model), "--format", format, "--backend", backend, "-qo", str(out)]
+        words = ["quantize", str(model), "--format", name, *flags, "--backend", backend]
+        words += ["-qo", str(out)]
         start = time.perf_counter()
-        peak = subprocess.check_output([sys.executable, "-c", _CHILD, *words])
+        peak = subprocess.check_output([sys.executable, "-W", "ignore", "-c", _CHILD, *words])
         return weights, time.perf_counter() - start, int(peak) / 2**10
 
 

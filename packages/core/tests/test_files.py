@@ -173,13 +173,23 @@ def test_a_name_that_the_output_cannot_encode(write_model, monkeypatch):
     assert rb"\u2603" in stream.buffer.getvalue()
 
 
-@pytest.mark.parametrize("format", ["nf4", "fp4", "int8_rowwise", "int4_group", "q8_0"])
-def test_working_in_chunks_changes_no_bit(format, monkeypatch):
+@pytest.mark.parametrize(
+    ("format", "shape", "params"),
+    [
+        *((format, (23, 97), {}) for format in ("nf4", "fp4", "int8_rowwise", "int4_group")),
+        ("q8_0", (23, 96), {}),
+        ("nf4", (2, 101, 97), {"nested": True, "block_size": 32}),
+        ("mxfp4", (3, 7, 96), {"scale_rule": "even"}),
+        ("fp8_block", (2, 300, 130), {}),
+    ],
+)
+def test_working_in_chunks_changes_no_bit(format, shape, params, monkeypatch):
     monkeypatch.setattr(chunks, "HOST_ELEMS", 500)
-    x = np.random.default_rng(0).standard_normal((23, 96 if format == "q8_0" else 97), np.float32)
-    checkpoint, whole = sb.quantize_checkpoint({"a.weight": x}, format), sb.quantize(x, format)
-    assert planes(checkpoint["a.weight"]) == planes(whole)
-    decoded = sb.convert_checkpoint(checkpoint, "safetensors")["a.weight"]
+    x, name = np.random.default_rng(0).standard_normal(shape, np.float32), "experts.weight"
+    checkpoint = sb.quantize_checkpoint({name: x}, format, **params)
+    whole = sb.quantize(x, format, **params)
+    assert planes(checkpoint[name]) == planes(whole)
+    decoded = sb.convert_checkpoint(checkpoint, "safetensors")[name]
     assert decoded.tobytes() == sb.dequantize(whole).tobytes()
 
 
@@ -274,7 +284,7 @@ def test_names_stay_text(write_model, run, tmp_path):
     assert sum(text.startswith(markup) for text in texts) == 2
 
 
-@pytest.mark.parametrize("layout", ["awq", "gptq", "compressed-tensors", "gguf"])
+@pytest.mark.parametrize("layout", ["awq", "gptq", "compressed-tensors", "fp8", "gguf"])
 def test_changing_values_needs_requantize(llama, run, refusal, tmp_path, layout):
     run("quantize", llama, "--format", "nf4", "-o", nf4 := tmp_path / "nf4")
     command = ("convert", nf4, "--to", layout, "-o", out := tmp_path / "out")
@@ -282,10 +292,21 @@ def test_changing_values_needs_requantize(llama, run, refusal, tmp_path, layout)
     assert all(part in message for part in (str(nf4), DOWN, "change values", "--requantize"))
     run(*command, "--requantize")
     report = sb.inspect_checkpoint(sb.load(out), sb.load(llama))
-    errors = [row.error for row in report.tensors if row.format in ("int4_group", "q8_0")]
+    errors = [
+        row.error for row in report.tensors if row.format in ("int4_group", "fp8_block", "q8_0")
+    ]
     assert report.layout == layout
     assert len(errors) >= 7
     assert all(0 < error < 0.15 for error in errors)
+
+
+def test_other_parameters_need_requantize_too(llama, run, refusal, tmp_path):
+    run("quantize", llama, "--format", "nf4", "-o", nf4 := tmp_path / "nf4")
+    command = ("convert", nf4, "--to", "bitsandbytes", "--nested", "-o", out := tmp_path / "out")
+    assert "it is nf4(block_size=64), not nf4(block_size=64, nested=True)" in refusal(*command)
+    run(*command, "--requantize")
+    assert sb.load(out).metadata["quantization_config"]["bnb_4bit_use_double_quant"] is True
+    assert run("inspect", out).count("nf4/64/nested") == 7
 
 
 def test_converting_to_floats_keeps_every_value(llama, run, tmp_path):

@@ -9,7 +9,6 @@ import sys
 import tracemalloc
 
 import gguf
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -114,16 +113,18 @@ def test_huge_sizes_are_refused_before_any_allocation(tmp_path, start):
 
 @pytest.fixture
 def arrays_of(tmp_path):
-    def arrays(format):
-        sb.save({"a.weight": sb.quantize(X, format)}, folder := tmp_path / "model")
+    def arrays(format, **params):
+        sb.save({"a.weight": sb.quantize(X, format, **params)}, folder := tmp_path / "model")
         return safetensors.numpy.load_file(folder / "model.safetensors")
 
     return arrays
 
 
-@pytest.mark.parametrize("format", ["nf4", "int8_rowwise"])
-def test_a_missing_or_short_bitsandbytes_plane(arrays_of, write_model, refusal, format):
-    arrays = arrays_of(format)
+@pytest.mark.parametrize(
+    ("format", "params"), [("nf4", {}), ("fp4", {"nested": True}), ("int8_rowwise", {})]
+)
+def test_a_missing_or_short_bitsandbytes_plane(arrays_of, write_model, refusal, format, params):
+    arrays = arrays_of(format, **params)
     for name in arrays.keys() - {"a.weight_format"}:
         model = write_model({key: array for key, array in arrays.items() if key != name})
         assert f"safetensors: tensor {name}: this plane is missing" in refusal("inspect", model)
@@ -131,29 +132,36 @@ def test_a_missing_or_short_bitsandbytes_plane(arrays_of, write_model, refusal, 
         assert f"tensor {'a.SCB' if format == 'int8_rowwise' else name}: " in message
 
 
-def test_a_code_table_unlike_the_specs(arrays_of, write_model, refusal):
-    arrays = arrays_of("nf4")
-    arrays["a.weight.quant_map"].view(np.uint32)[3] += 1
+@pytest.mark.parametrize(("name", "format"), [("quant", "nf4"), ("nested_quant", "dynamic8")])
+def test_a_code_table_unlike_the_specs(arrays_of, write_model, refusal, name, format):
+    arrays = arrays_of("nf4", nested=True)
+    arrays[f"a.weight.{name}_map"].view(np.uint32)[3] += 1
     message = refusal("inspect", write_model(arrays))
-    assert "tensor a.weight.quant_map: this code table differs from nf4's at code 3" in message
+    assert f"a.weight.{name}_map: this code table differs from {format}'s at code 3" in message
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "config", "cause"),
-    [
-        ("a.weight_scale_inv", np.float32, {}, "block FP8"),
-        ("experts.down_proj_blocks", np.uint8, {}, "MXFP4"),
-        ("a.weight", ml_dtypes.float8_e4m3fn, {"quant_method": "fp8"}, "quantized by fp8"),
-    ],
+    ("key", "value"),
+    [("blocksize", 128), ("dtype", "float16"), ("offset", None), ("offset", 1e39), ("offset", "1")],
 )
-def test_formats_that_the_spec_lacks(tmp_path, refusal, name, dtype, config, cause):
-    sb.save({name: np.zeros((2, 2), dtype)}, tmp_path / "model.safetensors")
-    path = tmp_path / "model.safetensors"
-    path.write_bytes(path.read_bytes().replace(b"quantization_config", b"x" * 19))
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
-    message = refusal("inspect", tmp_path)
-    assert f"{path}: tensor {name}: " in message
-    assert cause in message
+def test_a_nested_state_that_is_wrong(arrays_of, write_model, refusal, key, value):
+    arrays, name = arrays_of("nf4", nested=True), "a.weight.quant_state.bitsandbytes__nf4"
+    state = json.loads(arrays[name].tobytes()) | {f"nested_{key}": value}
+    model = write_model({**arrays, name: np.frombuffer(json.dumps(state).encode(), np.uint8)})
+    assert f"tensor {name}: its nested_{key} is {value!r}; expected" in refusal("inspect", model)
+
+
+def test_a_method_that_is_unknown(write_model, refusal):
+    config = {"quantization_config": {"quant_method": "hqq"}}
+    model = write_model({"a.W_q": np.zeros((2, 2), np.uint8)}, config)
+    assert "safetensors: tensor a.W_q: it is quantized by hqq" in refusal("inspect", model)
+
+
+def test_dynamic8_has_no_layout(llama, refusal, tmp_path):
+    message = refusal("quantize", llama, "--format", "dynamic8", "-o", tmp_path / "out")
+    assert "format is 'dynamic8'; for checkpoints, samebits encodes nf4" in message
+    with pytest.raises(sb.FileError, match="tensor a: it is dynamic8, which no checkpoint layout"):
+        sb.save({"a": sb.quantize(X, "dynamic8")}, tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -24,11 +24,11 @@ def fields(path):
     return {key: (field.types, b"".join(field.parts)) for key, field in found.items()}
 
 
-@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("format", [*GGML, "mxfp4"])
 def test_every_ggml_format_decodes_as_in_gguf(write_gguf, tmp_path, format):
     kind = TYPES[format.upper()]
-    # Bytes this small make every f16 scale finite.
-    data = np.random.default_rng(0).integers(0, 120, (2, 3, gguf.GGML_QUANT_SIZES[kind][1]), "u1")
+    # These bytes make every scale finite, and none tiny enough to be flushed.
+    data = np.random.default_rng(0).integers(32, 120, (2, 3, gguf.GGML_QUANT_SIZES[kind][1]), "u1")
     path = write_gguf({"experts": (data, kind), "norm": floats(5)})
     checkpoint = sb.load(path)
     np.testing.assert_array_equal(sb.dequantize(checkpoint["experts"]), gguf.dequantize(data, kind))

@@ -20,7 +20,7 @@ def from_pretrained():
     pytest.importorskip("accelerate")
 
     def load(path, **options):
-        model, found = transformers.LlamaForCausalLM.from_pretrained(
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
             path, output_loading_info=True, device_map="cpu", **options
         )
         assert not any(found.values()), found
@@ -53,11 +53,14 @@ def write(layer, path):
     return path
 
 
-@pytest.mark.parametrize("format", ["nf4", "fp4", "int8_rowwise"])
-def test_bitsandbytes_files_load_and_are_written_back_alike(bnb, tmp_path, format):
+@pytest.mark.parametrize(
+    ("format", "nested"), [("nf4", False), ("nf4", True), ("fp4", False), ("int8_rowwise", False)]
+)
+def test_bitsandbytes_files_load_and_are_written_back_alike(bnb, tmp_path, format, nested):
     import safetensors.numpy
 
-    layer = layer_of(bnb, format, torch.randn(8, 64, generator=torch.manual_seed(0)))
+    x = torch.randn(8, 64, generator=torch.manual_seed(0))
+    layer = layer_of(bnb, format, x, compress_statistics=nested)
     checkpoint = sb.load(theirs := write(layer, tmp_path / "theirs.safetensors"))
     assert (checkpoint.layout, list(checkpoint)) == ("bitsandbytes", ["layer.weight"])
     np.testing.assert_array_equal(sb.dequantize(checkpoint["layer.weight"]), decoded(bnb, layer))
@@ -76,16 +79,10 @@ def test_codes_stored_under_a_float_dtype(bnb, tmp_path):
     np.testing.assert_array_equal(sb.dequantize(sb.load(path)["layer.weight"]), expected)
 
 
-def test_nested_scales_are_refused(bnb, refusal, tmp_path):
-    layer = layer_of(bnb, "nf4", torch.ones(8, 64), compress_statistics=True)
-    path = write(layer, tmp_path / "a.safetensors")
-    assert f"{path}: tensor layer.weight: its scales are nested" in refusal("inspect", path)
-
-
-@pytest.mark.parametrize("format", ["nf4", "int8_rowwise"])
+@pytest.mark.parametrize("format", ["nf4", "nf4 --nested", "int8_rowwise"])
 def test_transformers_loads_our_folder(bnb, from_pretrained, llama, run, tmp_path, format):
     options = ("--exclude", "up_proj", "--max-shard-size", "20KB")
-    run("quantize", llama, "--format", format, *options, "-o", tmp_path / "out")
+    run("quantize", llama, "--format", *format.split(), *options, "-o", tmp_path / "out")
     model, checkpoint = from_pretrained(tmp_path / "out"), sb.load(tmp_path / "out")
     expected = sb.dequantize(checkpoint[f"{DOWN}.weight"])
     np.testing.assert_array_equal(decoded(bnb, model.get_submodule(DOWN)), expected, strict=True)
@@ -115,3 +112,32 @@ def test_compressed_tensors_unpacks_our_awq_alike(llama, run, tmp_path):
     values = (codes - zeros.repeat(64, axis=0)) * scales.repeat(64, axis=0)
     ours = sb.dequantize(sb.load(tmp_path / "out")[f"{DOWN}.weight"], "float32")
     np.testing.assert_array_equal(values.T, ours)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "options"),
+    [
+        ("gpt_oss", "mxfp4", {"num_local_experts": 2, "intermediate_size": 96}),
+        ("qwen3_moe", "fp8_block", {"num_experts": 2, "moe_intermediate_size": 128}),
+    ],
+)
+def test_transformers_decodes_our_experts_alike(
+    from_pretrained, run, tmp_path, family, format, options
+):
+    import transformers
+
+    sizes = {"hidden_size": 256, "head_dim": 64, "num_attention_heads": 2, "vocab_size": 8}
+    counts = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_experts_per_tok": 1}
+    config = transformers.AutoConfig.for_model(family, **sizes, **counts, **options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(floats := tmp_path / "floats")
+    run("quantize", floats, "--format", format, "-o", out := tmp_path / "out")
+    checkpoint = sb.load(out)
+    experts = [w for name, w in checkpoint.items() if "experts" in name and "bias" not in name]
+    assert {w.format for w in experts} == {format}
+    kind = transformers.Mxfp4Config if format == "mxfp4" else transformers.FineGrainedFP8Config
+    theirs = from_pretrained(out, quantization_config=kind(dequantize=True)).state_dict()
+    run("convert", out, "--to", "safetensors", "-o", tmp_path / "decoded")
+    ours = from_pretrained(tmp_path / "decoded").state_dict()
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=0)

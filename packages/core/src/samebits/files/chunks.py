@@ -4,19 +4,22 @@ The reference makes many temporaries of its input's size. Blocks are independent
 chunks bounds that memory and changes no bit.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from samebits import registry
+from samebits import arrays, registry
+from samebits.api.call import Call
 from samebits.api.quantize import dequantize, quantize
 from samebits.arrays import HostArray
-from samebits.backend import Backend
+from samebits.backend import Backend, Task
 from samebits.encoding import Encoding
 from samebits.errors import ArgumentError
 from samebits.files.checkpoint import Tensor
-from samebits.layout import Layout
+from samebits.layout import Extent, Layout, ceil_div
 from samebits.tensor import QuantizedTensor
 
 HOST_ELEMS = 2**19
@@ -27,28 +30,44 @@ _SAFE = float(np.finfo(np.float16).max)
 
 def _split(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTensor]]:
     """Runs of the flattened elements, each with a view of its part of the planes."""
+    blocks, size = w.layout.encoding.format.blocks, math.prod(w.shape)
+    if blocks.size == "tensor" or size <= elems:
+        return iter([(slice(0, size), w)])
+    return _split_flat(w, elems) if blocks.span == "flat" else _split_rows(w, elems)
+
+
+def _split_flat(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTensor]]:
+    encoding, size = w.layout.encoding, math.prod(w.shape)
+    unit = max(field.elems or 1 for field in encoding.fields.values())
+    step = max(elems // unit, 1) * unit
+    for start in range(0, size, step):
+        stop = min(start + step, size)
+        before, after = (Layout.of(encoding, (end,)).planes for end in (start, stop))
+        planes = {
+            name: p
+            if encoding.planes[name].per == "tensor"
+            else p[before[name].shape[0] : after[name].shape[0]]
+            for name, p in w.planes.items()
+        }
+        yield slice(start, stop), _view(w, (stop - start,), planes)
+
+
+def _split_rows(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTensor]]:
+    """Blocks that span rows start afresh in each matrix of a stack, so no run leaves one."""
     encoding, (rows, columns) = w.layout.encoding, w.layout.matrix
-    blocks = encoding.format.blocks
-    if blocks.size == "tensor" or rows * columns <= elems:
-        yield slice(0, rows * columns), w
-    elif blocks.span == "flat":
-        step = max(elems // w.layout.block_elems, 1) * w.layout.block_elems
-        for start in range(0, rows * columns, step):
-            stop = min(start + step, rows * columns)
-            before, after = (Layout.of(encoding, (end,)).planes for end in (start, stop))
-            planes = {n: p[before[n].shape[0] : after[n].shape[0]] for n, p in w.planes.items()}
-            yield slice(start, stop), _view(w, (stop - start,), planes)
-    else:
-        step = max(elems // columns, 1)
-        for start in range(0, rows, step):
-            stop = min(start + step, rows)
-            planes = {
-                name: p
-                if encoding.planes[name].per == "column"
-                else p.reshape(rows, -1)[start:stop]
-                for name, p in w.planes.items()
-            }
-            yield slice(start * columns, stop * columns), _view(w, (stop - start, columns), planes)
+    band = encoding.format.blocks.rows
+    sheet = w.shape[-2] if band > 1 else rows
+    step = max(elems // (columns * band), 1) * band
+    for index, start in itertools.product(range(rows // sheet), range(0, sheet, step)):
+        stop, planes = min(start + step, sheet), dict(w.planes)
+        for name, plane in encoding.planes.items():
+            if plane.per != "column":
+                unit = band if plane.per == "block" else 1
+                by_sheet = planes[name].reshape(rows // sheet, ceil_div(sheet, unit), -1)
+                planes[name] = by_sheet[index, start // unit : ceil_div(stop, unit)]
+        first = (index * sheet + start) * columns
+        part = _view(w, (stop - start, columns), planes)
+        yield slice(first, first + math.prod(part.shape)), part
 
 
 def _view(w: QuantizedTensor, shape: tuple[int, ...], planes: dict[str, Any]) -> QuantizedTensor:
@@ -70,6 +89,8 @@ def _chunk_elems(backend: str | Backend | None) -> int:
 
 def encode(x: HostArray, encoding: Encoding, backend: str | Backend | None) -> QuantizedTensor:
     """Refuses what would decode to NaN, which in a model is never wanted."""
+    if encoding.nested is not None:
+        return _nest(encode(x, encoding.unnested, backend), encoding, backend)
     format, flat = encoding.format.name, x.reshape(-1)
     w = QuantizedTensor.empty(format, x.shape, dtype=x.dtype, **encoding.params)
     for run, part in _split(w, _chunk_elems(backend)):
@@ -78,11 +99,27 @@ def encode(x: HostArray, encoding: Encoding, backend: str | Backend | None) -> Q
         if not np.isfinite(peak):
             raise bad_value(~np.isfinite(wide), wide, run, x.shape)
         quantize(flat[run].reshape(part.shape), format, backend=backend, out=part)
-        if peak > _SAFE and np.isnan(dequantize(part, "float32", backend=backend)).any():
+        if peak > _SAFE and not np.isfinite(dequantize(part, "float32", backend=backend)).all():
             raise ArgumentError(
                 f"it holds a magnitude of {peak:g}, too large for {format}'s scales"
             )
     return w
+
+
+def _nest(w: QuantizedTensor, encoding: Encoding, backend: str | Backend | None) -> QuantizedTensor:
+    """The rest of quantize.nested. Its offset is a mean of all scales, so it follows the runs."""
+    layout, call = Layout.of(encoding, w.shape), Call(backend, {})
+    assert layout.nested is not None
+    task = Task("center", layout.nested, call.place)
+    call.require(task)
+    found = call.alloc_all(
+        {"centered": Extent(task.layout.shape, "float32"), "offset": layout.planes["nested_offset"]}
+    )
+    call.run(task, {"scales": call.dense(w.planes["absmax"])}, found)
+    centered, offset = (call.deliver(array, None, arrays.NUMPY) for array in found.values())
+    scales = encode(centered, task.layout.encoding, backend).planes
+    planes = {"codes": w.planes["codes"], "absmax": scales["codes"], "nested_offset": offset}
+    return QuantizedTensor(layout, w.dtype, {**planes, "nested_absmax": scales["absmax"]})
 
 
 def bad_value(bad: HostArray, values: HostArray, run: slice, shape: tuple[int, ...]) -> Exception:

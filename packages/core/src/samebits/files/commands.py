@@ -10,7 +10,7 @@ from typing import Any
 
 import samebits as sb
 from samebits.errors import printable
-from samebits.files import layouts, locate, output
+from samebits.files import jsons, layouts, locate, output
 from samebits.files.checkpoint import Progress
 from samebits.files.faults import blame
 
@@ -22,9 +22,9 @@ _LOGGED_STEPS = 10
 def add_to(commands: Any) -> None:
     add = _command(commands, quantize, "quantize a float model's weights")
     add("model", metavar="MODEL", help=_MODEL)
-    add("--format", required=True, help="such as nf4, int4_group, q8_0, or the mix q4_k_m")
+    add("--format", required=True, help="such as nf4, int4_group, mxfp4, q8_0, or the mix q4_k_m")
     add("--layout", help=f"one of {_LAYOUTS} (default: the format's own)")
-    add("--block-size", type=int, metavar="N", help="for nf4, fp4 and int4_group")
+    _add_params(add)
     for flag, text in (("--include", "only"), ("--exclude", "none of")):
         text = f"quantize {text} the tensors that match; repeatable"
         add(flag, action="append", default=[], metavar="PATTERN", help=text)
@@ -41,7 +41,19 @@ def add_to(commands: Any) -> None:
     add("--to", required=True, metavar="LAYOUT", help=f"one of {_LAYOUTS}")
     add("--requantize", action="store_true", help="allow values to change")
     add("--format", help="what to requantize to (default: the layout's usual one)")
+    _add_params(add)
     _add_output(add)
+
+
+def _add_params(add: Any) -> None:
+    add("--block-size", type=int, metavar="N", help="for nf4, fp4 and int4_group")
+    add("--nested", action="store_true", default=None, help="for nf4 and fp4: quantize the scales")
+    add("--scale-rule", type=jsons.word, metavar="RULE", help="for mxfp4: floor, even, rceil, ceil")
+
+
+def _params(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in ("block_size", "nested", "scale_rule")}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _add_output(add: Any) -> None:
@@ -60,15 +72,17 @@ def _command(commands: Any, run: Any, text: str) -> Any:
 
 
 def quantize(options: argparse.Namespace) -> None:
-    params = {} if options.block_size is None else {"block_size": options.block_size}
+    # For a format that GGUF shares with another layout, the output's name decides.
+    in_gguf = jsons.word(options.format) in layouts.formats(layouts.GGUF)
+    by_name = layouts.GGUF if in_gguf and options.out.lower().endswith(".gguf") else None
     checkpoint = sb.quantize_checkpoint(
         _load(options.model, options),
         options.format,
-        layout=options.layout,
+        layout=options.layout or by_name,
         include=options.include,
         exclude=options.exclude,
         backend=options.backend,
-        **params,
+        **_params(options),
     )
     _save(checkpoint, options)
 
@@ -80,6 +94,7 @@ def convert(options: argparse.Namespace) -> None:
         requantize=options.requantize,
         format=options.format,
         backend=options.backend,
+        **_params(options),
     )
     _save(checkpoint, options)
 

@@ -1,12 +1,12 @@
 """convert_checkpoint."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.backend import Backend
 from samebits.encoding import Encoding
-from samebits.errors import FileError
+from samebits.errors import ArgumentError, FileError
 from samebits.files import chunks, layouts, naming, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.layouts import GGUF, int4
@@ -24,36 +24,47 @@ def convert_checkpoint(
     requantize: bool = False,
     format: str | None = None,
     backend: str | Backend | None = None,
+    **params: Any,
 ) -> Checkpoint:
     """The checkpoint in another layout, each tensor converted when it is looked up or saved.
 
     No value changes unless `requantize` is set. Then what the layout cannot hold is decoded and
-    quantized again, to `format` or else the layout's usual one.
+    quantized again, to `format` with its `params`, or else to the layout's usual format.
     """
     source, layout = layouts.as_checkpoint(checkpoint), layouts.find(layout)
-    held = layouts.formats(layout)
     chunks.check_backend(backend)
-    if format is not None:
-        format, _ = resolve(format, layout)
-        held = (format,)
+    held, is_chosen = layouts.formats(layout), format is not None or bool(params)
     if layout == Floats.name:
+        if is_chosen:
+            raise ArgumentError(f"the layout {layout} holds floats, and takes no format")
         return naming.for_layout(_decoded(source, backend), layout)
+    format, _ = resolve(format or (_GGUF_DEFAULT if layout == GGUF else held[0]), layout)
+    held = (format,) if is_chosen else held
 
     packed = [name for name, entry in source._entries.items() if entry.encoding is not None]
-    foreign = [name for name in packed if source._entries[name].format not in held]
-    if not packed and (layout != GGUF or format is not None):
-        foreign = selection.select(source, layout == GGUF, (), ())
+    foreign = [name for name in packed if not _is_held(source._entries[name], held, params)]
+    if not packed and (layout != GGUF or is_chosen):
+        foreign = selection.select(source, format, layout)
     if not foreign:
         return _repacked(naming.for_layout(source, layout), requantize, backend)
     if not requantize:
         entry = source._entries[foreign[0]]
-        cause = f"it is {entry.format}, not {' or '.join(held)}; {REQUANTIZE}"
-        raise FileError(entry.file, foreign[0], cause)
+        found, wanted = entry.format, " or ".join(held)
+        if found in held:
+            found, wanted = str(entry.encoding), str(Encoding.of(format, params))
+        raise FileError(entry.file, foreign[0], f"it is {found}, not {wanted}; {REQUANTIZE}")
     floats = naming.for_layout(_decoded(source, backend), layout)
-    if not packed or GGUF in (layout, source.layout):
-        packed = selection.select(floats, layout == GGUF, (), ())
-    format = format or (_GGUF_DEFAULT if layout == GGUF else held[0])
-    return quantize_names(floats, packed, format, layout, backend, {})
+    if GGUF in (layout, source.layout) or not all(
+        selection.takes(floats, name, format) for name in packed
+    ):
+        packed = []
+    names = packed or selection.select(floats, format, layout)
+    return quantize_names(floats, names, format, layout, backend, params)
+
+
+def _is_held(entry: Entry, formats: Sequence[str], params: Mapping[str, Any]) -> bool:
+    own = entry.encoding.params if entry.encoding else {}
+    return entry.format in formats and all(own.get(key) == value for key, value in params.items())
 
 
 def _decoded_entry(entry: Entry, backend: str | Backend | None) -> Entry:

@@ -11,7 +11,7 @@ import numpy as np
 from samebits import spec
 from samebits.encoding import Encoding
 from samebits.errors import ArgumentError, FileError
-from samebits.files import locate
+from samebits.files import ggml_blocks, locate
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
 from samebits.files.gguf_header import Cursor
@@ -32,7 +32,8 @@ _PLAIN = {
 
 
 def formats() -> tuple[str, ...]:
-    return tuple(name for name, format in spec.load().formats.items() if format.home == "ggml")
+    own = (name for name, format in spec.load().formats.items() if format.home == "ggml")
+    return (*own, ggml_blocks.MXFP4)
 
 
 @functools.cache
@@ -131,11 +132,10 @@ def _entry(
         return array.entry(), array
     if kind not in formats():
         raise ArgumentError(f"its type is {kind}; samebits reads {', '.join(formats())} and floats")
-    encoding = Encoding.of(kind, {})
-    ((plane, extent),) = Layout.of(encoding, shape).planes.items()
-    array = Stored(source, name, extent, offset)
+    layout = Layout.of(Encoding.of(kind, {}), shape)
+    array = Stored(source, name, ggml_blocks.extent(layout), offset)
 
     def read() -> QuantizedTensor:
-        return QuantizedTensor.from_planes(kind, shape, {plane: array.read()})
+        return ggml_blocks.unpack(layout, array.read())
 
-    return Entry(shape, "float32", read, source.path, encoding), array
+    return Entry(shape, "float32", read, source.path, layout.encoding), array

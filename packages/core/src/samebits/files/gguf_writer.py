@@ -8,12 +8,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from samebits.errors import ArgumentError, FileError
-from samebits.files import gguf_file
+from samebits.files import ggml_blocks, gguf_file
 from samebits.files.checkpoint import Checkpoint, Progress, Tensor
 from samebits.files.faults import blame, need
 from samebits.files.gguf_header import value_types
 from samebits.files.output import writing
 from samebits.files.stored import raw_bytes
+from samebits.layout import Layout
 from samebits.tensor import QuantizedTensor
 
 _MOST_NAME_BYTES = 63
@@ -32,7 +33,11 @@ def write(checkpoint: Checkpoint, path: Path, out: Path, progress: Progress | No
         if len(entry.shape) > gguf_file.MOST_DIMENSIONS or len(_encoded(name)) > _MOST_NAME_BYTES:
             limits = f"{gguf_file.MOST_DIMENSIONS} dimensions and {_MOST_NAME_BYTES} bytes of name"
             raise FileError(out, name, f"ggml takes at most {limits}")
-        writer.add_tensor_info(_encoded(name), entry.shape, None, entry.nbytes, codes[entry.format])
+        size = entry.nbytes
+        if entry.encoding is not None:
+            with blame(out, name):
+                size = ggml_blocks.extent(Layout.of(entry.encoding, entry.shape)).nbytes
+        writer.add_tensor_info(_encoded(name), entry.shape, None, size, codes[entry.format])
 
     writer.open_output_file()
     with writing(writer.fout[0]) as file:
@@ -47,7 +52,7 @@ def write(checkpoint: Checkpoint, path: Path, out: Path, progress: Progress | No
 
 def _append(writer: Any, file: BinaryIO, tensor: Tensor) -> None:
     """The package's `write_tensor_data` would lose the cause of a failure, such as a full disk."""
-    (array,) = tensor.planes.values() if isinstance(tensor, QuantizedTensor) else [tensor]
+    array = ggml_blocks.pack(tensor) if isinstance(tensor, QuantizedTensor) else tensor
     writer.write_padding(file, file.write(raw_bytes(array)))
     file.flush()
 

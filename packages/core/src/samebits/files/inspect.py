@@ -50,29 +50,21 @@ def inspect_checkpoint(
 def _row(
     source: Checkpoint, original: Checkpoint | None, name: str, backend: str | Backend | None
 ) -> Row:
-    entry, tensor = source._entries[name], source[name]
-    digest = hashlib.sha256()
+    entry, expected = source._entries[name], None
+    if original is not None and name in original:
+        with blame(original._entries[name].file, name):
+            expected = _expected(source, original, name, backend)
+    tensor, digest = source[name], hashlib.sha256()
     for plane in tensor.planes.values() if isinstance(tensor, QuantizedTensor) else [tensor]:
         digest.update(raw_bytes(plane))
-    error = largest = None
-    if original is not None and name in original:
-        other = original._entries[name]
-        with blame(other.file, name):
-            expected = chunks.decode(original[name], backend)
-            one_is_float = (entry.encoding is None) != (other.encoding is None)
-            # A lone file has no config to say what model it is from.
-            if one_is_float and any(selection.is_transposed(c, name) for c in (source, original)):
-                expected = expected.T
-            if expected.shape != entry.shape:
-                raise ArgumentError(f"it has shape {expected.shape}; expected {entry.shape}")
-            for run, values in chunks.values(expected, None):
-                if (bad := np.isnan(values)).any():
-                    raise chunks.bad_value(bad, values, run, entry.shape)
-        error, largest = _errors(tensor, expected.reshape(-1), backend)
+    error, largest = (None, None) if expected is None else _errors(tensor, expected, backend)
+    # The bytes do not say which rule chose their scales.
+    params = entry.encoding.params if entry.encoding else {}
+    params = {key: value for key, value in params.items() if key != "scale_rule"}
     return Row(
         name=name,
         format=entry.format,
-        params={} if entry.encoding is None else dict(entry.encoding.params),
+        params=params,
         shape=entry.shape,
         nbytes=entry.nbytes,
         bits_per_weight=8 * entry.nbytes / entry.elems if entry.elems else 0.0,
@@ -80,6 +72,24 @@ def _row(
         error=error,
         max_error=largest,
     )
+
+
+def _expected(
+    source: Checkpoint, original: Checkpoint, name: str, backend: str | Backend | None
+) -> HostArray:
+    """The original's values, flat and in the order of the source's."""
+    entry, expected = source._entries[name], chunks.decode(original[name], backend)
+    for run, values in chunks.values(expected, None):
+        if (bad := np.isnan(values)).any():
+            raise chunks.bad_value(bad, values, run, expected.shape)
+    one_is_float = (entry.encoding is None) != (original._entries[name].encoding is None)
+    # A lone file has no config to say what model it is from.
+    is_transposed = any(selection.is_transposed(side, name) for side in (source, original))
+    if one_is_float and is_transposed and expected.ndim > 1:
+        expected = expected.swapaxes(-1, -2)
+    if expected.shape != entry.shape:
+        raise ArgumentError(f"it has shape {expected.shape}; expected {entry.shape}")
+    return expected.reshape(-1)
 
 
 def _errors(

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits import spec
 from samebits.encoding import Encoding
-from samebits.errors import FileError
 from samebits.files.checkpoint import Checkpoint
 from samebits.files.faults import need
 
@@ -22,18 +20,16 @@ _LAYER = re.compile(r"blk\.(\d+)\.")
 _70B_LAYERS = 80
 
 
-def choose(checkpoint: Checkpoint, names: Sequence[str], format: str) -> dict[str, Encoding]:
+def choose(
+    checkpoint: Checkpoint, names: Sequence[str], format: str, params: Mapping[str, Any]
+) -> dict[str, Encoding]:
     """A tensor whose rows fit no type is left out, and so stays float."""
     wanted = _q4_k_m(checkpoint, names) if format == Q4_K_M else dict.fromkeys(names, format)
     chosen = {}
     for name, first in wanted.items():
-        entry = checkpoint._entries[name]
         for kind in (first, _FALLBACKS.get(first, first)):
-            found = spec.load().formats.get(kind)
-            if found is None or found.encoder is None:
-                raise FileError(entry.file, name, f"it needs {kind}, which samebits cannot encode")
-            encoding = Encoding.of(kind, {})
-            if entry.shape[-1] % (encoding.block_elems or 1) == 0:
+            encoding = Encoding.of(kind, params)
+            if checkpoint._entries[name].shape[-1] % (encoding.block_elems or 1) == 0:
                 chosen[name] = encoding
                 break
     return chosen
@@ -43,11 +39,12 @@ def stamp(metadata: Mapping[str, Any], format: str) -> dict[str, Any]:
     """The metadata with the two keys that say how a file was quantized."""
     gguf, name = need("gguf"), f"MOSTLY_{format.upper()}"
     kinds = gguf.LlamaFileType.__members__
+    # A format without a code of its own takes that of the nearest mix.
+    code = next(kinds[name + mix] for mix in ("", "_S", "_MOE") if name + mix in kinds)
     return {
         **metadata,
         "general.quantization_version": np.uint32(gguf.GGML_QUANT_VERSION),
-        # A K-quant without a mix has no code of its own, and the small mix is nearest.
-        "general.file_type": np.uint32(kinds[name] if name in kinds else kinds[f"{name}_S"]),
+        "general.file_type": np.uint32(code),
     }
 
 

@@ -17,7 +17,8 @@ h1 { font-size: 1.3em; overflow-wrap: anywhere; }
 h2 { font-size: 1.1em; }
 figure { margin: 0; max-height: 24em; overflow: auto; }
 svg, table { font: 11px monospace; }
-th, td { padding: 2px 16px 2px 0; text-align: left; overflow-wrap: anywhere; }
+th, td { padding: 2px 16px 2px 0; text-align: left; white-space: nowrap; }
+td:first-child { white-space: normal; overflow-wrap: anywhere; }
 tr:nth-child(even) { background: #f2f2f2; }
 </style>"""
 

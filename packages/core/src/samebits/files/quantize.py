@@ -34,14 +34,16 @@ def quantize_checkpoint(
     `format` may also be "q4_k_m", llama.cpp's mix. `include` and `exclude` are shell patterns that
     narrow the choice of tensors. `params` are the format's, such as `block_size`.
     """
-    format, layout = resolve(format, layout)
     source = layouts.as_checkpoint(checkpoint)
+    if layout is None and source.layout == GGUF and jsons.word(format) in layouts.formats(GGUF):
+        layout = GGUF
+    format, layout = resolve(format, layout)
     for name, entry in source._entries.items():
         if entry.encoding is not None:
             cause = f"it is {entry.format} already; convert --requantize quantizes it again"
             raise FileError(entry.file, name, cause)
     source = naming.for_layout(source, layout)
-    names = selection.select(source, layout == GGUF, include, exclude)
+    names = selection.select(source, format, layout, include, exclude)
     return quantize_names(source, names, format, layout, backend, params)
 
 
@@ -75,9 +77,7 @@ def quantize_names(
         if selection.is_transposed(source, name):
             entries[name] = transposed(entries[name])
     if layout == GGUF:
-        if params:
-            raise ArgumentError(f"{format} has no parameter {next(iter(params))!r}")
-        encodings, metadata = mix.choose(source, names, format), mix.stamp(metadata, format)
+        encodings, metadata = mix.choose(source, names, format, params), mix.stamp(metadata, format)
     else:
         chosen = [entries[name] for name in names]
         defaults = _int4_defaults(chosen, layout) if format == int4.FORMAT else {}
@@ -103,7 +103,12 @@ def _int4_defaults(entries: Sequence[Entry], layout: str) -> dict[str, Any]:
 
 
 def transposed(entry: Entry) -> Entry:
-    return dataclasses.replace(entry, shape=entry.shape[::-1], read=lambda: entry.read().T)
+    """Each matrix of it. A vector under such a name is left as it is."""
+    if len(entry.shape) < 2:
+        return entry
+    *leading, rows, columns = entry.shape
+    shape = (*leading, columns, rows)
+    return dataclasses.replace(entry, shape=shape, read=lambda: entry.read().swapaxes(-1, -2))
 
 
 def quantized(

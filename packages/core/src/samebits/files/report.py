@@ -93,6 +93,7 @@ class Report:
         ]
         for row in self.tensors:
             block = f"/{row.params['block_size']}" if "block_size" in row.params else ""
+            block += "/nested" if row.params.get("nested") else ""
             shape = "x".join(map(str, row.shape)) or "scalar"
             cells = [printable(row.name), row.format + block, shape, f"{row.bits_per_weight:.2f}"]
             errors = ["-", "-"]

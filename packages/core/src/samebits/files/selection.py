@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from samebits.errors import FileError
 from samebits.files.checkpoint import Checkpoint
+from samebits.files.layouts import GGUF
+from samebits.files.layouts.base import is_stack
+from samebits.files.layouts.gpt_oss import GptOss
 
 # transformers can load only linear layers quantized, and its quantizers leave heads and routers.
 # T5 overflows in half precision unless its `wo` stays float, so transformers insists on that.
@@ -23,24 +26,57 @@ _GGML_FLOATS = re.compile(
 )
 _CONV1D_MODELS = ("gpt2", "openai-gpt")
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_fc|c_proj)\.weight$")
+_GPT_OSS_EXPERTS = re.compile(r"experts\.(gate_up|down)_proj$")
+_STACK_FORMATS = ("nf4", "fp4", "mxfp4", "fp8_block")
 
 
 def is_transposed(checkpoint: Checkpoint, name: str) -> bool:
-    """GPT-2 stores float weights as inputs by outputs, and quantized ones like every model."""
-    return checkpoint.metadata.get("model_type") in _CONV1D_MODELS and bool(_CONV1D.search(name))
+    """Whether the float weight is inputs by outputs. A quantized one is always the reverse."""
+    family = checkpoint.metadata.get("model_type")
+    if _GPT_OSS_EXPERTS.search(name):
+        # Its biases give gpt-oss away in a file without a config.
+        return family == "gpt_oss" or f"{name}_bias" in checkpoint
+    return family in _CONV1D_MODELS and bool(_CONV1D.search(name))
+
+
+def takes(checkpoint: Checkpoint, name: str, format: str) -> bool:
+    """Whether a loader of safetensors can use a tensor of this kind in this format."""
+    shape, family = checkpoint._entries[name].shape, checkpoint.metadata.get("model_type")
+    if not is_stack(name, shape):
+        return len(shape) == 2 and (format != "mxfp4" or family is None)
+    if family is None:
+        return format in _STACK_FORMATS
+    # transformers loads no other quantized stack. Decoding FP8, it even ignores a stack's scales.
+    return (format, family) == ("mxfp4", "gpt_oss")
+
+
+def _is_candidate(checkpoint: Checkpoint, name: str, format: str, layout: str) -> bool:
+    entry, is_weight = checkpoint._entries[name], f".{name}".endswith(".weight")
+    if not entry.is_float or not entry.elems:
+        return False
+    if layout == GGUF:
+        return is_weight and len(entry.shape) > 1 and not _GGML_FLOATS.search(name)
+    is_linear = is_stack(name, entry.shape) or (is_weight and not _NOT_LINEAR.search(name))
+    return is_linear and takes(checkpoint, name, format)
 
 
 def select(
-    checkpoint: Checkpoint, for_ggml: bool, include: Sequence[str], exclude: Sequence[str]
+    checkpoint: Checkpoint,
+    format: str,
+    layout: str,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
 ) -> list[str]:
     include, exclude = ([p] if isinstance(p, str) else p for p in (include, exclude))
-    skipped, ranks = (_GGML_FLOATS, (2, 3, 4)) if for_ggml else (_NOT_LINEAR, (2,))
-    names = [
-        name
-        for name, entry in checkpoint._entries.items()
-        if entry.is_float and len(entry.shape) in ranks and entry.elems
-        if f".{name}".endswith(".weight") and not skipped.search(name)
-    ]
+    names = [name for name in checkpoint if _is_candidate(checkpoint, name, format, layout)]
+    if not names and layout == GptOss.name:
+        cause = f"it has no experts of gpt-oss; for other weights in {format}, write a GGUF"
+        raise FileError(checkpoint._path, None, cause)
+    for name, entry in checkpoint._entries.items():
+        if entry.is_float and is_stack(name, entry.shape) and name not in names:
+            message = f"stacked experts, such as {name}, stay float in the layout {layout}"
+            warnings.warn(message, stacklevel=3)
+            break
 
     def matches(name: str, patterns: Sequence[str]) -> bool:
         former = checkpoint._entries[name].former_name

@@ -7,24 +7,25 @@ from typing import Any
 from samebits.errors import ArgumentError, FileError
 from samebits.files import gguf_file, jsons
 from samebits.files.checkpoint import Checkpoint, describe
-from samebits.files.layouts import bitsandbytes
+from samebits.files.layouts import gpt_oss
 from samebits.files.layouts.awq import Awq
 from samebits.files.layouts.base import CONFIG_KEY, Arrays, Config, Floats, Packing
 from samebits.files.layouts.bitsandbytes import Bitsandbytes
 from samebits.files.layouts.compressed_tensors import CompressedTensors
+from samebits.files.layouts.fp8 import Fp8
+from samebits.files.layouts.gpt_oss import GptOss
 from samebits.files.layouts.gptq import Gptq, GptqV2
 
 GGUF = gguf_file.LAYOUT
 # A format's default layout is the first that holds it.
 PACKINGS: Mapping[str, type[Packing]] = {
     packing.name: packing
-    for packing in (Floats, Bitsandbytes, CompressedTensors, Awq, Gptq, GptqV2)
+    for packing in (Floats, Bitsandbytes, CompressedTensors, Awq, Gptq, GptqV2, GptOss, Fp8)
 }
 NAMES = (*PACKINGS, GGUF)
 
 _INT4_MARKS = ("qweight", "qzeros", "weight_packed")
 _NARROW = ("int8", "int16", "int32", "uint", "float8")
-_UNREAD_MARKS = {"weight_scale_inv": "block FP8", "down_proj_blocks": "MXFP4"}
 
 
 def find(layout: str) -> str:
@@ -52,17 +53,16 @@ def as_checkpoint(tensors: Mapping[str, Any]) -> Checkpoint:
 
 
 def detect(arrays: Arrays, config: Config, path: Path) -> type[Packing]:
-    for mark, kind in _UNREAD_MARKS.items():
-        for array in arrays.prefixes(mark).values():
-            raise array.fault(f"it belongs to a {kind} weight, which samebits does not read")
     method = jsons.word(config.get("quant_method") or "")
-    if arrays.prefixes(*bitsandbytes.MARKS) or method == Bitsandbytes.name:
+    if Bitsandbytes.shows_in(arrays):
         return Bitsandbytes
+    if method == gpt_oss.FORMAT:
+        return GptOss
     if method == "gptq":
         method = jsons.word(config.get("checkpoint_format") or config.get("format") or method)
         method = "marlin" if config.get("is_marlin_format") else method
-    for packing in (Awq, Gptq, GptqV2, CompressedTensors):
-        if method == jsons.word(packing.name):
+    for packing in PACKINGS.values():
+        if method == jsons.word(packing.name) or (not method and packing.shows_in(arrays)):
             return packing
     if method:
         packed = (name for name, a in arrays.items() if a.extent.dtype.startswith(_NARROW))

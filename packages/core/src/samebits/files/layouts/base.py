@@ -54,6 +54,11 @@ class Packing:
     """For one tensor."""
 
     @classmethod
+    def shows_in(cls, arrays: Arrays) -> bool:
+        """Whether the arrays alone give this layout away, so that it needs no config."""
+        return False
+
+    @classmethod
     def unpack(cls, arrays: Arrays, config: Config) -> dict[str, Entry]:
         """Takes the arrays of the quantized tensors out of `arrays`, and describes the tensors."""
         return {}
@@ -85,6 +90,15 @@ class Packing:
         floats = (n for n, e in self.entries.items() if e.is_float and len(e.shape) == 2)
         head = _HEADS.get(str(self.metadata.get("model_type")), "lm_head")
         return modules(floats) + [head] * (f"{head}.{WEIGHT}" not in self.entries)
+
+    def float_experts(self) -> list[str]:
+        stacks = (n for n, e in self.entries.items() if e.is_float and is_stack(n, e.shape))
+        return list(dict.fromkeys(name.rpartition(".")[0] for name in stacks))
+
+
+def is_stack(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether it is the stacked matrices of experts. A convolution has such a shape too."""
+    return len(shape) > 2 and ("experts" in name or "_exps" in name)
 
 
 def modules(names: Iterable[str]) -> list[str]:

@@ -21,13 +21,18 @@ _FOUR_BIT = ("nf4", "fp4")
 _INT8 = "int8_rowwise"
 _STATE = "quant_state.bitsandbytes__"
 _MOST_STATE_BYTES = 4096
-MARKS = ("SCB", "weight_format", "quant_map", *(_STATE + format for format in _FOUR_BIT))
+_MARKS = ("SCB", "weight_format", "quant_map", *(_STATE + format for format in _FOUR_BIT))
 """Last parts of names that only this layout has."""
 
 
 class Bitsandbytes(Packing):
     name = "bitsandbytes"
     formats = (*_FOUR_BIT, _INT8)
+    most_arrays = 6
+
+    @classmethod
+    def shows_in(cls, arrays: Arrays) -> bool:
+        return bool(arrays.prefixes(*_MARKS))
 
     @classmethod
     def unpack(cls, arrays: Arrays, config: Config) -> dict[str, Entry]:
@@ -59,12 +64,14 @@ class Bitsandbytes(Packing):
             return {name: codes, f"{prefix}SCB": absmax, f"{prefix}weight_format": row_major}
         size = w.params["block_size"]
         state = {"quant_type": w.format, "blocksize": size, "dtype": w.dtype, "shape": w.shape}
-        return {
-            name: codes.reshape(-1, 1),
-            f"{name}.absmax": absmax,
-            f"{name}.quant_map": _table(w.layout.encoding),
-            f"{name}.{_STATE}{w.format}": np.frombuffer(json.dumps(state).encode(), np.uint8),
-        }
+        arrays = {"absmax": absmax, "quant_map": _table(w.layout.encoding)}
+        if (nested := w.layout.encoding.nested) is not None:
+            arrays["nested_absmax"] = w.planes["nested_absmax"]
+            arrays["nested_quant_map"] = _table(nested)
+            state["nested_blocksize"], state["nested_dtype"] = nested.block_elems, "float32"
+            state["nested_offset"] = w.planes["nested_offset"].item()
+        arrays[_STATE + w.format] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+        return {name: codes.reshape(-1, 1)} | {f"{name}.{key}": a for key, a in arrays.items()}
 
     def config(self, old: Config) -> Config:
         first = next(iter(self.quantized.values()))
@@ -80,7 +87,7 @@ class Bitsandbytes(Packing):
             "bnb_4bit_quant_type": first.format,
             "bnb_4bit_compute_dtype": old.get("bnb_4bit_compute_dtype", first.dtype),
             "bnb_4bit_quant_storage": "uint8",
-            "bnb_4bit_use_double_quant": False,
+            "bnb_4bit_use_double_quant": bool(first.encoding and first.encoding.nested),
         }
 
 
@@ -93,23 +100,25 @@ def _four_bit(arrays: Arrays, name: str, format: str, packed: Stored) -> Entry:
     if packed.extent.nbytes > _MOST_STATE_BYTES:
         raise packed.fault(f"it has {packed.extent.nbytes} bytes; the limit is {_MOST_STATE_BYTES}")
     state = jsons.parse(packed.read().tobytes(), packed.source.path, packed.name)
-    if "nested_offset" in state or f"{name}.nested_absmax" in arrays:
-        raise ArgumentError(
-            "its scales are nested (bnb_4bit_use_double_quant), which samebits does not read"
-        )
     if jsons.word(state.get("quant_type")) != format or state.get("blocksize") is None:
         raise packed.fault(f"it needs the quant_type {format} and a blocksize")
     if not is_shape(state.get("shape")):
         raise ArgumentError(shape_fault(state.get("shape")))
     shape, dtype = tuple(state["shape"]), dtypes.float_name(str(state.get("dtype")), "its dtype")
-    encoding = Encoding.of(format, {"block_size": state["blocksize"]})
-    planes, table = Layout.of(encoding, shape).planes, _table(encoding)
+    is_nested = "nested_offset" in state or f"{name}.nested_absmax" in arrays
+    encoding = Encoding.of(format, {"block_size": state["blocksize"], "nested": is_nested})
+    planes = Layout.of(encoding, shape).planes
 
     codes = arrays.claim(name, packed)
-    absmax = arrays.claim(f"{name}.absmax", packed).expect(*planes["absmax"])
-    stored_table = arrays.claim(f"{name}.quant_map", packed).expect(table.shape, "float32")
-    if (differing := np.flatnonzero(stored_table.read() != table)).size:
-        raise stored_table.fault(f"this code table differs from {format}'s at code {differing[0]}")
+    scales = {
+        plane: arrays.claim(f"{name}.{plane}", packed).expect(*planes[plane])
+        for plane in ["absmax"] + ["nested_absmax"] * is_nested
+    }
+    _check_table(arrays.claim(f"{name}.quant_map", packed), encoding)
+    offset = None
+    if encoding.nested is not None:
+        _check_table(arrays.claim(f"{name}.nested_quant_map", packed), encoding.nested)
+        offset = _nested_offset(state, encoding.nested, packed)
     # The codes may be stored under any dtype, so only their size says anything.
     if codes.extent.nbytes != planes["codes"].nbytes:
         raise codes.fault(
@@ -117,10 +126,29 @@ def _four_bit(arrays: Arrays, name: str, format: str, packed: Stored) -> Entry:
         )
 
     def read() -> QuantizedTensor:
-        data = {"codes": codes.read().reshape(-1).view(np.uint8), "absmax": absmax.read()}
+        data = {plane: array.read() for plane, array in scales.items()}
+        data["codes"] = codes.read().reshape(-1).view(np.uint8)
+        if offset is not None:
+            data["nested_offset"] = np.array([offset], np.float32)
         return QuantizedTensor.from_planes(format, shape, data, dtype=dtype, **encoding.params)
 
     return Entry(shape, dtype, read, codes.source.path, encoding)
+
+
+def _check_table(stored: Stored, encoding: Encoding) -> None:
+    table, format = _table(encoding), encoding.format.name
+    if (differing := np.flatnonzero(stored.expect(table.shape, "float32").read() != table)).size:
+        raise stored.fault(f"this code table differs from {format}'s at code {differing[0]}")
+
+
+def _nested_offset(state: dict[str, Any], nested: Encoding, packed: Stored) -> float:
+    for key, value in (("nested_blocksize", nested.block_elems), ("nested_dtype", "float32")):
+        if state.get(key) != value:
+            raise packed.fault(f"its {key} is {state.get(key)!r:.60}; expected {value}")
+    offset = state.get("nested_offset")
+    if not isinstance(offset, int | float) or not abs(offset) <= float(np.finfo(np.float32).max):
+        raise packed.fault(f"its nested_offset is {offset!r:.60}; expected a finite f32")
+    return offset
 
 
 def _int8(arrays: Arrays, prefix: str, mark: Stored) -> Entry:
