@@ -49,6 +49,8 @@ ONCE = [
     "prepare:q4_k:tail:shape=1x256",
     "prepare:int4_group:groups:block_size=128;scale_dtype=float16;*shuffled",
     "matmul:nf4:hazard:nan_in_next_row",
+    "quantize:nf4:mean:*blocks=4097*",
+    "*:nf4:scales:*nested=True;offset=0",
     "quantize:nf4:strides:*shape=67x128*transposed",
 ]
 

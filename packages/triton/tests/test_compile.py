@@ -27,7 +27,7 @@ FORBIDDEN_LLVM = (
 ONE_STEP_AMD = r"v_fma_mix_f32 \S+ \S+ (1\.0,|\S+ neg\(0\))"
 FUSED_AMD = rf"(?!{ONE_STEP_AMD})v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix)"
 # On AMD, exact division is itself built from FMAs, that of 64-bit integers too.
-DIVIDING = ("quantize", "prepare", "unprepare", "transpose")
+DIVIDING = ("quantize", "center", "prepare", "unprepare", "transpose")
 
 
 def launch_everything(format, target):
@@ -43,6 +43,10 @@ def launch_everything(format, target):
     if "group" in format.fields:
         w = building.grouped(Source("compile"), encoding, w.shape, "shuffled")
     sb.unprepare(sb.prepare(w, backend=backend))
+    if format.name == "nf4":
+        nested = sb.quantize(x, format.name, nested=True, backend=backend)
+        sb.dequantize(nested, backend=backend)
+        sb.matmul(x, nested, backend=backend)
     if format.blocks.span == "flat":
         sb.matmul(x[:1, :45], building.ones(encoding, (3, 45)), backend=backend)
     compiled = backend.compiled

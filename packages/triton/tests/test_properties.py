@@ -19,7 +19,7 @@ from samebits_conformance.case import Problem
 from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from samebits_conformance.source import Source
-from samebits_triton import TritonBackend
+from samebits_triton import TritonBackend, tables
 from samebits_triton.interpreter import Interpreter
 
 FORMATS = spec.load().formats.values()
@@ -36,6 +36,8 @@ class BoundsChecked(TritonBackend):
     def run(self, task, inputs, outputs):
         readable = [strides.address_range(a) for a in (*inputs.values(), *outputs.values())]
         writable = readable[len(inputs) :]
+        own = (table(task.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
+        readable += [strides.address_range(table) for table in own if table is not None]
         builder = type(interpreter.interpreter_builder)
 
         def checked(name, ranges, mask_position):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from samebits import arrays, strides
 from samebits.arrays import Array
-from samebits.layout import Layout
+from samebits.layout import Extent, Layout, ceil_div
 
 
 class FloatLines(NamedTuple):
@@ -51,3 +51,20 @@ def stored_lines(layout: Layout) -> StoredLines:
     sub_blocks = layout.line_values("sub_scale" if "sub_scale" in fields else "scale")
     sizes = (layout.line_elems, sub_blocks, layout.line_values("code"))
     return StoredLines(layout.lines // merged, *(size * merged for size in sizes))
+
+
+def sum_levels(count: int, radix: int) -> list[int]:
+    """How many sums each pass leaves, if it adds `radix` values into one, until one is left."""
+    levels = [max(ceil_div(count, radix), 1)]
+    while levels[-1] > 1:
+        levels.append(ceil_div(levels[-1], radix))
+    return levels
+
+
+def sum_workspace(levels: list[int]) -> dict[str, Extent]:
+    """For center: each pass's sums, and how many scales each of those stands for."""
+    return {
+        f"{name}.{level}": Extent((count,), dtype)
+        for level, count in enumerate(levels)
+        for name, dtype in (("sums", "float32"), ("kept", "int64"))
+    }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from samebits.backend import Backend, Buffers, Cast, Device, Extent, Task
-from samebits_cuda import buffers, casts, matmul, repack, streaming, tuning
+from samebits_cuda import buffers, casts, center, matmul, repack, streaming, tuning
 from samebits_cuda.kernel import Launch
 from samebits_cuda.runtime import Runtime
 from samebits_cuda.tuning import Gpu
@@ -23,7 +23,7 @@ class CudaBackend(Backend):
         return self._runtime.devices()
 
     def supports(self, task: Task) -> bool:
-        return task.op in ("quantize", "dequantize", "prepare", "unprepare", "matmul")
+        return task.op in ("quantize", "center", "dequantize", "prepare", "unprepare", "matmul")
 
     def supports_cast(self, cast: Cast) -> bool:
         return cast.name in casts.NAMES
@@ -43,6 +43,7 @@ class CudaBackend(Backend):
             return [matmul.plan(task, operands, gpu, self._matmul_path)]
         planners = {
             "quantize": streaming.quantize,
+            "center": center.plan,
             "dequantize": streaming.dequantize,
             "prepare": repack.prepare,
             "unprepare": repack.unprepare,

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 
+from samebits import geometry
 from samebits.backend import Encoding, Extent, Layout, Task
 from samebits.layout import ceil_div
 from samebits_cuda import tuning
@@ -30,7 +31,7 @@ def step_elems(encoding: Encoding) -> int:
 def step_bytes(encoding: Encoding) -> int:
     """Of one tile's codes and other fields in one step."""
     total = step_elems(encoding) // SLAB_ELEMS * slab_bytes(encoding)
-    for field in encoding.fields.values():
+    for field in encoding.repacked_fields.values():
         if field.elems is not None and field.elems > 1:
             total += Extent((TILE_ROWS, ceil_div(SLAB_ELEMS, field.elems)), field.dtype).nbytes
     return total
@@ -40,10 +41,8 @@ def tiles(layout: Layout) -> dict[str, Extent]:
     """By the name of the field."""
     n, k = layout.shape
     tile_count, extents = ceil_div(n, TILE_ROWS), {}
-    for name, field in layout.encoding.fields.items():
+    for name, field in layout.encoding.repacked_fields.items():
         shape: tuple[int, ...]
-        if name == "group":
-            continue
         if name == "code":
             shape = (ceil_div(k, SLAB_ELEMS), tile_count, slab_bytes(layout.encoding))
         elif field.elems is not None and has_tiled_fields(layout):
@@ -55,10 +54,16 @@ def tiles(layout: Layout) -> dict[str, Extent]:
     return extents
 
 
+def sum_levels(layout: Layout) -> list[int]:
+    return geometry.sum_levels(layout.line_elems, tuning.THREADS * tuning.SUM_RUN)
+
+
 def private(task: Task) -> Mapping[str, Extent]:
     layout = task.layout
     if task.op == "quantize" and layout.encoding.format.blocks.size == "tensor":
         return {"partial_amax": Extent((tuning.TENSOR_AMAX_BLOCKS,), "float32")}
+    if task.op == "center":
+        return geometry.sum_workspace(sum_levels(layout))
     if task.op == "prepare":
         return {f"tile.{name}": extent for name, extent in tiles(layout).items()}
     if task.op == "unprepare" and "group" in layout.encoding.fields:

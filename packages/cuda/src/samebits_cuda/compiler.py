@@ -22,6 +22,7 @@ OPTIONS = (
     "--prec-sqrt=true",
     "--std=c++17",
     "--device-as-default-execution-space",
+    "--diag-suppress=177",  # Most of the preamble is unused in any one kernel.
 )
 
 

@@ -62,5 +62,11 @@ def planes(encoding: Encoding, operands: Buffers, prefix: str = "") -> list[int]
     return [pointer(field and operands[prefix + field.plane]) for field in fields]
 
 
-def tiles(operands: Buffers, names: Sequence[str] = FIELD_NAMES) -> list[int]:
+def weight(encoding: Encoding, operands: Buffers) -> list[int]:
+    """A matmul's: the tiles, and the planes of nested scales as they are stored."""
+    stored = {name: operands.get(field.plane) for name, field in encoding.fields.items()}
+    return [pointer(operands.get(f"tile.{name}", stored.get(name))) for name in FIELD_NAMES]
+
+
+def tiles(operands: Buffers, names: Sequence[str]) -> list[int]:
     return [pointer(operands.get(f"tile.{name}")) if name in names else 0 for name in FIELD_NAMES]

@@ -4,7 +4,7 @@ from samebits import ShapeError, arrays, spec
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_cuda import buffers, tuning
-from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer, tiles
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer, weight
 from samebits_cuda.tuning import Gpu
 
 _TILE_TOKENS = 8
@@ -20,7 +20,7 @@ def plan(task: Task, operands: Buffers, gpu: Gpu, path: str | None) -> Launch:
         raise ShapeError(f"w has K = {k}; backend cuda allows at most {_LONGEST_K}")
     m, bias = task.activation.matrix[0], operands.get("bias")
     x = planes(task.activation.encoding, operands, "x.")
-    arguments = [*x, *tiles(operands), pointer(bias), pointer(operands["out"]), m, n, k]
+    arguments = [*x, *weight(encoding, operands), pointer(bias), pointer(operands["out"]), m, n, k]
     out, bias_type = cpp_type(task.dtype), cpp_type(None if bias is None else arrays.dtype(bias))
     if layout.blocks_cross_rows:
         kernel = Kernel.of("matmul_crossing", encoding, Out=out, Bias=bias_type)

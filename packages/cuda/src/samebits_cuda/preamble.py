@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from samebits import constants
 from samebits.backend import Encoding, Field
 from samebits.spec import FIELD_NAMES
@@ -33,9 +35,10 @@ def _declare(values: Mapping[str, Any]) -> Iterable[str]:
         if isinstance(value, str):
             yield f"using {name} = {value};"
         elif isinstance(value, tuple):
-            kind = "float" if isinstance(value[0], float) else "u32"
-            items = ", ".join(map(_literal, value))
-            yield f"__device__ const {kind} {name}[] = {{{items}}};"
+            # Floats go by their bits, since NVRTC has no literal for a NaN.
+            is_float = isinstance(value[0], float)
+            words = np.array(value, np.float32).view(np.uint32).tolist() if is_float else value
+            yield f"__device__ const u32 {name}[] = {{{', '.join(map(hex, words))}}};"
         else:
             yield f"constexpr auto {name} = {_literal(value)};"
 

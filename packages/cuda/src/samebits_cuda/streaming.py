@@ -27,6 +27,9 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
         own = [arrays.address(x), *sizes, pointer(records), lines.elems // layout.block_elems]
         blocks = ceil_div(lines.number * lines.elems // run, tuning.THREADS)
         return [Launch(kernel("quantize_records", RUN=run, ROWS=1), blocks, own)]
+    if encoding.format.blocks.rows > 1:
+        arguments += [layout.line_blocks, layout.sheet_lines, layout.sheet_bands]
+        return [Launch(kernel("quantize_bands"), layout.bands * layout.line_blocks, arguments)]
     row_groups = ceil_div(lines.number, rows)
     if encoding.block_elems is not None:
         line_blocks = ceil_div(lines.elems, encoding.block_elems)
@@ -64,4 +67,5 @@ def dequantize(task: Task, operands: Buffers) -> list[Launch]:
     )
     spans = lines.number * ceil_div(lines.elems, run * runs)
     arguments = [*planes(encoding, operands), pointer(operands["out"]), *lines]
+    arguments += [task.layout.sheet_lines, task.layout.sheet_bands]
     return [Launch(kernel, ceil_div(spans, tuning.THREADS), arguments)]

@@ -10,6 +10,7 @@ QUANTIZE_RUN_ELEMS = 16
 # Neighbouring threads take this many rows of a transposed matrix, so that loads are coalesced.
 TRANSPOSED_ROWS = 32
 TENSOR_AMAX_BLOCKS = 2048
+SUM_RUN = 16
 DEQUANTIZE_RUN_ELEMS = 8
 DEQUANTIZE_RUNS = 4
 CAST_CHUNKS = 4

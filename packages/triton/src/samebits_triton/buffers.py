@@ -13,7 +13,7 @@ A weight summed by whole rows is already an operand of a dot, and is used as it 
 
 from collections.abc import Mapping
 
-from samebits import spec
+from samebits import geometry, spec
 from samebits.backend import Extent, Layout, Task
 from samebits.layout import ceil_div
 from samebits_triton import tuning
@@ -30,19 +30,25 @@ def tiles(layout: Layout) -> dict[str, Extent]:
     n, k = layout.shape
     rows = 1 if layout.blocks_cross_rows else n
     extents = {}
-    for name, field in layout.encoding.fields.items():
+    for name, field in layout.encoding.repacked_fields.items():
         if name == "code":
             extents[name] = Extent((ceil_div(k, slab_elems(field.bits)), n, SLAB_BYTES), "uint8")
-        elif name != "group":
+        else:
             values = layout.lines * layout.line_values(name)
             extents[name] = Extent((values // max(rows, 1), rows), field.dtype)
     return extents
+
+
+def sum_levels(layout: Layout) -> list[int]:
+    return geometry.sum_levels(layout.line_elems, tuning.CENTER_TILE_ELEMS)
 
 
 def private(task: Task, forced_tile: str | None) -> Mapping[str, Extent]:
     layout, encoding = task.layout, task.layout.encoding
     if task.op == "quantize" and encoding.format.blocks.size == "tensor":
         return {"partial_amax": Extent((tuning.TENSOR_AMAX_PROGRAMS,), "float32")}
+    if task.op == "center":
+        return geometry.sum_workspace(sum_levels(layout))
     if task.op == "prepare" and encoding.product.sum == "blocks":
         return {f"tile.{name}": extent for name, extent in tiles(layout).items()}
     if task.op == "unprepare" and "group" in encoding.fields:

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from samebits import codebook, spec
 from samebits.backend import Array, Buffers, Encoding, Field
-from samebits_triton import buffers
+from samebits_triton import buffers, tables
 
 
 class Fields(NamedTuple):
@@ -39,8 +39,10 @@ def planes_of(encoding: Encoding, operands: Buffers, prefix: str = "") -> Fields
     return Fields(**{name: operands[prefix + f.plane] for name, f in encoding.fields.items()})
 
 
-def tiles_of(operands: Buffers) -> Fields:
-    return Fields(*(operands.get(f"tile.{name}") for name in Fields._fields))
+def weight_of(encoding: Encoding, operands: Buffers) -> Fields:
+    """A matmul's: the tiles, and the planes of nested scales as they are stored."""
+    stored = {name: operands.get(field.plane) for name, field in encoding.fields.items()}
+    return Fields(*(operands.get(f"tile.{name}", stored.get(name)) for name in Fields._fields))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,16 @@ class StaticFormat:
     sub_scale_range: tuple[int, int]
     padded: bool
     table_bits: tuple[int, ...]
-    """As int32, since Triton would turn a float constant of -0 into +0."""
+    """As int32, since Triton would turn a float constant of -0 into +0. Empty if it is large."""
+    large_table: bool
+    minifloat: spec.model.Minifloat | None
+    block_rows: int
+    scale_floor: float
+    nested_scale_floor: float
+    ue8m0_scales: bool
+    scale_carry: int
+    rank_shift: int
+    first_rank: int
     divisor_factors: tuple[float, float] | None
     encoder: spec.Encoder | None
     threshold_cells: tuple[int, ...]
@@ -124,6 +135,10 @@ def format_of(encoding: Encoding) -> StaticFormat:
         codebook.cells(format.encoder) if isinstance(format.encoder, spec.CodebookEncoder) else ()
     )
     split = [index for index, cell in enumerate(cells) if cell.below != cell.above]
+    table = np.array(format.decoder.table, np.float32).view(np.int32)
+    large_table = len(table) > tables.MOST_CONSTANT_LEVELS
+    nearest = isinstance(format.encoder, spec.NearestEncoder)
+    ranks = codebook.ranks(format.decoder.table) if nearest else codebook.Ranks(0, 0, ())
     return StaticFormat(
         **fields,
         block_elems=encoding.block_elems,
@@ -133,7 +148,16 @@ def format_of(encoding: Encoding) -> StaticFormat:
         offset=format.decoder.offset,
         sub_scale_range=encoding.sub_scale_range,
         padded=format.blocks.tail == "padded",
-        table_bits=tuple(np.array(format.decoder.table, np.float32).view(np.int32).tolist()),
+        table_bits=() if large_table else tuple(table.tolist()),
+        large_table=large_table,
+        minifloat=format.decoder.minifloat,
+        block_rows=format.blocks.rows,
+        scale_floor=encoding.scale_floor,
+        nested_scale_floor=(encoding.nested or encoding).scale_floor,
+        ue8m0_scales=format.decoder.scale == "ue8m0",
+        scale_carry=encoding.scale_carry,
+        rank_shift=ranks.shift,
+        first_rank=ranks.first,
         divisor_factors=encoding.divisor_factors,
         encoder=format.encoder,
         threshold_cells=tuple(split),

@@ -4,16 +4,20 @@
 // 32 spans. Each lane works out the factors of one, and the runs are dealt out in turns, so that
 // stores are coalesced.
 #include "fields.cuh"
-#include "floats.cuh"
+#include "scales.cuh"
 
 struct Arguments {
     Buffers planes;
     u8* out;
-    i64 lines, line_elems, line_sub_blocks, line_codes;
+    i64 lines, line_elems, line_sub_blocks, line_codes, sheet_lines, sheet_bands;
 };
 
 constexpr int SPAN = RUN * RUNS;
-static_assert(SUB_BLOCK_ELEMS % SPAN == 0 && WARP % RUNS == 0 && TABLE_SIZE <= WARP);
+static_assert(SUB_BLOCK_ELEMS % SPAN == 0 && WARP % RUNS == 0 && TABLE_SIZE <= THREADS);
+
+// A warp holds a small table in its lanes.
+constexpr bool LARGE_TABLE = TABLE_SIZE > WARP;
+__shared__ float levels[LARGE_TABLE ? TABLE_SIZE : 1];
 
 struct Factors {
     float scale, minimum;
@@ -29,12 +33,14 @@ template <class F> DEVICE u32 stored_bits(const u8* plane, u64 sub_block) {
 // The scale or the minimum of a sub-block: the block's, times the sub-block's if any.
 template <class F, class Sub>
 DEVICE float two_levels(const u8* plane, const u8* sub_plane, u64 sub_block) {
-    const float factor = read_scale<typename F::Value>(stored_bits<F>(plane, sub_block));
+    const float factor = read_scale<F>(stored_bits<F>(plane, sub_block));
     if constexpr (!Sub::present) return factor;
     return factor * widen<typename Sub::Value>(stored_bits<Sub>(sub_plane, sub_block));
 }
 
 DEVICE Factors load_factors(const Buffers& p, u64 sub_block) {
+    if constexpr (NestedScale::present)
+        return {nested_scale(p, stored_bits<Scale>(p.scale, sub_block), sub_block)};
     return {two_levels<Scale, SubScale>(p.scale, p.sub_scale, sub_block),
             two_levels<Minimum, SubMinimum>(p.minimum, p.sub_minimum, sub_block),
             int(stored_bits<ZeroPoint>(p.zero_point, sub_block) & LARGEST_CODE)};
@@ -50,8 +56,9 @@ DEVICE Factors factors_of_lane(const Factors& own, int lane) {
 DEVICE float decode(int code, const Factors& f, float table) {
     // Through the rounder, which also subtracts the offset or the zero point.
     const float level =
-        TABLE_SIZE ? __shfl_sync(ALL_LANES, table, code)
-                   : __int_as_float(code + (ROUNDER_BITS - OFFSET - f.zero_point)) - ROUNDER;
+        LARGE_TABLE  ? levels[code]
+        : TABLE_SIZE ? __shfl_sync(ALL_LANES, table, code)
+                     : __int_as_float(code + (ROUNDER_BITS - OFFSET - f.zero_point)) - ROUNDER;
     const float value =
         HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
     return Minimum::present ? value - f.minimum : value;
@@ -70,10 +77,20 @@ DEVICE Run locate(const Arguments& a, i64 run) {
     return {line, first, ONE_LINE || line < a.lines ? valid_items(first, a.line_elems, RUN) : 0};
 }
 
+// The rows of a band share their scales.
+DEVICE i64 band_of(const Arguments& a, i64 line) {
+    if constexpr (BLOCK_ROWS == 1) return line;
+    const i64 sheet = quotient(line, a.sheet_lines);
+    return sheet * a.sheet_bands + u64(line - sheet * a.sheet_lines) / BLOCK_ROWS;
+}
+
 DEVICE void store_run(u8* out, i64 index, const float (&values)[RUN], int valid) {
     Chunk<RUN * sizeof(Out)> chunk{};
-    // A NaN comes from a scale, so without g_idx the first value tells for the whole run.
-    if (same<Out, float> || Group::present || values[0] != values[0]) {
+    // A NaN that comes from the run's one scale is in its first value too.
+    float witness = values[0];
+#pragma unroll
+    for (int i = 1; i < RUN && HAS_NAN_LEVELS; ++i) witness += values[i];
+    if (same<Out, float> || Group::present || witness != witness) {
 #pragma unroll
         for (int i = 0; i < RUN; ++i)
             chunk.template put<8 * sizeof(Out)>(i, narrow<Out>(values[i]));
@@ -87,7 +104,7 @@ DEVICE void store_run(u8* out, i64 index, const float (&values)[RUN], int valid)
 
 extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments a) {
     const int lane = threadIdx.x % WARP;
-    const float table = TABLE[lane % larger(TABLE_SIZE, 1)];
+    const float table = __uint_as_float(TABLE[threadIdx.x % larger(TABLE_SIZE, 1)]);
     const i64 first_run = (thread_index() - lane) * RUNS;
     // All the codes are asked for before any is used, to keep enough loads in flight.
     Run runs[RUNS];
@@ -102,7 +119,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
     const u64 in_line = SUB_BLOCK_ELEMS ? u64(span.first) / larger(SUB_BLOCK_ELEMS, 1) : 0;
     Factors own = {};
     if (!Group::present && span.valid)
-        own = load_factors(a.planes, span.line * a.line_sub_blocks + in_line);
+        own = load_factors(a.planes, band_of(a, span.line) * a.line_sub_blocks + in_line);
+    if constexpr (LARGE_TABLE) {
+        levels[threadIdx.x % TABLE_SIZE] = table;
+        __syncthreads();
+    }
 
 #pragma unroll
     for (int r = 0; r < RUNS; ++r) {

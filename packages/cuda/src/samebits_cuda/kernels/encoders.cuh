@@ -4,7 +4,7 @@
 // to move a code or a scale, and below it the block is a zero block.
 #pragma once
 #include "fields.cuh"
-#include "floats.cuh"
+#include "scales.cuh"
 
 static_assert(X_FILL == 0, "load_chunk fills with zeros");
 
@@ -79,7 +79,7 @@ DEVICE float prescaled_reciprocal(float (&x)[RUN], float amax) {
 // Counts the thresholds below a value with one comparison, by the cells of `samebits.codebook`.
 // There are as many cells as lanes, so a warp holds the tables, and a shuffle looks them up.
 DEVICE void encode_codebook(int (&codes)[RUN], float (&x)[RUN], float amax) {
-    const float threshold = CELL_THRESHOLDS[threadIdx.x % WARP];
+    const float threshold = __uint_as_float(CELL_THRESHOLDS[threadIdx.x % WARP]);
     const u32 both_codes = CELL_CODES[threadIdx.x % WARP];
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
@@ -96,6 +96,49 @@ DEVICE void encode_codebook(int (&codes)[RUN], float (&x)[RUN], float amax) {
         codes[i] |= normalized > __shfl_sync(ALL_LANES, threshold, cell) ? both >> 8 : both & 0xff;
     }
 }
+
+// By the entries of `samebits.codebook.ranks`. The few that ordinary data needs stay in L1.
+DEVICE void encode_nearest(int (&codes)[RUN], float (&x)[RUN], float amax) {
+    const float reciprocal = prescaled_reciprocal(x, amax);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+        const float lowest = __uint_as_float(FIRST_RANK << RANK_SHIFT);
+        // The second bound only catches a block that is not finite.
+        const u32 bits = __float_as_uint(fminf(fmaxf(fabsf(x[i]) * reciprocal, lowest), 1.0f));
+        const int steps = (RANKS[(bits >> RANK_SHIFT) - FIRST_RANK] + bits) >> RANK_SHIFT;
+        codes[i] = x[i] < 0.0f ? larger(ZERO_CODE - steps, 0) : ZERO_CODE + steps;
+    }
+}
+
+DEVICE float minifloat_scale(float amax) {
+    if (amax < BLOCK_FLOOR) return ZERO_BLOCK_SCALE;
+    if constexpr (!UE8M0_SCALES) return amax / LARGEST_LEVEL;
+    const u32 exponent = (__float_as_uint(amax) + SCALE_CARRY) & EXPONENT;
+    return __uint_as_float(exponent - (LARGEST_LEVEL_LOG2 << 23));
+}
+
+// quantize.minifloat. A float 2^DROPPED times as large has the level's last bit as its own, so
+// adding one rounds, and leaves the count of such bits at the low end.
+DEVICE void encode_minifloat(int (&codes)[RUN], const float (&x)[RUN], float scale) {
+    constexpr int DROPPED = 23 - MANTISSA_BITS;
+    const u32 lowest = __float_as_uint(SMALLEST_NORMAL_LEVEL);
+    const float exact_reciprocal = __uint_as_float((254 << 23) - __float_as_uint(scale));
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+        const float scaled = UE8M0_SCALES ? fabsf(x[i]) * exact_reciprocal : fabsf(x[i]) / scale;
+        const float magnitude = fminf(scaled, LARGEST_LEVEL);
+        const u32 exponent = larger(__float_as_uint(magnitude) & EXPONENT, lowest);
+        const u32 sum = __float_as_uint(magnitude + __uint_as_float(exponent + (DROPPED << 23)));
+        const u32 code = (sum + ((exponent - lowest) >> DROPPED)) & (SIGN_CODE - 1);
+        codes[i] = code | (__float_as_int(x[i]) < 0 ? SIGN_CODE : 0);
+    }
+}
+
+// The bits that a scale is stored as, and the value that those have.
+DEVICE u32 scale_bits(float scale) {
+    return UE8M0_SCALES ? __float_as_uint(scale) >> 23 : narrow<Scale::Value>(scale);
+}
+DEVICE float as_stored(float scale) { return widen_scale<Scale>(scale_bits(scale)); }
 
 // Before it is rounded to its field.
 DEVICE float symmetric_scale(float amax) {

@@ -52,13 +52,6 @@ DEVICE float zero_below(float value, float floor) {
 // arithmetic.subnormals.
 DEVICE float flush(float value) { return zero_below(value, SMALLEST_NORMAL); }
 
-// arithmetic.scale_floor and arithmetic.non_finite.
-template <class T> DEVICE float read_scale(u32 bits) {
-    const float scale = widen<T>(bits);
-    if (!is_finite(scale)) return __uint_as_float(NAN_F32);
-    return same<T, F16> ? scale : zero_below(scale, SCALE_FLOOR);  // No f16 is below the floor.
-}
-
 // Two additions are cheaper than a test of the exponent. They also turn -0 into +0.
 DEVICE float nan_unless_finite(float value) { return value + (value - value); }
 

@@ -121,7 +121,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
             Factors mine[ROW_TILES * PARTS];
 #pragma unroll
             for (int i = 0; i < ROW_TILES * PARTS; ++i) {
-                mine[i] = own_factors(own.ring[stage], i / PARTS, i % PARTS);
+                mine[i] = own_factors(a, own.ring[stage], i64(first_tile) * TILE_ROWS, column,
+                                      i / PARTS, i % PARTS);
             }
 #pragma unroll
             for (int i = 0; i < ROW_TILES * PARTS; ++i) {

@@ -18,11 +18,13 @@ DEVICE float slice_sum(const Arguments& a, i64 token, i64 row, int slice) {
         const i64 block = (row * a.k + column) / BLOCK_ELEMS, x_block = column / X_BLOCK_ELEMS;
         const i64 block_end = (block + 1) * BLOCK_ELEMS - row * a.k;
         const i64 term_end = smaller(smaller(block_end, (x_block + 1) * X_BLOCK_ELEMS), end);
+        const float scale =
+            block_scale(a, load_bits<Scale::Value>(a.weight.scale, block), row, column);
         int dot = 0;
         for (; column < term_end; ++column) {
             dot += level_of(prepared_code(a.weight.code, row, column, tiles)) * qx[column];
         }
-        const float dw = weight_factor(load_bits<Scale::Value>(a.weight.scale, block), 0);
+        const float dw = weight_factor(scale, 0);
         const float dx = read_factor(((const float*)a.x.scale)[token * x_blocks + x_block]);
         sum += float(dot) * (dw * dx);
     }

@@ -1,7 +1,6 @@
 // What the matmul kernels share: their arguments, a weight's factor, and the result.
 #pragma once
-#include "floats.cuh"
-#include "memory.cuh"
+#include "scales.cuh"
 #include "tiles.cuh"
 
 static_assert(MATMUL_FILL == 0, "what lies past K must add nothing");
@@ -20,11 +19,17 @@ DEVICE i64 slice_start(int slice, i64 k) {
     return smaller(slice * ceil_div(k, UNIT_ELEMS) / SLICES * UNIT_ELEMS, k);
 }
 
+// Of the block that holds this element of the weight. What lies past its edges has scale 0.
+DEVICE float block_scale(const Arguments& a, u32 bits, i64 row, i64 column) {
+    if constexpr (!NestedScale::present) return widen_scale<Scale>(bits);
+    if (row >= a.n || column >= a.k) return 0.0f;
+    return nested_scale(a.weight, bits, u64(row * a.k + column) / larger(BLOCK_ELEMS, 1));
+}
+
 // dw. The factor floor is far above the scale floor, so it alone decides what reads as zero, and no
 // f16 but zero comes near it.
-DEVICE float weight_factor(u32 scale_bits, u32 sub_scale) {
+DEVICE float weight_factor(float dw, u32 sub_scale) {
     constexpr bool HALF = same<Scale::Value, F16>;
-    float dw = widen<Scale::Value>(scale_bits);
     if constexpr (HALF) dw = nan_unless_finite(dw);
     if constexpr (SubScale::present) dw *= widen<SubScale::Value>(sub_scale);
     if constexpr (PRODUCT_FACTOR != 1.0f) dw *= PRODUCT_FACTOR;

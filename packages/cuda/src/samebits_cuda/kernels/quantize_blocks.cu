@@ -1,4 +1,4 @@
-// quantize, for every format with blocks of a fixed size.
+// quantize, for the formats whose block is a fixed number of consecutive elements.
 //
 // A thread takes RUN consecutive elements, and the threads of a block reduce among themselves. For
 // a transposed x, neighbouring threads take ROWS neighbouring rows, so that loads are coalesced.
@@ -16,14 +16,14 @@ static_assert(THREADS % (BLOCK_THREADS * ROWS) == 0);
 // Where a block is one record of a scale and codes, as in ggml, the codes are badly aligned. The
 // thread block's records are adjacent, though, so it builds them in shared memory and stores them
 // wide.
-DEVICE void store_records(const Arguments& a, const int (&codes)[RUN], u32 scale_bits) {
+DEVICE void store_records(const Arguments& a, const int (&codes)[RUN], u32 scale) {
     static_assert(!Scale::packed ||
                   (!Sum::present && !ZeroPoint::present && Scale::record_values == 1));
     constexpr int BYTES = THREADS / BLOCK_THREADS * Scale::record_bytes;
     __shared__ Chunk<16> records[larger(ceil_div(BYTES, 16), 1)];
     store_codes((u8*)records, threadIdx.x * RUN, codes, RUN);
     if (threadIdx.x % BLOCK_THREADS == 0)
-        store_field<Scale>((u8*)records, threadIdx.x / BLOCK_THREADS, scale_bits);
+        store_field<Scale>((u8*)records, threadIdx.x / BLOCK_THREADS, scale);
     __syncthreads();
     const i64 start = i64(blockIdx.x) * BYTES;
     const int bytes = valid_items(start, a.x.lines * a.line_blocks * Scale::record_bytes, BYTES);
@@ -49,6 +49,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
     if constexpr (FAMILY == Family::codebook) {
         scale = is_zero ? 0.0f : amax;
         encode_codebook(codes, x, amax);
+    } else if constexpr (FAMILY == Family::nearest) {
+        scale = is_zero ? 0.0f : amax;
+        encode_nearest(codes, x, amax);
+    } else if constexpr (FAMILY == Family::minifloat) {
+        scale = minifloat_scale(amax);
+        encode_minifloat(codes, x, scale);
     } else if constexpr (FAMILY == Family::symmetric) {
         scale = symmetric_scale(amax);
         encode_symmetric(codes, x, amax);
@@ -58,14 +64,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
         for (int i = 0; i < RUN; ++i) low = fminf(low, x[i]), high = fmaxf(high, x[i]);
         low = reduce<BLOCK_THREADS, ROWS>(low, [](float p, float q) { return fminf(p, q); });
         high = reduce<BLOCK_THREADS, ROWS>(high, [](float p, float q) { return fmaxf(p, q); });
-        scale = is_zero ? 0.0f : round_to<Scale::Value>((high - low) / LARGEST_CODE);
+        scale = is_zero ? 0.0f : as_stored((high - low) / LARGEST_CODE);
         is_zero = scale == 0.0f;
         zero_block_code = ZERO_BLOCK_CODE;
         zero_point = smaller(nearest_integer(fabsf(low) / scale), LARGEST_CODE);
         encode_range(codes, x, scale, zero_point);
     }
 
-    const bool finite = is_finite(amax) && is_finite(round_to<Scale::Value>(scale));
+    const bool finite = is_finite(amax) && is_finite(as_stored(scale));
     if (!finite || is_zero || valid < RUN) {
         if (!finite) scale = __uint_as_float(NAN_F32);
         const int special = finite ? zero_block_code : 0;
@@ -85,14 +91,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
     const i64 block = line * a.line_blocks + u64(first) / BLOCK_ELEMS;
     const bool leads_block = line < a.x.lines && u64(first) % BLOCK_ELEMS == 0;
     if constexpr (ROWS == 1 && Scale::packed) {
-        store_records(a, codes, narrow<Scale::Value>(scale));
+        store_records(a, codes, scale_bits(scale));
         return;
     }
     if (line < a.x.lines) {
         store_codes(a.planes.code, line * a.line_codes + first, codes, PADDED ? RUN : valid);
     }
     if (!leads_block) return;
-    store_field<Scale>(a.planes.scale, block, narrow<Scale::Value>(scale));
+    store_field<Scale>(a.planes.scale, block, scale_bits(scale));
     if constexpr (Sum::present) store_field<Sum>(a.planes.sum, block, narrow<float>(scale * sum));
     if constexpr (ZeroPoint::present)
         store_field<ZeroPoint>(a.planes.zero_point, block, zero_point);

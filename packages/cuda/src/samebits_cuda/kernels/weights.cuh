@@ -84,10 +84,15 @@ template <class F> DEVICE u32 own_value(const u8* values, int tile, int part = 0
     return load_bits<typename F::Value>(values + tile * TILE_BYTES<F>, index);
 }
 
-DEVICE Factors own_factors(const u8* stage, int tile, int part) {
+// `first_row` and `column` are the stage's.
+DEVICE Factors own_factors(const Arguments& a, const u8* stage, i64 first_row, u32 column, int tile,
+                           int part) {
     static_assert(!Minimum::present || (same<Minimum::Value, F16> && !ZeroPoint::present));
     Factors f;
-    f.dw = weight_factor(own_value<Scale>(stage + SCALE_AT, tile),
+    const int lane = threadIdx.x % WARP;
+    const i64 row = first_row + tile * TILE_ROWS + lane / 4 + lane % 2 * HALF_TILE;
+    column += lane / 2 % STEP_TERMS * X_BLOCK_ELEMS;
+    f.dw = weight_factor(block_scale(a, own_value<Scale>(stage + SCALE_AT, tile), row, column),
                          own_value<SubScale>(stage + SUB_SCALE_AT, tile, part));
     if constexpr (Minimum::present) {
         // An infinite minimum reads as NaN. The scale floor is below every f16.

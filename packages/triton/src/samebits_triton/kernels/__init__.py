@@ -3,10 +3,12 @@
 from samebits.backend import Buffers, Task
 from samebits_triton import tuning
 from samebits_triton.kernels import (
+    center,
     dequantize,
     matmul_blocks,
     matmul_rows,
     prepare,
+    quantize_bands,
     quantize_blocks,
     quantize_records,
     quantize_rows,
@@ -22,8 +24,15 @@ def run(launch: Launch, task: Task, operands: Buffers, forced_tile: str | None) 
         matmul.run(launch, task, operands, tuning.matmul_tile(task, forced_tile))
     elif task.op == "quantize" and task.layout.encoding.encodes_records:
         quantize_records.run(launch, task, operands)
+    elif task.op == "quantize" and task.layout.encoding.format.blocks.rows > 1:
+        quantize_bands.run(launch, task, operands)
     elif task.op == "quantize":
         (quantize_blocks if by_blocks else quantize_rows).run(launch, task, operands)
     else:
-        others = {"dequantize": dequantize, "prepare": prepare, "unprepare": unprepare}
+        others = {
+            "center": center,
+            "dequantize": dequantize,
+            "prepare": prepare,
+            "unprepare": unprepare,
+        }
         others[task.op].run(launch, task, operands)

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from samebits import geometry
 from samebits.backend import Buffers, Task
-from samebits_triton import static, tuning
-from samebits_triton.kernels import fields, floats, tiles
+from samebits_triton import static, tables, tuning
+from samebits_triton.kernels import fields, floats, scales, tiles
 from samebits_triton.launch import Launch
 
 
@@ -30,25 +30,28 @@ def _factor(
     mask: tl.tensor,
     FIELD: tl.constexpr,
     SUB_FIELD: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """The scale or the minimum of a sub-block: the block's, times the sub-block's if any."""
     if SUB_FIELD is None:
-        return floats.read_scale(fields.load(planes[0], sub_block, mask, FIELD))
+        return scales.read(fields.load(planes[0], sub_block, mask, FIELD), FORMAT)
     else:
         block = sub_block // (FIELD.elems // SUB_FIELD.elems)
         multiple = fields.load(planes[1], sub_block, mask, SUB_FIELD).to(tl.float32)
-        return floats.read_scale(fields.load(planes[0], block, mask, FIELD)) * multiple
+        return scales.read(fields.load(planes[0], block, mask, FIELD), FORMAT) * multiple
 
 
-@triton.jit(do_not_specialize=["lines", "line_tiles", "line_sub_blocks"])
+@triton.jit(do_not_specialize=["lines", "line_tiles", "line_sub_blocks", "sheet_programs"])
 def dequantize(
     planes: static.Fields,
+    levels: tl.tensor,
     out: tl.tensor,
     lines: tl.tensor,
     line_elems: tl.tensor,
     line_tiles: tl.tensor,
     line_sub_blocks: tl.tensor,
     line_codes: tl.tensor,
+    sheet_programs: tl.tensor,
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     ELEMS: tl.constexpr,
@@ -56,12 +59,20 @@ def dequantize(
     RAGGED: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    line, first, count = tiles.stream_runs(lines, line_elems, line_tiles, ROWS, ELEMS, RUN)
+    """Where blocks have several rows, `lines` are those of one sheet."""
+    program = tl.program_id(0)
+    if FORMAT.block_rows > 1:
+        sheet, program = (program // sheet_programs).to(tl.int64), program % sheet_programs
+    line, first, count = tiles.stream_runs(program, lines, line_elems, line_tiles, ROWS, ELEMS, RUN)
+    band = line
+    if FORMAT.block_rows > 1:
+        band = sheet * tl.cdiv(lines, FORMAT.block_rows) + line // FORMAT.block_rows
+        line += sheet * lines
     step = tl.arange(0, RUN)[None, :]
     in_out = fields.exists(count, RUN, 1, RAGGED)
     code = fields.load_runs(planes.code, line * line_codes + first, count, RUN, RAGGED, FORMAT.code)
 
-    sub_block, in_planes = (line * line_sub_blocks)[:, None], count[:, None] > 0
+    sub_block, in_planes = (band * line_sub_blocks)[:, None], count[:, None] > 0
     if FORMAT.group is not None:
         group = tl.load(planes.group + first[:, None] + step, in_out, fields.FILL)
         # Core checked g_idx, but its memory is the caller's and may have changed since.
@@ -69,7 +80,9 @@ def dequantize(
     elif FORMAT.sub_block_elems is not None:
         sub_block += (first // FORMAT.sub_block_elems)[:, None]
 
-    if len(FORMAT.table_bits) > 0:
+    if FORMAT.large_table:
+        level = tl.load(levels + code.to(tl.int32))
+    elif len(FORMAT.table_bits) > 0:
         level = _look_up(code, FORMAT)
     elif FORMAT.zero_point is not None:
         zero_point = fields.load(planes.zero_point, sub_block, in_planes, FORMAT.zero_point)
@@ -78,16 +91,24 @@ def dequantize(
         level = (code.to(tl.int32) - FORMAT.offset).to(tl.float32)
     else:
         level = code.to(tl.float32)
-    scales = (planes.scale, planes.sub_scale)
-    scale = _factor(scales, sub_block, in_planes, FORMAT.scale, FORMAT.sub_scale)
+    if FORMAT.nested_scale is None:
+        both = (planes.scale, planes.sub_scale)
+        scale = _factor(both, sub_block, in_planes, FORMAT.scale, FORMAT.sub_scale, FORMAT)
+    else:
+        stored = fields.load(planes.scale, sub_block, in_planes, FORMAT.scale)
+        scale = scales.nested(stored, sub_block, in_planes, planes, levels, FORMAT)
     is_nan = scale != scale
+    if FORMAT.minifloat is not None and FORMAT.minifloat.has_nan:
+        is_nan = is_nan | (level != level)
     if FORMAT.divisor_factors is None:
         value = level * scale
     else:
         value = (level * (scale * FORMAT.divisor_factors[0])) * FORMAT.divisor_factors[1]
     if FORMAT.minimum is not None:
         minimums = (planes.minimum, planes.sub_minimum)
-        minimum = _factor(minimums, sub_block, in_planes, FORMAT.minimum, FORMAT.sub_minimum)
+        minimum = _factor(
+            minimums, sub_block, in_planes, FORMAT.minimum, FORMAT.sub_minimum, FORMAT
+        )
         value, is_nan = value - minimum, is_nan | (minimum != minimum)
 
     result = floats.narrow_with_nan(value, is_nan, out.dtype.element_ty, PTX)
@@ -97,17 +118,21 @@ def dequantize(
 def run(launch: Launch, task: Task, operands: Buffers) -> None:
     encoding = task.layout.encoding
     lines, line_elems, line_sub_blocks, line_codes = geometry.stored_lines(task.layout)
+    sheets = lines // task.layout.sheet_lines if encoding.format.blocks.rows > 1 else 1
+    lines //= sheets
     tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, False, launch.interpreted)
     launch(
         dequantize,
-        tile.programs,
+        sheets * tile.programs,
         static.planes_of(encoding, operands),
+        tables.levels(encoding, task.place.device),
         operands["out"],
         lines,
         line_elems,
         tile.line_tiles,
         line_sub_blocks,
         line_codes,
+        tile.programs,
         FORMAT=static.format_of(encoding),
         ROWS=tile.rows,
         ELEMS=tile.elems,

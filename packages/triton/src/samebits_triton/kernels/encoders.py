@@ -17,6 +17,7 @@ RECIPROCAL_CEILING = tl.constexpr(_ARITHMETIC.reciprocal_ceiling)
 RECIPROCAL_PRESCALE = tl.constexpr(_ARITHMETIC.reciprocal_prescale)
 CELLS = tl.constexpr(codebook_cells.CELLS)
 CELL_SCALE = tl.constexpr(codebook_cells.CELL_SCALE)
+_ONE_BITS = tl.constexpr(0x3F800000)
 
 
 @triton.jit
@@ -58,6 +59,48 @@ def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         # From the input, since the product may have underflowed.
         code += tl.where(floats.widen(x) <= -floats.SMALLEST_NORMAL, ENCODER.sign_code, 0)
     return code
+
+
+@triton.jit
+def nearest(x: tl.tensor, amax: tl.tensor, ranks: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """By the entries of `samebits.codebook.ranks`. The few that ordinary data needs stay in L1."""
+    scaled, reciprocal = _prescaled_reciprocal(x, amax)
+    bits = floats.bits_of(scaled * reciprocal[:, None]) & floats.MAGNITUDE
+    # The second bound only catches a block that is not finite.
+    bits = tl.minimum(tl.maximum(bits, FORMAT.first_rank << FORMAT.rank_shift), _ONE_BITS)
+    entry = tl.load(ranks + ((bits >> FORMAT.rank_shift) - FORMAT.first_rank))
+    steps = (entry + bits) >> FORMAT.rank_shift
+    return tl.where(scaled < 0.0, tl.maximum(FORMAT.zero_code - steps, 0), FORMAT.zero_code + steps)
+
+
+@triton.jit
+def minifloat_scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.ue8m0_scales:
+        exponent = (floats.bits_of(amax) + FORMAT.scale_carry) & floats.EXPONENT
+        scale = floats.from_bits(exponent - (FORMAT.minifloat.largest_log2 << 23))
+    else:
+        scale = floats.divide(amax, FORMAT.minifloat.largest)
+    return tl.where(amax < BLOCK_FLOOR, 1.0 * FORMAT.encoder.zero_block_scale, scale)
+
+
+@triton.jit
+def minifloat(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """quantize.minifloat. A float 2^DROPPED times as large has the level's last bit as its own, so
+    adding one rounds, and leaves the count of such bits at the low end.
+    """
+    LEVELS: tl.constexpr = FORMAT.minifloat
+    DROPPED: tl.constexpr = 23 - LEVELS.mantissa_bits
+    x = floats.widen(x)
+    if FORMAT.ue8m0_scales:
+        scaled = tl.abs(x) * floats.from_bits(-floats.bits_of(scale) + 2 * _ONE_BITS)
+    else:
+        scaled = floats.divide(tl.abs(x), scale)
+    magnitude = tl.minimum(scaled, LEVELS.largest)
+    lowest = floats.bits_of(tl.full((1, 1), LEVELS.smallest_normal, tl.float32))
+    exponent = tl.maximum(floats.bits_of(magnitude) & floats.EXPONENT, lowest)
+    rounded = floats.bits_of(magnitude + floats.from_bits(exponent + (DROPPED << 23)))
+    code = (rounded + ((exponent - lowest) >> DROPPED)) & (LEVELS.sign_code - 1)
+    return code | tl.where(floats.bits_of(x) < 0, LEVELS.sign_code, 0)
 
 
 @triton.jit

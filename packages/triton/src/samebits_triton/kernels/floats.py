@@ -12,7 +12,6 @@ _ARITHMETIC = spec.load().arithmetic
 NAN_F32 = tl.constexpr(_ARITHMETIC.nan("float32"))
 NAN_F16 = tl.constexpr(_ARITHMETIC.nan("float16"))
 NAN_BF16 = tl.constexpr(_ARITHMETIC.nan("bfloat16"))
-SCALE_FLOOR = tl.constexpr(_ARITHMETIC.scale_floor)
 FACTOR_FLOOR = tl.constexpr(spec.load().matmul.factor_floor)
 
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
@@ -111,15 +110,6 @@ def zero_below(value: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
 def flush(value: tl.tensor) -> tl.tensor:
     """arithmetic.subnormals."""
     return zero_below(value, SMALLEST_NORMAL)
-
-
-@triton.jit
-def read_scale(stored: tl.tensor) -> tl.tensor:
-    """arithmetic.scale_floor and arithmetic.non_finite."""
-    scale = widen(stored)
-    if stored.dtype != tl.float16:  # No f16 but zero is below the floor.
-        scale = zero_below(scale, SCALE_FLOOR)
-    return nan_unless(is_finite(scale), scale)
 
 
 @triton.jit

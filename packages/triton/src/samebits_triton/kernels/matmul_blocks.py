@@ -14,7 +14,7 @@ import triton.language as tl
 from samebits import spec
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
-from samebits_triton import static, tuning
+from samebits_triton import static, tables, tuning
 from samebits_triton.kernels import floats, terms, tiles
 from samebits_triton.launch import Launch
 
@@ -45,6 +45,7 @@ def _store_result(
 def matmul_blocks(
     x: static.Fields,
     weight: static.Fields,
+    levels: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
@@ -77,7 +78,7 @@ def matmul_blocks(
     token, feature = tiles.matmul_tile(tile, m, n, TOKENS, FEATURES)
 
     x_first_block = tl.minimum(token, m - 1) * tl.cdiv(k, PRODUCT.x_block_elems)
-    rows = terms.Tile(x, weight, x_first_block, tl.minimum(feature, n - 1), n, k)
+    rows = terms.Tile(x, weight, levels, x_first_block, tl.minimum(feature, n - 1), n, k)
     # Known to be non-negative, a column divides by a power of two with one shift.
     tl.assume(first_step >= 0)
 
@@ -133,7 +134,8 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
         matmul_blocks,
         tile_count * SLICES.value if tile.split else tile_count,
         static.planes_of(task.activation.encoding, operands, "x."),
-        static.tiles_of(operands),
+        static.weight_of(encoding, operands),
+        tables.levels(encoding, task.place.device),
         *((None, operands["partials"]) if tile.split else (bias, out)),
         *(m, n, k),
         FORMAT=static.format_of(encoding),

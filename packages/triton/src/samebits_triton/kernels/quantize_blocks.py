@@ -1,4 +1,4 @@
-"""quantize, for every format with blocks of a fixed size.
+"""quantize, for the formats whose block is a fixed number of consecutive elements.
 
 A program takes ROWS lines by ELEMS elements, as a matrix of blocks. For a transposed x the tile is
 tall, and Triton turns it in shared memory, so that loads and stores are both coalesced.
@@ -9,8 +9,8 @@ import triton.language as tl
 
 from samebits import geometry, spec
 from samebits.backend import Buffers, Task
-from samebits_triton import static, tuning
-from samebits_triton.kernels import encoders, fields, floats, tiles
+from samebits_triton import static, tables, tuning
+from samebits_triton.kernels import encoders, fields, floats, scales, tiles
 from samebits_triton.launch import Launch
 
 X_FILL = tl.constexpr(spec.load().fill("quantize", "x"))
@@ -20,6 +20,7 @@ X_FILL = tl.constexpr(spec.load().fill("quantize", "x"))
 def quantize_blocks(
     x_ptr: tl.tensor,
     planes: static.Fields,
+    ranks: tl.tensor,
     lines: tl.tensor,
     line_elems: tl.tensor,
     line_tiles: tl.tensor,
@@ -37,7 +38,9 @@ def quantize_blocks(
     """With `wrap_columns`, the one line runs through the rows of a matrix of that many columns."""
     BLOCK: tl.constexpr = FORMAT.block_elems
     FAMILY: tl.constexpr = FORMAT.encoder.family
-    line, first, count = tiles.stream_runs(lines, line_elems, line_tiles, ROWS, ELEMS, BLOCK)
+    line, first, count = tiles.stream_runs(
+        tl.program_id(0), lines, line_elems, line_tiles, ROWS, ELEMS, BLOCK
+    )
     step = tl.arange(0, BLOCK)[None, :]
     in_x = fields.exists(count, BLOCK, 1, RAGGED)
     row, column = line[:, None], first[:, None] + step
@@ -47,23 +50,28 @@ def quantize_blocks(
 
     amax = floats.largest_magnitude(floats.widen(x), 1)
     is_zero = amax < encoders.BLOCK_FLOOR
-    if FAMILY == "codebook":
+    if FAMILY == "codebook" or FAMILY == "nearest":
         scale = tl.where(is_zero, 0.0, amax)
+    elif FAMILY == "minifloat":
+        scale = encoders.minifloat_scale(amax, FORMAT)
     elif FAMILY == "symmetric":
         scale = encoders.symmetric_scale(amax, FORMAT)
     else:
         scale, low = encoders.range_scale(x, FORMAT)
         scale = tl.where(is_zero, 0.0, scale)
-    rounded_scale = floats.round_to(scale, FORMAT.scale.dtype, PTX)
+    rounded_scale = scales.widen(scales.narrow(scale, FORMAT, PTX), FORMAT)
     finite = floats.is_finite(amax) & floats.is_finite(rounded_scale)
 
     block, in_planes = line * line_blocks + first // BLOCK, count > 0
+    special_code = tl.where(finite, FORMAT.zero_code, 0)
     if FAMILY == "codebook":
         code = encoders.codebook(x, amax, FORMAT)
-        special_code = tl.where(finite, FORMAT.zero_code, 0)
+    elif FAMILY == "nearest":
+        code = encoders.nearest(x, amax, ranks, FORMAT)
+    elif FAMILY == "minifloat":
+        code = encoders.minifloat(x, scale[:, None], FORMAT)
     elif FAMILY == "symmetric":
         code = encoders.symmetric(x, amax, FORMAT)
-        special_code = tl.zeros(amax.shape, tl.int32)
     else:
         code, zero_point = encoders.range_codes(x, low, rounded_scale, FORMAT)
         is_zero = rounded_scale == 0.0
@@ -75,8 +83,7 @@ def quantize_blocks(
         code = tl.where(in_x, code, FORMAT.zero_code)
 
     scale = floats.nan_unless(finite, scale)
-    stored_scale = floats.narrow(scale, FORMAT.scale.dtype, PTX)
-    fields.store(planes.scale, block, stored_scale, in_planes, FORMAT.scale)
+    fields.store(planes.scale, block, scales.narrow(scale, FORMAT, PTX), in_planes, FORMAT.scale)
     if FORMAT.sum is not None:
         block_sum = floats.narrow(scale * tl.sum(code, 1).to(tl.float32), FORMAT.sum.dtype, PTX)
         fields.store(planes.sum, block, block_sum, in_planes, FORMAT.sum)
@@ -97,6 +104,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         tile.programs,
         x,
         static.planes_of(layout.encoding, operands),
+        tables.ranks(layout.encoding, task.place.device),
         lines.number,
         lines.elems,
         tile.line_tiles,

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from samebits import spec
 from samebits_triton import buffers, static
-from samebits_triton.kernels import floats, nibbles
+from samebits_triton.kernels import floats, nibbles, scales
 
 _SPEC = spec.load()
 X_CODE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.codes"))
@@ -25,6 +25,8 @@ SLAB_BYTES = tl.constexpr(buffers.SLAB_BYTES)
 class Tile(NamedTuple):
     x: static.Fields
     weight: static.Fields
+    levels: tl.tensor
+    """Of nested scales."""
     x_first_block: tl.tensor
     """For each token, the index of the first block of its row."""
     feature: tl.tensor
@@ -59,14 +61,27 @@ def _x_factor(
 
 
 @triton.jit
-def _dw(stored: tl.tensor, multiple: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+def _block_scale(
+    stored: tl.tensor, tile: Tile, column: tl.tensor, exists: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """Of each row's block at `column`."""
+    if FORMAT.nested_scale is None:
+        return scales.widen(stored, FORMAT)
+    else:
+        block = (tile.feature * tile.k + column).to(tl.uint64) // FORMAT.block_elems
+        return scales.nested(stored, block, exists, tile.weight, tile.levels, FORMAT)
+
+
+@triton.jit
+def _dw(
+    dw: tl.tensor, multiple: tl.tensor, FORMAT: tl.constexpr, PRODUCT: tl.constexpr
+) -> tl.tensor:
     """The factor floor is far above the scale floor, so it alone decides what reads as zero."""
-    dw = floats.widen(stored)
     if multiple is not None:
         dw *= multiple.to(tl.float32)
     if PRODUCT.factor != 1.0:
         dw *= PRODUCT.factor
-    if stored.dtype == tl.float16:  # No f16 but zero comes near the floor.
+    if FORMAT.scale.dtype == tl.float16:  # No f16 but zero comes near the floor.
         return floats.nan_unless_finite(dw)
     else:
         return floats.read_factor(dw)
@@ -117,15 +132,17 @@ def _add_term(
         qw, column = tl.where(in_term, qw, 0).to(tl.int8), column + PART * FORMAT.sub_block_elems
     # The factors are loaded before the dot, so that their latency passes while it runs.
     scale = _weight_field(weight.scale, tile, column, FORMAT.scale, RAGGED)
+    scale = _block_scale(scale, tile, column, column < tile.k, FORMAT)
     if FORMAT.sub_scale is None:
-        dw = _dw(scale, None, PRODUCT)
+        dw = _dw(scale, None, FORMAT, PRODUCT)
     else:
-        dw = _dw(
-            scale, _weight_field(weight.sub_scale, tile, column, FORMAT.sub_scale, RAGGED), PRODUCT
-        )
+        multiple = _weight_field(weight.sub_scale, tile, column, FORMAT.sub_scale, RAGGED)
+        dw = _dw(scale, multiple, FORMAT, PRODUCT)
     dx = _x_factor(tile.x.scale, tile, column, PRODUCT, RAGGED)
     if FORMAT.minimum is not None:
-        mw = floats.read_scale(_weight_field(weight.minimum, tile, column, FORMAT.minimum, RAGGED))
+        mw = scales.read(
+            _weight_field(weight.minimum, tile, column, FORMAT.minimum, RAGGED), FORMAT
+        )
         if FORMAT.sub_minimum is not None:
             multiple = _weight_field(weight.sub_minimum, tile, column, FORMAT.sub_minimum, RAGGED)
             mw *= multiple.to(tl.float32)
@@ -161,7 +178,9 @@ def _add_crossing_terms(
     )
     for second in tl.static_range(2):
         exists = (column + second * in_block < tile.k) & (second * in_block < X_BLOCK)
-        dw = _dw(tl.load(tile.weight.scale + block + second, exists, WEIGHT_FILL), None, PRODUCT)
+        stored = tl.load(tile.weight.scale + block + second, exists, WEIGHT_FILL)
+        scale = _block_scale(stored, tile, column + second * in_block, exists, FORMAT)
+        dw = _dw(scale, None, FORMAT, PRODUCT)
         in_term = (tl.arange(0, X_BLOCK)[None, :] >= in_block[:, None]) == (second == 1)
         dot = tl.dot(tl.where(in_term, qw, 0).to(tl.int8), qx, out_dtype=tl.int32)
         total += dot.to(tl.float32) * (dw[:, None] * dx[None, :])

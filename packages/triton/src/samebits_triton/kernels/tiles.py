@@ -10,6 +10,7 @@ BAND_TILES = tl.constexpr(tuning.BAND_TILES)
 
 @triton.jit
 def stream_runs(
+    program: tl.tensor,
     lines: tl.tensor,
     line_elems: tl.tensor,
     line_tiles: tl.tensor,
@@ -17,13 +18,12 @@ def stream_runs(
     ELEMS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tuple:
-    """Cuts this program's ROWS lines by ELEMS elements into runs of RUN elements.
+    """Cuts a program's ROWS lines by ELEMS elements into runs of RUN elements.
 
     Gives each run's line, its first element in the line, and how many of its elements exist.
     """
     PER_LINE: tl.constexpr = ELEMS // RUN
     run = tl.arange(0, ROWS * PER_LINE)
-    program = tl.program_id(0)
     first_line = (program // line_tiles).to(tl.int64) * ROWS
     first_elem = (program % line_tiles).to(tl.int64) * ELEMS
     # What is left is clamped to the tile, so that the masks are worked out in 32 bits.

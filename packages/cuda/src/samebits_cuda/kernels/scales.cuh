@@ -1,0 +1,29 @@
+// From the bits of a stored scale to its value.
+#pragma once
+#include "floats.cuh"
+#include "memory.cuh"
+
+// A ue8m0 byte is an f32's exponent. So 0 gives zero, and 255 an infinity, which reads as NaN.
+template <class F> DEVICE float widen_scale(u32 bits) {
+    return UE8M0_SCALES ? __uint_as_float(bits << 23) : widen<typename F::Value>(bits);
+}
+
+// arithmetic.scale_floor and arithmetic.non_finite.
+DEVICE float read_scale(float scale, float floor = SCALE_FLOOR) {
+    return is_finite(scale) ? zero_below(scale, floor) : __uint_as_float(NAN_F32);
+}
+
+template <class F> DEVICE float read_scale(u32 bits) {
+    const float scale = widen_scale<F>(bits);
+    // No f16 is below the floor.
+    return read_scale(scale, same<typename F::Value, F16> ? 0.0f : SCALE_FLOOR);
+}
+
+// dequantize.nested, for the code of block `block`.
+DEVICE float nested_scale(const Buffers& planes, u32 code, u64 block) {
+    const float outer = __ldg((const float*)planes.nested_scale + block / OUTER_BLOCKS);
+    const float offset = read_scale(__ldg((const float*)planes.nested_offset));
+    const float level = __uint_as_float(NESTED_TABLE[code]);
+    const float scale = level * read_scale(outer, NESTED_SCALE_FLOOR) + offset;
+    return nan_unless_finite(fabsf(scale) < SCALE_FLOOR ? 0.0f : scale);
+}

@@ -1,0 +1,29 @@
+"""The tables that are too large to be constants of a kernel. Each goes to a device once."""
+
+import functools
+
+import numpy as np
+import torch
+
+from samebits import codebook
+from samebits.backend import Encoding
+
+MOST_CONSTANT_LEVELS = 16
+
+
+@functools.cache
+def levels(encoding: Encoding, device: str) -> torch.Tensor | None:
+    """The table of the nested scales or, if it is large, the format's own."""
+    table = (encoding.nested or encoding).format.decoder.table
+    if len(table) <= MOST_CONSTANT_LEVELS:
+        return None
+    return torch.from_numpy(np.array(table, np.float32)).to(device)
+
+
+@functools.cache
+def ranks(encoding: Encoding, device: str) -> torch.Tensor | None:
+    """The entries of `samebits.codebook.ranks`, for the family nearest."""
+    if getattr(encoding.format.encoder, "family", None) != "nearest":
+        return None
+    entries = codebook.ranks(encoding.format.decoder.table).entries
+    return torch.from_numpy(np.array(entries, np.int32)).to(device)
