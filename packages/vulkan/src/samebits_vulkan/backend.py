@@ -6,10 +6,29 @@ from collections.abc import Mapping, Sequence
 
 from samebits import ArgumentError, ShapeError, UnsupportedError
 from samebits.backend import Array, Backend, Buffers, Cast, Device, Extent, Place, Task
-from samebits_vulkan import buffers, casts, matmul, repack, self_check, streaming, tuning
+from samebits_vulkan import (
+    buffers,
+    casts,
+    center,
+    dequantize,
+    lookups,
+    matmul,
+    quantize,
+    repack,
+    self_check,
+    tuning,
+)
 from samebits_vulkan.array import VulkanArray
 from samebits_vulkan.native import adapters, devices
 from samebits_vulkan.runtime import Capabilities, Runtime
+
+_PLANNERS = {
+    "quantize": quantize.plan,
+    "center": center.plan,
+    "dequantize": dequantize.plan,
+    "prepare": repack.plan,
+    "unprepare": repack.plan,
+}
 
 
 class ShaderBackend(Backend):
@@ -49,16 +68,18 @@ class ShaderBackend(Backend):
                     f"matmul_path is {self._matmul_path!r}; {task.place.device} has only "
                     f"{', '.join(paths)}"
                 )
-        return task.op in ("quantize", "dequantize", "prepare", "unprepare", "matmul")
+        if task.op == "center":
+            return center.supports(task.layout)
+        return task.op == "matmul" or task.op in _PLANNERS
 
     def supports_cast(self, cast: Cast) -> bool:
         return cast.name in casts.NAMES
 
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
-        return buffers.private(task)
+        return center.workspaces(task.layout) if task.op == "center" else buffers.private(task)
 
     def reads_in_place(self, task: Task, x: Array) -> bool:
-        return streaming.reads_in_place(task, x, self._capabilities(task.place))
+        return quantize.reads_in_place(task, x, self._capabilities(task.place))
 
     def alloc(self, extent: Extent, place: Place) -> VulkanArray:
         runtime = self._runtime(place)
@@ -66,12 +87,15 @@ class ShaderBackend(Backend):
 
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
         operands, device = {**inputs, **outputs}, self._capabilities(task.place)
+        runtime = self._runtime(task.place)
+        if content := lookups.of(task.op, task.layout.encoding):
+            extent = Extent((len(content),), "uint8")
+            operands["lookup"] = VulkanArray(self, runtime, runtime.constant(content), extent)
         if task.op == "matmul":
             launches = matmul.plan(task, operands, device, self._matmul_path)
         else:
-            planners = {"quantize": streaming.quantize, "dequantize": streaming.dequantize}
-            launches = planners.get(task.op, repack.plan)(task, operands, device)
-        self._runtime(task.place).launch(launches)
+            launches = _PLANNERS[task.op](task, operands, device)
+        runtime.launch(launches)
 
     def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
         launches = casts.plan(cast, inputs, outputs["out"], self._capabilities(cast.place))

@@ -23,12 +23,12 @@ class Tile(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def tile(layout: Layout) -> Tile:
-    fields, k = layout.encoding.fields, layout.shape[1]
+    fields, k = layout.encoding.repacked_fields, layout.shape[1]
     chunk_bytes = CHUNK_ELEMS // (2 if fields["code"].bits <= 4 else 1)
     field_at, factor_bytes = {}, 0
     if layout.encoding.block_elems is not None and not layout.blocks_cross_rows:
         # The shaders take the scale to come first.
-        for name in sorted(fields.keys() - {"code", "group"}, key=lambda n: (n != "scale", n)):
+        for name in sorted(fields.keys() - {"code"}, key=lambda n: (n != "scale", n)):
             field_at[name] = factor_bytes
             values = TILE_ROWS * ceil_div(k, fields[name].elems or 1)
             factor_bytes += values * dtypes.numpy_dtype(fields[name].dtype).itemsize
@@ -43,9 +43,12 @@ def private(task: Task) -> Mapping[str, Extent]:
         return {}
     sizes, tiles = tile(layout), ceil_div(layout.shape[0], TILE_ROWS)
     factors = Extent((tiles, sizes.factor_bytes), "uint8")
-    return {
+    found = {
         "tile.codes": Extent((tiles, sizes.code_bytes), "uint8"),
         "tile.factors": factors
         if sizes.field_at
         else layout.planes[layout.encoding.fields["scale"].plane],
     }
+    if layout.nested is not None:
+        found["tile.outer"] = Extent((1 + layout.line_values("nested_scale"),), "float32")
+    return found

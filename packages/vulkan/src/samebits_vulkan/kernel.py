@@ -67,7 +67,11 @@ class Launch(NamedTuple):
         """By binding. Each needs something, so an unused one repeats an output."""
         shader, used = self.kernel.shader, {n: w for n, w in self.windows.items() if w.nbytes > 0}
         spare = next(used[name] for name in shader.outputs if name in used)
-        return [used.get(name, spare) for name in (*shader.inputs, *shader.outputs)]
+        bound = []
+        for names in shader.slots:
+            (window,) = [used[name] for name in names if name in used] or [spare]
+            bound.append(window)
+        return bound
 
     def push_words(self, starts: Sequence[int]) -> list[int]:
         """`starts` says where in its binding each window starts."""

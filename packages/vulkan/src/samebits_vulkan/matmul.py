@@ -35,6 +35,9 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
     layout, encoding, (n, k) = task.layout, task.layout.encoding, task.layout.shape
     activation, bias, factors = task.activation, operands.get("bias"), operands["tile.factors"]
     x = {name: operands[f"x.{field.plane}"] for name, field in activation.encoding.fields.items()}
+    if "minimum" not in encoding.fields:
+        x.pop("sum", None)  # Nothing reads it, and the lookup may need its binding.
+    outer_blocks = (encoding.nested and encoding.nested.block_elems) or 1
     m, x_pitch, x_blocks = activation.matrix[0], activation.row_codes, activation.line_blocks
     tile, crossing, block = buffers.tile(layout), layout.blocks_cross_rows, layout.block_elems
 
@@ -69,10 +72,14 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
             for count in [x_pitch if name == "code" else x_blocks]
         }
         bound["codes"] = tiles_window(operands["tile.codes"], rows)
+        blocks = windows.covering(range(rows.start * k, rows.stop * k), block)
+        outer = windows.covering(blocks, outer_blocks)
+        if encoding.nested is not None:
+            bound["outer"] = windows.of_items(operands["tile.outer"], (range(1 + outer.stop), 1))
+            bound["lookup"] = windows.whole(operands["lookup"])
         if tile.field_at:
             bound["factors"] = tiles_window(factors, rows)
         elif crossing:
-            blocks = windows.covering(range(rows.start * k, rows.stop * k), block)
             bound["factors"] = windows.of_items(factors, (blocks, 1))
         else:
             bound["factors"] = windows.of_items(factors, (rows, int(layout.lines > 1)))
@@ -80,7 +87,14 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
             bound["bias"] = windows.of_items(bias, (rows, 1))
         bound["out"] = windows.of_items(operands["out"], (tokens, n), (rows, 1))
         groups = ceil_div(len(tokens), chosen.tokens) * ceil_div(len(rows), chosen.rows)
-        sizes = {"m": len(tokens), "n": len(rows), "skipped": rows.start * k % block}
+        sizes = {
+            "m": len(tokens),
+            "n": len(rows),
+            "skipped": rows.start * k % block,
+            "skipped_blocks": blocks.start % outer_blocks,
+            "first_outer": outer.start,
+            "last_outer": outer.stop - 1,
+        }
         return Launch(kernel, groups, bound, common | sizes)
 
     return split(part, device, Axis(m), Axis(n, buffers.TILE_ROWS))

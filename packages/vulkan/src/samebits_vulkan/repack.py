@@ -74,4 +74,11 @@ def plan(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
         scales = operands[encoding.fields["scale"].plane], operands["tile.factors"]
         ends = directed(*map(windows.whole, scales))
         launches += casts.copy_bytes(ends["source"], ends["out"], device)
+    if layout.nested is not None and not back:
+        start = 0
+        for name in ("nested_offset", "nested_scale"):
+            plane = operands[encoding.fields[name].plane]
+            copy = windows.of_bytes(operands["tile.outer"], start, start + plane.nbytes)
+            launches += casts.copy_bytes(windows.whole(plane), copy, device)
+            start += plane.nbytes
     return launches

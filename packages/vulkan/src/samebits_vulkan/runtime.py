@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from samebits import DeviceLostError
 from samebits.arrays import HostArray
 from samebits.backend import Place
@@ -50,6 +52,15 @@ class Runtime(abc.ABC):
     def __init__(self, place: Place, capabilities: Capabilities) -> None:
         self.place, self.capabilities = place, capabilities
         self._process = os.getpid()
+        self._constants: dict[bytes, Memory] = {}
+
+    def constant(self, content: bytes) -> "Memory":
+        """Memory that holds `content`, uploaded on first use and kept."""
+        if content not in self._constants:
+            memory = self.allocate(len(content))
+            self.write(memory, 0, np.frombuffer(content, np.uint8))
+            self._constants[content] = memory
+        return self._constants[content]
 
     def _check_process(self) -> None:
         """A forked child has none of the driver's threads, and would wait for them forever."""

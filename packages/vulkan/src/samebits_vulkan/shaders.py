@@ -20,8 +20,18 @@ class Shader(NamedTuple):
     arguments: tuple[str, ...]
     """The push constants that follow the windows' starts."""
 
+    @property
+    def slots(self) -> tuple[tuple[str, ...], ...]:
+        """By binding, the buffers that it can take: one, or several that no format has together."""
+        return _alternatives(self.inputs + self.outputs)
+
     def binary(self) -> bytes:
         return (SPIRV / f"{self.name}.spv").read_bytes()
+
+
+@functools.cache
+def _alternatives(names: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(name.split("_or_")) for name in names)
 
 
 @functools.cache

@@ -17,6 +17,9 @@ LATE_DTYPE = len(DTYPES)
 CASTS = ("resize", "interleave", "fuse", "adjust")
 """What glsl/cast.comp can do."""
 
+MOST_TABLE_SIZE = 16
+"""Longer tables are not constants, and come in a buffer of `samebits_vulkan.lookups`."""
+
 # Those below are each shader's own.
 _FIRST_ID = 32
 _PIECE_MEMBERS = (
@@ -31,6 +34,11 @@ _PIECE_MEMBERS = (
     "shift",
 )
 _FIELD_MEMBERS = ("dtype", "bits", "elems", "record_values", "record_bytes", "piece_count")
+_TABLE_SIZES = {
+    "TABLE": MOST_TABLE_SIZE,
+    "CELL_THRESHOLDS": codebook.CELLS,
+    "CELL_CODES": codebook.CELLS,
+}
 # Ones, where a shader divides by them in a branch that is not taken.
 _NO_PIECE = spec.Piece(byte=0, count=0, bits=8)
 
@@ -40,15 +48,9 @@ def dtype_code(dtype: str | None) -> int:
 
 
 @functools.cache
-def _most() -> tuple[int, int]:
-    """Of pieces in a field, and of entries in a table."""
+def _most_pieces() -> int:
     formats = spec.load().formats.values()
-    pieces = max(len(field.pieces) for format in formats for field in format.fields.values())
-    return pieces, max(len(format.decoder.table) for format in formats)
-
-
-def _table_sizes() -> dict[str, int]:
-    return {"TABLE": _most()[1], "CELL_THRESHOLDS": codebook.CELLS, "CELL_CODES": codebook.CELLS}
+    return max(len(field.pieces) for format in formats for field in format.fields.values())
 
 
 def of_field(name: str, field: Field | None) -> dict[str, Scalar]:
@@ -63,7 +65,7 @@ def of_field(name: str, field: Field | None) -> dict[str, Scalar]:
         )
     )
     values = dict(zip(_FIELD_MEMBERS, members, strict=True))
-    for index in range(_most()[0]):
+    for index in range(_most_pieces()):
         p = pieces[index] if index < len(pieces) else _NO_PIECE
         lanes = (len(p.lanes), p.lanes[0], p.lane_step)
         numbers = (p.byte, p.count, p.bits, *lanes, p.run, p.first, p.shift)
@@ -75,11 +77,12 @@ def of_field(name: str, field: Field | None) -> dict[str, Scalar]:
 def of_encoding(encoding: Encoding) -> Mapping[str, Scalar]:
     values: dict[str, Scalar] = {}
     for name, value in constants.of(encoding).items():
-        if isinstance(value, tuple):
-            padded = value + (type(value[0])(0),) * (_table_sizes()[name] - len(value))
-            values |= {f"{name}_{index}": entry for index, entry in enumerate(padded)}
-        else:
+        if not isinstance(value, tuple):
             values[name] = value
+        elif size := _TABLE_SIZES.get(name):
+            entries = value if len(value) <= size else ()
+            padded = entries + (type(value[0])(0),) * (size - len(entries))
+            values |= {f"{name}_{index}": entry for index, entry in enumerate(padded)}
     for name, chosen in constants.choices_of(encoding).items():
         values[name] = constants.CHOICES[name].index(chosen)
     for name in spec.FIELD_NAMES:
@@ -110,12 +113,14 @@ def _fixed() -> Iterator[str]:
         "UE8M0_BIAS_DIFFERENCE": ue8m0.bias_difference,
         "UE8M0_LARGEST_EXPONENT": ue8m0.largest_exponent,
         "CELLS": codebook.CELLS,
-        **dict(zip(("MOST_PIECES", "MOST_TABLE_SIZE"), _most(), strict=True)),
+        "MOST_PIECES": _most_pieces(),
+        "MOST_TABLE_SIZE": MOST_TABLE_SIZE,
         "BINDINGS": BINDINGS,
         "LATE_DTYPE": LATE_DTYPE,
         "THREADS": tuning.THREADS,
         "QUANTIZE_RUN_ELEMS": tuning.QUANTIZE_RUN_ELEMS,
         "DEQUANTIZE_RUN_ELEMS": tuning.DEQUANTIZE_RUN_ELEMS,
+        "CENTER_RUN_ELEMS": tuning.CENTER_RUN_ELEMS,
         "TRANSPOSE_SIDE": tuning.TRANSPOSE_SIDE,
         "TILE_ROWS": buffers.TILE_ROWS,
         "CHUNK_ELEMS": buffers.CHUNK_ELEMS,
@@ -133,7 +138,7 @@ def _specialized() -> Iterator[str]:
     defaults = of_encoding(Encoding.of("nf4", {}))
     for number, (name, value) in enumerate(defaults.items(), _FIRST_ID):
         yield f"layout(constant_id = {number}) {_declaration(name, value)}"
-    for name, size in _table_sizes().items():
+    for name, size in _TABLE_SIZES.items():
         # Not an array, which a driver would copy into each thread's memory to index it.
         kind = "float" if isinstance(defaults[f"{name}_0"], float) else "uint"
         choices = "".join(f"if (i == {i}u) entry = {name}_{i}; " for i in range(1, size))
@@ -141,7 +146,7 @@ def _specialized() -> Iterator[str]:
     for name in map(str.upper, spec.FIELD_NAMES):
         pieces = (
             f"Piece({', '.join(f'{name}_{member.upper()}_{index}' for member in _PIECE_MEMBERS)})"
-            for index in range(_most()[0])
+            for index in range(_most_pieces())
         )
         members = ", ".join(f"{name}_{member.upper()}" for member in _FIELD_MEMBERS)
         yield f"#define {name}_FIELD Field({members}, Piece[]({', '.join(pieces)}))"

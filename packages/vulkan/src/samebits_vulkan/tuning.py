@@ -11,17 +11,22 @@ from samebits.layout import ceil_div
 from samebits_vulkan.buffers import CHUNK_ELEMS, TILE_ROWS
 from samebits_vulkan.runtime import Capabilities, MatrixShape
 
-# These four are compiled into the shaders.
+# These five are compiled into the shaders.
 THREADS = 256
 QUANTIZE_RUN_ELEMS = 16
 DEQUANTIZE_RUN_ELEMS = 8
+CENTER_RUN_ELEMS = 4
 TRANSPOSE_SIDE = math.isqrt(THREADS)
 
+# The lines of a transposed x that a workgroup takes: 16, 32 or 64.
 TRANSPOSED_ROWS = 32
+# A patch of f32, the reductions and the longest lookup fit in this much shared memory.
+_PATCH_SHARED_BYTES = 32 << 10
 # Rows up to this size are measured and encoded by one workgroup.
 FUSED_ROW_BYTES = 1 << 18
 WHOLE_SPAN_RUNS = 4
 DEQUANTIZE_RUNS = 4
+DEQUANTIZE_STAGES_RECORDS = True
 CAST_CHUNKS = 4
 
 MATMUL_PATHS = ("cooperative", "cooperative-wide", "dp4a", "plain")
@@ -32,6 +37,15 @@ _TABLE_BYTES = 1024
 _MOST_NARROW_TOKENS = 32
 # A narrow workgroup fills a multiprocessor, so its tiles are as few as make one round of these.
 _NARROW_GROUPS = 132
+
+
+def patch_rows(encoding: Encoding, block_threads: int, device: Capabilities) -> int:
+    """ROWS of glsl/runs.glsl, for a transposed x. With 1, it is read element by element."""
+    if encoding.encodes_records or device.shared_bytes < _PATCH_SHARED_BYTES:
+        return 1
+    most = THREADS // block_threads
+    # A block of several rows is as wide as its patches.
+    return most if encoding.format.blocks.rows > 1 else min(TRANSPOSED_ROWS, most)
 
 
 def matmul_paths(device: Capabilities) -> tuple[str, ...]:
@@ -63,8 +77,7 @@ def matmul_tile(
     m: int, n: int, encoding: Encoding, crossing: bool, device: Capabilities, path: str | None
 ) -> MatmulTile:
     by_matrices = m > 1 if path is None else path.startswith("cooperative")
-    # A matrix is at least one term wide, so each block of x must make just one.
-    if by_matrices and device.matrices and not crossing and encoding.terms_per_block == 1:
+    if by_matrices and device.matrices and not crossing:
         wide = m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide"
         for tile in _matrix_tiles(m, n, encoding, wide, device.is_cpu, device.matrices):
             if found := by_cooperative_matrices(tile, encoding, device):
@@ -109,7 +122,7 @@ def _step(least_elems: int, encoding: Encoding) -> tuple[int, int]:
 
 def _table_copies(encoding: Encoding, device: Capabilities, used_bytes: int) -> int:
     """As many as fit beside `used_bytes` of shared memory, or 0 if the shader does not fit."""
-    room = device.shared_bytes - used_bytes
+    room = device.shared_bytes - used_bytes - (_TABLE_BYTES if encoding.nested else 0)
     if not encoding.format.decoder.table:
         return int(room >= 16)
     most = 1 if device.is_cpu else MOST_TABLE_COPIES
@@ -143,8 +156,11 @@ def by_cooperative_matrices(
     else:
         lines, factor_lines = slices * TILE_ROWS, slices * (TILE_ROWS + tile.tokens)
         sums = slices * TILE_ROWS * tile.tokens
-    cell_bytes = max(16 * lines * (step // min(shape.elems, 16) + 1), 4 * sums)
-    factor_bytes = 4 * factor_lines * terms * (2 if "minimum" in encoding.fields else 1)
+    # With two terms to a chunk, x is staged with half a chunk of zeros between them.
+    parts = encoding.terms_per_block
+    staged = step + step // 2 * (parts - 1)
+    cell_bytes = max(16 * lines * (staged // min(shape.elems, 16) + 1), 4 * sums)
+    factor_bytes = 4 * factor_lines * terms * parts * (2 if "minimum" in encoding.fields else 1)
     copies = _table_copies(encoding, device, cell_bytes + factor_bytes)
     constants = {
         "MMA_ROWS": shape.rows,

@@ -8,6 +8,7 @@
 // never stored, and such columns meet zeros of x.
 struct Cursor {
     uint codes, scale, sub_scale, minimum, sub_minimum, zero_point;
+    uint block;  // In the stored order, which is how outer blocks go.
 };
 
 uint field_offset(uint dtype, uint elems, uint row, uint column) {
@@ -21,15 +22,16 @@ Cursor moved(Cursor c, uint row, uint column) {
     c.minimum += field_offset(MINIMUM_DTYPE, SCALE_ELEMS, row, column);
     c.sub_minimum += field_offset(SUB_MINIMUM_DTYPE, SUB_SCALE_ELEMS, row, column);
     c.zero_point += field_offset(ZERO_POINT_DTYPE, SCALE_ELEMS, row, column);
+    c.block += row * (k / SCALE_ELEMS) + column / SCALE_ELEMS;
     return c;
 }
 
 Cursor cursor_at(uint row, uint column) {
     uvec4 fields =
         (starts[FACTORS] + uvec4(sub_scale_at, minimum_at, sub_minimum_at, zero_point_at)) / 4u;
-    return moved(
-        Cursor(starts[CODES] / 16u, starts[FACTORS] / 4u, fields.x, fields.y, fields.z, fields.w),
-        row, column);
+    return moved(Cursor(starts[CODES] / 16u, starts[FACTORS] / 4u, fields.x, fields.y, fields.z,
+                        fields.w, 0u),
+                 row, column);
 }
 
 // To the next step. Where a block is longer than a step, only the block's last step moves its
@@ -38,7 +40,7 @@ void advance(inout Cursor c, uint step, uint step_elems) {
     Cursor next = moved(c, 0u, step_elems), past_block = moved(c, 0u, SCALE_ELEMS);
     if (SCALE_ELEMS > step_elems && (step + step_elems) % SCALE_ELEMS == 0u) {
         next.scale = past_block.scale, next.minimum = past_block.minimum;
-        next.zero_point = past_block.zero_point;
+        next.zero_point = past_block.zero_point, next.block = past_block.block;
     }
     c = next;
 }
@@ -58,7 +60,7 @@ Codes load_codes(Cursor c) {
 // The words that hold a row's values. Nothing is done to them on loading, so that a shader can ask
 // for them ahead of time without waiting.
 struct StoredFactors {
-    uint scale, sub_scale, minimum, sub_minimum, zero_point;
+    uint scale, sub_scale, minimum, sub_minimum, zero_point, outer_scale;
 };
 
 uint load_value(uint dtype, uint index) {
@@ -67,11 +69,17 @@ uint load_value(uint dtype, uint index) {
                      min(index, (starts[FACTORS] + CEIL_DIV(n, TILE_ROWS) * tile_bytes) / 4u - 1u));
 }
 
+uint load_outer_scale(uint block) {
+    if (!NESTED) return 0u;
+    return load_word(OUTER,
+                     1u + min(first_outer + (skipped_blocks + block) / OUTER_BLOCKS, last_outer));
+}
+
 StoredFactors load_factors(Cursor c) {
     return StoredFactors(load_value(SCALE_DTYPE, c.scale), load_value(SUB_SCALE_DTYPE, c.sub_scale),
                          load_value(MINIMUM_DTYPE, c.minimum),
                          load_value(SUB_MINIMUM_DTYPE, c.sub_minimum),
-                         load_value(ZERO_POINT_DTYPE, c.zero_point));
+                         load_value(ZERO_POINT_DTYPE, c.zero_point), load_outer_scale(c.block));
 }
 
 // The cursors of x are single numbers: of 16 codes where X_WHOLE, and of a block.

@@ -1,68 +1,7 @@
-// What the quantize shaders share: reading a run of x, reducing over threads, and the encoders.
+// The encoders that several quantize shaders share.
 //
 // Subnormal inputs need no flushing here. Beside an amax above the block floor they are too small
 // to move a code or a scale, and below it the block is a zero block.
-
-CONSTANT(0) uint X_DTYPE = FLOAT32;
-// For a transposed x, neighbouring threads take ROWS neighbouring rows, so that loads are
-// coalesced.
-CONSTANT(1) uint ROWS = 1u;
-CONSTANT(2) bool STRIDED = false;
-
-const uint X_BYTES = ITEM_BYTES(X_DTYPE), QUAD_ELEMS = 16u / X_BYTES;
-
-// A thread's RUN consecutive elements, from `first` in `line`. Gives how many exist.
-uint load_run(uint line, uint first, out float x[RUN]) {
-    uint valid = line < lines ? valid_items(first, line_elems, RUN) : 0u;
-    if (STRIDED) {
-        UNROLL for (uint i = 0u; i < RUN; ++i) {
-            uint bits = X_FILL, index = line * row_stride + (first + i) * column_stride;
-            if (i < valid) bits = load_item(X, X_BYTES, index);
-            x[i] = widen(X_DTYPE, bits);
-        }
-    } else {
-        UNROLL for (uint done = 0u; done < RUN; done += QUAD_ELEMS) {
-            uint offset = (line * row_stride + first + done) * X_BYTES;
-            uvec4 chunk =
-                load_chunk(X, offset, 16u, valid_items(done, valid, QUAD_ELEMS) * X_BYTES);
-            UNROLL for (uint i = 0u; i < QUAD_ELEMS; ++i) {
-                x[done + i] = widen(X_DTYPE, get_item(chunk, 8u * X_BYTES, i));
-            }
-        }
-    }
-    return valid;
-}
-
-uint largest_magnitude(float x[RUN]) {
-    uint largest = 0u;
-    UNROLL for (uint i = 0u; i < RUN; ++i)
-        largest = max(largest, magnitude_bits(x[i]));
-    return largest;
-}
-
-// Each exchange of a shader has memory of its own, so that none waits for an earlier one's reads.
-const uint RADIX = 16u, MOST_REDUCTIONS = 2u;
-shared uint exchanged[2u * MOST_REDUCTIONS][THREADS];
-
-// Each thread combines the values of `count` threads that are `stride` apart.
-uint exchange(uint which, uint value, uint count, uint stride, bool adding) {
-    exchanged[which][gl_LocalInvocationIndex] = value;
-    barrier();
-    UNROLL for (uint i = 1u; i < count; ++i) {
-        uint other = exchanged[which][gl_LocalInvocationIndex ^ i * stride];
-        value = adding ? value + other : max(value, other);
-    }
-    return value;
-}
-
-// The sum or the largest over `count` threads that are ROWS apart, for all of them. It goes through
-// shared memory, so that it needs no subgroup operation. Every thread must call it.
-uint reduce(uint which, uint value, uint count, bool adding) {
-    if (count > 1u) value = exchange(2u * which, value, min(count, RADIX), ROWS, adding);
-    if (count > RADIX)
-        value = exchange(2u * which + 1u, value, count / RADIX, ROWS * RADIX, adding);
-    return value;
-}
 
 // arithmetic.reciprocal: gives 1/amax, and scales x down with amax where that would be subnormal.
 float prescaled_reciprocal(inout float x[RUN], float amax) {
@@ -94,5 +33,50 @@ void encode_symmetric(float x[RUN], float amax, out uint codes[RUN]) {
         // Setting the last bit moves a tie outward, and carries no other value across one.
         uint scaled = floatBitsToUint(x[i] * multiplier) | TIES_AWAY;
         codes[i] = uint(nearest_integer(uintBitsToFloat(scaled)));
+    }
+}
+
+// A UE8M0 scale is given as the power of two that it stands for.
+float minifloat_scale(float amax, uint carry) {
+    if (is_below(amax, BLOCK_FLOOR)) return ZERO_BLOCK_SCALE;
+    if (!UE8M0_SCALES) return divide(amax, LARGEST_LEVEL);
+    return uintBitsToFloat((floatBitsToUint(amax) + carry & EXPONENT) -
+                           (LARGEST_LEVEL_LOG2 << 23u));
+}
+
+// Stands in for the rounded quotient x / scale, with a scale in [1, 2), at half the cost: it lies
+// on the same side of every halfway point between levels, or on the same one.
+//
+// Those points have MANTISSA_BITS + 2 bits, and a guess finds the nearest number that short. Its
+// products with the scale's two halves are exact, and so the remainder tells whether the quotient
+// rounds to that number, above it or below it.
+float quotient_for_levels(float x, float scale) {
+    const uint DROPPED = (1u << 22u - MANTISSA_BITS) - 1u;
+    uint bits = floatBitsToUint(x * guess_reciprocal(scale)) + DROPPED / 2u & ~DROPPED;
+    float nearest = uintBitsToFloat(bits), head = uintBitsToFloat(floatBitsToUint(scale) & ~0xfffu);
+    float remainder = (x - nearest * head) - nearest * (scale - head);
+    float half_ulp = uintBitsToFloat(bits & EXPONENT) * (scale * (0.5 / SMALLEST_NORMAL));
+    return uintBitsToFloat(bits + uint(remainder > half_ulp) - uint(remainder < -half_ulp));
+}
+
+// Adding an f32 whose last bit is the step between the levels here rounds, and counts those steps.
+uint nearest_minifloat(float magnitude) {
+    const uint DROPPED_BITS = 23u - MANTISSA_BITS;
+    magnitude = min(magnitude, LARGEST_LEVEL);
+    uint lowest = floatBitsToUint(SMALLEST_NORMAL_LEVEL);
+    uint exponent = max(floatBitsToUint(magnitude) & EXPONENT, lowest);
+    uint rounder = exponent + (DROPPED_BITS << 23u);
+    uint steps = floatBitsToUint(magnitude + uintBitsToFloat(rounder)) - rounder;
+    return steps + (exponent >> DROPPED_BITS) - (lowest >> DROPPED_BITS);
+}
+
+// quantize.minifloat. Dividing x and the scale by the scale's power of two first is exact, and
+// keeps subnormals out of the remainder.
+void encode_minifloat(float x[RUN], float scale, out uint codes[RUN]) {
+    float inverse_power = uintBitsToFloat((254u << 23u) - (floatBitsToUint(scale) & EXPONENT));
+    UNROLL for (uint i = 0u; i < RUN; ++i) {
+        float quotient = abs(x[i]) * inverse_power;
+        if (!UE8M0_SCALES) quotient = quotient_for_levels(quotient, scale * inverse_power);
+        codes[i] = nearest_minifloat(quotient) + (floatBitsToUint(x[i]) >> 31u) * SIGN_CODE;
     }
 }

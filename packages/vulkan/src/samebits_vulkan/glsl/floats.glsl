@@ -65,6 +65,13 @@ uint narrow_number(uint dtype, float value) {
     return bits;
 }
 
+// The same to bf16, for a magnitude below 2^111, by Veltkamp's splitting, which takes ties to even.
+// Its steps are of floats, and a GPU does twice as many of those as of integers.
+uint narrow_moderate_to_bf16(float value) {
+    float spread = value * 65537.0;
+    return floatBitsToUint(spread - (spread - value)) >> 16u;
+}
+
 // With arithmetic.nan.
 uint narrow(uint dtype, float value) {
     return is_nan(value) ? nan_bits(dtype) : narrow_number(dtype, value);
@@ -80,14 +87,17 @@ float zero_below(float value, float floor) {
 // arithmetic.subnormals.
 float flush(float value) { return zero_below(value, uintBitsToFloat(SMALLEST_NORMAL)); }
 
+// Of a finite f16, which is never below a floor unless it is zero. Otherwise NaN.
+float read_f16_scale(uint bits) {
+    uint finite = widen_f16_magnitude(bits) | (bits << 16u & SIGN);
+    return uintBitsToFloat((bits & F16_INFINITY) == F16_INFINITY ? NAN_F32 : finite);
+}
+
 // arithmetic.scale_floor and arithmetic.non_finite.
-float read_scale(uint dtype, uint bits) {
-    if (dtype == FLOAT16) {  // No f16 but zero is below a floor.
-        uint finite = widen_f16_magnitude(bits) | (bits << 16u & SIGN);
-        return uintBitsToFloat((bits & F16_INFINITY) == F16_INFINITY ? NAN_F32 : finite);
-    }
+float read_scale(uint dtype, uint bits, float floor) {
+    if (dtype == FLOAT16) return read_f16_scale(bits);
     float scale = widen(dtype, bits);
-    return is_finite(scale) ? zero_below(scale, SCALE_FLOOR) : nan();
+    return is_finite(scale) ? zero_below(scale, floor) : nan();
 }
 
 // matmul.floor. Without float controls, a driver may take `factor - factor` for 0.

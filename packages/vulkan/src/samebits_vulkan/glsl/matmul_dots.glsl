@@ -67,14 +67,13 @@ void add_crossing_terms(inout float totals[TOKENS], uint row, uint start, uint e
             add_dots(dots, w.low, step, offset);
             add_dots(dots, w.high, step, offset + 16u);
         }
-        float dw = weight_factor(load_item(FACTORS, ITEM_BYTES(SCALE_DTYPE), block), 0u);
+        float dw = weight_factor(load_item(FACTORS, ITEM_BYTES(SCALE_DTYPE), block), 0u,
+                                 load_outer_scale(block));
         add_term(totals, dots, vec2(dw, 0.0), step, 0u);
         start = stop;
     }
 }
 
-// Where a sub-block is half a chunk, each half is a term with factors of its own (matmul.overlap).
-#define PARTS TERMS_PER_BLOCK
 const uint STEP_PARTS = STEP_TERMS * PARTS;
 
 Codes next_codes[STEP_CHUNKS];
@@ -121,7 +120,7 @@ void main() {
     uint start = slice_start(slice), end = slice_start(slice + 1u);
     cursor = cursor_at(row, start);
     if (!CROSSING && start < end) fetch();
-    share_table(GROUP_THREADS);
+    share_tables(GROUP_THREADS);
 
     float totals[TOKENS];
     int dots[TOKENS];

@@ -21,9 +21,8 @@ const uint TILES = ROWS / TILE_ROWS, TILE_MMAS = TILE_ROWS / MMA_ROWS,
 const uint ROW_ITEMS = TILE_ROWS * STEP_CHUNKS, ROW_TURNS = CEIL_DIV(ROW_ITEMS, TEAM_THREADS);
 const uint SUM_CELLS = TILE_ROWS * TOKENS / 4u;
 
-Codes next_codes[TILES][ROW_TURNS];
-StoredFactors next_factors[TILES][ROW_TURNS];
-Tokens x[STEP_MMAS];
+StoredChunk next_chunks[TILES][ROW_TURNS];
+Tokens x[PARTS][STEP_MMAS];
 Sums(float) sums[TILES][TILE_MMAS];
 Sums(int) whole_sums[TILES][TILE_MMAS];
 
@@ -38,20 +37,21 @@ void own_barrier() {
 
 void fetch_tile(uint tile) {
     UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) {
-        fetch_chunk(tile * TILE_ROWS, turn, next_codes[tile][turn], next_factors[tile][turn]);
+        next_chunks[tile][turn] = fetch_chunk(tile * TILE_ROWS, turn);
     }
 }
 
 void multiply_tile(uint tile) {
     UNROLL for (uint i = 0u; i < TILE_MMAS; ++i) {
-        UNROLL for (uint term = 0u; term < STEP_TERMS; ++term) {
+        EACH_PART {
             Sums(int) dots = WHOLE_ROW ? whole_sums[tile][i] : Sums(int)(0);
             EACH_PRODUCT(term, dots = coopMatMulAdd(load_weights(own_line() + i * MMA_ROWS, column),
-                                                    x[column / MMA_ELEMS], dots));
+                                                    x[part][column / MMA_ELEMS], dots));
             if (WHOLE_ROW)
                 whole_sums[tile][i] = dots;
             else
-                add_terms(sums[tile][i], dots, term, row_factors() + i * MMA_ROWS, token_factors());
+                add_terms(sums[tile][i], dots, term, part, row_factors() + i * MMA_ROWS,
+                          token_factors());
         }
     }
 }
@@ -64,14 +64,15 @@ void add_step(uint step, bool more) {
     advance_all(step);
     if (more) fetch_x(step + STEP_ELEMS);
     own_barrier();
-    UNROLL for (uint i = 0u; i < STEP_MMAS; ++i)
-        x[i] = load_tokens(own_line(), i * MMA_ELEMS);
+    UNROLL for (uint part = 0u; part < PARTS; ++part) {
+        UNROLL for (uint i = 0u; i < STEP_MMAS; ++i)
+            x[part][i] = load_tokens(own_line(), i * MMA_ELEMS, part);
+    }
     UNROLL for (uint tile = 0u; tile < TILES; ++tile) {
         own_barrier();
         UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) {
             if (has_item(turn, ROW_ITEMS)) {
-                stage_chunk(uvec2(own_line(), row_factors()), step, turn, next_codes[tile][turn],
-                            next_factors[tile][turn]);
+                stage_chunk(uvec2(own_line(), row_factors()), step, turn, next_chunks[tile][turn]);
             }
         }
         if (more) fetch_tile(tile);
@@ -117,7 +118,7 @@ void main() {
         UNROLL for (uint tile = 0u; tile < TILES; ++tile)
             fetch_tile(tile);
     }
-    share_table(GROUP_THREADS);
+    share_tables(GROUP_THREADS);
     UNROLL for (uint i = 0u; i < TILES * TILE_MMAS; ++i) {
         sums[i / TILE_MMAS][i % TILE_MMAS] = Sums(float)(0.0);
         whole_sums[i / TILE_MMAS][i % TILE_MMAS] = Sums(int)(0);

@@ -24,8 +24,7 @@ const uint ROW_ITEMS = ROWS * STEP_CHUNKS, ROW_TURNS = CEIL_DIV(ROW_ITEMS, TEAM_
 #define EACH_MMA \
     UNROLL for (uint i = 0u; i < ROW_MMAS; ++i) UNROLL for (uint j = 0u; j < TOKEN_MMAS; ++j)
 
-Codes next_codes[ROW_TURNS];
-StoredFactors next_factors[ROW_TURNS];
+StoredChunk next_chunks[ROW_TURNS];
 Sums(int) dots[ROW_MMAS][TOKEN_MMAS];
 Sums(float) slice_sums[ROW_MMAS][TOKEN_MMAS], totals[ROW_MMAS][TOKEN_MMAS];
 
@@ -37,34 +36,33 @@ uint token_line(uint j) { return ROWS + own_token(gl_SubgroupID) + j * MMA_TOKEN
 
 void fetch(uint step) {
     UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn)
-        fetch_chunk(0u, turn, next_codes[turn], next_factors[turn]);
+        next_chunks[turn] = fetch_chunk(0u, turn);
     fetch_x(step);
 }
 
 void stage(uint step) {
     UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) {
-        if (has_item(turn, ROW_ITEMS))
-            stage_chunk(uvec2(0u), step, turn, next_codes[turn], next_factors[turn]);
+        if (has_item(turn, ROW_ITEMS)) stage_chunk(uvec2(0u), step, turn, next_chunks[turn]);
     }
     stage_x(uvec2(ROWS), step);
 }
 
-void add_products(uint column) {
+void add_products(uint column, uint part) {
     Weights w[ROW_MMAS];
     Tokens x[TOKEN_MMAS];
     UNROLL for (uint i = 0u; i < ROW_MMAS; ++i)
         w[i] = load_weights(row_line(i), column);
     UNROLL for (uint j = 0u; j < TOKEN_MMAS; ++j)
-        x[j] = load_tokens(token_line(j), column);
+        x[j] = load_tokens(token_line(j), column, part);
     EACH_MMA dots[i][j] = coopMatMulAdd(w[i], x[j], dots[i][j]);
 }
 
 void multiply() {
-    UNROLL for (uint term = 0u; term < STEP_TERMS; ++term) {
+    EACH_PART {
         if (!WHOLE_ROW) EACH_MMA dots[i][j] = Sums(int)(0);
-        EACH_PRODUCT(term, add_products(column));
+        EACH_PRODUCT(term, add_products(column, part));
         if (WHOLE_ROW) continue;
-        EACH_MMA add_terms(slice_sums[i][j], dots[i][j], term, row_line(i), token_line(j));
+        EACH_MMA add_terms(slice_sums[i][j], dots[i][j], term, part, row_line(i), token_line(j));
     }
 }
 
@@ -92,7 +90,7 @@ void main() {
     find_tile();
     start_at(gl_LocalInvocationIndex, 0u);
     if (k > 0u) fetch(0u);
-    share_table(GROUP_THREADS);
+    share_tables(GROUP_THREADS);
     EACH_MMA dots[i][j] = Sums(int)(0), totals[i][j] = Sums(float)(0.0);
     [[dont_unroll]] for (uint slice = 0u; slice < SLICES; ++slice) {
         EACH_MMA slice_sums[i][j] = Sums(float)(0.0);

@@ -30,12 +30,21 @@ const uint SUBGROUP_THREADS = GROUP_THREADS / SLICES;
 const uint STEP_ELEMS = STEP_TERMS * TERM_ELEMS, STEP_CHUNKS = STEP_TERMS * TERM_CHUNKS;
 const uint STEP_QUADS = STEP_ELEMS / 16u;
 
+// A term of half a chunk is narrower than most matrices. So x is staged with 16 zeros between the
+// halves of each chunk. From the chunk's start that reads as (low, 0), and 16 columns later as
+// (0, high), and each is multiplied by the whole chunk of weights.
+const uint X_GAP = PARTS > 1u ? CHUNK_ELEMS / 2u : 0u;
+
+// Where the 16 codes of x from `column` on are staged.
+uint x_column(uint column) { return column + (column / CHUNK_ELEMS + column / 16u % 2u) * X_GAP; }
+
 // A matrix must start at a cell, so one that is only 8 columns wide gets a cell to itself. The odd
 // pitch avoids bank conflicts. At the end, the cells take the sums.
-const uint CELL_ELEMS = MMA_ELEMS < 16u ? 8u : 16u, PITCH = STEP_ELEMS / CELL_ELEMS + 1u;
+const uint CELL_ELEMS = MMA_ELEMS < 16u ? 8u : 16u;
+const uint PITCH = (STEP_ELEMS + STEP_CHUNKS * X_GAP) / CELL_ELEMS + 1u;
 shared uvec4 cells[CELL_COUNT];
-// [term][line]: dw or dx. Then, if there are minimums, the same of mw or the sum.
-const uint SECOND_FACTORS = STEP_TERMS * FACTOR_LINES;
+// [term][part][line]: dw, or dx in the first part. Then, with minimums, the same of mw or the sum.
+const uint SECOND_FACTORS = STEP_TERMS * PARTS * FACTOR_LINES;
 shared float factors[WHOLE_ROW ? 1u : HAS_MINIMUM ? 2u * SECOND_FACTORS : SECOND_FACTORS];
 
 uint first_row, first_token;
@@ -54,12 +63,16 @@ void stage_quad(uint cell, uvec4 codes) {
     if (CELL_ELEMS == 8u) cells[cell + 1u] = codes.zwxy;
 }
 
+uint factor_at(uint term, uint part, uint line) {
+    return (term * PARTS + part) * FACTOR_LINES + line;
+}
+
 // A term past K gets factors of zero, so that it adds +0 and not a NaN.
-void stage_factors(uint line, uint step, uint term, vec2 pair) {
+void stage_factors(uint line, uint step, uint term, uint part, vec2 pair) {
     if (WHOLE_ROW) return;
     if (!X_WHOLE && step + term * TERM_ELEMS >= k) pair = vec2(0.0);
-    factors[term * FACTOR_LINES + line] = pair.x;
-    if (HAS_MINIMUM) factors[SECOND_FACTORS + term * FACTOR_LINES + line] = pair.y;
+    factors[factor_at(term, part, line)] = pair.x;
+    if (HAS_MINIMUM) factors[SECOND_FACTORS + factor_at(term, part, line)] = pair.y;
 }
 
 Weights load_weights(uint line, uint column) {
@@ -68,11 +81,18 @@ Weights load_weights(uint line, uint column) {
     return w;
 }
 
-Tokens load_tokens(uint line, uint column) {
+// What the weights from `column` on are multiplied by, for one part of their term.
+Tokens load_tokens(uint line, uint column, uint part) {
     Tokens x;
-    coopMatLoad(x, cells, cell_of(line, column), PITCH, COLUMN_MAJOR);
+    coopMatLoad(x, cells, cell_of(line, column + (column / CHUNK_ELEMS + part) * X_GAP), PITCH,
+                COLUMN_MAJOR);
     return x;
 }
+
+// Each `term` of a step and each `part` of it, in the order of their sum.
+#define EACH_PART                                          \
+    UNROLL for (uint term = 0u; term < STEP_TERMS; ++term) \
+        UNROLL for (uint part = 0u; part < PARTS; ++part)
 
 // Does `statement` for the first `column` of each product in a term. Matrices of only 8 columns are
 // emulated on a CPU, where each takes long to compile.
@@ -89,8 +109,9 @@ Tokens load_tokens(uint line, uint column) {
 
 // For the rows and tokens whose factors start at these lines. Every product and sum of floats here
 // is a step of the spec. They go element by element, where NoContraction surely holds.
-void add_terms(inout Sums(float) sums, Sums(int) dots, uint term, uint row_line, uint token_line) {
-    uint rows = term * FACTOR_LINES + row_line, tokens = term * FACTOR_LINES + token_line;
+void add_terms(inout Sums(float) sums, Sums(int) dots, uint term, uint part, uint row_line,
+               uint token_line) {
+    uint rows = factor_at(term, part, row_line), tokens = factor_at(term, 0u, token_line);
     Sums(float) dot = Sums(float)(dots), dw, mw, dx, x_sum;
     coopMatLoad(dw, factors, rows, 0u, COLUMN_MAJOR);
     coopMatLoad(dx, factors, tokens, 0u, ROW_MAJOR);
@@ -155,31 +176,48 @@ bool has_item(uint turn, uint items) {
 void stage_x(uvec2 lines, uint step) {
     UNROLL for (uint turn = 0u; turn < X_TURNS; ++turn) {
         uvec2 first = quad_place(turn * TEAM_THREADS), own = quad_place(member);
-        if (has_item(turn, X_ITEMS))
-            stage_quad(cell_of(lines.x + own.x, own.y) + cell_of(first.x, first.y), next_x[turn]);
+        uint cell = cell_of(lines.x + own.x, x_column(own.y)) + cell_of(first.x, x_column(first.y));
+        if (has_item(turn, X_ITEMS)) {
+            stage_quad(cell, next_x[turn]);
+            if (PARTS > 1u && (first.y + own.y) % CHUNK_ELEMS == 0u)
+                stage_quad(cell + 16u / CELL_ELEMS, uvec4(0u));
+        }
     }
     UNROLL for (uint turn = 0u; turn < DX_TURNS; ++turn) {
         uvec2 place = term_place(turn * TEAM_THREADS) + term_place(member);
         if (has_item(turn, DX_ITEMS))
-            stage_factors(lines.y + place.x, step, place.y / TERM_ELEMS, x_factors(next_dx[turn]));
+            stage_factors(lines.y + place.x, step, place.y / TERM_ELEMS, 0u,
+                          x_factors(next_dx[turn]));
     }
 }
 
+// The factors of the second half are only used where it is a term of its own.
+struct StoredChunk {
+    Codes codes;
+    StoredFactors factors, second_factors;
+};
+
 // For the tile that starts `rows` after the workgroup's first row.
-void fetch_chunk(uint rows, uint turn, out Codes codes, out StoredFactors its) {
+StoredChunk fetch_chunk(uint rows, uint turn) {
     uvec2 first = chunk_place(turn * TEAM_THREADS);
     Cursor at = moved(cursor, rows + first.x, first.y);
-    codes = load_codes(at), its = load_factors(at);
+    StoredChunk chunk;
+    chunk.codes = load_codes(at), chunk.factors = load_factors(at);
+    if (PARTS > 1u) chunk.second_factors = load_factors(moved(at, 0u, CHUNK_ELEMS / 2u));
+    return chunk;
 }
 
 // A term's first chunk brings its factors.
-void stage_chunk(uvec2 lines, uint step, uint turn, Codes stored, StoredFactors its) {
+void stage_chunk(uvec2 lines, uint step, uint turn, StoredChunk stored) {
     uvec2 first = chunk_place(turn * TEAM_THREADS), own = chunk_place(member), place = first + own;
-    Codes codes = unpack(stored, zero_point_of(its, own.x));
+    Codes codes = unpack(stored.codes, zero_point_of(stored.factors, own.x));
     uint cell = cell_of(lines.x + own.x, own.y) + cell_of(first.x, first.y);
     stage_quad(cell, codes.low);
     stage_quad(cell + 16u / CELL_ELEMS, codes.high);
     if (TERM_CHUNKS == 1u || first.y % TERM_ELEMS == 0u && own.y % TERM_ELEMS == 0u) {
-        stage_factors(lines.y + place.x, step, place.y / TERM_ELEMS, weight_factors(its, own.x));
+        uint line = lines.y + place.x, term = place.y / TERM_ELEMS;
+        stage_factors(line, step, term, 0u, weight_factors(stored.factors, own.x));
+        if (PARTS > 1u)
+            stage_factors(line, step, term, 1u, weight_factors(stored.second_factors, own.x));
     }
 }

@@ -3,7 +3,7 @@
 // A shader lists its buffers in EACH_INPUT and EACH_OUTPUT, and its push constants in ARGUMENTS.
 // GLSL cannot pass a buffer to a function, so these take its slot, a constant once they are
 // inlined. Offsets count from the start of the buffer's window, which the host keeps below 2^30
-// bytes.
+// bytes. A slot named A_OR_B takes either of two buffers that no format has together.
 //
 // No word is touched that holds no byte of the window. Part of a word is stored by two integer
 // atomics, which commute with those of the threads that own its other bits.
@@ -149,6 +149,12 @@ uvec4 load_chunk(uint slot, uint offset, uint bytes, uint valid) {
         }
     }
     return chunk;
+}
+
+// The same again, for chunks that may all be misaligned, where that loop would be the rule.
+uvec4 load_any_chunk(uint slot, uint offset, uint bytes, uint valid) {
+    return ALIGNED ? load_chunk(slot, offset, bytes, valid)
+                   : load_unaligned(slot, offset, bytes, valid);
 }
 
 // Of the first `valid` bytes, the bits under `byte_mask`.

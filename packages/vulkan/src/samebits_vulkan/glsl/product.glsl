@@ -11,22 +11,30 @@ CONSTANT(29) uint OUT_DTYPE = LATE_DTYPE;
 CONSTANT(30) uint BIAS_DTYPE = LATE_DTYPE;
 
 #define EACH_INPUT(DO) \
-    DO(0, X_CODE) DO(1, X_SCALE) DO(2, X_SUM) DO(3, CODES) DO(4, FACTORS) DO(5, BIAS)
-#define EACH_OUTPUT(DO) DO(6, OUT)
+    DO(0, X_CODE)      \
+    DO(1, X_SCALE) DO(2, X_SUM_OR_LOOKUP) DO(3, CODES) DO(4, FACTORS) DO(5, BIAS) DO(6, OUTER)
+#define EACH_OUTPUT(DO) DO(7, OUT)
 // The table is here and not a constant, so that formats share pipelines. Where blocks cross rows,
-// `skipped` elements of the first lie before row 0.
+// `skipped` elements of the first lie before row 0. With nested scales, that block is number
+// `skipped_blocks` of the outer block `first_outer`.
 #define ARGUMENTS                                                                                \
     uint m, n, k, x_pitch, out_pitch, late_out_dtype, late_bias_dtype, tile_bytes, sub_scale_at, \
-        minimum_at, sub_minimum_at, zero_point_at, skipped, scale_stride;                        \
+        minimum_at, sub_minimum_at, zero_point_at, skipped, scale_stride, skipped_blocks,        \
+        first_outer, last_outer;                                                                 \
     float product_factor;                                                                        \
     uint table_words[4]
 #include "memory.glsl"
 #include "floats.glsl"
+#include "scales.glsl"
 #include "tiles.glsl"
+
+const uint X_SUM = X_SUM_OR_LOOKUP, LOOKUP = X_SUM_OR_LOOKUP;
 
 const bool WHOLE_ROW = X_BLOCK_ELEMS == 0u;
 // The columns of a term. A whole row has no terms, and goes by chunks.
 const uint TERM_ELEMS = LARGER(X_BLOCK_ELEMS, CHUNK_ELEMS), TERM_CHUNKS = TERM_ELEMS / CHUNK_ELEMS;
+// Where a sub-block is half of those, each half is a term with factors of its own (matmul.overlap).
+#define PARTS TERMS_PER_BLOCK
 
 // matmul.order: the column at which a slice starts.
 uint slice_start(uint slice) {

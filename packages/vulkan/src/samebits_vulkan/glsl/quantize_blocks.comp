@@ -1,52 +1,35 @@
 #version 450
-// quantize, for every format with blocks of a fixed size.
+// quantize, for every format with blocks of a fixed size within a line.
 //
 // A thread takes RUN consecutive elements, and the threads of a block reduce among themselves.
 #include "types.glsl"
 
 // Where a block is one record, as in ggml, the codes are badly aligned. In one line the workgroup's
-// records are adjacent, though, so it builds them in shared memory and stores them wide.
+// records are adjacent, though, so it builds them in shared memory and stores them wide. It does
+// the same for scales of one byte, which would each take two atomics.
 CONSTANT(3) bool STAGED = false;
 
 #define RUN QUANTIZE_RUN_ELEMS
 const uint BLOCK_THREADS = LARGER(BLOCK_ELEMS / RUN, 1u), GROUP_BLOCKS = THREADS / BLOCK_THREADS;
-const uint STAGE_BYTES = STAGED ? GROUP_BLOCKS * CODE_RECORD_BYTES : 1u;
+const bool HAS_RECORDS = SCALE_PIECE_COUNT > 0u;
+const uint STAGED_BLOCK_BYTES = HAS_RECORDS ? CODE_RECORD_BYTES : ITEM_BYTES(SCALE_DTYPE);
+const uint STAGE_BYTES = STAGED ? GROUP_BLOCKS * STAGED_BLOCK_BYTES : 1u;
 #define STAGE_WORDS CEIL_DIV(STAGE_BYTES, 16u) * 4u
 
-#define EACH_INPUT(DO) DO(0, X)
-#define EACH_OUTPUT(DO) DO(1, CODE) DO(2, SCALE) DO(3, ZERO_POINT) DO(4, SUM)
-#define ARGUMENTS uint lines, line_elems, row_stride, column_stride, code_pitch, block_pitch
+#define EACH_INPUT(DO) DO(0, X) DO(1, LOOKUP)
+#define EACH_OUTPUT(DO) DO(2, CODE) DO(3, SCALE) DO(4, ZERO_POINT) DO(5, SUM)
+// The carry is here and not a constant, so that the scale rules share pipelines.
+#define ARGUMENTS \
+    uint lines, line_elems, row_stride, column_stride, code_pitch, block_pitch, scale_carry
 #include "memory.glsl"
 #include "floats.glsl"
 #include "fields.glsl"
+#include "runs.glsl"
 #include "encoders.glsl"
+#include "codebooks.glsl"
 #include "records.glsl"
 
 layout(local_size_x = THREADS) in;
-
-shared float cell_thresholds[CELLS];
-shared uint cell_codes[CELLS];
-
-// The barrier of the reduction comes between this and its use.
-void share_cells() {
-    uint own = gl_LocalInvocationIndex;
-    if (own < CELLS) cell_thresholds[own] = CELL_THRESHOLDS(own), cell_codes[own] = CELL_CODES(own);
-}
-
-// Counts the thresholds below a value with one comparison, by the cells of `samebits.codebook`.
-void encode_codebook(float x[RUN], float amax, out uint codes[RUN]) {
-    UNROLL for (uint i = 0u; i < RUN; ++i) {
-        // From the input, since the product may underflow.
-        codes[i] = floatBitsToUint(x[i]) >= (SIGN | SMALLEST_NORMAL) ? SIGN_CODE : 0u;
-    }
-    float reciprocal = prescaled_reciprocal(x, amax);
-    UNROLL for (uint i = 0u; i < RUN; ++i) {
-        float normalized = (SIGN_CODE != 0u ? abs(x[i]) : x[i]) * reciprocal;
-        uint cell = floatBitsToUint(normalized * CELL_SCALE + (ROUNDER + CELLS / 2u)) % CELLS;
-        uint both = cell_codes[cell];
-        codes[i] |= normalized > cell_thresholds[cell] ? both >> 8u : both & 0xffu;
-    }
-}
 
 // rne(x / scale), for a quotient below 32, without dividing. The product with a guessed reciprocal
 // finds the nearest halfway point. That point times a 16-bit scale is exact, and a rounded quotient
@@ -80,23 +63,35 @@ uvec2 reduce_range(float x[RUN]) {
                  reduce(1u, low - SIGN, BLOCK_THREADS, false));
 }
 
-void store_records(uint codes[RUN], uint scale_bits, uint blocks) {
+void store_staged(uint codes[RUN], uint scale_bits, uint blocks) {
     uint own = gl_LocalInvocationIndex;
-    store_codes(STAGE, CODE_FIELD, own * RUN, RUN, codes);
+    if (HAS_RECORDS) store_codes(STAGE, CODE_FIELD, own * RUN, RUN, codes);
     if (own % BLOCK_THREADS == 0u) store_field(STAGE, SCALE_FIELD, own / BLOCK_THREADS, scale_bits);
-    store_stage(blocks);
+    store_stage(HAS_RECORDS ? CODE : SCALE, blocks * STAGED_BLOCK_BYTES);
+}
+
+// A thread's line and first column. Lines are counted as whole blocks, or as whole patches.
+uvec2 locate(uint line_runs) {
+    if (ROWS > 1u) {
+        uint patches = CEIL_DIV(line_runs, ROW_THREADS), group = gl_WorkGroupID.x;
+        return uvec2(group / patches * ROWS + patch_line(),
+                     group % patches * (ROW_THREADS * RUN) + patch_column());
+    }
+    uint run = gl_GlobalInvocationID.x;
+    uint line = lines <= 1u ? uint(run >= line_runs) : run / line_runs;
+    return uvec2(line, (run - line * line_runs) * RUN);
 }
 
 void main() {
-    uint line_blocks = CEIL_DIV(line_elems, BLOCK_ELEMS), line_runs = line_blocks * BLOCK_THREADS;
-    uint run = gl_GlobalInvocationID.x / ROWS;
-    uint row_group = lines <= ROWS ? uint(run >= line_runs) : run / line_runs;
-    uint line = row_group * ROWS + gl_LocalInvocationIndex % ROWS;
-    uint first = (run - row_group * line_runs) * RUN;
+    uint line_blocks = CEIL_DIV(line_elems, BLOCK_ELEMS);
+    uvec2 place = locate(line_blocks * BLOCK_THREADS);
+    uint line = place.x, first = place.y;
     float x[RUN];
-    uint valid = load_run(line, first, x);
+    uint valid = load_run(line, lines, first, x);
 
+    // The reduction's barrier comes between these and their use.
     if (FAMILY == FAMILY_CODEBOOK) share_cells();
+    if (FAMILY == FAMILY_NEAREST) share_ranks();
     if (STAGED) clear_stage();
     uvec2 range = FAMILY == FAMILY_RANGE
                       ? reduce_range(x)
@@ -107,6 +102,12 @@ void main() {
     if (FAMILY == FAMILY_CODEBOOK) {
         scale = is_zero ? 0.0 : amax;
         encode_codebook(x, amax, codes);
+    } else if (FAMILY == FAMILY_NEAREST) {
+        scale = is_zero ? 0.0 : amax;
+        encode_nearest(x, amax, codes);
+    } else if (FAMILY == FAMILY_MINIFLOAT) {
+        scale = minifloat_scale(amax, scale_carry);
+        encode_minifloat(x, scale, codes);
     } else if (FAMILY == FAMILY_SYMMETRIC) {
         scale = symmetric_scale(amax);
         encode_symmetric(x, amax, codes);
@@ -119,10 +120,11 @@ void main() {
         zero_point = encode_range(x, depth, scale, codes);
     }
 
-    uint scale_bits = narrow_number(SCALE_DTYPE, scale);
+    uint scale_bits =
+        UE8M0_SCALES ? floatBitsToUint(scale) >> 23u : narrow_number(SCALE_DTYPE, scale);
     finite = finite && is_finite(widen(SCALE_DTYPE, scale_bits));
     [[dont_flatten]] if (!finite || is_zero || valid < RUN) {
-        if (!finite) scale_bits = nan_bits(SCALE_DTYPE);
+        if (!finite) scale_bits = UE8M0_SCALES ? NAN_F32 >> 23u : nan_bits(SCALE_DTYPE);
         uint special = finite ? zero_block_code : 0u;
         if (!finite || is_zero) zero_point = special;
         UNROLL for (uint i = 0u; i < RUN; ++i) {
@@ -136,16 +138,16 @@ void main() {
         code_sum = reduce(1u, code_sum, BLOCK_THREADS, true);
     }
 
-    if (STAGED) {
-        store_records(codes, scale_bits, line_blocks);
-    } else if (line < lines) {
+    bool exists = line < lines && (ROWS == 1u || first < line_blocks * BLOCK_ELEMS);
+    if (exists && !(STAGED && HAS_RECORDS)) {
         store_codes(CODE, CODE_FIELD, line * code_pitch + first, PADDED ? RUN : valid, codes);
         if (first % BLOCK_ELEMS == 0u) {
             uint block = line * block_pitch + first / BLOCK_ELEMS;
             uint sum_bits = finite ? floatBitsToUint(scale * float(int(code_sum))) : NAN_F32;
-            store_field(SCALE, SCALE_FIELD, block, scale_bits);
+            if (!STAGED) store_field(SCALE, SCALE_FIELD, block, scale_bits);
             if (HAS_SUM) store_field(SUM, SUM_FIELD, block, sum_bits);
             if (HAS_ZERO_POINT) store_field(ZERO_POINT, ZERO_POINT_FIELD, block, zero_point);
         }
     }
+    if (STAGED) store_staged(codes, scale_bits, line_blocks);
 }

@@ -18,7 +18,7 @@ const uint STAGE_BYTES = STAGED ? THREADS / SUB_BLOCKS * CODE_RECORD_BYTES : 1u;
 #include "memory.glsl"
 #include "floats.glsl"
 #include "fields.glsl"
-#include "encoders.glsl"
+#include "runs.glsl"
 #include "records.glsl"
 #include "searches.glsl"
 
@@ -95,7 +95,7 @@ void main() {
     uint first = gl_GlobalInvocationID.x % line_sub_blocks * SUB_BLOCK_ELEMS, largest = 0u;
     UNROLL for (uint r = 0u; r < RUNS; ++r) {
         float x[RUN];
-        load_run(line, first + r * RUN, x);
+        load_run(line, lines, first + r * RUN, x);
         largest = max(largest, largest_magnitude(x));
         UNROLL for (uint i = 0u; i < RUN; ++i)
             elements[r * RUN + i] = x[i];
@@ -140,5 +140,5 @@ void main() {
                             finite ? minimum_bits : nan_bits(MINIMUM_DTYPE));
         }
     }
-    if (STAGED) store_stage(line_elems / BLOCK_ELEMS);
+    if (STAGED) store_stage(CODE, line_elems / BLOCK_ELEMS * CODE_RECORD_BYTES);
 }

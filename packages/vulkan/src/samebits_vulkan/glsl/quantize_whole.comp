@@ -18,11 +18,16 @@ CONSTANT(4) bool ENCODES = false;
 #include "memory.glsl"
 #include "floats.glsl"
 #include "fields.glsl"
+#include "runs.glsl"
 #include "encoders.glsl"
 
 layout(local_size_x = THREADS) in;
 
-const uint ROW_THREADS = THREADS / ROWS;
+// Those that share a scale. Reducing over them all saves atomics on one word.
+const uint SCALE_THREADS = SCALE_STRIDE == 0u ? THREADS : ROW_THREADS;
+
+// A patch takes every thread, as long as any has a run in it.
+bool takes_part(uint first, uint end) { return first - (ROWS > 1u ? patch_column() : 0u) < end; }
 
 void main() {
     if (!MEASURES && !ENCODES) {
@@ -31,33 +36,34 @@ void main() {
     }
     // The second pass walks backwards, since what the first read last is still in the cache.
     uint group = MEASURES ? gl_WorkGroupID.x : gl_NumWorkGroups.x - 1u - gl_WorkGroupID.x;
-    uint line = group / line_spans * ROWS + gl_LocalInvocationIndex % ROWS;
+    uint line = group / line_spans * ROWS + patch_line();
     uint span = group % line_spans * span_elems, end = min(span + span_elems, line_elems);
-    uint start = span + gl_LocalInvocationIndex / ROWS * RUN, block = line * SCALE_STRIDE;
+    uint start = span + patch_column(), block = line * SCALE_STRIDE;
     float x[RUN];
 
     uint largest = 0u;
     if (MEASURES) {
-        for (uint first = start; first < end; first += ROW_THREADS * RUN) {
-            load_run(line, first, x);
+        for (uint first = start; takes_part(first, end); first += ROW_THREADS * RUN) {
+            load_run(line, lines, first, x);
             largest = max(largest, largest_magnitude(x));
         }
-        largest = reduce(0u, largest, ROW_THREADS, false);
+        largest = reduce(0u, largest, SCALE_THREADS, false);
     }
-    if (line >= lines) return;
     if (!ENCODES) {
-        if (start == span) atomicMax(LARGEST_1[address_of(LARGEST, 4u * block) / 4u], largest);
+        if (line < lines && gl_LocalInvocationIndex % SCALE_THREADS == 0u)
+            atomicMax(LARGEST_1[address_of(LARGEST, 4u * block) / 4u], largest);
         return;
     }
 
-    float amax = uintBitsToFloat(MEASURES ? largest : load_item(AMAX, 4u, block));
+    if (!MEASURES && line < lines) largest = load_item(AMAX, 4u, block);
+    float amax = uintBitsToFloat(largest);
     // `scales` is 0 in the parts of a split tensor that leave its scales to another.
     if (start == 0u && line < scales) {
         uint bits = narrow_number(SCALE_DTYPE, symmetric_scale(amax));
         store_field(SCALE, SCALE_FIELD, block, is_finite(amax) ? bits : nan_bits(SCALE_DTYPE));
     }
-    for (uint first = start; first < end; first += ROW_THREADS * RUN) {
-        uint valid = load_run(line, first, x), codes[RUN];
+    for (uint first = start; takes_part(first, end); first += ROW_THREADS * RUN) {
+        uint valid = load_run(line, lines, first, x), codes[RUN];
         encode_symmetric(x, amax, codes);
         [[dont_flatten]] if (!is_finite(amax) || is_below(amax, BLOCK_FLOOR)) {
             UNROLL for (uint i = 0u; i < RUN; ++i)

@@ -1,12 +1,14 @@
 // The layout of a prepared weight. `samebits_vulkan.buffers` gives its sizes.
 //
-// A tile is TILE_ROWS rows, and a chunk CHUNK_ELEMS columns. Both buffers are ordered by tile, so
+// A tile is TILE_ROWS rows, and a chunk CHUNK_ELEMS columns. Codes and factors go by tile, so
 // that any run of tiles is one window. Rows come last, so that a thread per row loads coalesced.
 //
 //     codes:   [tile][chunk][quad][row][16 bytes]   4-bit codes fill one quad, 8-bit codes two
 //     factors: [tile][field][value][row]            every other field, in its stored width
+//     outer:   the offset of nested scales, and then the scale of each outer block
 //
-// Scales of whole rows, and of blocks that cross rows, keep their stored order.
+// Scales of whole rows, and of blocks that cross rows, keep their stored order. `outer` is a copy
+// of two planes, since a matmul has only one binding left for both.
 
 const bool NIBBLES = CODE_BITS <= 4u;
 const uint CHUNK_QUADS = NIBBLES ? 1u : 2u;

@@ -30,6 +30,7 @@ struct Field {
 const bool HAS_SUB_SCALE = SUB_SCALE_DTYPE != ABSENT, HAS_MINIMUM = MINIMUM_DTYPE != ABSENT;
 const bool HAS_SUB_MINIMUM = SUB_MINIMUM_DTYPE != ABSENT, HAS_SUM = SUM_DTYPE != ABSENT;
 const bool HAS_ZERO_POINT = ZERO_POINT_DTYPE != ABSENT, HAS_GROUP = GROUP_DTYPE != ABSENT;
+const bool NESTED = NESTED_SCALE_DTYPE != ABSENT;
 
 // How many of the `most` items from `first` on lie within `count`.
 uint valid_items(uint first, uint count, uint most) {

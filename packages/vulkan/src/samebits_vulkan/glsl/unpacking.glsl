@@ -9,11 +9,18 @@ uint own_value(uint dtype, uint word, uint row) {
     return word >> 8u * value_byte(row, ITEM_BYTES(dtype)) & low_bits(8u * ITEM_BYTES(dtype));
 }
 
+// What nested scales decode by.
+shared float nested_levels[NESTED ? 256u : 1u];
+uint nested_offset;
+
 // dw. The factor floor is far above the scale floor, so it alone decides what reads as zero, and no
 // f16 but zero comes near it. The sign of a zero cannot reach a sum that starts at +0.
-float weight_factor(uint scale, uint sub_scale) {
+float weight_factor(uint scale, uint sub_scale, uint outer_scale) {
     const bool HALF = SCALE_DTYPE == FLOAT16;
-    float dw = HALF ? read_scale(FLOAT16, scale) : widen(SCALE_DTYPE, scale);
+    float dw = NESTED         ? nested_scale(nested_levels[scale], outer_scale, nested_offset)
+               : UE8M0_SCALES ? uintBitsToFloat(widen_ue8m0(scale))
+               : HALF         ? read_f16_scale(scale)
+                              : widen(SCALE_DTYPE, scale);
     if (HAS_SUB_SCALE) dw *= widen(SUB_SCALE_DTYPE, sub_scale);
     if (TABLE_SIZE > 0u) dw *= product_factor;
     return HALF ? dw : read_factor(dw);
@@ -21,13 +28,13 @@ float weight_factor(uint scale, uint sub_scale) {
 
 // dw and mw.
 vec2 weight_factors(StoredFactors stored, uint row) {
-    float mw = HAS_MINIMUM
-                   ? read_scale(MINIMUM_DTYPE, own_value(MINIMUM_DTYPE, stored.minimum, row))
-                   : 0.0;
+    uint minimum = own_value(MINIMUM_DTYPE, stored.minimum, row);
+    float mw = HAS_MINIMUM ? read_scale(MINIMUM_DTYPE, minimum, SCALE_FLOOR) : 0.0;
     if (HAS_SUB_MINIMUM) mw *= float(own_value(SUB_MINIMUM_DTYPE, stored.sub_minimum, row));
-    return vec2(weight_factor(own_value(SCALE_DTYPE, stored.scale, row),
-                              own_value(SUB_SCALE_DTYPE, stored.sub_scale, row)),
-                mw);
+    return vec2(
+        weight_factor(own_value(SCALE_DTYPE, stored.scale, row),
+                      own_value(SUB_SCALE_DTYPE, stored.sub_scale, row), stored.outer_scale),
+        mw);
 }
 
 uint zero_point_of(StoredFactors stored, uint row) {
@@ -45,9 +52,14 @@ uint level_of(uint code) {
 }
 
 // Every thread must call it.
-void share_table(uint threads) {
-    if (TABLE_SIZE == 0u) return;
-    for (uint pair = gl_LocalInvocationIndex; pair < PAIRS; pair += threads) {
+void share_tables(uint threads) {
+    if (TABLE_SIZE == 0u && !NESTED) return;
+    if (NESTED) {
+        nested_offset = load_word(OUTER, 0u);
+        for (uint code = gl_LocalInvocationIndex; code < nested_levels.length(); code += threads)
+            nested_levels[code] = uintBitsToFloat(load_word(LOOKUP, code));
+    }
+    for (uint pair = gl_LocalInvocationIndex; TABLE_SIZE > 0u && pair < PAIRS; pair += threads) {
         uint levels = level_of(pair % 16u) | level_of(pair / 16u) << 8u;
         UNROLL for (uint i = 0u; i < TABLE_COPIES; ++i) {
             table_pairs[pair][(pair ^ i) % TABLE_COPIES] = levels;

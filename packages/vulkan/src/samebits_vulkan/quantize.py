@@ -1,4 +1,4 @@
-"""The launches of quantize and dequantize."""
+"""The launches of quantize."""
 
 import functools
 from collections.abc import Mapping
@@ -18,22 +18,24 @@ _RUN = tuning.QUANTIZE_RUN_ELEMS
 
 def reads_in_place(task: Task, x: Array, device: Capabilities) -> bool:
     """Not where blocks wrap around rows with gaps between, or one block outgrows a binding."""
-    lines = geometry.lines_of(task.layout, x)
-    block_bytes = (task.layout.encoding.block_elems or _RUN) * lines.column_stride * x.itemsize
-    return lines.wrap is None and block_bytes <= device.window_bytes
+    lines, encoding = geometry.lines_of(task.layout, x), task.layout.encoding
+    reach = (encoding.block_elems or _RUN) * lines.column_stride
+    reach += (min(encoding.format.blocks.rows, task.layout.sheet_lines) - 1) * lines.row_stride
+    return lines.wrap is None and reach * x.itemsize <= device.window_bytes
 
 
 class _Quantization:
     """What the launches of one quantize share. Their parts are some lines by some elements."""
 
-    def __init__(self, task: Task, operands: Buffers) -> None:
+    def __init__(self, task: Task, operands: Buffers, device: Capabilities) -> None:
         self.task, self.operands, layout = task, operands, task.layout
         self.lines: FloatLines = geometry.lines_of(layout, operands["x"])
         self.code_pitch = layout.lines * layout.line_values("code") // max(self.lines.number, 1)
         self.block_threads = (layout.encoding.block_elems or _RUN) // _RUN
-        most_rows = min(tuning.TRANSPOSED_ROWS, tuning.THREADS // self.block_threads)
         self.rows = (
-            most_rows if self.lines.transposed and not layout.encoding.encodes_records else 1
+            tuning.patch_rows(layout.encoding, self.block_threads, device)
+            if self.lines.transposed
+            else 1
         )
 
     def kernel(self, shader: str, **more: bool) -> Kernel:
@@ -50,9 +52,16 @@ class _Quantization:
         return windows.of_items(self.operands["x"], *steps)
 
     def aligned(self, bound: Mapping[str, Window], rows: range, device: Capabilities) -> bool:
-        x_pitch = self.lines.row_stride * self.operands["x"].itemsize
-        # Half the elements, since a byte may hold two codes.
-        pitches = (x_pitch, self.lines.elems, self.code_pitch // 2) if len(rows) > 1 else ()
+        itemsize, pitches = self.operands["x"].itemsize, []
+        if len(rows) > 1:
+            # Half the elements, since a byte may hold two codes.
+            pitches += [self.lines.elems, self.code_pitch // 2]
+        if self.rows > 1:
+            pitches.append(self.lines.column_stride * itemsize)
+            if self.task.layout.encoding.format.blocks.rows > 1:
+                pitches.append(self.task.layout.sheet_lines * itemsize)
+        elif len(rows) > 1:
+            pitches.append(self.lines.row_stride * itemsize)
         chunked = (bound[name] for name in ("x", "code") if name in bound)
         return windows.aligned(device, *chunked, pitch_bytes=pitches)
 
@@ -66,14 +75,17 @@ class _Quantization:
         }
 
 
-def quantize(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
-    plan = _quantize_whole if task.layout.encoding.block_elems is None else _quantize_blocks
-    return plan(_Quantization(task, operands), device)
+def plan(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
+    q, encoding = _Quantization(task, operands, device), task.layout.encoding
+    if encoding.block_elems is None:
+        return _quantize_whole(q, device)
+    return (_quantize_blocks if encoding.format.blocks.rows == 1 else _quantize_bands)(q, device)
 
 
 def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
     encoding, block = q.task.layout.encoding, q.task.layout.block_elems
-    staged = bool(encoding.fields["scale"].pieces) and q.lines.number == 1
+    scale = encoding.fields["scale"]
+    staged = (bool(scale.pieces) or scale.bits == 8) and q.lines.number == 1
     block_pitch, shader, block_threads = (
         ceil_div(q.lines.elems, block),
         "quantize_blocks",
@@ -88,12 +100,48 @@ def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
         bound = {"x": q.x(rows, elems), "code": q.field("code", (rows, q.code_pitch), (codes, 1))}
         for name in () if encoding.encodes_records else encoding.fields.keys() - {"code"}:
             bound[name] = q.field(name, (rows, block_pitch), (blocks, 1))
-        threads = ceil_div(len(rows), q.rows) * q.rows * len(blocks) * block_threads
-        arguments = q.arguments(rows, elems) | {"block_pitch": block_pitch}
-        kernel = q.kernel(shader, STAGED=staged, ALIGNED=q.aligned(bound, rows, device))
-        return Launch(kernel, ceil_div(threads, tuning.THREADS), bound, arguments)
+        if "lookup" in q.operands:
+            bound["lookup"] = windows.whole(q.operands["lookup"])
+        line_threads = len(blocks) * block_threads
+        if q.rows > 1:
+            groups = ceil_div(len(rows), q.rows) * ceil_div(line_threads * q.rows, tuning.THREADS)
+        else:
+            groups = ceil_div(len(rows) * line_threads, tuning.THREADS)
+        arguments = q.arguments(rows, elems)
+        arguments |= {"block_pitch": block_pitch, "scale_carry": encoding.scale_carry}
+        aligned = q.aligned(bound, rows, device)
+        if staged and "scale" in bound:
+            aligned = aligned and windows.aligned(device, bound["scale"])
+        return Launch(q.kernel(shader, STAGED=staged, ALIGNED=aligned), groups, bound, arguments)
 
     return split(part, device, Axis(q.lines.number), Axis(q.lines.elems, block))
+
+
+def _quantize_bands(q: _Quantization, device: Capabilities) -> list[Launch]:
+    layout = q.task.layout
+    block, sheet_bands = layout.block_elems, max(layout.sheet_bands, 1)
+
+    def first_line(band: int) -> int:
+        sheet, within = divmod(band, sheet_bands)
+        return sheet * layout.sheet_lines + within * layout.encoding.format.blocks.rows
+
+    def part(bands: range, elems: range) -> Launch:
+        rows = range(first_line(bands.start), first_line(bands.stop))
+        blocks = windows.covering(elems, block)
+        bound = {
+            "x": q.x(rows, elems),
+            "code": q.field("code", (rows, q.code_pitch), (elems, 1)),
+            "scale": q.field("scale", (bands, layout.line_blocks), (blocks, 1)),
+        }
+        arguments = q.arguments(rows, elems) | {
+            "block_pitch": layout.line_blocks,
+            "sheet_lines": layout.sheet_lines,
+            "skipped_bands": bands.start % sheet_bands,
+        }
+        kernel = q.kernel("quantize_bands", ALIGNED=q.aligned(bound, rows, device))
+        return Launch(kernel, len(bands) * len(blocks), bound, arguments)
+
+    return split(part, device, Axis(layout.bands), Axis(q.lines.elems, block))
 
 
 def _quantize_whole(q: _Quantization, device: Capabilities) -> list[Launch]:
@@ -146,46 +194,3 @@ def _quantize_whole(q: _Quantization, device: Capabilities) -> list[Launch]:
         *passes(True, False),
         *passes(False, True)[::-1],
     ]
-
-
-def dequantize(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
-    encoding, lines = task.layout.encoding, geometry.stored_lines(task.layout)
-    grouped, sub_block = "group" in encoding.fields, encoding.sub_block_elems
-    most_runs = (sub_block or 2**30) // tuning.DEQUANTIZE_RUN_ELEMS
-    runs = 1 if grouped else min(tuning.DEQUANTIZE_RUNS, most_runs)
-    span = tuning.DEQUANTIZE_RUN_ELEMS * runs
-    constants = {"OUT_DTYPE": dtype_code(task.dtype), "RUNS": runs, "ONE_LINE": lines.number == 1}
-
-    def part(rows: range, elems: range) -> Launch:
-        bound = {"out": windows.of_items(operands["out"], (rows, lines.elems), (elems, 1))}
-        for name, field in encoding.fields.items():
-            if name == "group":
-                parts = [(elems, 1)]
-            elif name == "code":
-                parts = [(rows, lines.codes), (elems, 1)]
-            elif field.elems is None or sub_block is None:
-                parts = [(rows, 1)]
-            else:
-                pitch = lines.sub_blocks // (field.elems // sub_block)
-                parts = [
-                    (rows, pitch),
-                    (range(pitch) if grouped else windows.covering(elems, field.elems), 1),
-                ]
-            bound[name] = windows.of_field(operands[field.plane], field, *parts)
-        arguments = {
-            "lines": len(rows),
-            "line_elems": len(elems),
-            "out_pitch": lines.elems,
-            "code_pitch": lines.codes,
-            "sub_block_pitch": lines.sub_blocks,
-        }
-        pitches = (lines.elems, lines.codes // 2) if len(rows) > 1 else ()
-        whole_runs = len(elems) % span == 0
-        aligned = whole_runs and windows.aligned(
-            device, bound["code"], bound["out"], pitch_bytes=pitches
-        )
-        kernel = Kernel.of("dequantize", encoding, ALIGNED=aligned, **constants)
-        spans = len(rows) * ceil_div(len(elems), span)
-        return Launch(kernel, ceil_div(spans, tuning.THREADS), bound, arguments)
-
-    return split(part, device, Axis(lines.number), Axis(lines.elems, encoding.block_elems or span))

@@ -1,0 +1,25 @@
+"""The tables that are too long to be specialization constants. A task needs at most one."""
+
+import functools
+
+import numpy as np
+
+from samebits import constants, spec
+from samebits.backend import Encoding
+from samebits_vulkan.specialization import MOST_TABLE_SIZE
+from samebits_vulkan.windows import VECTOR_BYTES
+
+
+@functools.cache
+def of(op: str, encoding: Encoding) -> bytes:
+    """The content of a shader's buffer `lookup`, in whole vectors. Empty if it has none."""
+    if op == "quantize" and isinstance(encoding.format.encoder, spec.NearestEncoder):
+        name, dtype = "RANKS", "uint32"
+    elif op in ("dequantize", "matmul") and encoding.nested is not None:
+        name, dtype = "NESTED_TABLE", "float32"
+    elif op == "dequantize" and len(encoding.format.decoder.table) > MOST_TABLE_SIZE:
+        name, dtype = "TABLE", "float32"
+    else:
+        return b""
+    content = np.array(constants.of(encoding)[name], dtype).tobytes()
+    return content + bytes(-len(content) % VECTOR_BYTES)
