@@ -13,7 +13,7 @@ import numpy as np
 
 from samebits import arrays, dtypes, registry, strides
 from samebits.arrays import Array, HostArray
-from samebits.backend import Backend, Buffers, Cast, Device, Extent, Place, Task
+from samebits.backend import Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
 from samebits.layout import ceil_div
 from samebits_conformance.source import as_bits
 from samebits_conformance.views import VIEWS
@@ -76,6 +76,19 @@ class GuardedBackend(Backend):
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
         self._before_launch(task.op, inputs, outputs)
         self.inner.run(task, inputs, outputs)
+
+    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul | None:
+        bound = self.inner.bind_matmul(quantize, matmul, inputs)
+        if bound is None:
+            return None
+
+        def run(x: Array, bias: Array | None, out: Array, workspace: Array | None) -> None:
+            weight = {name: each for name, each in inputs.items() if name not in ("x", "bias")}
+            written = {"out": out} if workspace is None else {"out": out, "workspace": workspace}
+            self._before_launch("matmul", weight, written)
+            bound.run(x, bias, out, workspace)
+
+        return bound._replace(run=run)
 
     def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
         self._before_launch(cast.name, inputs, outputs)

@@ -5,6 +5,7 @@ imported its library, and nobody else should pay for that.
 """
 
 import abc
+import functools
 import importlib
 import importlib.util
 import sys
@@ -23,6 +24,7 @@ Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
 HOST = "cpu"
+ALIGNMENT = 16
 _DLPACK_CPU = 1
 
 
@@ -122,6 +124,28 @@ def _is_torch(array: Array) -> bool:
     return hasattr(array, "data_ptr")
 
 
+def signature(value: Any) -> tuple[Any, ...] | None:
+    """All about an array but its content and address, if it is plain, dense and aligned.
+
+    Every eager matmul asks, so this makes as few calls into the array's library as it can.
+    """
+    kind, torch = type(value), sys.modules.get("torch")
+    if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
+        plain = value.layout is torch.strided and not (value.is_nested or value.is_neg())
+        if not (plain and torch._C._has_storage(value) and value.is_contiguous()):
+            return None
+        start, device = value.data_ptr(), value.device
+    elif kind is np.ndarray:
+        start, device = address(value), None
+    elif kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        start, device = value.data.ptr, value.data.device_id
+    else:
+        return None
+    if start % ALIGNMENT or (hasattr(value, "flags") and not value.flags.c_contiguous):
+        return None
+    return kind, device, value.dtype, value.shape
+
+
 def dtype(array: Array) -> str:
     return dtypes.name_of(array.dtype)
 
@@ -181,13 +205,22 @@ def view(array: Array, shape: tuple[int, ...], steps: tuple[int, ...], offset: i
 def empty(shape: tuple[int, ...], dtype: str, where: Place) -> Array:
     if where.framework == "numpy":
         return np.empty(shape, dtypes.numpy_dtype(dtype))
-    library = importlib.import_module(where.framework)
+    library = sys.modules.get(where.framework) or importlib.import_module(where.framework)
     if where.framework == "torch":
-        return library.empty(shape, dtype=getattr(library, dtype), device=where.device)
+        return library.empty(
+            shape, dtype=getattr(library, dtype), device=_torch_device(where.device)
+        )
     with library.cuda.Device(device_index(where)):
         return library.empty(shape, dtypes.numpy_dtype(dtype))
 
 
+@functools.cache
+def _torch_device(device: str) -> Any:
+    """Parsing the name would be a third of an allocation's time."""
+    return sys.modules["torch"].device(device)
+
+
+@functools.cache
 def device_index(where: Place) -> int:
     return int(where.device.partition(":")[2])
 
@@ -206,7 +239,8 @@ def current_stream(where: Place) -> int:
     """The handle of the stream on which the caller's library is queueing work for a GPU."""
     library = sys.modules[where.framework]
     if where.framework == "torch":
-        return int(library.cuda.current_stream(device_index(where)).cuda_stream)
+        # The public call builds a Stream object, which takes longer than a launch.
+        return int(library._C._cuda_getCurrentRawStream(device_index(where)))
     return int(library.cuda.get_current_stream(device_index(where)).ptr)
 
 

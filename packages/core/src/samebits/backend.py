@@ -6,9 +6,9 @@ kernels, on buffers that are already on its device.
 
 import abc
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from samebits import arrays
 from samebits.arrays import Array, DeviceArray, HostArray, Place
@@ -19,6 +19,7 @@ __all__ = [
     "API_VERSION",
     "Array",
     "Backend",
+    "BoundMatmul",
     "Buffers",
     "Cast",
     "Device",
@@ -94,6 +95,14 @@ class Cast:
     """from_bits and to_bits to extend or compact; rows and cols; block_size."""
 
 
+class BoundMatmul(NamedTuple):
+    """A matmul on floats whose every choice has been made. See `Backend.bind_matmul`."""
+
+    workspace_bytes: int
+    run: Callable[[Array, Array | None, Array, Array | None], None]
+    """Takes x, the bias, out and the workspace, which is None if it has no bytes."""
+
+
 class Backend(abc.ABC):
     """Subclass this, and name the class in the entry-point group `samebits.backends`."""
 
@@ -126,6 +135,15 @@ class Backend(abc.ABC):
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
         """The workspace of a task or, for prepare, the buffers of the prepared weight."""
         return {}
+
+    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul | None:
+        """Both tasks as one call that costs the host little, or None to have them run in turn.
+
+        `inputs` are the weight, the floats `x` as a matrix, and maybe `bias`. Core keeps the result
+        with the weight, and runs it for every x and bias of those shapes and dtypes. These and
+        `out` are always dense, aligned to 16 bytes and not empty, and may have more dimensions.
+        """
+        return None
 
     def reads_in_place(self, task: Task, x: Array) -> bool:
         """Whether quantize takes this strided `x`. If not, core passes it a dense copy."""

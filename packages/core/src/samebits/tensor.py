@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -166,6 +166,8 @@ class PreparedWeight(_Quantized):
         self._backend = backend
         self._parts = parts
         self._repacked = repacked
+        self._bound: dict[Hashable, Callable[[Any, Any], Array]] = {}
+        self._entries: dict[int, PreparedWeight] = {}
         # On the host, results keep the library that the weight came in, whatever the backend's.
         here, source = (arrays.place(next(iter(b.values()))) for b in (parts[0], weight.planes))
         self._home = source if here.device == source.device == arrays.HOST else here
@@ -173,10 +175,14 @@ class PreparedWeight(_Quantized):
     def __getitem__(self, index: int) -> "PreparedWeight":
         """One entry of a stack, such as an expert, sharing its memory."""
         first, count = self._entry_index(index), math.prod(self.shape[1:-2])
+        if first in self._entries:
+            return self._entries[first]
         entry = object.__new__(PreparedWeight)
         vars(entry).update(vars(self), layout=Layout.of(self.layout.encoding, self.shape[1:]))
+        entry._bound, entry._entries = {}, {}
         # An empty stack has one part of no rows.
         entry._parts = self._parts[first * count : (first + 1) * count] or self._parts
+        self._entries[first] = entry  # So that it keeps its bound calls.
         return entry
 
     @property

@@ -1,10 +1,11 @@
 """matmul."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from samebits import arrays, dtypes, stacks, strides
-from samebits.api import operands, stacked
+from samebits.api import bound, operands, stacked
 from samebits.api.call import Call
 from samebits.api.prepare import check_weight, prepare_on
 from samebits.arrays import Array
@@ -32,6 +33,11 @@ def matmul(
     repacked on every call. The leading dimensions of a stack of weights broadcast against x's, as
     in NumPy's matmul.
     """
+    known: Callable[[Any, Any], Array] | None
+    key = bound.signature(x, bias, dtype, backend) if out is None else None
+    if isinstance(w, PreparedWeight) and (known := w._bound.get(key)):
+        return known(x, bias)
+
     backend, weight_buffers = operands.weight(w, backend)
     check_weight(w)
     x_buffers: Buffers
@@ -58,6 +64,9 @@ def matmul(
     call.require(*([task] if isinstance(x, QuantizedTensor) else [task, quantize]))
 
     prepared = w if isinstance(w, PreparedWeight) else prepare_on(call, w, share=True)
+    if key is not None and (known := bound.bind(call, (quantize, task), x, prepared, bias, extent)):
+        bound.keep(prepared, key, known)
+        return known(x, bias)
     if isinstance(x, QuantizedTensor):
         x_planes: Buffers = call.dense_all(x.planes)
     else:
