@@ -55,8 +55,9 @@ def tensor(format, shape, **params):
     return building.random_tensor(Source("limits"), Encoding.of(format, params), shape)
 
 
-def quantizing(format, shape, view="dense"):
-    return Problem("quantize", x=floats(shape), encoding=Encoding.of(format, {}), view=view)
+def quantizing(format, shape, view="dense", dtype="float32", **params):
+    encoding = Encoding.of(format, params)
+    return Problem("quantize", x=floats(shape, dtype), encoding=encoding, view=view)
 
 
 def casting(name, **arguments):
@@ -72,6 +73,10 @@ BYTES = np.random.default_rng(0).integers(0, 256, 40_003, np.uint8)
 WEIGHTS = {
     "nf4": lambda: tensor("nf4", (150, 256)),
     "nf4 across rows": lambda: tensor("nf4", (201, 151)),
+    # Parts start within an outer block.
+    "nested": lambda: tensor("nf4", (150, 256), nested=True),
+    "nested across rows": lambda: tensor("nf4", (201, 151), nested=True),
+    "mxfp4": lambda: tensor("mxfp4", (150, 301)),
     "q4_k": lambda: tensor("q4_k", (150, 256)),
     "q6_k": lambda: tensor("q6_k", (150, 256)),
     "int4_group": lambda: tensor("int4_group", (150, 301)),
@@ -83,7 +88,15 @@ WEIGHTS = {
 SPLIT = {
     **{
         f"quantize {format} {view} {shape}": lambda a=(format, shape, view): quantizing(*a)
-        for format in ("nf4", "int4_group", "q8_0", "q8_act", "int8_rowwise", "int8_tensorwise")
+        for format in (
+            "nf4",
+            "mxfp4",
+            "int4_group",
+            "q8_0",
+            "q8_act",
+            "int8_rowwise",
+            "int8_tensorwise",
+        )
         for shape, view in [
             ((3, 9024), "dense"),
             ((130, 192), "transposed"),
@@ -108,6 +121,12 @@ SPLIT = {
             ("q5_0", (3, 9024), "dense"),
         ]
     },
+    "quantize dynamic8": lambda: quantizing("dynamic8", (3, 9024), block_size=256),
+    "quantize nested": lambda: quantizing("nf4", (7, 10_001), block_size=32, nested=True),
+    "dequantize dynamic8": lambda: Problem(
+        "dequantize", w=tensor("dynamic8", (3, 9001), block_size=256)
+    ),
+    "dequantize bands": lambda: Problem("dequantize", w=tensor("fp8_block", (3, 150, 131))),
     "dequantize long rows": lambda: Problem("dequantize", w=tensor("int4_group", (2, 9001))),
     "extend": lambda: casting("extend_to_u16", src=BYTES, count=80_005),
     "compact": lambda: casting("compact_to_u4", codes=BYTES),
@@ -135,6 +154,26 @@ def test_lower_limits_change_no_bit(name, limit, launches):
     assert len(own) > 1
     assert max(groups for _, groups, _ in own) <= backend.capabilities.get("groups", 65535)
     assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)
+
+
+@pytest.mark.parametrize("view", ["dense", "transposed"])
+@pytest.mark.parametrize("limit", [{"binding_bytes": 1 << 18}, {"groups": 1}], ids=str)
+def test_blocks_of_several_rows_are_split_between_them(view, limit, launches):
+    shape = (3, 260, 150) if view == "dense" else (390, 300)
+    check(quantizing("fp8_block", shape, view), Pretending(**limit))
+    own = [each for each in launches if each[0] == "quantize_bands"]
+    assert len(own) > 1
+    assert max(groups for _, groups, _ in own) <= limit.get("groups", 65535)
+    assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)
+
+
+def test_a_block_whose_rows_outgrow_a_binding_is_refused():
+    with pytest.raises(sb.UnsupportedError, match="the device can bind"):
+        sb.quantize(floats((128, 128)), "fp8_block", backend=Pretending(binding_bytes=8192))
+
+
+def test_a_transposed_input_with_the_least_shared_memory():
+    check(quantizing("nf4", (130, 192), "transposed"), Pretending(shared_bytes=16 << 10))
 
 
 def test_a_tensor_larger_than_the_device_can_bind(launches):
@@ -190,6 +229,7 @@ def test_a_longer_row_is_refused_before_any_launch(launches):
     [
         "quantize:*:values:*bfloat16*",
         "dequantize:q*:codes:*bfloat16*",
+        "dequantize:*fp*:codes:*bfloat16*",
         "cast:*:known:*",
     ],
 )
@@ -203,7 +243,14 @@ def test_the_streaming_shaders_as_a_gpu_specializes_them(pattern):
         assert outcome.status == "passed", outcome
 
 
-@pytest.mark.parametrize("m", [1, 9, 40])
-def test_the_matmul_tiles_of_a_gpu(m):
+@pytest.mark.parametrize("format", ["nf4", "int8_rowwise", "int8_tensorwise", "fp8_block"])
+def test_aligned_patches_of_a_transposed_input(format):
+    check(quantizing(format, (168, 192), "transposed", "bfloat16"), Pretending(is_cpu=False))
+
+
+@pytest.mark.parametrize(
+    ("format", "m"), [("nf4", 1), ("nf4", 9), ("nf4", 40), ("q6_k", 9), ("q6_k", 40)]
+)
+def test_the_matmul_tiles_of_a_gpu(format, m):
     x = floats((m, 2304)).astype(dtypes.numpy_dtype("bfloat16"))
-    check(Problem("matmul", x=x, w=tensor("nf4", (70, 2304))), Pretending(is_cpu=False))
+    check(Problem("matmul", x=x, w=tensor(format, (70, 2304))), Pretending(is_cpu=False))

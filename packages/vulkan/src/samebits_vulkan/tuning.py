@@ -122,7 +122,8 @@ def _step(least_elems: int, encoding: Encoding) -> tuple[int, int]:
 
 def _table_copies(encoding: Encoding, device: Capabilities, used_bytes: int) -> int:
     """As many as fit beside `used_bytes` of shared memory, or 0 if the shader does not fit."""
-    room = device.shared_bytes - used_bytes - (_TABLE_BYTES if encoding.nested else 0)
+    # The levels of nested scales, or the one word that is declared in their place.
+    room = device.shared_bytes - used_bytes - (_TABLE_BYTES if encoding.nested else 4)
     if not encoding.format.decoder.table:
         return int(room >= 16)
     most = 1 if device.is_cpu else MOST_TABLE_COPIES

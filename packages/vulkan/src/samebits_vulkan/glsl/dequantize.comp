@@ -13,10 +13,11 @@ CONSTANT(2) bool ONE_LINE = false;
 CONSTANT(3) bool STAGED = false;
 
 #define RUN DEQUANTIZE_RUN_ELEMS
-#define EACH_INPUT(DO)                                                            \
-    DO(0, CODE)                                                                   \
-    DO(1, SCALE) DO(2, SUB_SCALE_OR_NESTED_SCALE) DO(3, MINIMUM_OR_NESTED_OFFSET) \
-        DO(4, SUB_MINIMUM) DO(5, ZERO_POINT_OR_LOOKUP) DO(6, GROUP)
+#define EACH_INPUT(DO)                                                                  \
+    DO(0, CODE)                                                                         \
+    DO(1, SCALE)                                                                        \
+    DO(2, SUB_SCALE_OR_NESTED_SCALE) DO(3, MINIMUM_OR_NESTED_OFFSET) DO(4, SUB_MINIMUM) \
+        DO(5, ZERO_POINT_OR_LOOKUP) DO(6, GROUP)
 #define EACH_OUTPUT(DO) DO(7, OUT)
 // `skipped_lines` of its sheet lie before the first line, and `skipped_blocks` of its outer block
 // before the first block.
@@ -100,9 +101,19 @@ float decode(uint code, uint bit, Factors f) {
 const bool MODERATE_BF16 = OUT_DTYPE == BFLOAT16 && SCALE_DTYPE == FLOAT16;
 
 // For a scale that is not NaN.
-uint value_bits(float value) {
-    if (HAS_NAN_LEVELS) return narrow(OUT_DTYPE, value);
-    return MODERATE_BF16 ? narrow_moderate_to_bf16(value) : narrow_number(OUT_DTYPE, value);
+void decode_run(uint codes[RUN], Factors f, out uint bits[RUN]) {
+    float values[RUN], sum = 0.0;
+    UNROLL for (uint i = 0u; i < RUN; ++i) {
+        values[i] = decode(codes[i], code_bit(i), f);
+        sum += values[i];
+        bits[i] = MODERATE_BF16 ? floatBitsToUint(round_to_bits(values[i], 8u)) >> 16u
+                                : narrow_number(OUT_DTYPE, values[i]);
+    }
+    // No encoder writes a level that is NaN, so one test of the sum serves the run.
+    [[dont_flatten]] if (HAS_NAN_LEVELS && is_nan(sum)) {
+        UNROLL for (uint i = 0u; i < RUN; ++i)
+            bits[i] = narrow(OUT_DTYPE, values[i]);
+    }
 }
 
 struct Run {
@@ -178,10 +189,8 @@ void main() {
             if (STAGED) staged_codes(r, codes[r]);
             if (HAS_GROUP)
                 decode_by_groups(run, codes[r], bits);
-            else UNROLL
-                for (uint i = 0u; i < RUN; ++i) {
-                    bits[i] = value_bits(decode(codes[r][i], code_bit(i), f));
-                }
+            else
+                decode_run(codes[r], f, bits);
             store_run(run, bits, !HAS_GROUP && is_nan(f.scale));
         }
     }

@@ -44,25 +44,27 @@ float minifloat_scale(float amax, uint carry) {
                            (LARGEST_LEVEL_LOG2 << 23u));
 }
 
-// Stands in for the rounded quotient x / scale, with a scale in [1, 2), at half the cost: it lies
-// on the same side of every halfway point between levels, or on the same one.
+// Stands in for the rounded quotient x / scale, with a scale in [1, 2), at a fraction of the cost.
+// It lies on the same side of every halfway point between levels, or on the same one.
 //
 // Those points have MANTISSA_BITS + 2 bits, and a guess finds the nearest number that short. Its
-// products with the scale's two halves are exact, and so the remainder tells whether the quotient
-// rounds to that number, above it or below it.
+// products with the scale's two halves are exact, so the remainder tells whether the quotient
+// rounds to that number. If not, 1.25 times the rest moves off it surely, and not as far as the
+// next.
 float quotient_for_levels(float x, float scale) {
-    const uint DROPPED = (1u << 22u - MANTISSA_BITS) - 1u;
-    uint bits = floatBitsToUint(x * guess_reciprocal(scale)) + DROPPED / 2u & ~DROPPED;
-    float nearest = uintBitsToFloat(bits), head = uintBitsToFloat(floatBitsToUint(scale) & ~0xfffu);
+    float reciprocal = guess_reciprocal(scale), head = round_to_bits(scale, 12u);
+    float nearest = round_to_bits(x * reciprocal, MANTISSA_BITS + 2u);
     float remainder = (x - nearest * head) - nearest * (scale - head);
-    float half_ulp = uintBitsToFloat(bits & EXPONENT) * (scale * (0.5 / SMALLEST_NORMAL));
-    return uintBitsToFloat(bits + uint(remainder > half_ulp) - uint(remainder < -half_ulp));
+    float power = uintBitsToFloat(floatBitsToUint(nearest) & EXPONENT);
+    bool within_half_ulp = abs(remainder) <= power * (scale * (0.5 / SMALLEST_NORMAL));
+    return within_half_ulp ? nearest : nearest + remainder * (1.25 * reciprocal);
 }
 
 // Adding an f32 whose last bit is the step between the levels here rounds, and counts those steps.
 uint nearest_minifloat(float magnitude) {
     const uint DROPPED_BITS = 23u - MANTISSA_BITS;
-    magnitude = min(magnitude, LARGEST_LEVEL);
+    // A scale that is a quotient leaves nothing far enough above the largest level to round up.
+    if (UE8M0_SCALES) magnitude = min(magnitude, LARGEST_LEVEL);
     uint lowest = floatBitsToUint(SMALLEST_NORMAL_LEVEL);
     uint exponent = max(floatBitsToUint(magnitude) & EXPONENT, lowest);
     uint rounder = exponent + (DROPPED_BITS << 23u);

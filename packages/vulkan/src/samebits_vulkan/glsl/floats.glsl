@@ -65,19 +65,19 @@ uint narrow_number(uint dtype, float value) {
     return bits;
 }
 
-// The same to bf16, for a magnitude below 2^111, by Veltkamp's splitting, which takes ties to even.
-// Its steps are of floats, and a GPU does twice as many of those as of integers.
-uint narrow_moderate_to_bf16(float value) {
-    float spread = value * 65537.0;
-    return floatBitsToUint(spread - (spread - value)) >> 16u;
-}
-
 // With arithmetic.nan.
 uint narrow(uint dtype, float value) {
     return is_nan(value) ? nan_bits(dtype) : narrow_number(dtype, value);
 }
 
 float round_to(uint dtype, float value) { return widen(dtype, narrow(dtype, value)); }
+
+// To so many significant bits, ties to even, for a magnitude below 2^100. This is Veltkamp's
+// splitting. Its steps are of floats, and a GPU does twice as many of those as of integers.
+float round_to_bits(float value, uint bits) {
+    float spread = value * float((1u << 24u - bits) + 1u);
+    return spread - (spread - value);
+}
 
 // Keeps the sign.
 float zero_below(float value, float floor) {

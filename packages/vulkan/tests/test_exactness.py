@@ -1,0 +1,56 @@
+"""The shaders' shortcuts around a rounding or a division, on more values than conformance has."""
+
+import numpy as np
+
+import samebits as sb
+from samebits import arrays
+from samebits.backend import Encoding, Extent, Layout, Task
+from samebits.codebook import midpoints
+from samebits.reference.backend import ReferenceBackend
+from samebits_conformance import compare
+from samebits_vulkan import VulkanBackend, tuning
+
+
+def assert_quantizes_like_the_reference(x, format, **params):
+    planes = [
+        sb.quantize(x, format, backend=name, **params).planes for name in ("vulkan", "reference")
+    ]
+    assert compare.difference(*planes) is None
+
+
+def test_quotients_beside_every_halfway_point_of_fp8():
+    encoding, random = Encoding.of("fp8_block", {}), np.random.default_rng(0)
+    minifloat, count = encoding.format.decoder.minifloat, 2000
+    amax = np.ldexp(random.uniform(1, 2, count), random.integers(-99, 127, count)).astype("f4")
+    halfway = amax[:, None] / np.float32(minifloat.largest) * midpoints(minifloat.magnitudes)
+    # Each matrix of the stack is one block, with a row for each distance in ulps.
+    near = halfway.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)[:, None]
+    tops = np.broadcast_to(amax[:, None, None], (*near.shape[:2], 1))
+    assert_quantizes_like_the_reference(np.concatenate([near.view("f4"), tops], -1), "fp8_block")
+
+
+def test_every_f16_scale_times_a_code_rounds_to_bf16():
+    scales = np.arange(1 << 16, dtype="<u2").view(np.uint8).reshape(-1, 2)
+    codes = np.random.default_rng(0).integers(0, 256, (len(scales), 32), np.uint8)
+    planes = {"blocks": np.concatenate([scales, codes], axis=1)}
+    w = sb.QuantizedTensor.from_planes("q8_0", codes.shape, planes)
+    got, wanted = (sb.dequantize(w, dtype="bfloat16", backend=b) for b in ("vulkan", "reference"))
+    assert got.tobytes() == wanted.tobytes()
+
+
+def test_a_mean_of_three_levels_of_workgroups():
+    encoding = Encoding.of("nf4", {"block_size": 32, "nested": True})
+    count = (tuning.THREADS * tuning.CENTER_RUN_ELEMS) ** 2 + 777
+    scales = np.random.default_rng(0).lognormal(0, 3, count).astype(np.float32)
+    scales[[5, count // 2]] = np.nan
+    layout, results = Layout.of(encoding.nested, (count,)), []
+    for backend in (VulkanBackend(), ReferenceBackend()):
+        given = sb.to_device(scales, backend=backend)
+        task = Task("center", layout, arrays.place(given))
+        extents = {"centered": Extent((count,), "float32"), "offset": Extent((1,), "float32")}
+        extents |= backend.private_buffers(task)
+        outputs = {name: backend.alloc(extent, task.place) for name, extent in extents.items()}
+        backend.run(task, {"scales": given}, outputs)
+        results.append([sb.to_host(outputs[name]) for name in ("offset", "centered")])
+    for got, wanted in zip(*results, strict=True):
+        np.testing.assert_array_equal(got, wanted)
