@@ -1,6 +1,6 @@
-"""Peak memory and time of `samebits quantize`, on a model and on one ten times larger. Linux only.
+"""Peak memory and time of the file commands, on a model and on one ten times larger. Linux only.
 
-    python benchmarks/files.py [--format "nf4 --nested" --format q4_k_m] [--backend NAME]
+    python benchmarks/files.py [--format "nf4 --nested" --format q4_k_m] [--backend NAME] [--all]
 
 The models are generated, with SmolLM2-135M's layer shapes and one large matrix that is quantized.
 """
@@ -31,9 +31,10 @@ LAYER = {
 }
 # The child reports for itself, since the figure from wait4 starts at its parent's size.
 _CHILD = """
-import pathlib, re, sys, samebits.cli
+import pathlib, re, sys, time, samebits.cli
 assert samebits.cli.main(sys.argv[1:]) == 0
-print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+status = pathlib.Path("/proc/self/status").read_text()
+print(time.process_time(), re.search(r"VmHWM:\\s*(\\d+)", status)[1])
 """
 
 
@@ -51,18 +52,27 @@ def generate(path: Path, copies: int, layers: int, layout: str) -> int:
     return sum(tensor.size for tensor in tensors.values())
 
 
-def measure(format: str, backend: str, copies: int, layers: int) -> tuple[int, float, float]:
-    """The weights, the seconds from start to exit, and the peak resident MiB."""
+def measure(*words: object) -> str:
+    """The seconds from start to exit, those on a CPU, and the peak resident MiB."""
+    start = time.perf_counter()
+    command = [sys.executable, "-W", "ignore", "-c", _CHILD, *map(str, words), "--quiet"]
+    busy, peak = map(float, subprocess.check_output(command).split()[-2:])
+    return f"{time.perf_counter() - start:>8.2f} {busy:>8.2f} {peak / 2**10:>9.0f}"
+
+
+def report(format: str, copies: int, options: argparse.Namespace) -> None:
+    name, *flags = format.split()
+    layout = GGUF if resolve(name, None)[1] == GGUF else "safetensors"
     with tempfile.TemporaryDirectory() as scratch:
-        model, out = Path(scratch, "model"), Path(scratch, "out")
-        name, *flags = format.split()
-        layout = GGUF if resolve(name, None)[1] == GGUF else "safetensors"
-        weights = generate(model, copies, layers, layout)
-        words = ["quantize", str(model), "--format", name, *flags, "--backend", backend]
-        words += ["-qo", str(out)]
-        start = time.perf_counter()
-        peak = subprocess.check_output([sys.executable, "-W", "ignore", "-c", _CHILD, *words])
-        return weights, time.perf_counter() - start, int(peak) / 2**10
+        model, out, floats = (Path(scratch, file) for file in ("model", "out", "floats"))
+        weights = generate(model, copies, options.layers, layout)
+        commands: list[list[object]] = [["quantize", model, "--format", name, *flags, "-o", out]]
+        if options.all:
+            commands.append(["inspect", out, "--against", model])
+            commands.append(["convert", out, "--to", "safetensors", "-o", floats])
+        for words in commands:
+            figures = measure(*words, "--backend", options.backend)
+            print(f"{format:<12} {words[0]!s:<9} {weights:>12,} {figures}", flush=True)
 
 
 def main() -> None:
@@ -70,13 +80,13 @@ def main() -> None:
     parser.add_argument("--format", action="append")
     parser.add_argument("--backend", default="reference")
     parser.add_argument("--layers", type=int, default=2, help="of the smaller model")
+    parser.add_argument("--all", action="store_true", help="inspect and convert too")
     options = parser.parse_args()
     print(f"The largest tensor takes {4 * LARGEST[0] * LARGEST[1] / 2**20:.0f} MiB in f32.")
-    print(f"{'format':<12} {'weights':>12} {'seconds':>8} {'peak MiB':>9}")
+    print(f"{'format':<12} {'command':<9} {'weights':>12} {'seconds':>8} {'on CPU':>8}  peak MiB")
     for format in options.format or ["nf4"]:
         for copies in (0, 1, 10):
-            weights, seconds, peak = measure(format, options.backend, copies, options.layers)
-            print(f"{format:<12} {weights:>12,} {seconds:>8.2f} {peak:>9.0f}", flush=True)
+            report(format, copies, options)
 
 
 if __name__ == "__main__":

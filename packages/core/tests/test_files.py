@@ -119,12 +119,14 @@ def test_output_in_shards(llama, run, tmp_path, format, size, limit):
 
 def test_layers_come_in_order_and_a_headers_notes_are_kept(run, tmp_path):
     names = [f"layers.{index}.weight" for index in (1, 2, 10)]
-    notes, path = {"licence": "é" * 9000}, tmp_path / "a.safetensors"
+    notes, path = dict.fromkeys("abcdefgh", "é" * 2000), tmp_path / "a.safetensors"
     safetensors.numpy.save_file({n: np.ones((2, 64), np.float32) for n in names}, path, notes)
     run("quantize", path, "--format", "nf4", "-o", out := tmp_path / "B.SafeTensors")
     assert list(sb.load(out)) == names
     with safetensors.safe_open(out, "np") as file:
         assert file.metadata().items() > notes.items()
+    run("quantize", path, "--format", "nf4", "-o", again := tmp_path / "c.safetensors")
+    assert again.read_bytes() == out.read_bytes()
 
 
 def test_only_the_models_own_subfolders_are_copied(llama, run, tmp_path):

@@ -38,7 +38,8 @@ def read(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
             with package.safe_open(path, framework="np") as header:
                 slices = {name: header.get_slice(name) for name in header.offset_keys()}
                 records = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-                notes = header.metadata() or {}
+                # The package gives them in a random order, and output must not vary.
+                notes = dict(sorted((header.metadata() or {}).items()))
         except package.SafetensorError as error:
             _find_fault(source, file)
             raise ArgumentError(str(error)) from error
