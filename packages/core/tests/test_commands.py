@@ -59,7 +59,7 @@ def test_the_demo_shows_equal_digests(model, capsys):
     assert cli.main(["demo", "--model", model, "--backend", "triton"]) == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if "_proj " in line]
     rows = [line.split() for line in lines if not line.endswith("not whole blocks")]
-    assert (len(lines), len(rows)) == (20, 16)  # No K-quant fits a width of 96.
+    assert (len(lines), len(rows)) == (22, 18)  # No K-quant fits a width of 96.
     assert all(row[4] == row[6] and 0 < float(row[2].rstrip("%")) < 20 for row in rows)
     assert len({row[4] for row in rows}) == len(rows)
 
