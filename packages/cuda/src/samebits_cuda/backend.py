@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from samebits.backend import Backend, Buffers, Cast, Device, Extent, Task
-from samebits_cuda import buffers, casts, center, matmul, repack, streaming, tuning
+from samebits.backend import Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
+from samebits_cuda import binding, buffers, casts, center, repack, streaming, tuning
 from samebits_cuda.kernel import Launch
+from samebits_cuda.matmul import Matmul
 from samebits_cuda.runtime import Runtime
-from samebits_cuda.tuning import Gpu
 
 
 class CudaBackend(Backend):
@@ -29,18 +29,24 @@ class CudaBackend(Backend):
         return cast.name in casts.NAMES
 
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
-        return buffers.private(task)
+        return self._matmul(task).workspace if task.op == "matmul" else buffers.private(task)
+
+    def _matmul(self, task: Task) -> Matmul:
+        return Matmul(task, self._runtime.gpu(task.place), self._matmul_path)
+
+    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul:
+        launches, workspace_bytes = binding.plan(quantize, self._matmul(matmul), inputs)
+        return BoundMatmul(workspace_bytes, self._runtime.bind(matmul.place, launches))
 
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
-        gpu = self._runtime.gpu(task.place)
-        self._runtime.launch(task.place, self._plan(task, {**inputs, **outputs}, gpu))
+        self._runtime.launch(task.place, self._plan(task, {**inputs, **outputs}))
 
     def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
         self._runtime.launch(cast.place, [casts.plan(cast, {**inputs, **outputs})])
 
-    def _plan(self, task: Task, operands: Buffers, gpu: Gpu) -> list[Launch]:
+    def _plan(self, task: Task, operands: Buffers) -> list[Launch]:
         if task.op == "matmul":
-            return [matmul.plan(task, operands, gpu, self._matmul_path)]
+            return self._matmul(task).launches(operands)
         planners = {
             "quantize": streaming.quantize,
             "center": center.plan,
@@ -51,4 +57,5 @@ class CudaBackend(Backend):
         return planners[task.op](task, operands)
 
     def variants(self) -> Mapping[str, Backend]:
-        return {path: CudaBackend(path, self._runtime) for path in tuning.MATMUL_PATHS}
+        gpu = self._runtime.gpu(Place(self.frameworks[0], self.probe()[0].id))
+        return {path: CudaBackend(path, self._runtime) for path in tuning.matmul_paths(gpu)}

@@ -32,12 +32,30 @@ class Kernel:
 
     @staticmethod
     def of(name: str, encoding: Encoding | None, **constants: Constant) -> "Kernel":
-        return Kernel(name, encoding, (("THREADS", tuning.THREADS), *constants.items()))
+        return Kernel(name, encoding, tuple({"THREADS": tuning.THREADS, **constants}.items()))
+
+    @property
+    def threads(self) -> int:
+        return int(dict(self.constants)["THREADS"])
 
     @property
     def shared_bytes(self) -> int:
         """Of dynamic shared memory."""
         return int(dict(self.constants).get("SHARED_BYTES", 0))
+
+
+class LateAddress(int):
+    """So many bytes into an operand whose address is only known at launch."""
+
+    operand: int
+
+    def __new__(cls, operand: int, offset: int) -> "LateAddress":
+        address = super().__new__(cls, offset)
+        address.operand = operand
+        return address
+
+    def resolve(self, operands: Sequence[Array]) -> int:
+        return arrays.address(operands[self.operand]) + self
 
 
 class Launch(NamedTuple):

@@ -1,6 +1,6 @@
 """Plans launches for a GPU that is not there, so that the kernels can be compiled and read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samebits import arrays
 from samebits.backend import Device, Place
@@ -21,8 +21,8 @@ class _AbsentRuntime(Runtime):
     def gpu(self, place: Place) -> Gpu:
         return self._gpu
 
-    def launch(self, place: Place, launches: Sequence[Launch]) -> None:
-        self.launches += [launch for launch in launches if launch.blocks]
+    def bind(self, place: Place, launches: Sequence[Launch]) -> Callable[..., None]:
+        return lambda *_: self.launches.extend(launch for launch in launches if launch.blocks)
 
 
 class PlanningBackend(CudaBackend):

@@ -8,17 +8,19 @@ import numpy as np
 from samebits import constants
 from samebits.backend import Encoding, Field
 from samebits.spec import FIELD_NAMES
-from samebits_cuda import buffers
+from samebits_cuda import sizes
 from samebits_cuda.kernel import Kernel, cpp_type
 
 
 def preamble(kernel: Kernel) -> str:
-    tiles = {"TILE_ROWS": buffers.TILE_ROWS, "SLAB_ELEMS": buffers.SLAB_ELEMS}
+    tiles = {"TILE_ROWS": sizes.TILE_ROWS, "SLAB_ELEMS": sizes.SLAB_ELEMS}
     lines = ['#include "types.cuh"', *_declare(constants.shared() | tiles)]
     # For each field, the buffer that holds it, or null.
     lines.append(f"struct Buffers {{ u8 {', '.join(f'*{name}' for name in FIELD_NAMES)}; }};")
     if kernel.encoding is not None:
         lines += _format(kernel.encoding)
+    if kernel.encoding is not None and kernel.encoding.format.matmul is not None:
+        lines += ["namespace activation {", *_format(kernel.encoding.activation), "}"]
     own = dict(kernel.constants)
     # A cast's type is declared by the kernel itself, further down.
     if "CAST" in own:
@@ -55,8 +57,8 @@ def _field(field: Field | None) -> str:
         f"{p.run}, {p.first}, {p.shift}>"
         for p in field.pieces
     ]
-    sizes = (field.bits, field.elems or 0, field.record_values, field.record_bytes)
-    return f"Field<{', '.join([cpp_type(field.dtype), *map(str, sizes), *pieces])}>"
+    numbers = (field.bits, field.elems or 0, field.record_values, field.record_bytes)
+    return f"Field<{', '.join([cpp_type(field.dtype), *map(str, numbers), *pieces])}>"
 
 
 def _format(encoding: Encoding) -> list[str]:

@@ -4,13 +4,14 @@ import ctypes
 import functools
 import importlib
 import importlib.metadata
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from samebits import BackendUnavailableError, DeviceError, arrays
-from samebits.backend import Device, Place
+from samebits.backend import Array, Device, Place
 from samebits_cuda import compiler, tuning
-from samebits_cuda.kernel import Kernel, Launch
+from samebits_cuda.kernel import Kernel, LateAddress, Launch
 from samebits_cuda.tuning import Gpu
 
 _INSTALL = "pip install ./packages/core './packages/cuda[cuda13]'  # or cuda12"
@@ -78,17 +79,33 @@ class Runtime:
         return self._gpus[place.device]
 
     def launch(self, place: Place, launches: Sequence[Launch]) -> None:
-        cuda, index = _cupy().cuda, arrays.device_index(place)
-        stream, previous = arrays.current_stream(place), cuda.runtime.getDevice()
-        # Even if it is the current device: this also gives a new thread the device's context.
-        cuda.runtime.setDevice(index)
-        try:
-            for launch in launches:
-                if launch.blocks:
-                    self._launch(launch, place, stream)
-        finally:
-            if previous != index:
-                cuda.runtime.setDevice(previous)
+        self.bind(place, launches)()
+
+    def bind(self, place: Place, launches: Sequence[Launch]) -> Callable[..., None]:
+        """A function that launches them all, given the operands of their late addresses."""
+        runtime, index = _cupy().cuda.runtime, arrays.device_index(place)
+        early = self.gpu(place).capability >= tuning.FIRST_WITH_DEPENDENT_LAUNCH
+        with _cupy().cuda.Device(index):
+            runtime.setDevice(index)  # This gives a new thread the device's context.
+            ready = [
+                _Ready(each, self._function(each.kernel, place), early)
+                for each in launches
+                if each.blocks
+            ]
+        one_at_a_time = threading.Lock()
+
+        def launch(*operands: Array) -> None:
+            stream, previous = arrays.current_stream(place), runtime.getDevice()
+            runtime.setDevice(index)
+            try:
+                with one_at_a_time:
+                    for each in ready:
+                        each.launch(stream, operands)
+            finally:
+                if previous != index:
+                    runtime.setDevice(previous)
+
+        return launch
 
     def _function(self, kernel: Kernel, place: Place) -> int:
         function = self._functions.get((place.device, kernel))
@@ -102,30 +119,39 @@ class Runtime:
             self._functions[place.device, kernel] = function
         return function
 
-    def _launch(self, launch: Launch, place: Place, stream: int) -> None:
-        function = self._function(launch.kernel, place)
-        struct = (ctypes.c_int64 * len(launch.arguments))(*launch.arguments)
-        parameters = ctypes.c_void_p(ctypes.addressof(struct))
-        if launch.dependent and self.gpu(place).capability >= tuning.FIRST_WITH_DEPENDENT_LAUNCH:
-            _launch_dependent(launch, function, stream, ctypes.addressof(parameters))
-        else:
-            shape = (launch.blocks, 1, 1, tuning.THREADS, 1, 1, launch.kernel.shared_bytes)
-            _cupy().cuda.driver.launchKernel(
-                function, *shape, stream, ctypes.addressof(parameters), 0
+
+@functools.cache
+def _driver() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
+class _Ready:
+    """A launch as the driver takes it. CuPy has no call for a programmatic dependent launch."""
+
+    def __init__(self, launch: Launch, function: int, may_start_early: bool) -> None:
+        driver = _driver()
+        self._function, self._stream = driver.CUfunction(function), 0
+        self._struct = (ctypes.c_int64 * len(launch.arguments))(*launch.arguments)
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._struct))
+        self._parameters = ctypes.addressof(self._pointer)
+        self._late = [(i, a) for i, a in enumerate(launch.arguments) if isinstance(a, LateAddress)]
+        config = self._config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
+        config.sharedMemBytes = launch.kernel.shared_bytes
+        if launch.dependent and may_start_early:
+            early = driver.CUlaunchAttribute()
+            early.id = (
+                driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
 
-
-def _launch_dependent(launch: Launch, function: int, stream: int, parameters: int) -> None:
-    """A programmatic dependent launch, for which CuPy has no call."""
-    driver: Any = importlib.import_module("cuda.bindings.driver")
-    early = driver.CUlaunchAttribute()
-    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = 1
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = tuning.THREADS, 1, 1
-    config.sharedMemBytes = launch.kernel.shared_bytes
-    config.hStream, config.attrs, config.numAttrs = stream, [early], 1
-    (status,) = driver.cuLaunchKernelEx(config, function, parameters, 0)
-    if status:
-        raise DeviceError(f"a CUDA launch failed with {status.name}")
+    def launch(self, stream: int, operands: Sequence[Array]) -> None:
+        for index, late in self._late:
+            self._struct[index] = late.resolve(operands)
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        (status,) = _driver().cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
+        if status:
+            raise DeviceError(f"a CUDA launch failed with {status.name}")

@@ -1,5 +1,5 @@
-// Ends a prepare. A matmul reads its weight without waiting for the kernel just ahead of it, so
-// that kernel must never be one that writes the weight.
+// Ends a prepare. A matmul reads its weight without waiting for the kernels just ahead of it. This
+// one starts only once the weight is written, and no later one can start before it has.
 struct Arguments {
     i64 unused;
 };

@@ -3,6 +3,7 @@
 // The kernels are compiled with --fmad=false and exact division, so each operator on floats is one
 // correctly rounded step, in the order written.
 #pragma once
+#include "memory.cuh"
 #include "ptx.cuh"
 
 constexpr u32 MAGNITUDE = 0x7fffffff, EXPONENT = 0x7f800000;
@@ -35,6 +36,24 @@ template <class T> DEVICE u32 round_pair(float low, float high) {
 template <class T> DEVICE u32 narrow(float value) {
     if (value != value) return NAN_BITS<T>;
     return same<T, float> ? __float_as_uint(value) : round_pair<T>(value, 0.0f) & 0xffff;
+}
+
+// The same for a run. Its sum is a NaN if any value is, so one test serves them all.
+template <class T, int COUNT>
+DEVICE Chunk<COUNT * sizeof(T)> narrow_all(const float (&values)[COUNT]) {
+    Chunk<COUNT * sizeof(T)> chunk{};
+    float witness = values[0];
+#pragma unroll
+    for (int i = 1; i < COUNT; ++i) witness += values[i];
+    if (same<T, float> || witness != witness) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) chunk.template put<8 * sizeof(T)>(i, narrow<T>(values[i]));
+    } else {
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; ++i)
+            chunk.word[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
+    }
+    return chunk;
 }
 
 template <class T> DEVICE float round_to(float value) { return widen<T>(narrow<T>(value)); }

@@ -14,6 +14,19 @@ struct Arguments {
 
 constexpr bool WHOLE_ROW = X_BLOCK_ELEMS == 0;
 
+template <bool INTEGER> struct SumOf {
+    using Type = float;
+};
+template <> struct SumOf<true> {
+    using Type = int;
+};
+using Total = SumOf<WHOLE_ROW>::Type;
+
+// Of one tile's values of field F in a slab.
+template <class F>
+constexpr int TILE_BYTES =
+    F::present && !WHOLE_ROW ? TILE_ROWS * SLAB_VALUES<F> * sizeof(typename F::Value) : 0;
+
 // matmul.order: the column at which a slice starts.
 DEVICE i64 slice_start(int slice, i64 k) {
     return smaller(slice * ceil_div(k, UNIT_ELEMS) / SLICES * UNIT_ELEMS, k);
@@ -36,22 +49,45 @@ DEVICE float weight_factor(float dw, u32 sub_scale) {
     return HALF ? dw : read_factor(dw);
 }
 
-DEVICE float read_bias(const Arguments& a, i64 row) {
-    return flush(widen<Bias>(load_bits<Bias>(a.bias, row)));
+// mw. An infinite minimum reads as NaN. The scale floor is below every f16.
+DEVICE float weight_minimum(u32 minimum, u32 sub_minimum) {
+    static_assert(!Minimum::present || same<Minimum::Value, F16>);
+    const float mw = nan_unless_finite(widen<F16>(minimum));
+    return SubMinimum::present ? mw * widen<u8>(sub_minimum) : mw;
+}
+
+// What a result needs of its row and of its token, besides the sum.
+struct RowTerms {
+    float bias, absmax;
+};
+
+DEVICE RowTerms row_terms(const Arguments& a, i64 row) {
+    RowTerms terms = {};
+    if constexpr (!same<Bias, Absent>)
+        terms.bias = flush(widen<Bias>(load_bits<Bias>(a.bias, row)));
+    if constexpr (WHOLE_ROW) {
+        terms.bias = round_to<Out>(terms.bias);
+        terms.absmax = read_factor(((const float*)a.weight.scale)[row * SCALE_STRIDE]);
+    }
+    return terms;
+}
+
+DEVICE float token_term(const Arguments& a, i64 token) {
+    return WHOLE_ROW ? read_factor(((const float*)a.x.scale)[token]) : 0.0f;
 }
 
 // From the sum of the slices.
-DEVICE void store_result(const Arguments& a, i64 token, i64 row, float total) {
-    if constexpr (!same<Bias, Absent>) total = flush(total + read_bias(a, row));
-    store_bits<Out>(a.out, token * a.n + row, narrow<Out>(total));
+DEVICE float result_of(float total, float, RowTerms row) {
+    return same<Bias, Absent> ? total : flush(total + row.bias);
 }
 
 // matmul.whole_row_output, from the one integer sum. The brackets and roundings are the spec's.
-DEVICE void store_result(const Arguments& a, i64 token, i64 row, int total) {
-    const float x_absmax = read_factor(((const float*)a.x.scale)[token]);
-    const float weight_absmax = read_factor(((const float*)a.weight.scale)[row * SCALE_STRIDE]);
-    float y = weight_absmax * (x_absmax * (float(total) * PRODUCT_FACTOR));
-    if constexpr (!same<Bias, Absent>)
-        y = flush(round_to<Out>(y) + round_to<Out>(read_bias(a, row)));
+DEVICE float result_of(int total, float x_absmax, RowTerms row) {
+    const float y = row.absmax * (x_absmax * (float(total) * PRODUCT_FACTOR));
+    return same<Bias, Absent> ? y : flush(round_to<Out>(y) + row.bias);
+}
+
+DEVICE void store_result(const Arguments& a, i64 token, i64 row, Total total) {
+    const float y = result_of(total, token_term(a, token), row_terms(a, row));
     store_bits<Out>(a.out, token * a.n + row, narrow<Out>(y));
 }

@@ -1,4 +1,4 @@
-// Every instruction that is written as PTX.
+// The instructions that are written as PTX. Those of the wide matmul are in hopper.cuh.
 #pragma once
 
 DEVICE float f16_to_f32(u16 bits) {
@@ -39,6 +39,22 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     u32 picked;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
     return picked;
+}
+
+// The low byte of each of four words.
+DEVICE u32 low_bytes(const u32 (&words)[4]) {
+    return pick_bytes(pick_bytes(words[0], words[1], 0x40), pick_bytes(words[2], words[3], 0x40),
+                      0x5410);
+}
+
+// The larger of two magnitudes, or a NaN if either is one.
+DEVICE float larger_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return __uint_as_float(larger(__float_as_uint(a), __float_as_uint(b)));
+#endif
 }
 
 // `sum` plus the dot product of four signed bytes.

@@ -33,8 +33,8 @@ DEVICE void store_records(const Arguments& a, const int (&codes)[RUN], u32 scale
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Arguments a) {
-    wait_for_previous_kernel();
     let_next_kernel_start();  // The matmul that follows can fetch its weights meanwhile.
+    wait_for_previous_kernel();
     const i64 run = u64(thread_index()) / ROWS, line_runs = a.line_blocks * BLOCK_THREADS;
     const i64 row_group = ROWS == 1 && a.x.lines == 1 ? run >= line_runs : quotient(run, line_runs);
     const i64 line = row_group * ROWS + threadIdx.x % ROWS;

@@ -7,8 +7,8 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Arguments a) {
-    wait_for_previous_kernel();
     let_next_kernel_start();  // The matmul that follows can fetch its weights meanwhile.
+    wait_for_previous_kernel();
     const i64 tiles = ceil_div(a.x.line_elems, TILE_ELEMS);
     u32 largest = 0;
     for (i64 tile = 0; tile < tiles; ++tile) {

@@ -27,6 +27,12 @@ DEVICE constexpr int octet_column(int dot, int t) {
     return SMALL_BLOCKS ? 32 * dot + OCTET * t : 16 * t + OCTET * dot;
 }
 
+// The inverse: the dot and the t of a slab's column.
+DEVICE constexpr int dot_of(int column) { return SMALL_BLOCKS ? column / 32 : column / OCTET % 2; }
+DEVICE constexpr int quarter_of(int column) {
+    return SMALL_BLOCKS ? column / OCTET % 4 : column / 16;
+}
+
 // Where code j of an octet lies in its word. A table is looked up by four adjacent nibbles; plain
 // codes are split by a mask into low and high nibbles.
 DEVICE constexpr int nibble_of(int j) { return TABLE_SIZE ? j : j % 4 * 2 + j / 4; }
@@ -35,8 +41,7 @@ DEVICE constexpr int nibble_of(int j) { return TABLE_SIZE ? j : j % 4 * 2 + j / 
 DEVICE i64 code_slot(i64 row, i64 column, i64 tiles) {
     const int in_slab = column % SLAB_ELEMS, j = in_slab % OCTET,
               half = row % TILE_ROWS / HALF_TILE;
-    const int dot = SMALL_BLOCKS ? in_slab / 32 : in_slab / OCTET % 2;
-    const int lane = row % HALF_TILE * 4 + (SMALL_BLOCKS ? in_slab / OCTET % 4 : in_slab / 16);
+    const int dot = dot_of(in_slab), lane = row % HALF_TILE * 4 + quarter_of(in_slab);
     const int slot = NIBBLES ? ((lane * 2 + dot) * 2 + half) * OCTET + nibble_of(j)
                              : (((dot * WARP + lane) * 2 + j / 4) * 2 + half) * 4 + j % 4;
     return (column / SLAB_ELEMS * tiles + row / TILE_ROWS) * (TILE_ROWS * SLAB_ELEMS) + slot;

@@ -1,4 +1,5 @@
-// A warp's weights for one step of K: how they reach shared memory, and how a lane reads them.
+// The narrow matmul's weights for one step of K: how they reach shared memory, and how a lane reads
+// them.
 //
 // They go through shared memory because only asynchronous copies can be awaited by age. Waiting for
 // a plain load also waits for the newer ones, which leaves memory idle during the arithmetic.
@@ -11,12 +12,6 @@ constexpr int STEP_ELEMS = larger(SLAB_ELEMS, X_BLOCK_ELEMS), STEP_SLABS = STEP_
 constexpr int STEP_DOTS = 2 * STEP_SLABS, STEP_TERMS = SMALL_BLOCKS ? 2 : 1;
 // Those are blocks of x. Where a sub-block is half as long, each has two parts (matmul.overlap).
 constexpr int PARTS = TERMS_PER_BLOCK;
-static_assert(PARTS == 1 ||
-              (PARTS == 2 && SMALL_BLOCKS && !Minimum::present && !ZeroPoint::present));
-
-template <class F>
-constexpr int TILE_BYTES =
-    F::present && !WHOLE_ROW ? TILE_ROWS * SLAB_VALUES<F> * sizeof(typename F::Value) : 0;
 
 // Where each buffer's share of a stage starts.
 constexpr int SLAB_BYTES = ROW_TILES * TILE_SLAB_BYTES, SCALE_AT = STEP_SLABS * SLAB_BYTES;
@@ -87,7 +82,7 @@ template <class F> DEVICE u32 own_value(const u8* values, int tile, int part = 0
 // `first_row` and `column` are the stage's.
 DEVICE Factors own_factors(const Arguments& a, const u8* stage, i64 first_row, u32 column, int tile,
                            int part) {
-    static_assert(!Minimum::present || (same<Minimum::Value, F16> && !ZeroPoint::present));
+    static_assert(!Minimum::present || !ZeroPoint::present);
     Factors f;
     const int lane = threadIdx.x % WARP;
     const i64 row = first_row + tile * TILE_ROWS + lane / 4 + lane % 2 * HALF_TILE;
@@ -95,40 +90,10 @@ DEVICE Factors own_factors(const Arguments& a, const u8* stage, i64 first_row, u
     f.dw = weight_factor(block_scale(a, own_value<Scale>(stage + SCALE_AT, tile), row, column),
                          own_value<SubScale>(stage + SUB_SCALE_AT, tile, part));
     if constexpr (Minimum::present) {
-        // An infinite minimum reads as NaN. The scale floor is below every f16.
-        f.mw = nan_unless_finite(widen<F16>(own_value<Minimum>(stage + MINIMUM_AT, tile)));
-        if constexpr (SubMinimum::present)
-            f.mw *= widen<u8>(own_value<SubMinimum>(stage + SUB_MINIMUM_AT, tile));
+        f.mw = weight_minimum(own_value<Minimum>(stage + MINIMUM_AT, tile),
+                              own_value<SubMinimum>(stage + SUB_MINIMUM_AT, tile));
     } else {
         f.minus_zero_point = -int(own_value<ZeroPoint>(stage + ZERO_POINT_AT, tile) & LARGEST_CODE);
     }
     return f;
 }
-
-// One tile's codes in a stage, as a lane sees them.
-struct Weights {
-    static constexpr int SLAB_LOADS = TILE_SLAB_BYTES / (16 * WARP);
-    Chunk<16> codes[STEP_SLABS * SLAB_LOADS];
-
-    DEVICE Weights(const u8* stage, int tile) {
-#pragma unroll
-        for (int i = 0; i < STEP_SLABS * SLAB_LOADS; ++i) {
-            const u8* slab = stage + i / SLAB_LOADS * SLAB_BYTES + tile * TILE_SLAB_BYTES;
-            codes[i] = ((const Chunk<16>*)slab)[i % SLAB_LOADS * WARP + threadIdx.x % WARP];
-        }
-    }
-
-    DEVICE void unpack(WeightOctets& octets, int dot) const {
-        if constexpr (NIBBLES) {
-            unpack_octet(codes[dot / 2].word[dot % 2 * 2], octets[0], octets[2]);
-            unpack_octet(codes[dot / 2].word[dot % 2 * 2 + 1], octets[1], octets[3]);
-        } else {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) octets[i] = codes[dot].word[i];
-        }
-        // With 128 added to each byte, none borrows from its neighbour.
-        constexpr u32 SIGNS = 0x80808080, BIAS = SIGNS - OFFSET * 0x01010101u;
-#pragma unroll
-        for (int i = 0; i < 4 && OFFSET > 0; ++i) octets[i] = (octets[i] + BIAS) ^ SIGNS;
-    }
-};

@@ -1,4 +1,4 @@
-// matmul, for every format (spec/operations/matmul.yaml).
+// matmul, for few tokens, and for any number before Hopper (spec/operations/matmul.yaml).
 //
 // A thread block takes ROW_TILES tiles of the weight and TOKEN_TILES times 8 tokens. Each of its
 // warps takes one slice of K, and the slices meet in shared memory, where they are added in order.
@@ -6,19 +6,21 @@
 // other until the end.
 //
 // Every product and sum of floats here is a step of the spec. None may be fused or reordered.
+#include "activations.cuh"
 #include "tokens.cuh"
 
 static_assert(THREADS == SLICES * WARP && UNIT_ELEMS % STEP_ELEMS == 0);
 
 constexpr int ROWS = ROW_TILES * TILE_ROWS;
 
-template <bool INTEGER> struct SumOf {
-    using Type = float;
+// One tile's codes in a stage.
+struct Weights {
+    const u8* first_slab;
+
+    DEVICE void unpack(WeightOctets& octets, int dot) const {
+        SlabCodes(first_slab + dot / 2 * SLAB_BYTES).unpack(octets, dot % 2);
+    }
 };
-template <> struct SumOf<true> {
-    using Type = int;
-};
-using Total = SumOf<WHOLE_ROW>::Type;
 
 // matmul.whole_row: the one integer sum goes on.
 DEVICE void add_step(int (&totals)[TOKEN_TILES][4], const Weights& w, const TileFactors&,
@@ -50,8 +52,7 @@ DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const Ti
         for (int dot = term * TERM_DOTS; dot < (term + 1) * TERM_DOTS; ++dot) {
             WeightOctets octets;
             w.unpack(octets, dot);
-            // Lanes t = 0 and 1 hold the first part's columns, and the others the second's.
-            for (u32& word : octets) word = PARTS == 1 || threadIdx.x % 4 / 2 == part ? word : 0;
+            keep_part(octets, part);
 #pragma unroll
             for (int j = 0; j < TOKEN_TILES; ++j) add_dots(dots[j], octets, x[j].octets[dot]);
         }
@@ -74,9 +75,46 @@ struct WarpMemory {
 // banks.
 extern __shared__ __align__(16) u8 shared[];
 using Sums = Total[SLICES][TOKEN_TILES * TILE_TOKENS][ROWS + 4];
-static_assert(SHARED_BYTES >= SLICES * sizeof(WarpMemory) && SHARED_BYTES >= sizeof(Sums));
+constexpr int WARPS_BYTES = SLICES * sizeof(WarpMemory);
+static_assert(SHARED_BYTES >= WARPS_BYTES + X_BYTES && SHARED_BYTES >= sizeof(Sums));
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments a) {
+// If X is a type, x comes as floats, in the place of its codes. Each thread block then quantizes
+// all of it into shared memory, which for a few tokens is quicker than waiting for another kernel.
+template <class T> DEVICE void quantize_x(Arguments& a) {
+    if constexpr (!same<T, Absent>) {
+        constexpr int TURNS = 4;  // Their loads are in flight together.
+        const u32 row_runs = ceil_div(u32(a.k), X_BLOCK_ELEMS) * X_BLOCK_THREADS,
+                  runs = u32(a.m) * row_runs;
+        u8* codes = shared + WARPS_BYTES;
+        float *scales = (float*)(codes + runs * X_RUN), *sums = scales + runs / X_BLOCK_THREADS;
+#pragma unroll 1
+        for (u32 first = 0; first < runs; first += TURNS * THREADS) {
+            FloatRun<T> floats[TURNS];
+#pragma unroll
+            for (int turn = 0; turn < TURNS; ++turn) {
+                if (first + turn * THREADS >= runs) break;
+                const u32 run = first + turn * THREADS + threadIdx.x, token = run / row_runs;
+                floats[turn] =
+                    load_floats<T>(a.x.code, a.m, a.k, token, (run - token * row_runs) * X_RUN);
+            }
+#pragma unroll
+            for (int turn = 0; turn < TURNS; ++turn) {
+                if (first + turn * THREADS >= runs) break;
+                const u32 run = first + turn * THREADS + threadIdx.x;
+                const QuantizedRun quantized = quantize_run<T>(floats[turn]);
+                if (run >= runs) continue;
+                ((Chunk<X_RUN>*)codes)[run] = quantized.codes;
+                if (run % X_BLOCK_THREADS > 0) continue;
+                scales[run / X_BLOCK_THREADS] = quantized.scale;
+                if constexpr (Minimum::present) sums[run / X_BLOCK_THREADS] = quantized.sum;
+            }
+        }
+        a.x.code = codes, a.x.scale = (u8*)scales, a.x.sum = (u8*)sums;
+        __syncthreads();
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_narrow(Arguments a) {
     // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
     const int slice = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     const int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
@@ -103,6 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
 #pragma unroll
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, start + stage * STEP_ELEMS);
     wait_for_previous_kernel();
+    quantize_x<X>(a);
     TokenStep next_x[TOKEN_TILES];
 #pragma unroll
     for (int j = 0; j < TOKEN_TILES; ++j) {
@@ -140,7 +179,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(const Arguments 
         __syncwarp();
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; ++tile) {
-            add_step(totals[tile], Weights(own.ring[stage], tile), own.factors[tile], x);
+            add_step(totals[tile], Weights{own.ring[stage] + tile * TILE_SLAB_BYTES},
+                     own.factors[tile], x);
         }
         spare = stage;
         stage = stage + 1 == STAGES ? 0 : stage + 1;

@@ -1,0 +1,63 @@
+"""The sizes of a prepared weight (kernels/tiles.cuh), and of x's panels (kernels/panels.cuh)."""
+
+import functools
+
+from samebits.backend import Encoding, Extent, Layout
+from samebits.layout import ceil_div
+
+TILE_ROWS = 16
+SLAB_ELEMS = 64
+PANEL_ELEMS = 2 * SLAB_ELEMS
+
+
+def has_tiled_fields(layout: Layout) -> bool:
+    """Scales of whole rows, and of blocks that cross rows, stay in their stored order."""
+    return layout.encoding.block_elems is not None and not layout.blocks_cross_rows
+
+
+def slab_bytes(encoding: Encoding) -> int:
+    """Of one tile's codes."""
+    return TILE_ROWS * SLAB_ELEMS // (2 if encoding.fields["code"].bits <= 4 else 1)
+
+
+def step_elems(encoding: Encoding) -> int:
+    """The narrow matmul's step along K."""
+    return max(encoding.activation.block_elems or 0, SLAB_ELEMS)
+
+
+@functools.cache
+def step_bytes(encoding: Encoding, elems: int | None = None) -> int:
+    """Of one tile's codes and other fields in so many columns, by default those of a step."""
+    elems = elems or step_elems(encoding)
+    total = elems // SLAB_ELEMS * slab_bytes(encoding)
+    for field in encoding.repacked_fields.values():
+        if field.elems is not None and field.elems > 1:
+            total += Extent((TILE_ROWS, ceil_div(elems, field.elems)), field.dtype).nbytes
+    return total
+
+
+def x_bytes(encoding: Encoding, elems: int) -> int:
+    """Of so many elements of x, with the factors that this weight needs."""
+    block = encoding.activation.block_elems
+    return elems + (elems // block * (8 if "minimum" in encoding.fields else 4) if block else 0)
+
+
+def panel_bytes(encoding: Encoding, tokens: int) -> int:
+    return x_bytes(encoding, tokens * PANEL_ELEMS)
+
+
+def tiles(layout: Layout) -> dict[str, Extent]:
+    """By the name of the field."""
+    n, k = layout.shape
+    tile_count, extents = ceil_div(n, TILE_ROWS), {}
+    for name, field in layout.encoding.repacked_fields.items():
+        shape: tuple[int, ...]
+        if name == "code":
+            shape = (ceil_div(k, SLAB_ELEMS), tile_count, slab_bytes(layout.encoding))
+        elif field.elems is not None and has_tiled_fields(layout):
+            span = max(field.elems, SLAB_ELEMS)
+            shape = (ceil_div(k, span), tile_count, TILE_ROWS * span // field.elems)
+        else:
+            shape = (layout.lines * layout.line_values(name),)
+        extents[name] = Extent(shape, "uint8" if name == "code" else field.dtype)
+    return extents
