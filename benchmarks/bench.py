@@ -1,131 +1,103 @@
 """Times samebits beside its peers on one GPU. docs/performance.md has the method."""
 
 import argparse
+import concurrent.futures
 import datetime
+import fnmatch
 import json
-import os
-from collections.abc import Iterator
+import multiprocessing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import ours
 import peers
+import sweep
+import timing
 from samebits import registry, spec
-from samebits.backend import Encoding, Layout
 from samebits_conformance.report import source_digest
-from timing import Timing, measure
+from sweep import Job, Row
 
-Row = dict[str, Any]
-
-
-def _row(work: str, who: str, what: str, timing: Timing, **ratios: float) -> Row:
-    row: Row = {"work": work, "by": who, "format": what}
-    row |= {name: round(us, 2) for name, us in zip(("us", "low", "high"), timing, strict=True)}
-    return row | {name: round(ratio, 3) for name, ratio in ratios.items()}
+BACKENDS = ("triton", "cuda", "vulkan")
 
 
-def streaming(
-    floats: torch.Tensor, encodings: list[Encoding], backends: list[str]
-) -> Iterator[Row]:
-    copy = measure(peers.copy(floats))
-    bytes_per_us = 2 * floats.nbytes / copy.median
-    yield _row("copy", "torch", "bf16", copy, gb_per_s=bytes_per_us / 1e3)
-    theirs = {
-        "quantize": measure(peers.nf4_quantize(floats), graph=False),
-        "dequantize": measure(peers.nf4_dequantize(floats)),
+def _name(job: Job) -> str:
+    return f"{job.work}:{job.by}:{job.format}:{job.shape[0]}x{job.shape[1]}"
+
+
+def _once(calls: Sequence[timing.Call], **_: Any) -> timing.Timing:
+    calls[0]()
+    return timing.Timing(0, 0, 0)
+
+
+def _compile(job: Job) -> None:
+    list(job.run(job, _once))
+    torch.cuda.empty_cache()
+
+
+def _compile_all(jobs: Sequence[Job], processes: int) -> None:
+    """Fills the caches of compiled kernels, which is most of a first run's time."""
+    compiled = [job for job in jobs if job.by not in ("ggml", "torch", "cuBLAS", "bitsandbytes")]
+    with concurrent.futures.ProcessPoolExecutor(
+        processes, multiprocessing.get_context("spawn")
+    ) as pool:
+        # GemLite tunes itself, and so takes the longest.
+        list(pool.map(_compile, sorted(compiled, key=lambda job: job.by != "GemLite")))
+
+
+def _header(backends: Sequence[str]) -> dict[str, Any]:
+    loaded = {name: registry.get_backend(name) for name in backends}
+    return {
+        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
+        "device": torch.cuda.get_device_name(),
+        "drivers": {name: registry.devices(b)[0].driver for name, b in loaded.items()},
+        "versions": peers.versions(),
+        "spec_hash": spec.load().digest,
+        "kernel_source_hashes": {name: source_digest(b) for name, b in loaded.items()},
     }
-    nf4 = Encoding.of("nf4", {})
-
-    def share(encoding: Encoding, timing: Timing) -> float:
-        moved = floats.nbytes + Layout.of(encoding, tuple(floats.shape)).nbytes
-        return moved / timing.median / bytes_per_us
-
-    for work, build in (("quantize", ours.quantize), ("dequantize", ours.dequantize)):
-        yield _row(work, "bitsandbytes", str(nf4), theirs[work], of_copy=share(nf4, theirs[work]))
-        for backend in backends:
-            for encoding in encodings:
-                timing = measure(build(floats, encoding, backend), backend=backend)
-                ratios = {"of_copy": share(encoding, timing)}
-                if encoding is nf4:
-                    ratios["x_bitsandbytes"] = theirs[work].median / timing.median
-                yield _row(work, backend, str(encoding), timing, **ratios)
-    if "SAMEBITS_LIBGGML" in os.environ:
-        yield _row("quantize", "ggml, 1 CPU", "q4_k", peers.q4_k_quantize_on_cpu(floats))
-    for backend in backends:
-        for name, arguments in ours.casts(floats.numel()).items():
-            calls, moved = ours.cast(name, arguments, backend)
-            timing = measure(calls, backend=backend)
-            yield _row("cast", backend, name, timing, of_copy=moved / timing.median / bytes_per_us)
-    transposed = floats.T.contiguous().T
-    for backend in backends:
-        for encoding in (e for e in encodings if e.block_elems is None or e is nf4):
-            timing = measure(ours.quantize(transposed, encoding, backend), backend=backend)
-            yield _row(
-                "quantize transposed",
-                backend,
-                str(encoding),
-                timing,
-                of_copy=share(encoding, timing),
-            )
 
 
-def matmul(
-    floats: torch.Tensor, m: int, encodings: list[Encoding], backends: list[str]
-) -> Iterator[Row]:
-    work, nf4 = f"matmul M={m}", Encoding.of("nf4", {})
-    x = torch.randn(m, floats.shape[1], dtype=floats.dtype, device=floats.device)
-    cublas, theirs = measure(peers.cublas(x, floats)), measure(peers.nf4_matmul(x, floats))
-    yield _row(work, "cuBLAS", "bf16", cublas)
-    yield _row(work, "bitsandbytes", str(nf4), theirs, x_cublas=cublas.median / theirs.median)
-    for backend in backends:
-        for encoding in (e for e in encodings if e.format.matmul is not None):
-            timing = measure(ours.matmul(x, floats, encoding, backend), backend=backend)
-            ratios = {"x_cublas": cublas.median / timing.median}
-            if encoding is nf4:
-                ratios["x_bitsandbytes"] = theirs.median / timing.median
-            yield _row(work, backend, str(encoding), timing, **ratios)
+def _write(path: Path, header: dict[str, Any], rows: Sequence[Row]) -> None:
+    """A row to a line."""
+    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(header, indent=1)[:-2] + f',\n "rows": [\n{lines}\n ]\n}}\n')
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", action="append", help="default: triton, cuda and vulkan")
-    parser.add_argument("--format", action="append", help="default: all")
-    parser.add_argument("--shape", type=int, nargs=2, default=(14336, 4096), metavar=("N", "K"))
-    parser.add_argument(
-        "--tokens", type=int, nargs="*", default=(1, 16, 64, 512, 4096), metavar="M"
-    )
-    parser.add_argument("--output", type=Path, help="write the rows as JSON")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'matmul:cuda:nf4:*'")
+    parser.add_argument("--backend", action="append", choices=BACKENDS, help="default: all")
+    parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("N", "K"))
+    parser.add_argument("--tokens", type=int, nargs="+", default=sweep.TOKENS, metavar="M")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile beforehand")
+    parser.add_argument("--output", type=Path, default=Path("build/bench/results.json"))
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need an NVIDIA GPU and a CUDA build of torch.")
-    backends = options.backend or ["triton", "cuda", "vulkan"]
-    encodings = [Encoding.of(name, {}) for name in options.format or spec.load().formats]
+    shapes = [(n, k) for n, k in options.shape or sweep.SHAPES]
+    if any(n % 128 or k % 256 for n, k in shapes):
+        parser.error("N must be a multiple of 128, and K of 256")
+    backends = options.backend or BACKENDS
+    jobs = [
+        job
+        for job in sweep.jobs(backends, shapes, options.tokens)
+        if any(fnmatch.fnmatchcase(_name(job), pattern) for pattern in options.patterns)
+    ]
+    if not jobs:
+        parser.error("no job matches; a name is WORK:BY:FORMAT:NxK")
+    if options.jobs > 1:
+        _compile_all(jobs, options.jobs)
 
-    torch.manual_seed(0)
-    floats = torch.randn(options.shape, dtype=torch.bfloat16, device="cuda")
-    floats[0, 0] = floats.abs().max()  # So that the sampled rows hold the tensor's amax.
-    groups = [streaming(floats, encodings, backends)]
-    groups += [matmul(floats, m, encodings, backends) for m in options.tokens]
-    rows = []
-    for row in (row for group in groups for row in group):
-        rows.append(row)
-        ratios = "  ".join(f"{name} {value}" for name, value in list(row.items())[6:])
-        label = f"{row['work']:<20}{row['by']:<13}{row['format'].split('(')[0]:<28}"
-        print(f"{label}{row['us']:>9} us  {ratios}", flush=True)
-    if options.output:
-        loaded = {name: registry.get_backend(name) for name in backends}
-        header = {
-            "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-            "device": torch.cuda.get_device_name(),
-            "drivers": {name: registry.devices(b)[0].driver for name, b in loaded.items()},
-            "versions": peers.VERSIONS,
-            "spec_hash": spec.load().digest,
-            "kernel_source_hashes": {name: source_digest(b) for name, b in loaded.items()},
-            "shape": options.shape,
-        }
-        options.output.write_text(json.dumps(header | {"rows": rows}, indent=1) + "\n")
+    header = _header([name for name in backends if any(job.by == name for job in jobs)])
+    rows: list[Row] = []
+    for job in jobs:
+        found = list(job.run(job, timing.measure))
+        figures = (f"{row['us']:9.1f}" if "us" in row else f" {row['call']} B" for row in found)
+        print(f"{_name(job):<54}{''.join(figures)}", flush=True)
+        rows += found
+        _write(options.output, header, rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """samebits' side of each benchmark. Every function checks bytes before it hands out calls.
 
-The reference is slow at these sizes, so it checks a sample of rows: the first, the last and some
-between. Rows are independent in every format, given the tensor's amax.
+The reference is slow at these sizes, so it checks a sample: the first and the last band of rows.
+Bands are independent in every format, given the tensor's amax or its mean of scales.
 """
 
 import functools
@@ -15,14 +15,12 @@ import samebits as sb
 from samebits import dtypes
 from samebits.backend import Encoding
 from samebits_conformance import compare
-from timing import Call, copies_for
+from timing import Call, Multiplier, copies_for
 
-SAMPLE_ROWS = 96
+BAND_ROWS = 128
+SAMPLE_TOKENS = 12
 CAST_ROWS = 14336
-
-
-def sample(rows: int) -> list[int]:
-    return sorted({round(row) for row in np.linspace(0, rows - 1, SAMPLE_ROWS)})
+_CHECKED_CAST_ROWS = 288
 
 
 def require_equal(what: str, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
@@ -40,18 +38,23 @@ def copy_for(backend: str, tensor: torch.Tensor) -> Any:
     return sb.to_device(tensor.cpu(), backend=backend)
 
 
+def bands_of(array: Any, rows: int) -> Any:
+    """The sample, on the host, of an array that goes through so many rows in order."""
+    bands = array.reshape(rows // BAND_ROWS, -1)
+    return np.concatenate([sb.to_host(bands[0]), sb.to_host(bands[-1])])
+
+
 def sample_of(matrix: Any) -> Any:
-    """The sample of its rows, on the host."""
-    return np.stack([sb.to_host(matrix[row]) for row in sample(matrix.shape[0])])
+    return bands_of(matrix, matrix.shape[0]).reshape(2 * BAND_ROWS, -1)
 
 
 def sampled(w: sb.QuantizedTensor) -> sb.QuantizedTensor:
     n, k = w.shape
     planes = {
-        name: sb.to_host(plane) if plane.shape == (1,) else sample_of(plane.reshape(n, -1)).ravel()
+        name: sb.to_host(plane) if plane.shape == (1,) else bands_of(plane, n)
         for name, plane in w.planes.items()
     }
-    return sb.QuantizedTensor.from_planes(w.format, (len(sample(n)), k), planes, **w.params)
+    return sb.QuantizedTensor.from_planes(w.format, (2 * BAND_ROWS, k), planes, **w.params)
 
 
 def weight(floats: Any, encoding: Encoding, backend: str) -> sb.QuantizedTensor:
@@ -60,9 +63,13 @@ def weight(floats: Any, encoding: Encoding, backend: str) -> sb.QuantizedTensor:
 
 def quantize(floats: torch.Tensor, encoding: Encoding, backend: str) -> list[Call]:
     copies = [copy_for(backend, floats) for _ in range(copies_for(floats.nbytes))]
-    name, params = encoding.format.name, encoding.params
-    expected = sb.quantize(sample_of(floats), name, backend="reference", **params)
-    actual = sampled(weight(copies[0], encoding, backend))
+    if encoding.nested is not None:
+        floats = floats[: 8 * BAND_ROWS]  # The mean is of all rows, so fewer are checked in full.
+        actual = weight(copy_for(backend, floats), encoding, backend)
+        expected = weight(sb.to_host(floats), encoding, "reference")
+    else:
+        actual = sampled(weight(copies[0], encoding, backend))
+        expected = weight(sample_of(floats), encoding, "reference")
     require_equal(f"quantize {encoding}", actual.planes, expected.planes)
     return [functools.partial(weight, copy, encoding, backend) for copy in copies]
 
@@ -77,13 +84,23 @@ def dequantize(floats: torch.Tensor, encoding: Encoding, backend: str) -> list[C
     return [functools.partial(sb.dequantize, copy, backend=backend) for copy in copies]
 
 
-def matmul(x: torch.Tensor, floats: torch.Tensor, encoding: Encoding, backend: str) -> list[Call]:
-    w, placed = weight(copy_for(backend, floats), encoding, backend), copy_for(backend, x)
-    copies = [sb.prepare(w, backend=backend) for _ in range(copies_for(w.nbytes))]
-    actual = sample_of(sb.matmul(placed, copies[0]))[:, sample(len(floats))]
-    expected = sb.matmul(sample_of(x), sampled(w), backend="reference")
-    require_equal(f"matmul {encoding} at M={len(x)}", {"out": actual}, {"out": expected})
-    return [functools.partial(sb.matmul, placed, copy) for copy in copies]
+def matmul(floats: torch.Tensor, encoding: Encoding, backend: str) -> Multiplier:
+    w = weight(copy_for(backend, floats), encoding, backend)
+    copies, sample = (
+        [sb.prepare(w, backend=backend) for _ in range(copies_for(w.nbytes))],
+        sampled(w),
+    )
+
+    def calls(x: torch.Tensor) -> list[Call]:
+        placed = copy_for(backend, x)
+        tokens = sorted({round(each) for each in np.linspace(0, len(x) - 1, SAMPLE_TOKENS)})
+        y = sb.matmul(placed, copies[0])
+        actual = np.stack([bands_of(y[token], len(floats)) for token in tokens])
+        expected = sb.matmul(sb.to_host(x[tokens]), sample, backend="reference")
+        require_equal(f"matmul {encoding} at M={len(x)}", {"out": actual}, {"out": expected})
+        return [functools.partial(sb.matmul, placed, copy) for copy in copies]
+
+    return calls
 
 
 def casts(elems: int) -> dict[str, Callable[[int], dict[str, Any]]]:
@@ -123,7 +140,7 @@ def cast(name: str, build: Callable[[int], dict[str, Any]], backend: str) -> tup
     def moved(arguments: dict[str, Any], move: Callable[[Any], Any]) -> dict[str, Any]:
         return {n: move(a) if torch.is_tensor(a) else a for n, a in arguments.items()}
 
-    short, place = build(SAMPLE_ROWS * 3), functools.partial(copy_for, backend)
+    short, place = build(_CHECKED_CAST_ROWS), functools.partial(copy_for, backend)
     expected = function(**moved(short, sb.to_host), backend="reference")
     require_equal(name, {"out": function(**moved(short, place))}, {"out": expected})
     full = build(CAST_ROWS)

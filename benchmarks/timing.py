@@ -3,6 +3,7 @@
 import functools
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ import samebits as sb
 from samebits_vulkan.native import api, devices
 from samebits_vulkan.native.queue import Queue
 
-REPLAYS = 15
-_LEAST_CALLS = 16
+REPLAYS = 11
+_HOST_CALLS = 200
 
 Call = Callable[[], Any]
+Multiplier = Callable[[torch.Tensor], list[Call]]
+"""Given x, the calls that multiply it by each copy of one weight."""
 
 
 class Timing(NamedTuple):
@@ -31,13 +34,15 @@ def copies_for(nbytes: int) -> int:
     return max(2, -(-3 * torch.cuda.get_device_properties(0).L2_cache_size // nbytes))
 
 
-def measure(calls: Sequence[Call], graph: bool = True, backend: str | None = None) -> Timing:
-    """Times `calls` in turn, each on its own copy of the operands.
+def measure(
+    calls: Sequence[Call], graph: bool = True, backend: str | None = None, least: int = 16
+) -> Timing:
+    """Times `calls` in turn, each on its own copy of the operands, in rounds of `least` or more.
 
     Without `graph` they are launched from Python, which is fair only to calls that outlast their
     launch. It is for peers that ignore the current stream, of which a graph captures nothing.
     """
-    sequence = list(calls) * -(-_LEAST_CALLS // len(calls))
+    sequence = list(calls) * -(-least // len(calls))
     # Holding each result until its turn comes again keeps the outputs out of the cache too.
     results = [None] * len(calls)
 
@@ -49,6 +54,18 @@ def measure(calls: Sequence[Call], graph: bool = True, backend: str | None = Non
     rounds = _vulkan_rounds(launch_all) if backend == "vulkan" else _cuda_rounds(launch_all, graph)
     times = [1e6 * seconds / len(sequence) for seconds in rounds]
     return Timing(statistics.median(times), min(times), max(times))
+
+
+def measure_host(call: Call) -> Timing:
+    """The time that an eager call takes to return. A round is too short to fill the GPU's queue."""
+    times = []
+    for _ in range(REPLAYS + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            call()
+        times.append(1e6 * (time.perf_counter() - start) / _HOST_CALLS)
+    return Timing(statistics.median(times[1:]), min(times[1:]), max(times[1:]))
 
 
 def _cuda_rounds(launch_all: Call, graph: bool) -> list[float]:

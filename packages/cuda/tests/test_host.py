@@ -13,8 +13,8 @@ import samebits as sb
 from samebits import arrays, spec
 from samebits.backend import Place
 from samebits_conformance.cases import building
-from samebits_cuda import buffers, cache, compiler, runtime, tuning
-from samebits_cuda.kernel import Kernel, Launch
+from samebits_cuda import cache, compiler, runtime, tuning
+from samebits_cuda.kernel import Kernel, LateAddress, Launch
 from samebits_cuda.offline import PlanningBackend
 from samebits_cuda.tuning import Gpu
 
@@ -83,10 +83,13 @@ def test_a_compile_error_shows_the_log():
 def test_every_tile_fits_the_card_and_the_weight(gpu):
     for encoding in WEIGHTS:
         for m, tiles in ((1, 1), (9, 3), (16, 896), (4096, 896)):
-            for path in (None, *tuning.MATMUL_PATHS):
-                tile = tuning.matmul_tile(m, tiles, buffers.step_bytes(encoding), gpu, True, path)
+            for path in (None, *tuning.matmul_paths(gpu)):
+                if tuning.is_wide(m, 256, gpu, path):
+                    tile = tuning.wide_tile(m, 16 * tiles, encoding, gpu, path)
+                else:
+                    tile = tuning.narrow_tile(m, tiles, encoding, gpu, path)
+                    assert tile.row_tiles <= tiles
                 assert tile.shared_bytes <= gpu.shared_bytes
-                assert tile.row_tiles <= tiles
                 assert tile.stages >= 2
 
 
@@ -94,30 +97,52 @@ def test_no_matmul_follows_the_kernel_that_wrote_its_weight():
     backend, x = PlanningBackend(CARDS[-1]), np.ones((1, 64), np.float32)
     sb.matmul(sb.quantize(x, "q8_act", block_size=64), sb.quantize(x, "nf4"), backend=backend)
     *_, before, last = backend.launches
-    assert (last.kernel.name, last.dependent) == ("matmul", True)
+    assert (last.kernel.name, last.dependent) == ("matmul_narrow", True)
     assert (before.kernel.name, before.dependent) == ("fence", False)
 
 
 def test_a_launch_goes_to_the_operands_device_and_the_callers_stream(monkeypatch):
     cuda, seen = mock.MagicMock(), []
     cuda.runtime.getDevice.return_value = 0
+    cuda.driver.moduleGetFunction.return_value = 1
 
-    def launch_kernel(function, blocks, *rest):
-        *_, stream, parameters, _ = rest
+    def launch_kernel(config, function, parameters, extra):
         struct = ctypes.c_void_p.from_address(parameters).value
+        arguments = list((ctypes.c_int64 * 3).from_address(struct))
         device = cuda.runtime.setDevice.call_args.args[0]
-        seen.append((device, stream, blocks, list((ctypes.c_int64 * 3).from_address(struct))))
+        seen.append((device, int(config.hStream), config.gridDimX, config.numAttrs, arguments))
+        return (0,)
 
-    cuda.driver.launchKernel = launch_kernel
+    monkeypatch.setattr(runtime._driver(), "cuLaunchKernelEx", launch_kernel)
     monkeypatch.setattr(runtime, "_cupy", lambda: SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(arrays, "current_stream", lambda place: 77)
     launcher, kernel = runtime.Runtime(), Kernel.of("invert_columns", None)
     launcher._gpus["cuda:1"] = CARDS[1]
-    launches = [Launch(kernel, blocks, [2**47, -1, 3], dependent=True) for blocks in (5, 0, 6)]
-    launcher.launch(Place("cupy", "cuda:1"), launches)
-    assert seen == [(1, 77, blocks, [2**47, -1, 3]) for blocks in (5, 6)]
+    arguments = [2**47, -1, LateAddress(1, 32)]
+    launches = [Launch(kernel, blocks, arguments, dependent=True) for blocks in (5, 0, 6)]
+    launch = launcher.bind(Place("cupy", "cuda:1"), launches)
+    for stream in (77, 0):
+        monkeypatch.setattr(arrays, "current_stream", lambda place, stream=stream: stream)
+        operand = np.empty(64)
+        seen.clear()
+        launch(None, operand)
+        expected = [2**47, -1, arrays.address(operand) + 32]
+        assert seen == [(1, stream, blocks, 0, expected) for blocks in (5, 6)]
     assert cuda.runtime.setDevice.call_args.args == (0,)
     assert cuda.driver.moduleLoadData.call_count == 1
+
+
+def test_a_prepared_weight_plans_each_kind_of_call_once():
+    backend, x = PlanningBackend(CARDS[-1]), np.ones((40, 64), np.float32)
+    w = sb.prepare(sb.quantize(x, "nf4"), backend=backend)
+    kinds = [(x,), (x[:2],), (x.astype(np.float16),), (x, x[0, :40]), (x.reshape(2, 20, 64),)]
+    with mock.patch.object(backend, "bind_matmul", wraps=backend.bind_matmul) as bind:
+        for first, *rest in kinds * 2:
+            y = sb.matmul(first.copy(), w, *rest)
+            assert (y.shape, y.dtype) == ((*first.shape[:-1], 40), first.dtype)
+        sb.matmul(x[::2], w)  # Strided, so it takes the long way.
+    assert bind.call_count == len(kinds)
+    with pytest.raises(sb.ShapeError):
+        sb.matmul(x[:, :32].copy(), w)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def kernels_for(capability):
         if format.matmul:
             prepared = sb.prepare(w, backend=backend)
             sb.matmul(building.ones(encoding.activation, x.shape), prepared, x[0, :32])
+            sb.matmul(np.zeros((32, 256), np.float16), prepared)
     for case in select(["cast:*:known:*", *ONCE]):
         problem = case.build()
         x = problem.x.T.copy().T if problem.view == "transposed" else problem.x
@@ -58,15 +59,18 @@ ONCE = [
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles_to_exact_arithmetic(capability):
     kernels = kernels_for(capability)
-    assert {k.name for k in kernels} == {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    names = {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    hoppers = set() if capability == 90 else {"matmul_wide", "make_panels"}
+    assert {kernel.name for kernel in kernels} == names - hoppers
     for kernel in kernels:
         cubin, ptx = compiler.compile_kernel(kernel, capability)
         assert cubin.startswith(b"\x7fELF")
         assert f".target {compiler.architecture(capability)}" in ptx
         assert not re.search(FORBIDDEN, ptx), kernel
-        if kernel.name == "matmul":
-            uses = {"mma.sync" in ptx, "dp4a" not in ptx}
-            assert uses == {capability >= 80}, kernel
+        if kernel.name == "matmul_narrow":
+            assert ("mma.sync" if capability >= 80 else "dp4a") in ptx, kernel
+        if kernel.name == "matmul_wide":
+            assert "wgmma.mma_async" in ptx, kernel
 
     if folder := os.environ.get("SAMEBITS_COMPILE_REPORT"):
         target, version = compiler.architecture(capability), compiler.version()
@@ -101,4 +105,4 @@ def test_dp4a_can_be_forced_on_a_card_with_tensor_cores():
     ptx = compiler.compile_kernel(backend.launches[-1].kernel, 90).ptx
     assert "dp4a" in ptx
     assert "mma.sync" not in ptx
-    assert "dp4a" in CudaBackend().variants()
+    assert "dp4a" in backend.variants()

@@ -21,6 +21,7 @@ _TYPES = {
     "int32": "int",
     None: "Absent",
 }
+_DEFAULTS: dict[str, Constant] = {"THREADS": tuning.THREADS, "ALIGNED": False}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Kernel:
 
     @staticmethod
     def of(name: str, encoding: Encoding | None, **constants: Constant) -> "Kernel":
-        return Kernel(name, encoding, tuple({"THREADS": tuning.THREADS, **constants}.items()))
+        return Kernel(name, encoding, tuple((_DEFAULTS | constants).items()))
 
     @property
     def threads(self) -> int:

@@ -1,51 +1,81 @@
 """The launches of quantize and dequantize."""
 
-from samebits import arrays, geometry
-from samebits.backend import Buffers, Task
+from samebits import arrays, dtypes, geometry, spec
+from samebits.backend import Buffers, Layout, Task
+from samebits.geometry import FloatLines
 from samebits.layout import ceil_div
 from samebits_cuda import tuning
 from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer
 
 _RUN = tuning.QUANTIZE_RUN_ELEMS
+# A chunk of 16 bytes must lie within a tile's column.
+_LEAST_TRANSPOSED_ROWS = 8
+
+
+def _all_aligned(operands: Buffers, *pitch_bytes: int) -> bool:
+    places = (*pitch_bytes, *(pointer(operand) for operand in operands.values()))
+    return all(place % arrays.ALIGNMENT == 0 for place in places)
+
+
+def _tile_rows(layout: Layout, lines: FloatLines) -> int:
+    """The constant ROWS of kernels/runs.cuh."""
+    encoding = layout.encoding
+    rows = min(tuning.TRANSPOSED_ROWS, tuning.THREADS * _RUN // (encoding.block_elems or _RUN))
+    tiled = lines.transposed and not encoding.encodes_records and rows >= _LEAST_TRANSPOSED_ROWS
+    return rows if tiled else 1
 
 
 def quantize(task: Task, operands: Buffers) -> list[Launch]:
     layout, encoding, x = task.layout, task.layout.encoding, operands["x"]
     lines = geometry.lines_of(layout, x)
-    block_threads = (encoding.block_elems or _RUN) // _RUN
-    rows = min(tuning.TRANSPOSED_ROWS, tuning.THREADS // block_threads) if lines.transposed else 1
+    rows, itemsize = _tile_rows(layout, lines), dtypes.numpy_dtype(arrays.dtype(x)).itemsize
     sizes = (lines.number, lines.elems, lines.row_stride, lines.column_stride, lines.wrap or 0)
-    arguments = [arrays.address(x), *sizes, *planes(encoding, operands)]
+    arguments = [pointer(x), *sizes, *planes(encoding, operands)]
+    # Half the elements, since a byte may hold two codes.
+    pitches = [lines.elems % 2 or lines.elems // 2]
+    if rows > 1:
+        whole_lines = layout.sheet_lines if encoding.format.blocks.rows > 1 else lines.number
+        pitches += [lines.column_stride * itemsize, whole_lines * itemsize]
+    elif lines.number > 1:
+        pitches.append(lines.row_stride * itemsize)
 
     def kernel(name: str, **more: int) -> Kernel:
-        strided = lines.column_stride != 1 or lines.wrap is not None
-        constants = {"RUN": _RUN, "ROWS": rows, "STRIDED": strided, **more}
-        return Kernel.of(name, encoding, X=cpp_type(task.dtype), **constants)
+        constants = {
+            "RUN": _RUN,
+            "ROWS": rows,
+            "STRIDED": lines.column_stride != 1 or lines.wrap is not None,
+            "ONE_LINE": lines.number == 1,
+            "ALIGNED": _all_aligned(operands, *pitches),
+        }
+        return Kernel.of(name, encoding, X=cpp_type(task.dtype), **constants | more)
 
     if encoding.encodes_records:
         run, records = encoding.sub_block_elems or 1, operands[encoding.fields["code"].plane]
-        own = [arrays.address(x), *sizes, pointer(records), lines.elems // layout.block_elems]
+        own = [pointer(x), *sizes, pointer(records), lines.elems // layout.block_elems]
         blocks = ceil_div(lines.number * lines.elems // run, tuning.THREADS)
-        return [Launch(kernel("quantize_records", RUN=run, ROWS=1), blocks, own)]
+        by_peak = isinstance(encoding.format.encoder, spec.PeakEncoder)
+        return [
+            Launch(
+                kernel("quantize_peaks" if by_peak else "quantize_records", RUN=run), blocks, own
+            )
+        ]
     if encoding.format.blocks.rows > 1:
         arguments += [layout.line_blocks, layout.sheet_lines, layout.sheet_bands]
         return [Launch(kernel("quantize_bands"), layout.bands * layout.line_blocks, arguments)]
-    row_groups = ceil_div(lines.number, rows)
+    row_groups, tile_elems = ceil_div(lines.number, rows), tuning.THREADS // rows * _RUN
     if encoding.block_elems is not None:
         line_blocks = ceil_div(lines.elems, encoding.block_elems)
-        line_codes = layout.lines * layout.line_values("code") // lines.number
-        blocks = ceil_div(row_groups * rows * line_blocks * block_threads, tuning.THREADS)
-        return [
-            Launch(
-                kernel("quantize_blocks"),
-                blocks,
-                [*arguments, line_blocks, line_codes],
-                dependent=True,
-            )
-        ]
+        arguments += [line_blocks, layout.lines * layout.line_values("code") // lines.number]
+        padded = line_blocks * encoding.block_elems
+        blocks = (
+            row_groups * ceil_div(padded, tile_elems)
+            if rows > 1
+            else ceil_div(lines.number * padded, tile_elems)
+        )
+        return [Launch(kernel("quantize_blocks"), blocks, arguments, dependent=True)]
     if encoding.format.blocks.size == "row":
         return [Launch(kernel("quantize_rows"), row_groups, arguments, dependent=True)]
-    row_tiles = max(ceil_div(lines.elems, tuning.THREADS // rows * _RUN), 1)
+    row_tiles = max(ceil_div(lines.elems, tile_elems), 1)
     tiles = row_groups * row_tiles
     arguments += [pointer(operands["partial_amax"]), row_tiles, tiles]
     blocks = min(tiles, tuning.TENSOR_AMAX_BLOCKS)
@@ -53,19 +83,25 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
 
 
 def dequantize(task: Task, operands: Buffers) -> list[Launch]:
-    encoding, lines = task.layout.encoding, geometry.stored_lines(task.layout)
-    run, shared_elems = tuning.DEQUANTIZE_RUN_ELEMS, encoding.sub_block_elems
-    runs = min(tuning.DEQUANTIZE_RUNS, (shared_elems or tuning.DEQUANTIZE_RUNS * run) // run)
-    runs = 1 if "group" in encoding.fields else runs
+    layout, encoding, lines = task.layout, task.layout.encoding, geometry.stored_lines(task.layout)
+    if encoding.format.blocks.rows > 1 and lines.elems % layout.block_elems == 0:
+        lines = lines._replace(number=1, elems=lines.number * lines.elems)
+    run, runs = (
+        tuning.DEQUANTIZE_RUN_ELEMS,
+        1 if "group" in encoding.fields else tuning.DEQUANTIZE_RUNS,
+    )
+    span_runs = min(runs, (encoding.sub_block_elems or runs * run) // run)
     kernel = Kernel.of(
         "dequantize",
         encoding,
         Out=cpp_type(task.dtype),
         RUN=run,
         RUNS=runs,
+        SPAN_RUNS=span_runs,
         ONE_LINE=lines.number == 1,
+        ALIGNED=_all_aligned(operands, lines.elems),
     )
-    spans = lines.number * ceil_div(lines.elems, run * runs)
+    all_runs = lines.number * ceil_div(lines.elems, run * span_runs) * span_runs
     arguments = [*planes(encoding, operands), pointer(operands["out"]), *lines]
-    arguments += [task.layout.sheet_lines, task.layout.sheet_bands]
-    return [Launch(kernel, ceil_div(spans, tuning.THREADS), arguments)]
+    arguments += [layout.sheet_lines, layout.sheet_bands, layout.line_elems]
+    return [Launch(kernel, ceil_div(all_runs, runs * tuning.THREADS), arguments)]

@@ -9,7 +9,7 @@ from samebits_cuda import sizes
 
 THREADS = 256
 QUANTIZE_RUN_ELEMS = 16
-# Neighbouring threads take this many rows of a transposed matrix, so that loads are coalesced.
+# A tile of a transposed matrix is this many rows high, so that its loads fill whole sectors.
 TRANSPOSED_ROWS = 32
 TENSOR_AMAX_BLOCKS = 2048
 SUM_RUN = 16

@@ -1,70 +1,10 @@
-// What the quantize kernels share: reading a run of x, reducing over threads, and the encoders.
+// The encoders that take the elements of a block in any order, a run at a time.
 //
 // Subnormal inputs need no flushing here. Beside an amax above the block floor they are too small
 // to move a code or a scale, and below it the block is a zero block.
 #pragma once
-#include "fields.cuh"
+#include "runs.cuh"
 #include "scales.cuh"
-
-static_assert(X_FILL == 0, "load_chunk fills with zeros");
-
-// x as lines of elements. With `wrap`, one line runs through the rows of a matrix that wide.
-struct Matrix {
-    const u8* data;
-    i64 lines, line_elems, row_stride, column_stride, wrap;
-};
-
-// A thread's RUN consecutive elements, from `first` in `line`. Gives how many exist.
-DEVICE int load_run(float (&x)[RUN], const Matrix& m, i64 line, i64 first) {
-    const int valid = line < m.lines ? valid_items(first, m.line_elems, RUN) : 0;
-    if constexpr (!STRIDED) {
-        const u8* from = m.data + (line * m.row_stride + first) * sizeof(X);
-        const auto chunk = load_chunk<RUN * sizeof(X)>(from, valid * sizeof(X));
-#pragma unroll
-        for (int i = 0; i < RUN; ++i) x[i] = widen<X>(chunk.template get<8 * sizeof(X)>(i));
-    } else {
-        i64 row = m.wrap ? first / m.wrap : line, column = m.wrap ? first % m.wrap : first;
-#pragma unroll
-        for (int i = 0; i < RUN; ++i) {
-            const i64 index = row * m.row_stride + column * m.column_stride;
-            x[i] = widen<X>(i < valid ? load_bits<X>(m.data, index) : X_FILL);
-            if (++column == m.wrap) ++row, column = 0;
-        }
-    }
-    return valid;
-}
-
-DEVICE u32 largest_magnitude(const float (&x)[RUN]) {
-    u32 largest = 0;
-#pragma unroll
-    for (int i = 0; i < RUN; ++i) largest = larger(largest, magnitude_bits(x[i]));
-    return largest;
-}
-
-// Combines the values of COUNT threads that are STRIDE apart, and gives all of them the result.
-// Every thread of the block must call it. `combine` is exact, so the order does not matter.
-template <int COUNT, int STRIDE, class T, class Combine> DEVICE T reduce(T value, Combine combine) {
-#pragma unroll
-    for (int step = STRIDE; step < smaller(COUNT * STRIDE, WARP); step *= 2) {
-        value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
-    }
-    if constexpr (COUNT * STRIDE > WARP) {
-        __shared__ T shared[THREADS];
-        __syncthreads();  // An earlier call may still be reading.
-        shared[threadIdx.x] = value;
-        __syncthreads();
-#pragma unroll
-        for (int step = WARP; step < COUNT * STRIDE; step += WARP) {
-            value = combine(value, shared[threadIdx.x ^ step]);
-        }
-    }
-    return value;
-}
-
-template <int COUNT, int STRIDE> DEVICE float reduce_amax(u32 largest) {
-    return __uint_as_float(
-        reduce<COUNT, STRIDE>(largest, [](u32 a, u32 b) { return larger(a, b); }));
-}
 
 // arithmetic.reciprocal: gives 1/amax, and scales x down with amax where that would be subnormal.
 DEVICE float prescaled_reciprocal(float (&x)[RUN], float amax) {
@@ -83,8 +23,9 @@ DEVICE void encode_codebook(int (&codes)[RUN], float (&x)[RUN], float amax) {
     const u32 both_codes = CELL_CODES[threadIdx.x % WARP];
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-        // From the input, since the product may underflow.
-        codes[i] = SIGN_CODE && x[i] <= -SMALLEST_NORMAL ? SIGN_CODE : 0;
+        // From the input, since the product may underflow. This sum is negative just if x is normal
+        // and negative, and is cheaper than a comparison.
+        codes[i] = __float_as_int(x[i] + __uint_as_float(LARGEST_SUBNORMAL)) >> 31 & SIGN_CODE;
     }
     const float reciprocal = prescaled_reciprocal(x, amax);
 #pragma unroll
@@ -117,20 +58,39 @@ DEVICE float minifloat_scale(float amax) {
     return __uint_as_float(exponent - (LARGEST_LEVEL_LOG2 << 23));
 }
 
-// quantize.minifloat. A float 2^DROPPED times as large has the level's last bit as its own, so
-// adding one rounds, and leaves the count of such bits at the low end.
-DEVICE void encode_minifloat(int (&codes)[RUN], const float (&x)[RUN], float scale) {
+// quantize.minifloat, of x / scale. A float 2^DROPPED times as large has the level's last bit as
+// its own, so adding one rounds, and leaves the count of such bits at the low end.
+DEVICE int minifloat_code(float scaled) {
     constexpr int DROPPED = 23 - MANTISSA_BITS;
     const u32 lowest = __float_as_uint(SMALLEST_NORMAL_LEVEL);
-    const float exact_reciprocal = __uint_as_float((254 << 23) - __float_as_uint(scale));
+    const float magnitude = fminf(fabsf(scaled), LARGEST_LEVEL);
+    const u32 exponent = larger(__float_as_uint(magnitude) & EXPONENT, lowest);
+    const u32 sum = __float_as_uint(magnitude + __uint_as_float(exponent + (DROPPED << 23)));
+    const u32 code = (sum + (exponent >> DROPPED) - (lowest >> DROPPED)) & (SIGN_CODE - 1);
+    return code | (__float_as_int(scaled) >> 31 & SIGN_CODE);
+}
+
+DEVICE void encode_minifloat(int (&codes)[RUN], const float (&x)[RUN], float scale) {
+    constexpr bool IN_HARDWARE =
+        __CUDA_ARCH__ >= 890 && MANTISSA_BITS == 3 && LARGEST_LEVEL == 448.0f && SIGN_CODE == 0x80;
+    if constexpr (UE8M0_SCALES) {
+        const float exact_reciprocal = __uint_as_float((254 << 23) - __float_as_uint(scale));
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-        const float scaled = UE8M0_SCALES ? fabsf(x[i]) * exact_reciprocal : fabsf(x[i]) / scale;
-        const float magnitude = fminf(scaled, LARGEST_LEVEL);
-        const u32 exponent = larger(__float_as_uint(magnitude) & EXPONENT, lowest);
-        const u32 sum = __float_as_uint(magnitude + __uint_as_float(exponent + (DROPPED << 23)));
-        const u32 code = (sum + ((exponent - lowest) >> DROPPED)) & (SIGN_CODE - 1);
-        codes[i] = code | (__float_as_int(x[i]) < 0 ? SIGN_CODE : 0);
+        for (int i = 0; i < RUN; ++i) codes[i] = minifloat_code(x[i] * exact_reciprocal);
+    } else if constexpr (IN_HARDWARE) {
+        // The quotient lies between the products with these. Mostly both give one code, and no
+        // division is needed.
+        const float below = (1.0f - 0x1p-21f) / scale, above = (1.0f + 0x1p-21f) / scale;
+#pragma unroll
+        for (int i = 0; i < RUN; i += 2) {
+            u32 pair = round_to_e4m3_pair(x[i] * below, x[i + 1] * below);
+            if (pair != round_to_e4m3_pair(x[i] * above, x[i + 1] * above))
+                pair = round_to_e4m3_pair(x[i] / scale, x[i + 1] / scale);
+            codes[i] = pair, codes[i + 1] = pair >> 8;
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) codes[i] = minifloat_code(x[i] / scale);
     }
 }
 
@@ -162,12 +122,25 @@ DEVICE void encode_symmetric(int (&codes)[RUN], float (&x)[RUN], float amax) {
 DEVICE void encode_range(int (&codes)[RUN], const float (&x)[RUN], float scale, int zero_point) {
     // A product with the reciprocal is within 2^-17 of a quotient below 32. It rounds to the same
     // integer unless it is nearly a tie, and only then is the division needed.
-    constexpr float NEARLY_HALF = 0.5f - 0x1p-12f;
+    constexpr float NEARLY_HALF = 0.5f - 0x1p-16f;
     const float reciprocal = 1.0f / scale;
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-        float steps = x[i] * reciprocal;
-        if (fabsf(steps - ((steps + ROUNDER) - ROUNDER)) > NEARLY_HALF) steps = x[i] / scale;
-        codes[i] = smaller(larger(nearest_integer(steps) + zero_point, 0), LARGEST_CODE);
+    for (int first = 0; first < RUN; first += 4) {
+        float rounded[4], furthest = 0.0f;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float steps = x[first + i] * reciprocal;
+            rounded[i] = steps + ROUNDER;
+            furthest = fmaxf(furthest, fabsf(steps - (rounded[i] - ROUNDER)));
+        }
+        if (furthest > NEARLY_HALF) {
+#pragma unroll
+            for (int i = 0; i < 4; ++i) rounded[i] = x[first + i] / scale + ROUNDER;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const int code = __float_as_int(rounded[i]) + (zero_point - ROUNDER_BITS);
+            codes[first + i] = larger(smaller(code, LARGEST_CODE), 0);
+        }
     }
 }

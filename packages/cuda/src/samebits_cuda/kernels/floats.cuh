@@ -6,7 +6,7 @@
 #include "memory.cuh"
 #include "ptx.cuh"
 
-constexpr u32 MAGNITUDE = 0x7fffffff, EXPONENT = 0x7f800000;
+constexpr u32 MAGNITUDE = 0x7fffffff, EXPONENT = 0x7f800000, LARGEST_SUBNORMAL = 0x007fffff;
 constexpr float SMALLEST_NORMAL = 0x1p-126f;
 // In [2^23, 2^24) an f32 has no fraction, so adding 1.5 * 2^23 rounds to the nearest even integer,
 // which then stands in the low bits.
@@ -38,13 +38,13 @@ template <class T> DEVICE u32 narrow(float value) {
     return same<T, float> ? __float_as_uint(value) : round_pair<T>(value, 0.0f) & 0xffff;
 }
 
-// The same for a run. Its sum is a NaN if any value is, so one test serves them all.
-template <class T, int COUNT>
+// The same for a run. If it has a NaN, one is among the first WITNESSES, and so is their sum.
+template <class T, int WITNESSES, int COUNT>
 DEVICE Chunk<COUNT * sizeof(T)> narrow_all(const float (&values)[COUNT]) {
     Chunk<COUNT * sizeof(T)> chunk{};
     float witness = values[0];
 #pragma unroll
-    for (int i = 1; i < COUNT; ++i) witness += values[i];
+    for (int i = 1; i < WITNESSES; ++i) witness += values[i];
     if (same<T, float> || witness != witness) {
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) chunk.template put<8 * sizeof(T)>(i, narrow<T>(values[i]));

@@ -180,7 +180,7 @@ DEVICE void store_tile(const Total (&sums)[SUMS], Results& results, const Argume
 #pragma unroll
         for (int r = 0; r < HALF_TILE; ++r)
             values[r] = result_of(((const Total*)totals.word)[r], of_token, rows[r]);
-        store_chunk(out, narrow_all<Out>(values), valid * sizeof(Out));
+        store_chunk(out, narrow_all<Out, HALF_TILE>(values), valid * sizeof(Out));
     }
 }
 

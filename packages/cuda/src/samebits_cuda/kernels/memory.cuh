@@ -15,33 +15,44 @@ template <int BYTES> struct alignas(BYTES < 4 ? 4 : BYTES < 16 ? BYTES : 16) Chu
     }
 };
 
-template <int BYTES> DEVICE bool fits_one_access(const u8* at, int valid) {
-    return BYTES >= 4 && valid >= BYTES && u64(at) % alignof(Chunk<BYTES>) == 0;
+// ALIGNED says that the host has seen every plane start at a multiple of 16 bytes, and every chunk
+// be whole or absent. The code for the rest is then left out.
+//
+// STEP is the alignment that a chunk's place in its plane has, such as 2 in ggml's 34-byte blocks.
+template <int BYTES, int STEP>
+constexpr int ACCESS_BYTES =
+    BYTES >= 4 && STEP >= smaller(BYTES, 16) ? BYTES : smaller(smaller(BYTES, STEP), 2);
+
+template <int BYTES, int STEP, bool KNOWN> DEVICE bool is_whole(const u8* at, int valid) {
+    return KNOWN ? valid > 0
+                 : valid >= BYTES && u64(at) % smaller(ACCESS_BYTES<BYTES, STEP>, 16) == 0;
 }
 
 // The first `valid` bytes at `from`, then zeros. `valid` may be negative or above BYTES.
-// WIDE is false where addresses are known to be only even, as in ggml's 34-byte blocks.
-template <int BYTES, bool WIDE = true> DEVICE Chunk<BYTES> load_chunk(const u8* from, int valid) {
-    if (WIDE && fits_one_access<BYTES>(from, valid)) return *(const Chunk<BYTES>*)from;
+template <int BYTES, int STEP = 16, bool KNOWN = ALIGNED>
+DEVICE Chunk<BYTES> load_chunk(const u8* from, int valid) {
+    constexpr int ACCESS = ACCESS_BYTES<BYTES, STEP>;
     Chunk<BYTES> chunk{};
-    if (!WIDE && valid >= BYTES && u64(from) % 2 == 0) {
+    if (ACCESS > 1 && is_whole<BYTES, STEP, KNOWN>(from, valid)) {
+        if (ACCESS > 2) return *(const Chunk<BYTES>*)from;
 #pragma unroll
         for (int i = 0; i < BYTES / 2; ++i) chunk.template put<16>(i, ((const u16*)from)[i]);
-        return chunk;
-    }
+    } else if (ACCESS == 1 || !KNOWN) {
 #pragma unroll
-    for (int i = 0; i < BYTES; ++i) chunk.template put<8>(i, i < valid ? from[i] : 0);
+        for (int i = 0; i < BYTES; ++i) chunk.template put<8>(i, i < valid ? from[i] : 0);
+    }
     return chunk;
 }
 
-template <int BYTES, bool WIDE = true>
+template <int BYTES, int STEP = 16, bool KNOWN = ALIGNED>
 DEVICE void store_chunk(u8* to, const Chunk<BYTES>& chunk, int valid) {
-    if (WIDE && fits_one_access<BYTES>(to, valid)) {
-        *(Chunk<BYTES>*)to = chunk;
-    } else if (!WIDE && valid >= BYTES && u64(to) % 2 == 0) {
+    constexpr int ACCESS = ACCESS_BYTES<BYTES, STEP>;
+    if (ACCESS > 1 && is_whole<BYTES, STEP, KNOWN>(to, valid)) {
+        if (ACCESS > 2) *(Chunk<BYTES>*)to = chunk;
 #pragma unroll
-        for (int i = 0; i < BYTES / 2; ++i) ((u16*)to)[i] = chunk.template get<16>(i);
-    } else {
+        for (int i = 0; i < BYTES / 2 && ACCESS == 2; ++i)
+            ((u16*)to)[i] = chunk.template get<16>(i);
+    } else if (ACCESS == 1 || !KNOWN) {
 #pragma unroll
         for (int i = 0; i < BYTES; ++i) {
             if (i < valid) to[i] = chunk.template get<8>(i);
@@ -71,3 +82,12 @@ DEVICE i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }
 
 // For non-negative numbers. A 64-bit division takes several times as long as a 32-bit one.
 DEVICE i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
+
+// By the whole thread block: its BYTES bytes of a plane that has `total`, from shared memory.
+template <int BYTES> DEVICE void store_staged(u8* plane, const Chunk<16>* staged, i64 total) {
+    const i64 start = i64(blockIdx.x) * BYTES;
+    const int count = valid_items(start, total, BYTES);
+    __syncthreads();
+    for (int at = 16 * threadIdx.x; at < count; at += 16 * THREADS)
+        store_chunk<16, 16, false>(plane + start + at, staged[at / 16], count - at);
+}

@@ -47,14 +47,23 @@ DEVICE u32 low_bytes(const u32 (&words)[4]) {
                       0x5410);
 }
 
-// The larger of two magnitudes, or a NaN if either is one.
+// A NaN if either is one.
 DEVICE float larger_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 #else
-    return __uint_as_float(larger(__float_as_uint(a), __float_as_uint(b)));
+    return a != a || a > b ? a : b;
 #endif
+}
+
+// Two floats as E4M3, rounded to nearest even and clamped, `low` in the low byte. From sm_89 on.
+DEVICE u32 round_to_e4m3_pair(float low, float high) {
+    u16 pair = 0;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+#endif
+    return pair;
 }
 
 // `sum` plus the dot product of four signed bytes.

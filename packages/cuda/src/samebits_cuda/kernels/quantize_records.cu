@@ -1,8 +1,8 @@
-// quantize, for the families of searches.cuh, whose blocks are one record each.
+// quantize, for the K-quants' searches, whose blocks are one record each.
 //
 // A thread takes one sub-block. Fields share bytes and records are badly aligned, so the thread
 // block collects its values in shared memory, packs them there piece by piece, and stores wide.
-#include "encoders.cuh"
+#include "runs.cuh"
 #include "searches.cuh"
 
 struct Arguments {
@@ -64,7 +64,7 @@ DEVICE Levels by_peak(float own) {
 }
 
 DEVICE Levels by_maximum(float own) {
-    const float most = reduce<SUB_BLOCKS, 1>(own, [](float a, float b) { return fmaxf(a, b); });
+    const float most = reduce<SUB_BLOCKS>(own, [](float a, float b) { return fmaxf(a, b); });
     if (!(most > 0.0f)) return {};
     return {most / HIGHEST_SUB_SCALE,
             rounded(HIGHEST_SUB_SCALE / most * own, 0.0f, HIGHEST_SUB_SCALE)};
@@ -73,38 +73,30 @@ DEVICE Levels by_maximum(float own) {
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_records(const Arguments a) {
     const i64 line_runs = a.line_blocks * SUB_BLOCKS, line = quotient(thread_index(), line_runs);
     SubBlock x;
-    load_run(x, a.x, line, (thread_index() - line * line_runs) * RUN);
+    load_run(x, a.x, line, (thread_index() - line * line_runs) * RUN, a.x.lines);
     for (u32 i = threadIdx.x; i < ceil_div(BYTES, 16); i += THREADS) packed[i] = {};
 
-    const float amax = reduce_amax<SUB_BLOCKS, 1>(largest_magnitude(x));
-    bool finite = is_finite(amax);
+    const float amax = reduce_amax<SUB_BLOCKS>(largest_magnitude(x));
     Levels scale = {}, minimum = {};
     SubBlock code;
-    if constexpr (FAMILY == Family::peak) {
-        const bool is_zero = amax < BLOCK_FLOOR;
-        scale.factor = is_zero ? -0.0f : peak_of<RUN>(x) / -float(OFFSET);
-        const float inverse = is_zero ? 0.0f : 1.0f / scale.factor;
-        EACH_ELEMENT code[i] = fminf(x[i] * inverse + (OFFSET + 0.5f), LARGEST_CODE);
+    bool finite = amax <= SEARCH_CEILING;
+    EACH_ELEMENT x[i] = finite ? floored(x[i], SEARCH_FLOOR) : 0.0f;
+    const float peak = peak_of<RUN>(x);
+    Fit fit = {};
+    if constexpr (FAMILY == Family::peak_search) {
+        if (peak != 0.0f) fit = peak_search(x, peak);
+        scale = by_peak(fit.scale);
     } else {
-        finite = finite && amax <= SEARCH_CEILING;
-        EACH_ELEMENT x[i] = finite ? floored(x[i], SEARCH_FLOOR) : 0.0f;
-        const float peak = peak_of<RUN>(x);
-        Fit fit = {};
-        if constexpr (FAMILY == Family::peak_search) {
-            if (peak != 0.0f) fit = peak_search(x, peak);
-            scale = by_peak(fit.scale);
-        } else {
-            fit = range_search(x);
-            scale = by_maximum(fit.scale), minimum = by_maximum(-fit.low);
-        }
-        const float step = round_to<Scale::Value>(scale.factor) * scale.multiple;
-        const float shift = round_to<Scale::Value>(minimum.factor) * minimum.multiple;
-        EACH_ELEMENT {
-            const float level = step == 0.0f
-                                    ? level_of(x[i], fit.inverse, fit.origin)
-                                    : rounded((x[i] + shift) / step, LOWEST_LEVEL, HIGHEST_LEVEL);
-            code[i] = peak == 0.0f ? 0.0f : level + OFFSET;
-        }
+        fit = range_search(x);
+        scale = by_maximum(fit.scale), minimum = by_maximum(-fit.low);
+    }
+    const float step = round_to<Scale::Value>(scale.factor) * scale.multiple;
+    const float shift = round_to<Scale::Value>(minimum.factor) * minimum.multiple;
+    EACH_ELEMENT {
+        const float level = step == 0.0f
+                                ? level_of(x[i], fit.inverse, fit.origin)
+                                : rounded((x[i] + shift) / step, LOWEST_LEVEL, HIGHEST_LEVEL);
+        code[i] = peak == 0.0f ? 0.0f : level + OFFSET;
     }
 
     static_assert(!Minimum::present || same<Minimum::Value, Scale::Value>);
@@ -127,10 +119,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_records(const Arg
     pack<Minimum>([](u32 i) { return minimums[i]; });
     pack<SubScale>([](u32 i) -> u32 { return sub_scales[i]; });
     pack<SubMinimum>([](u32 i) -> u32 { return sub_minimums[i]; });
-    __syncthreads();
-    const i64 start = i64(blockIdx.x) * BYTES;
-    const int count = valid_items(start, a.x.lines * a.line_blocks * Code::record_bytes, BYTES);
-    for (int at = 16 * threadIdx.x; at < count; at += 16 * THREADS) {
-        store_chunk(a.records + start + at, packed[at / 16], count - at);
-    }
+    store_staged<BYTES>(a.records, packed, a.x.lines * a.line_blocks * Code::record_bytes);
 }

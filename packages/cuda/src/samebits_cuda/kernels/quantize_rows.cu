@@ -10,11 +10,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Argume
     let_next_kernel_start();  // The matmul that follows can fetch its weights meanwhile.
     wait_for_previous_kernel();
     const i64 tiles = ceil_div(a.x.line_elems, TILE_ELEMS);
-    u32 largest = 0;
+    float largest = 0.0f;
     for (i64 tile = 0; tile < tiles; ++tile) {
-        largest = larger(largest, largest_at(a.x, position_in(blockIdx.x, tile)));
+        largest = larger_or_nan(largest, largest_at(a.x, position_in(blockIdx.x, tile)));
     }
-    const float amax = reduce_amax<THREADS / ROWS, ROWS>(largest);
+    const float amax = reduce_amax<ROW_THREADS>(largest);
     const Position start = position_in(blockIdx.x, 0);
     if (start.first == 0 && start.row < a.x.lines) store_scale(a.planes.scale, start.row, amax);
     for (i64 tile = 0; tile < tiles; ++tile) {

@@ -16,17 +16,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_tensor(const Argu
         const i64 row_tile = quotient(tile, a.row_tiles);
         return position_in(row_tile, tile - row_tile * a.row_tiles);
     };
-    u32 largest = 0;
+    float largest = 0.0f;
     if constexpr (ENCODE) {
         for (u32 i = threadIdx.x; i < gridDim.x; i += THREADS) {
-            largest = larger(largest, magnitude_bits(a.partial_amax[i]));
+            largest = larger_or_nan(largest, a.partial_amax[i]);
         }
     } else {
+#pragma unroll 2
         for (i64 tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
-            largest = larger(largest, largest_at(a.x, position_of(tile)));
+            largest = larger_or_nan(largest, largest_at(a.x, position_of(tile)));
         }
     }
-    const float amax = reduce_amax<THREADS, 1>(largest);
+    const float amax = reduce_amax<THREADS>(largest);
     if constexpr (ENCODE) {
         if (thread_index() == 0) store_scale(a.planes.scale, 0, amax);
         for (i64 tile = a.tiles - 1 - blockIdx.x; tile >= 0; tile -= gridDim.x) {

@@ -1,5 +1,5 @@
-// The encoders that take a sub-block in element order, for one thread: quantize.peak and the
-// K-quants' searches. Every product and sum here is a step of the spec, in the spec's order.
+// The K-quants' searches, for one thread's sub-block.
+// Every product and sum here is a step of the spec, in the spec's order.
 #pragma once
 #include "floats.cuh"
 

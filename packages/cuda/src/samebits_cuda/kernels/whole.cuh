@@ -1,30 +1,25 @@
 // Encoding where a block is a whole row or the whole tensor, and x is read twice.
-//
-// A tile is ROWS rows by TILE_ELEMS columns. ROWS is above 1 for a transposed x, so that
-// neighbouring threads read neighbouring addresses.
 #pragma once
 #include "encoders.cuh"
-
-constexpr int TILE_ELEMS = THREADS / ROWS * RUN;
 
 struct Position {
     i64 row, first;
 };
 
 DEVICE Position position_in(i64 row_tile, i64 column_tile) {
-    return {row_tile * ROWS + threadIdx.x % ROWS,
-            column_tile * TILE_ELEMS + threadIdx.x / ROWS * RUN};
+    return {row_tile * ROWS + threadIdx.x / ROW_THREADS,
+            column_tile * TILE_ELEMS + threadIdx.x % ROW_THREADS * RUN};
 }
 
-DEVICE u32 largest_at(const Matrix& m, Position at) {
+DEVICE float largest_at(const Matrix& m, Position at) {
     float x[RUN];
-    load_run(x, m, at.row, at.first);
+    load_run(x, m, at.row, at.first, m.lines);
     return largest_magnitude(x);
 }
 
 DEVICE void encode_at(u8* plane, const Matrix& m, Position at, float amax) {
     float x[RUN];
-    const int valid = load_run(x, m, at.row, at.first);
+    const int valid = load_run(x, m, at.row, at.first, m.lines);
     int codes[RUN] = {};
     if (is_finite(amax) && amax >= BLOCK_FLOOR) encode_symmetric(codes, x, amax);
     store_codes(plane, at.row * m.line_elems + at.first, codes, valid);

@@ -1,0 +1,57 @@
+"""How long a process waits for its first matmul, with no kernels cached and with all."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+_SHAPE = (4096, 4096)
+_TOKENS = (1, 512)
+
+
+def _first_calls(backend: str) -> list[float]:
+    """The seconds of each, once the libraries are imported and the weight is prepared."""
+    import torch
+
+    import samebits as sb
+
+    floats = torch.randn(_SHAPE, dtype=torch.bfloat16, device="cuda")
+    w = sb.prepare(sb.quantize(floats, "int4_group", backend=backend), backend=backend)
+    seconds = []
+    for m in _TOKENS:
+        start = time.perf_counter()
+        sb.matmul(floats[:m], w)
+        torch.cuda.synchronize()
+        seconds.append(round(time.perf_counter() - start, 3))
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, help="write the rows as JSON")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        print(json.dumps(_first_calls(options.child)))
+        return
+    rows = []
+    for backend in ("triton", "cuda"):
+        with tempfile.TemporaryDirectory() as cache:
+            caches = dict.fromkeys(
+                ("SAMEBITS_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), cache
+            )
+            for state in ("cold", "warm"):
+                command = [sys.executable, __file__, "--child", backend]
+                seconds = json.loads(subprocess.check_output(command, env=os.environ | caches))
+                rows.append({"by": backend, "cache": state, "m": _TOKENS, "seconds": seconds})
+                print(rows[-1], flush=True)
+    if options.output:
+        options.output.write_text(json.dumps({"shape": _SHAPE, "rows": rows}) + "\n")
+
+
+if __name__ == "__main__":
+    main()
