@@ -4,6 +4,8 @@ Each access is also checked against the extents of the kernel's buffers. That fi
 whose value is thrown away, which sentinels cannot show.
 """
 
+import contextlib
+
 import hypothesis
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from samebits_conformance.case import Problem
 from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from samebits_conformance.source import Source
-from samebits_triton import TritonBackend, tables
+from samebits_triton import TritonBackend, binding, tables
 from samebits_triton.interpreter import Interpreter
 
 FORMATS = spec.load().formats.values()
@@ -32,32 +34,41 @@ seeded = hypothesis.settings(
 )
 
 
+@contextlib.contextmanager
+def bounds_checked(task, inputs, outputs):
+    readable = [strides.address_range(a) for a in (*inputs, *outputs) if a is not None]
+    writable = readable[-len(outputs) :]
+    own = (table(task.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
+    readable += [strides.address_range(table) for table in own if table is not None]
+    builder = type(interpreter.interpreter_builder)
+
+    def checked(name, ranges, mask_position):
+        original = getattr(builder, name)
+
+        def access(self, pointers, *rest, **options):
+            mask = rest[mask_position].data.astype(bool)
+            first = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
+            end = first + pointers.get_element_ty().primitive_bitwidth // 8
+            inside = np.any([(first >= low) & (end <= high) for low, high in ranges], axis=0)
+            assert inside.all(), f"{name} of {task.op} leaves its buffers"
+            return original(self, pointers, *rest, **options)
+
+        return access
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "create_masked_load", checked("create_masked_load", readable, 0))
+        patch.setattr(builder, "create_masked_store", checked("create_masked_store", writable, 1))
+        yield
+
+
 class BoundsChecked(TritonBackend):
     def run(self, task, inputs, outputs):
-        readable = [strides.address_range(a) for a in (*inputs.values(), *outputs.values())]
-        writable = readable[len(inputs) :]
-        own = (table(task.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
-        readable += [strides.address_range(table) for table in own if table is not None]
-        builder = type(interpreter.interpreter_builder)
-
-        def checked(name, ranges, mask_position):
-            original = getattr(builder, name)
-
-            def access(self, pointers, *rest, **options):
-                mask = rest[mask_position].data.astype(bool)
-                live = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
-                inside = np.any([(live >= low) & (live < high) for low, high in ranges], axis=0)
-                assert inside.all(), f"{name} of {task.op} leaves its buffers"
-                return original(self, pointers, *rest, **options)
-
-            return access
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(builder, "create_masked_load", checked("create_masked_load", readable, 0))
-            patch.setattr(
-                builder, "create_masked_store", checked("create_masked_store", writable, 1)
-            )
+        with bounds_checked(task, inputs.values(), outputs.values()):
             super().run(task, inputs, outputs)
+
+    def bind_matmul(self, quantize, matmul, inputs):
+        """The parts of one workspace would hide a step from one into the next."""
+        return None
 
 
 def conforms(problem, tile=None):
@@ -138,3 +149,23 @@ def test_the_sums_of_a_gpu_are_in_order_too(format, monkeypatch):
     x = Source("in order").floats((16, 256))
     ours, expected = (sb.quantize(x, format, backend=name) for name in ("triton", "reference"))
     assert ours.planes["blocks"].tobytes() == expected.planes["blocks"].tobytes()
+
+
+@pytest.mark.parametrize("format", ["int4_group", "int8_rowwise"])
+def test_a_bound_matmul_takes_each_calls_own_operands(format):
+    source = Source("bound")
+    w = sb.quantize(source.floats((5, 256)), format)
+    prepared = sb.prepare(w, backend="triton")
+    calls = [(source.floats((3, 256)), source.floats((5,))) for _ in range(2)]
+    placed = [[sb.to_device(each, backend="triton") for each in call] for call in calls]
+    results = [sb.matmul(x, prepared, bias) for x, bias in placed]
+    assert len(prepared._bound) == 1
+    for (x, bias), result in zip(calls, results, strict=True):
+        assert sb.to_host(result).tobytes() == sb.matmul(x, w, bias, backend="reference").tobytes()
+
+
+def test_slots_are_filled_inside_tuples_too():
+    first, second = binding.Slot(0, torch.int8), binding.Slot(1, torch.int8, 128)
+    fill = binding._filler((first, (None, second, 7), (1, 2), None))
+    assert fill((16, 32)) == (16, (None, 160, 7), (1, 2), None)
+    assert fill((48, 64)) == (48, (None, 192, 7), (1, 2), None)

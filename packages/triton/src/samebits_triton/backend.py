@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from samebits import BackendUnavailableError
-from samebits.backend import Backend, Buffers, Cast, Device, Extent, Place, Task
+from samebits.backend import Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
 from samebits_triton import buffers, tuning
 
 if TYPE_CHECKING:
@@ -40,6 +40,12 @@ class TritonBackend(Backend):
 
         operands = {**inputs, **outputs}
         kernels.run(self.launcher(task.place), task, operands, self._matmul_tile)
+
+    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul:
+        from samebits_triton import binding
+
+        launch = self.launcher(matmul.place)
+        return binding.bind_matmul(launch, quantize, matmul, inputs, self._matmul_tile)
 
     def supports_cast(self, cast: Cast) -> bool:
         return True

@@ -1,8 +1,10 @@
 """Devices, and launching a kernel on the caller's device and stream."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Protocol
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import torch
 import triton
@@ -12,6 +14,13 @@ from samebits.backend import Device, Place
 from samebits_triton import interpreter, static
 
 _FIRST_WITH_INT8_DOT = (8, 0)
+_FIRST_WITH_OVERLAP = 90
+# Triton shows a kernel's launcher to other threads before its code is on the device.
+_loading = threading.Lock()
+
+_T = TypeVar("_T")
+Start = Callable[[int, tuple[Any, ...]], None]
+"""Launches a loaded kernel on a stream. Takes its arguments, with addresses for the buffers."""
 
 
 class Launch(Protocol):
@@ -43,58 +52,99 @@ def devices() -> list[Device]:
 def launcher(place: Place) -> Launch:
     if place.device == arrays.HOST:
         return interpreter.Interpreter()
-    return _Gpu(place)
+    return Gpu(place)
 
 
-def compiler_arguments(kernel: Any, constants: dict[str, Any], ptx: bool) -> dict[str, Any]:
-    """The keyword arguments of a launch. `PTX` allows a kernel NVIDIA's own instructions."""
+def compiler_arguments(kernel: Any, constants: dict[str, Any], target: Any) -> dict[str, Any]:
+    """The keyword arguments of a launch, with those that a kernel takes from the target.
+
+    `PTX` allows a kernel NVIDIA's own instructions, and `OVERLAP` is that of `kernels.overlap`.
+    """
     arguments = {name: static.for_compiler(value) for name, value in constants.items()}
     arguments["enable_fp_fusion"] = False  # arithmetic.steps: Triton would fuse a * b + c.
     if "PTX" in kernel.arg_names:
-        arguments["PTX"] = ptx
+        arguments["PTX"] = target.backend == "cuda"
+    if "OVERLAP" in kernel.arg_names:
+        arguments["OVERLAP"] = target.backend == "cuda" and target.arch >= _FIRST_WITH_OVERLAP
+        if arguments["OVERLAP"]:
+            arguments["launch_pdl"] = True
     return arguments
 
 
-class _Gpu:
-    interpreted = False
-
-    def __init__(self, place: Place) -> None:
-        self._place = place
-
-    def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        constants = compiler_arguments(kernel, constants, ptx=torch.version.hip is None)
-        with _callers_stream(self._place):
-            kernel[(programs,)](*map(_as_argument, args), **constants)
-
-
-@contextlib.contextmanager
-def _callers_stream(place: Place) -> Iterator[None]:
-    """Triton launches on torch's current device and stream."""
-    index = arrays.device_index(place)
-    with torch.cuda.device(index):
-        if place.framework == "torch":
-            yield
-            return
-        handle = arrays.current_stream(place)
-        external: Any = torch.cuda.ExternalStream
-        with torch.cuda.stream(external(handle, index) if handle else torch.cuda.default_stream()):
-            yield
-
-
-class _Pointer:
+class Pointer:
     """All that Triton asks of a tensor. Unlike DLPack, it allows CuPy's negative strides."""
 
-    def __init__(self, array: Any) -> None:
-        self.dtype = getattr(torch, arrays.dtype(array))
-        self._address = arrays.address(array)
+    def __init__(self, address: int, dtype: torch.dtype) -> None:
+        self._address, self.dtype = address, dtype
 
     def data_ptr(self) -> int:
         return self._address
 
 
-def _as_argument(value: Any) -> Any:
-    if value is None or isinstance(value, int | torch.Tensor):
-        return value
+def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
+    """Replaces each buffer among a kernel's arguments."""
     if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(_as_argument, value))
-    return _Pointer(value)
+        return getattr(value, "_make", tuple)(map_arguments(function, item) for item in value)
+    return value if value is None or isinstance(value, int) else function(value)
+
+
+class Gpu:
+    interpreted = False
+
+    def __init__(self, place: Place) -> None:
+        self._place, self._index = place, arrays.device_index(place)
+
+    def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        constants = compiler_arguments(kernel, constants, _target(self._index))
+        with torch.cuda.device(self._index), self._callers_stream():
+            kernel[(programs,)](*map_arguments(_as_tensor, args), **constants)
+
+    def load(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> Start:
+        """Compiles a launch, for arguments that differ from these only in aligned addresses."""
+        constants = compiler_arguments(kernel, constants, _target(self._index))
+        with _loading, torch.cuda.device(self._index):
+            args = map_arguments(_as_tensor, args)
+            compiled = kernel.run(*args, grid=(programs,), warmup=True, **constants)
+            run = compiled.run  # Loads the code onto the device.
+        function, metadata = compiled.function, compiled.packed_metadata
+        rest = [constants[name] for name in kernel.arg_names[len(args) :]]
+
+        def start(stream: int, values: tuple[Any, ...]) -> None:
+            # Each None stands for a part of a profiler's hooks.
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *values, *rest)
+
+        return start
+
+    def for_caller(self, work: Callable[[int, _T], None]) -> Callable[[_T], None]:
+        """Has `work` run with this device selected, and given the caller's stream."""
+        place, index = self._place, self._index
+
+        def run(argument: _T) -> None:
+            if torch.cuda.current_device() == index:
+                work(arrays.current_stream(place), argument)
+            else:
+                with torch.cuda.device(index):
+                    work(arrays.current_stream(place), argument)
+
+        return run
+
+    def _callers_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """Triton launches on torch's current stream."""
+        if self._place.framework == "torch":
+            return contextlib.nullcontext()
+        handle = arrays.current_stream(self._place)
+        external: Any = torch.cuda.ExternalStream
+        stream = external(handle, self._index) if handle else torch.cuda.default_stream()
+        return torch.cuda.stream(stream)
+
+
+@functools.cache
+def _target(index: int) -> Any:
+    with torch.cuda.device(index):
+        return triton.runtime.driver.active.get_current_target()
+
+
+def _as_tensor(buffer: Any) -> Any:
+    if hasattr(buffer, "data_ptr"):
+        return buffer
+    return Pointer(arrays.address(buffer), getattr(torch, arrays.dtype(buffer)))

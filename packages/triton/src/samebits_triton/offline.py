@@ -23,8 +23,7 @@ class _Compiler:
         self.compiled: list[Any] = []
 
     def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        ptx = TARGETS[self._target].backend == "cuda"
-        constants = launch.compiler_arguments(kernel, constants, ptx)
+        constants = launch.compiler_arguments(kernel, constants, TARGETS[self._target])
         with mock.patch.object(triton.runtime.driver, "_active", self):
             self.compiled.append(kernel.run(*args, grid=(programs,), warmup=True, **constants))
 
