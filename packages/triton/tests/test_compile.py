@@ -49,6 +49,8 @@ def launch_everything(format, target):
         sb.matmul(x, nested, backend=backend)
     if format.blocks.span == "flat":
         sb.matmul(x[:1, :45], building.ones(encoding, (3, 45)), backend=backend)
+    if format.name in ("int4_group", "q6_k"):
+        sb.matmul(x[:1], w, backend=backend)
     compiled = backend.compiled
     for tile in tuning.MATMUL_TILES:
         forced = CompilingBackend(target, tile)

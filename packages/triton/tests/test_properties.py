@@ -36,10 +36,9 @@ seeded = hypothesis.settings(
 
 @contextlib.contextmanager
 def bounds_checked(task, inputs, outputs):
-    readable = [strides.address_range(a) for a in (*inputs, *outputs) if a is not None]
-    writable = readable[-len(outputs) :]
+    writable = [strides.address_range(array) for array in outputs]
     own = (table(task.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
-    readable += [strides.address_range(table) for table in own if table is not None]
+    readable = writable + [strides.address_range(a) for a in (*inputs, *own) if a is not None]
     builder = type(interpreter.interpreter_builder)
 
     def checked(name, ranges, mask_position):
@@ -169,3 +168,47 @@ def test_slots_are_filled_inside_tuples_too():
     fill = binding._filler((first, (None, second, 7), (1, 2), None))
     assert fill((16, 32)) == (16, (None, 160, 7), (1, 2), None)
     assert fill((48, 64)) == (48, (None, 192, 7), (1, 2), None)
+
+
+@pytest.mark.parametrize(
+    ("format", "params", "shape"),
+    [
+        ("int4_group", {}, (128, 2048)),
+        ("int4_group", {"block_size": 32}, (5, 2401)),
+        ("nf4", {"nested": True}, (3, 2368)),
+        ("q4_k", {}, (64, 2304)),
+        ("q6_k", {}, (3, 768)),
+    ],
+)
+def test_one_token_folds_its_slices_into_the_tile(format, params, shape):
+    """The sums of a row with the other slices of x, which are dropped, overflow here."""
+    source = Source("folded")
+    x, floats = source.floats((1, shape[1])), source.floats(shape)
+    w = sb.quantize(floats, format, **params)
+    conforms(Problem("matmul", x=x, w=w, bias=source.floats(shape[:1])))
+    x[:, :256] *= 2.0**112
+    floats[:, :256] *= 2.0**-8
+    floats[:, 256:] *= 2.0**12
+    conforms(Problem("matmul", x=x, w=sb.quantize(floats, format, **params)))
+
+
+@pytest.mark.parametrize("tile", TritonBackend().variants())
+def test_whole_tiles_of_features_stay_in_bounds(tile):
+    source = Source("regular")
+    w = sb.quantize(source.floats((128, 256)), "q4_k")
+    conforms(Problem("matmul", x=source.floats((3, 256)), w=w), tile)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("scale_dtype", ["float16", "bfloat16"])
+def test_a_reciprocal_rounds_16_bit_quotients_as_division_does(dtype, scale_dtype):
+    """For every mantissa of the largest value, the values at and beside each tie."""
+    kind = dtypes.numpy_dtype(dtype)
+    top = np.linspace(8, 16, 1024, endpoint=False).astype(kind)[:, None]
+    scale = (top.astype(np.float32) / 15).astype(dtypes.numpy_dtype(scale_dtype))
+    ties = (scale.astype(np.float32) * (np.arange(15) + 0.5)).astype(kind).view(np.int16)
+    x = np.hstack([top, *((ties + step).view(kind) for step in (-1, 0, 1))])
+    encoding = sb.quantize(
+        x[:1], "int4_group", block_size=64, scale_dtype=scale_dtype
+    ).layout.encoding
+    conforms(Problem("quantize", x=x, encoding=encoding))

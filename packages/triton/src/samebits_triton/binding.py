@@ -4,8 +4,9 @@ The ordinary launchers run with a launch that only takes notes, and with a `Slot
 buffer that differs from call to call. A call then has nothing to do but fill in addresses.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ from samebits_triton.launch import Gpu, Launch, Pointer, map_arguments
 _X, _BIAS, _OUT, _WORKSPACE = range(4)
 # Each part of the workspace starts a cache line, as an allocation of its own would.
 _PART_ALIGNMENT = 128
+_ADDRESSES_KEPT = 4
 
-_Addresses = Sequence[int]
+_Addresses = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -106,17 +108,31 @@ def _in_turn(launch: Launch, steps: list[_Step]) -> Callable[[_Addresses], None]
 
 def _compiled(gpu: Gpu, steps: list[_Step]) -> Callable[[_Addresses], None]:
     """Skips Triton's dispatch, which takes several times as long as the launch itself."""
-    loaded = []
+    place, index, loaded = gpu.place, gpu.index, []
     for kernel, programs, args, constants in steps:
+        start, before, after = gpu.load(kernel, programs, *args, **constants)
         # Given a number, Triton does not ask the driver where the buffer is.
         values = map_arguments(lambda b: b if isinstance(b, Slot) else arrays.address(b), args)
-        loaded.append((gpu.load(kernel, programs, *args, **constants), _filler(values)))
+        loaded.append((start, _filler((*before, *values, *after))))
 
-    def start_all(stream: int, addresses: _Addresses) -> None:
-        for start, fill in loaded:
-            start(stream, fill(addresses))
+    # Token after token, a caching allocator hands out the same addresses.
+    @functools.lru_cache(_ADDRESSES_KEPT)
+    def filled(addresses: _Addresses) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
+        return [(start, fill(addresses)) for start, fill in loaded]
 
-    return gpu.for_caller(start_all)
+    def start_all(addresses: _Addresses) -> None:
+        stream = arrays.current_stream(place)
+        for start, values in filled(addresses):
+            start(stream, *values)
+
+    def replay(addresses: _Addresses) -> None:
+        if torch._C._cuda_getDevice() == index:
+            start_all(addresses)
+        else:
+            with torch.cuda.device(index):
+                start_all(addresses)
+
+    return replay
 
 
 def _filler(values: tuple[Any, ...]) -> Callable[[_Addresses], tuple[Any, ...]]:

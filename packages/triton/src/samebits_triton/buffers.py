@@ -43,6 +43,27 @@ def sum_levels(layout: Layout) -> list[int]:
     return geometry.sum_levels(layout.line_elems, tuning.CENTER_TILE_ELEMS)
 
 
+def staged_shape(task: Task, tile: tuning.MatmulTile) -> tuple[int, int]:
+    """Of x's staged factors: the blocks of a row, by the tokens in whole tiles."""
+    assert task.activation is not None
+    tokens = ceil_div(task.activation.matrix[0], tile.tokens) * tile.tokens
+    return task.activation.line_blocks, tokens
+
+
+def _matmul_workspace(task: Task, tile: tuning.MatmulTile) -> dict[str, Extent]:
+    assert task.activation is not None
+    encoding, outputs = task.layout.encoding, (task.activation.matrix[0], task.layout.shape[0])
+    if encoding.product.sum != "blocks":
+        splits = tuning.WHOLE_ROW_SPLITS
+        return {"partials": Extent((splits, *outputs), "int32")} if tile.split else {}
+    if tile.split:
+        return {"partials": Extent((spec.load().matmul.slices, *outputs), "float32")}
+    if tile.folded:
+        return {}
+    factors = ("scale", "sum") if "minimum" in encoding.fields else ("scale",)
+    return {f"staged.{name}": Extent(staged_shape(task, tile), "float32") for name in factors}
+
+
 def private(task: Task, forced_tile: str | None) -> Mapping[str, Extent]:
     layout, encoding = task.layout, task.layout.encoding
     if task.op == "quantize" and encoding.format.blocks.size == "tensor":
@@ -53,10 +74,6 @@ def private(task: Task, forced_tile: str | None) -> Mapping[str, Extent]:
         return {f"tile.{name}": extent for name, extent in tiles(layout).items()}
     if task.op == "unprepare" and "group" in encoding.fields:
         return {"positions": Extent((layout.shape[1],), "int32")}
-    if task.op == "matmul" and tuning.matmul_tile(task, forced_tile).split:
-        assert task.activation is not None
-        outputs = (task.activation.matrix[0], layout.shape[0])
-        if encoding.product.sum == "blocks":
-            return {"partials": Extent((spec.load().matmul.slices, *outputs), "float32")}
-        return {"partials": Extent((tuning.WHOLE_ROW_SPLITS, *outputs), "int32")}
+    if task.op == "matmul":
+        return _matmul_workspace(task, tuning.matmul_tile(task, forced_tile))
     return {}

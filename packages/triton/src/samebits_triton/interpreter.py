@@ -25,7 +25,7 @@ class Interpreter:
     interpreted = True
 
     def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        constants |= {"PTX": False, "OVERLAP": False}
+        constants |= {"PTX": 0, "OVERLAP": False}
         constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
         function, builder = _rewritten(kernel.fn), interpreter.interpreter_builder
         with _one_at_a_time, np.errstate(all="ignore"), warnings.catch_warnings():

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton
@@ -17,10 +17,6 @@ _FIRST_WITH_INT8_DOT = (8, 0)
 _FIRST_WITH_OVERLAP = 90
 # Triton shows a kernel's launcher to other threads before its code is on the device.
 _loading = threading.Lock()
-
-_T = TypeVar("_T")
-Start = Callable[[int, tuple[Any, ...]], None]
-"""Launches a loaded kernel on a stream. Takes its arguments, with addresses for the buffers."""
 
 
 class Launch(Protocol):
@@ -58,14 +54,16 @@ def launcher(place: Place) -> Launch:
 def compiler_arguments(kernel: Any, constants: dict[str, Any], target: Any) -> dict[str, Any]:
     """The keyword arguments of a launch, with those that a kernel takes from the target.
 
-    `PTX` allows a kernel NVIDIA's own instructions, and `OVERLAP` is that of `kernels.overlap`.
+    `PTX` allows a kernel NVIDIA's own instructions: it is the compute capability, such as 90, and 0
+    elsewhere. `OVERLAP` is that of `kernels.overlap`.
     """
+    capability = target.arch if target.backend == "cuda" else 0
     arguments = {name: static.for_compiler(value) for name, value in constants.items()}
     arguments["enable_fp_fusion"] = False  # arithmetic.steps: Triton would fuse a * b + c.
     if "PTX" in kernel.arg_names:
-        arguments["PTX"] = target.backend == "cuda"
+        arguments["PTX"] = capability
     if "OVERLAP" in kernel.arg_names:
-        arguments["OVERLAP"] = target.backend == "cuda" and target.arch >= _FIRST_WITH_OVERLAP
+        arguments["OVERLAP"] = capability >= _FIRST_WITH_OVERLAP
         if arguments["OVERLAP"]:
             arguments["launch_pdl"] = True
     return arguments
@@ -88,53 +86,42 @@ def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
     return value if value is None or isinstance(value, int) else function(value)
 
 
+class Loaded(NamedTuple):
+    """Launched by `start(stream, *before, *arguments, *after)`, with addresses for the buffers."""
+
+    start: Callable[..., None]
+    before: tuple[Any, ...]
+    after: tuple[Any, ...]
+
+
 class Gpu:
     interpreted = False
 
     def __init__(self, place: Place) -> None:
-        self._place, self._index = place, arrays.device_index(place)
+        self.place, self.index = place, arrays.device_index(place)
 
     def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        constants = compiler_arguments(kernel, constants, _target(self._index))
-        with torch.cuda.device(self._index), self._callers_stream():
+        constants = compiler_arguments(kernel, constants, _target(self.index))
+        with torch.cuda.device(self.index), self._callers_stream():
             kernel[(programs,)](*map_arguments(_as_tensor, args), **constants)
 
-    def load(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> Start:
-        """Compiles a launch, for arguments that differ from these only in aligned addresses."""
-        constants = compiler_arguments(kernel, constants, _target(self._index))
-        with _loading, torch.cuda.device(self._index):
-            args = map_arguments(_as_tensor, args)
-            compiled = kernel.run(*args, grid=(programs,), warmup=True, **constants)
-            run = compiled.run  # Loads the code onto the device.
-        function, metadata = compiled.function, compiled.packed_metadata
-        rest = [constants[name] for name in kernel.arg_names[len(args) :]]
-
-        def start(stream: int, values: tuple[Any, ...]) -> None:
-            # Each None stands for a part of a profiler's hooks.
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *values, *rest)
-
-        return start
-
-    def for_caller(self, work: Callable[[int, _T], None]) -> Callable[[_T], None]:
-        """Has `work` run with this device selected, and given the caller's stream."""
-        place, index = self._place, self._index
-
-        def run(argument: _T) -> None:
-            if torch.cuda.current_device() == index:
-                work(arrays.current_stream(place), argument)
-            else:
-                with torch.cuda.device(index):
-                    work(arrays.current_stream(place), argument)
-
-        return run
+    def load(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> Loaded:
+        """Compiles a launch, for any buffers that are as aligned as these."""
+        constants = compiler_arguments(kernel, constants, _target(self.index))
+        with _loading, torch.cuda.device(self.index):
+            tensors = map_arguments(_as_tensor, args)
+            compiled = kernel.run(*tensors, grid=(programs,), warmup=True, **constants)
+            start = functools.partial(compiled.run, programs, 1, 1)  # Loads it onto the device.
+        no_hooks, compiled_in = (None,) * 3, (None,) * (len(kernel.arg_names) - len(args))
+        return Loaded(start, (compiled.function, compiled.packed_metadata, *no_hooks), compiled_in)
 
     def _callers_stream(self) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on torch's current stream."""
-        if self._place.framework == "torch":
+        if self.place.framework == "torch":
             return contextlib.nullcontext()
-        handle = arrays.current_stream(self._place)
+        handle = arrays.current_stream(self.place)
         external: Any = torch.cuda.ExternalStream
-        stream = external(handle, self._index) if handle else torch.cuda.default_stream()
+        stream = external(handle, self.index) if handle else torch.cuda.default_stream()
         return torch.cuda.stream(stream)
 
 

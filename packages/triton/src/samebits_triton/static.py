@@ -5,6 +5,7 @@ Triton keys its caches on the repr of such an argument, so each holds all that a
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -53,6 +54,8 @@ class StaticField:
     pieces: tuple[spec.Piece, ...]
     record_values: int
     record_bytes: int
+    word_bytes: int
+    """The widest load to which each of its pieces is aligned, in every record."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +93,8 @@ class StaticFormat:
     threshold_cells: tuple[int, ...]
     codes: tuple[int, ...]
     """The code below the first threshold, then the one above each."""
+    reordered: bool
+    """Whether those are anything but 0, 1, 2 and so on."""
     slab_elems: int
 
 
@@ -114,7 +119,7 @@ _DTYPES: Mapping[str, Any] = {
 }
 
 
-def _field(field: Field | None) -> StaticField | None:
+def _field(field: Field | None, alignment: int) -> StaticField | None:
     if field is None:
         return None
     return StaticField(
@@ -124,17 +129,22 @@ def _field(field: Field | None) -> StaticField | None:
         field.pieces,
         field.record_values,
         field.record_bytes,
+        math.gcd(alignment, field.record_bytes, *(piece.byte for piece in field.pieces)),
     )
 
 
 @functools.cache
-def format_of(encoding: Encoding) -> StaticFormat:
+def format_of(encoding: Encoding, alignment: int = 1) -> StaticFormat:
+    """`alignment` is that of the plane of records in bytes, up to 4."""
     format = encoding.format
-    fields: dict[str, Any] = {name: _field(encoding.fields.get(name)) for name in Fields._fields}
+    fields: dict[str, Any] = {
+        name: _field(encoding.fields.get(name), alignment) for name in Fields._fields
+    }
     cells = (
         codebook.cells(format.encoder) if isinstance(format.encoder, spec.CodebookEncoder) else ()
     )
     split = [index for index, cell in enumerate(cells) if cell.below != cell.above]
+    codes = [cell.below for cell in cells[:1]] + [cells[index].above for index in split]
     table = np.array(format.decoder.table, np.float32).view(np.int32)
     large_table = len(table) > tables.MOST_CONSTANT_LEVELS
     nearest = isinstance(format.encoder, spec.NearestEncoder)
@@ -161,7 +171,8 @@ def format_of(encoding: Encoding) -> StaticFormat:
         divisor_factors=encoding.divisor_factors,
         encoder=format.encoder,
         threshold_cells=tuple(split),
-        codes=tuple([cell.below for cell in cells[:1]] + [cells[index].above for index in split]),
+        codes=tuple(codes),
+        reordered=codes != list(range(len(codes))),
         slab_elems=buffers.slab_elems(encoding.fields["code"].bits),
     )
 

@@ -3,14 +3,18 @@
 import math
 from typing import NamedTuple
 
-from samebits.backend import Task
+from samebits.backend import Encoding, Task
 from samebits.layout import ceil_div
 
 STREAM_TILE_ELEMS = 4096
 STREAM_WARPS = 4
 RUN_ELEMS = 8
 # A tile of a transposed matrix is this many rows high, so that its loads fill whole cache lines.
-TRANSPOSED_TILE_ROWS = 64
+TRANSPOSED_TILE_ROWS = 128
+# Where a program takes whole rows of a transposed matrix: rows, columns per step, and warps.
+TRANSPOSED_BAND = (32, 256, 8)
+# Of transpose_u4, in squares of 2 by 2 nibbles: height, width, and warps.
+TRANSPOSE_TILE = (128, 64, 8)
 # Where ragged rows cannot be treated as one line, a tile spans several of them.
 RAGGED_TILE_ROWS = 16
 # Below this many tiles, quantizing is bound by latency, and smaller tiles fill more of the chip.
@@ -23,7 +27,10 @@ CENTER_TILE_ELEMS = 1024
 # One to each thread, which adds its sums in order.
 RECORD_SUB_BLOCKS = 32 * STREAM_WARPS
 REPACK_TILE_ELEMS = 1024
+# For the casts that move so few bytes per item that such tiles would leave memory idle.
+LIGHT_TILE_ELEMS = 4096
 SUM_TILE_FEATURES = 512
+STAGED_TILE_BLOCKS = 16
 
 
 class MatmulTile(NamedTuple):
@@ -37,6 +44,8 @@ class MatmulTile(NamedTuple):
     stages: int
     split: bool
     """Whether K is shared among programs, whose sums a second kernel adds."""
+    folded: bool = False
+    """For one token: whether the tile holds all slices of K, in place of more rows of each side."""
 
 
 # By the most tokens that an entry is for, then by the activation's block, None being a whole row.
@@ -47,7 +56,7 @@ MATMUL_TILES: dict[str, tuple[float, dict[int | None, MatmulTile]]] = {
         {
             32: MatmulTile(8, 64, 64, 2, 3, True),
             64: MatmulTile(8, 128, 64, 4, 4, True),
-            128: MatmulTile(8, 64, 128, 4, 3, True),
+            128: MatmulTile(8, 128, 128, 4, 3, True),
             None: MatmulTile(16, 64, 256, 4, 4, True),
         },
     ),
@@ -79,6 +88,12 @@ MATMUL_TILES: dict[str, tuple[float, dict[int | None, MatmulTile]]] = {
         },
     ),
 }
+# For one token, by the activation's block. `features` counts each slice of a row.
+FOLDED_TILES = {
+    32: MatmulTile(8, 64, 64, 2, 3, False, True),
+    64: MatmulTile(8, 128, 64, 4, 4, False, True),
+    128: MatmulTile(8, 128, 128, 4, 3, False, True),
+}
 # Programs take tiles in bands of this many tiles of tokens, so that a band's operands stay in L2.
 BAND_TILES = 16
 WHOLE_ROW_SPLITS = 4
@@ -91,6 +106,8 @@ def matmul_tile(task: Task, forced: str | None) -> MatmulTile:
     tokens, block = task.activation.matrix[0], task.activation.encoding.block_elems
     if forced is not None:
         return MATMUL_TILES[forced][1][block]
+    if tokens == 1 and block is not None and not task.layout.blocks_cross_rows:
+        return FOLDED_TILES[block]
     tile = next(tiles[block] for most, tiles in MATMUL_TILES.values() if tokens <= most)
     if block is None and task.layout.shape[0] >= WHOLE_ROW_ENOUGH_TILES * tile.features:
         return tile._replace(split=False)
@@ -102,8 +119,11 @@ class StreamTile(NamedTuple):
 
     rows: int
     elems: int
-    line_tiles: int
+    line_tiles: int | None
+    """None if there is only one line."""
     programs: int
+    whole: bool
+    """Whether no tile reaches past an end, so that nothing needs a mask."""
 
 
 def interpreted_tile_elems(count: int) -> int:
@@ -120,17 +140,28 @@ def stream_tile(
     if interpreted:
         total = max(total, interpreted_tile_elems(lines * line_elems))
     rows = TRANSPOSED_TILE_ROWS if transposed else 1 if lines == 1 else RAGGED_TILE_ROWS
+    if interpreted:  # A tile of few lines can be that much longer.
+        rows = min(rows, 1 << max(lines - 1, 0).bit_length())
     elems = max(total // rows, least_elems)
     rows = min(rows, max(2 * total // elems, 1))
     line_tiles = max(ceil_div(line_elems, elems), 1)
-    return StreamTile(rows, elems, line_tiles, ceil_div(lines, rows) * line_tiles)
+    programs = ceil_div(lines, rows) * line_tiles
+    whole = programs * rows * elems == lines * line_elems
+    return StreamTile(rows, elems, None if lines == 1 else line_tiles, programs, whole)
 
 
-def row_tile(rows: int, columns: int, transposed: bool, interpreted: bool) -> tuple[int, int]:
-    """The rows and columns of a tile, for a program that takes whole rows."""
-    if transposed:
-        tile_rows = TRANSPOSED_TILE_ROWS // 2
-    else:
-        tile_rows = STREAM_TILE_ELEMS // SMALL_TILE_ELEMS if columns <= 2 * SMALL_TILE_ELEMS else 1
-    taller = interpreted_tile_elems(rows * columns) // STREAM_TILE_ELEMS if interpreted else 1
-    return tile_rows * max(taller, 1), STREAM_TILE_ELEMS // tile_rows
+def scale_span(encoding: Encoding) -> int:
+    """For how many elements dequantize reads a scale. Beyond a run, threads have to share it."""
+    sub_scale = encoding.fields.get("sub_scale")
+    if encoding.nested or (sub_scale and len(sub_scale.pieces) > 1):
+        return min(STREAM_TILE_ELEMS // (32 * STREAM_WARPS), encoding.sub_block_elems or RUN_ELEMS)
+    return RUN_ELEMS
+
+
+def row_tile(rows: int, columns: int, transposed: bool, interpreted: bool) -> tuple[int, int, int]:
+    """The rows, columns and warps of a tile, for a program that takes whole rows."""
+    tile_rows = STREAM_TILE_ELEMS // SMALL_TILE_ELEMS if columns <= 2 * SMALL_TILE_ELEMS else 1
+    plain = (tile_rows, STREAM_TILE_ELEMS // tile_rows, ROW_WARPS)
+    tile_rows, elems, warps = TRANSPOSED_BAND if transposed else plain
+    taller = interpreted_tile_elems(rows * columns) // (tile_rows * elems) if interpreted else 1
+    return tile_rows * max(taller, 1), elems, warps

@@ -7,7 +7,8 @@ import triton.language as tl
 
 from samebits import arrays, spec
 from samebits.backend import Buffers, Cast
-from samebits_triton.kernels import floats
+from samebits_triton import tuning
+from samebits_triton.kernels import floats, transpose
 from samebits_triton.kernels.prepare import launch_over, tile_index
 from samebits_triton.launch import Launch
 
@@ -48,21 +49,6 @@ def compact(
     index, byte = tile_index(2 * TILE), tile_index(TILE)
     even, odd = tl.split(tl.reshape(tl.load(codes + index, index < count, FILL), (TILE, 2)))
     tl.store(out + byte, (even & 15) | (odd << 4), byte < byte_count)
-
-
-@triton.jit(do_not_specialize=["rows", "columns"])
-def transpose_nibbles(
-    packed: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, TILE: tl.constexpr
-) -> None:
-    """Gathers each byte of the result, since rows may start in the middle of a byte."""
-    byte, count = tile_index(TILE), rows.to(tl.int64) * columns
-    result = tl.zeros((TILE,), tl.int32)
-    for half in tl.static_range(2):
-        index = 2 * byte + half
-        source = index % rows * columns + index // rows
-        stored = tl.load(packed + source // 2, index < count, FILL).to(tl.int32)
-        result |= ((stored >> (4 * (source % 2).to(tl.int32))) & 15) << (4 * half)
-    tl.store(out + byte, result.to(tl.uint8), 2 * byte < count)
 
 
 @triton.jit
@@ -110,12 +96,15 @@ def repeat_scales(
     out: tl.tensor,
     count: tl.tensor,
     BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
     TILE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    index = tile_index(TILE)
-    scale = floats.flush(floats.widen(tl.load(scales + index // BLOCK, index < count, FILL)))
-    tl.store(out + index, floats.narrow(scale, out.dtype.element_ty, PTX), index < count)
+    """RUN divides BLOCK, so a run has one scale, which is rounded once."""
+    first = tile_index(TILE // RUN) * RUN
+    stored = tl.load(scales + first.to(tl.uint64) // BLOCK, first < count, FILL)
+    scale = floats.narrow(floats.flush(floats.widen(stored)), out.dtype.element_ty, PTX)
+    tl.store(out + first[:, None] + tl.arange(0, RUN), scale[:, None], first[:, None] < count)
 
 
 def run(launch: Launch, cast: Cast, operands: Buffers) -> None:
@@ -130,15 +119,15 @@ def run(launch: Launch, cast: Cast, operands: Buffers) -> None:
         case "compact_to_u4":
             launch_over(launch, compact, count, first, out, given, count)
         case "transpose_u4":
-            sides = (cast.params["rows"], cast.params["cols"])
-            launch_over(launch, transpose_nibbles, count, first, out, *sides)
+            transpose.run(launch, first, out, cast.params["rows"], cast.params["cols"])
         case "fuse_scales_and_zeros":
             launch_over(launch, fuse, given, first, operands.get("zeros"), out, given)
         case "interleave_output_dims":
             bits = (arrays.as_integers(operands[name]) for name in ("a", "b", "out"))
             launch_over(launch, interleave, given, *bits, given)
         case "adjust_ue8m0_scale_for_half":
-            launch_over(launch, adjust_exponents, count, first, out, count)
+            launch_over(launch, adjust_exponents, count, first, out, count, light=True)
         case _:
             block = cast.params["block_size"]
-            launch_over(launch, repeat_scales, count, first, out, count, BLOCK=block)
+            sizes = {"BLOCK": block, "RUN": math.gcd(block, tuning.RUN_ELEMS)}
+            launch_over(launch, repeat_scales, count, first, out, count, light=True, **sizes)

@@ -1,26 +1,28 @@
 """dequantize, for every format (dequantize.value).
 
 A program takes ROWS lines by ELEMS elements, in runs of RUN. A run shares its scales, and is as
-much as one thread stores at once.
+much as one thread stores at once. Scales that take work to read are read once per SPAN elements.
 """
+
+import math
 
 import triton
 import triton.language as tl
 
-from samebits import geometry
+from samebits import arrays, geometry
 from samebits.backend import Buffers, Task
 from samebits_triton import static, tables, tuning
-from samebits_triton.kernels import fields, floats, scales, tiles
+from samebits_triton.kernels import fields, floats, lookups, scales, tiles
 from samebits_triton.launch import Launch
 
 
 @triton.jit
-def _look_up(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    entry = tl.arange(0, len(FORMAT.table_bits))
-    table = tl.zeros_like(entry)
+def _look_up(code: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    entry = lookups.small_entries(PTX)
+    table = entry * 0
     for i in tl.static_range(len(FORMAT.table_bits)):
         table = tl.where(entry == i, FORMAT.table_bits[i], table)
-    return floats.from_bits(tiles.gather(table, code.to(tl.int32)))
+    return floats.from_bits(lookups.small(table, code, PTX))
 
 
 @triton.jit
@@ -56,6 +58,8 @@ def dequantize(
     ROWS: tl.constexpr,
     ELEMS: tl.constexpr,
     RUN: tl.constexpr,
+    SPAN: tl.constexpr,
+    WHOLE: tl.constexpr,
     RAGGED: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
@@ -63,32 +67,42 @@ def dequantize(
     program = tl.program_id(0)
     if FORMAT.block_rows > 1:
         sheet, program = (program // sheet_programs).to(tl.int64), program % sheet_programs
-    line, first, count = tiles.stream_runs(program, lines, line_elems, line_tiles, ROWS, ELEMS, RUN)
-    band = line
+    line, first, count = tiles.stream_runs(
+        program, lines, line_elems, line_tiles, ROWS, ELEMS, RUN, WHOLE
+    )
+    band, span_first, span_count = line, first, count
+    if SPAN > RUN:
+        band, span_first, span_count = tiles.stream_runs(
+            program, lines, line_elems, line_tiles, ROWS, ELEMS, SPAN, WHOLE
+        )
     if FORMAT.block_rows > 1:
-        band = sheet * tl.cdiv(lines, FORMAT.block_rows) + line // FORMAT.block_rows
+        band = sheet * tl.cdiv(lines, FORMAT.block_rows) + band // FORMAT.block_rows
         line += sheet * lines
     step = tl.arange(0, RUN)[None, :]
     in_out = fields.exists(count, RUN, 1, RAGGED)
-    code = fields.load_runs(planes.code, line * line_codes + first, count, RUN, RAGGED, FORMAT.code)
+    code = fields.load_runs(
+        planes.code, line * line_codes + first, count, RUN, RAGGED, FORMAT.code, PTX
+    )
 
-    sub_block, in_planes = (band * line_sub_blocks)[:, None], count[:, None] > 0
+    sub_block, in_planes = (band * line_sub_blocks)[:, None], span_count[:, None] > 0
     if FORMAT.group is not None:
+        tl.static_assert(SPAN == RUN)
         group = tl.load(planes.group + first[:, None] + step, in_out, fields.FILL)
         # Core checked g_idx, but its memory is the caller's and may have changed since.
         sub_block, in_planes = sub_block + group, in_out & (group >= 0) & (group < line_sub_blocks)
     elif FORMAT.sub_block_elems is not None:
-        sub_block += (first // FORMAT.sub_block_elems)[:, None]
+        sub_block += (span_first // FORMAT.sub_block_elems)[:, None]
 
     if FORMAT.large_table:
-        level = tl.load(levels + code.to(tl.int32))
+        level = tl.load(levels + code)
     elif len(FORMAT.table_bits) > 0:
-        level = _look_up(code, FORMAT)
+        level = _look_up(code, FORMAT, PTX)
     elif FORMAT.zero_point is not None:
         zero_point = fields.load(planes.zero_point, sub_block, in_planes, FORMAT.zero_point)
-        level = (code.to(tl.int32) - (zero_point & FORMAT.largest_code).to(tl.int32)).to(tl.float32)
+        zero_point = tiles.repeat((zero_point & FORMAT.largest_code).to(tl.int32), SPAN // RUN)
+        level = (code - zero_point).to(tl.float32)
     elif FORMAT.offset > 0:
-        level = (code.to(tl.int32) - FORMAT.offset).to(tl.float32)
+        level = code.to(tl.float32) - FORMAT.offset
     else:
         level = code.to(tl.float32)
     if FORMAT.nested_scale is None:
@@ -97,9 +111,7 @@ def dequantize(
     else:
         stored = fields.load(planes.scale, sub_block, in_planes, FORMAT.scale)
         scale = scales.nested(stored, sub_block, in_planes, planes, levels, FORMAT)
-    is_nan = scale != scale
-    if FORMAT.minifloat is not None and FORMAT.minifloat.has_nan:
-        is_nan = is_nan | (level != level)
+    scale = tiles.repeat(scale, SPAN // RUN)
     if FORMAT.divisor_factors is None:
         value = level * scale
     else:
@@ -109,9 +121,9 @@ def dequantize(
         minimum = _factor(
             minimums, sub_block, in_planes, FORMAT.minimum, FORMAT.sub_minimum, FORMAT
         )
-        value, is_nan = value - minimum, is_nan | (minimum != minimum)
+        value -= tiles.repeat(minimum, SPAN // RUN)
 
-    result = floats.narrow_with_nan(value, is_nan, out.dtype.element_ty, PTX)
+    result = floats.narrow(value, out.dtype.element_ty, PTX)
     tl.store(out + (line * line_elems + first)[:, None] + step, result, in_out)
 
 
@@ -121,6 +133,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
     sheets = lines // task.layout.sheet_lines if encoding.format.blocks.rows > 1 else 1
     lines //= sheets
     tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, False, launch.interpreted)
+    alignment = math.gcd(arrays.address(operands[encoding.fields["code"].plane]), 4)
     launch(
         dequantize,
         sheets * tile.programs,
@@ -133,10 +146,12 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         line_sub_blocks,
         line_codes,
         tile.programs,
-        FORMAT=static.format_of(encoding),
+        FORMAT=static.format_of(encoding, alignment),
         ROWS=tile.rows,
         ELEMS=tile.elems,
         RUN=tuning.RUN_ELEMS,
+        SPAN=tuning.scale_span(encoding),
+        WHOLE=tile.whole,
         RAGGED=line_elems % tuning.RUN_ELEMS > 0,
         num_warps=tuning.STREAM_WARPS,
     )

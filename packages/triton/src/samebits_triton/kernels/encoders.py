@@ -9,7 +9,7 @@ import triton.language as tl
 
 from samebits import codebook as codebook_cells
 from samebits import spec
-from samebits_triton.kernels import floats, tiles
+from samebits_triton.kernels import floats, lookups
 
 _ARITHMETIC = spec.load().arithmetic
 BLOCK_FLOOR = tl.constexpr(_ARITHMETIC.block_floor)
@@ -18,6 +18,8 @@ RECIPROCAL_PRESCALE = tl.constexpr(_ARITHMETIC.reciprocal_prescale)
 CELLS = tl.constexpr(codebook_cells.CELLS)
 CELL_SCALE = tl.constexpr(codebook_cells.CELL_SCALE)
 _ONE_BITS = tl.constexpr(0x3F800000)
+# Even, and beside it an f32 has a spacing of 2^-15.
+_SNAPPER = tl.constexpr(1.5 * 2**8)
 
 
 @triton.jit
@@ -31,44 +33,57 @@ def _prescaled_reciprocal(x: tl.tensor, amax: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _cell_tables(FORMAT: tl.constexpr) -> tl.tuple:
-    """Each cell's threshold, and its two codes: at or below that threshold, and above it."""
+def _cell_tables(FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """Each cell's threshold and how many lie in the cells below, and two codes for each count:
+    without and with the sign.
+    """
+    tl.static_assert(CELLS == lookups.SMALL_ENTRIES)
     ENCODER: tl.constexpr = FORMAT.encoder
-    cell, half_cell = tl.arange(0, CELLS), tl.arange(0, 2 * CELLS)
-    thresholds, codes = tl.zeros(cell.shape, tl.float32), tl.zeros_like(half_cell) + FORMAT.codes[0]
+    entry = lookups.small_entries(PTX)
+    counts = entry * 0
+    # No value is above the threshold of a cell that has none.
+    thresholds, codes = counts.to(tl.float32) + 2.0, counts + FORMAT.codes[0]
     for i in tl.static_range(len(ENCODER.thresholds)):
-        thresholds = tl.where(cell == FORMAT.threshold_cells[i], ENCODER.thresholds[i], thresholds)
-        codes = tl.where(half_cell > 2 * FORMAT.threshold_cells[i], FORMAT.codes[i + 1], codes)
-    return thresholds, codes.to(tl.uint8)
+        thresholds = tl.where(entry == FORMAT.threshold_cells[i], ENCODER.thresholds[i], thresholds)
+        counts = tl.where(entry > FORMAT.threshold_cells[i], i + 1, counts)
+        if FORMAT.reordered or ENCODER.sign_code != 0:
+            codes = tl.where(entry >= 2 * (i + 1), FORMAT.codes[i + 1], codes)
+    return thresholds, counts, codes + (entry & 1) * ENCODER.sign_code
 
 
 @triton.jit
-def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Counts the thresholds below a value by the cells of `samebits.codebook`."""
     ENCODER: tl.constexpr = FORMAT.encoder
     scaled, reciprocal = _prescaled_reciprocal(x, amax)
     normalized = scaled * reciprocal[:, None]
     if ENCODER.sign_code != 0:
         normalized = tl.abs(normalized)
-    # The mask drops the rounder's bits, and keeps a NaN inside the tables.
-    cell = floats.bits_of(normalized * CELL_SCALE + (floats.ROUNDER + CELLS // 2)) & (CELLS - 1)
-    thresholds, codes = _cell_tables(FORMAT)
-    above = normalized > tiles.gather(thresholds, cell)
-    code = tiles.gather(codes, 2 * cell + above.to(tl.int32)).to(tl.int32)
+    # A lookup ignores the high bits, which are the rounder's or those of a NaN.
+    cell = floats.bits_of(normalized * CELL_SCALE + (floats.ROUNDER + CELLS // 2))
+    thresholds, counts, codes = _cell_tables(FORMAT, PTX)
+    # The sign of a difference, which takes half the instructions of a comparison.
+    margin = lookups.small(thresholds, cell, PTX) - normalized
+    above = (margin.to(tl.uint32, bitcast=True) >> 31).to(tl.int32)
+    code = lookups.small(counts, cell, PTX) + above
     if ENCODER.sign_code != 0:
         # From the input, since the product may have underflowed.
-        code += tl.where(floats.widen(x) <= -floats.SMALLEST_NORMAL, ENCODER.sign_code, 0)
+        code = lookups.small(codes, 2 * code + floats.is_below_zero(floats.widen(x)), PTX)
+    elif FORMAT.reordered:
+        code = lookups.small(codes, 2 * code, PTX)
     return code
 
 
 @triton.jit
-def nearest(x: tl.tensor, amax: tl.tensor, ranks: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def nearest(
+    x: tl.tensor, amax: tl.tensor, ranks: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
     """By the entries of `samebits.codebook.ranks`. The few that ordinary data needs stay in L1."""
     scaled, reciprocal = _prescaled_reciprocal(x, amax)
     bits = floats.bits_of(scaled * reciprocal[:, None]) & floats.MAGNITUDE
     # The second bound only catches a block that is not finite.
     bits = tl.minimum(tl.maximum(bits, FORMAT.first_rank << FORMAT.rank_shift), _ONE_BITS)
-    entry = tl.load(ranks + ((bits >> FORMAT.rank_shift) - FORMAT.first_rank))
+    entry = lookups.large(ranks - FORMAT.first_rank, bits >> FORMAT.rank_shift, PTX)
     steps = (entry + bits) >> FORMAT.rank_shift
     return tl.where(scaled < 0.0, tl.maximum(FORMAT.zero_code - steps, 0), FORMAT.zero_code + steps)
 
@@ -84,23 +99,36 @@ def minifloat_scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def minifloat(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """quantize.minifloat. A float 2^DROPPED times as large has the level's last bit as its own, so
-    adding one rounds, and leaves the count of such bits at the low end.
+def _round_magnitude(magnitude: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """A float 2^DROPPED times as large has the level's last bit as its own, so adding one rounds,
+    and leaves the count of such bits at the low end.
     """
-    LEVELS: tl.constexpr = FORMAT.minifloat
     DROPPED: tl.constexpr = 23 - LEVELS.mantissa_bits
-    x = floats.widen(x)
-    if FORMAT.ue8m0_scales:
-        scaled = tl.abs(x) * floats.from_bits(-floats.bits_of(scale) + 2 * _ONE_BITS)
-    else:
-        scaled = floats.divide(tl.abs(x), scale)
-    magnitude = tl.minimum(scaled, LEVELS.largest)
+    magnitude = tl.minimum(magnitude, LEVELS.largest)
     lowest = floats.bits_of(tl.full((1, 1), LEVELS.smallest_normal, tl.float32))
     exponent = tl.maximum(floats.bits_of(magnitude) & floats.EXPONENT, lowest)
     rounded = floats.bits_of(magnitude + floats.from_bits(exponent + (DROPPED << 23)))
-    code = (rounded + ((exponent - lowest) >> DROPPED)) & (LEVELS.sign_code - 1)
-    return code | tl.where(floats.bits_of(x) < 0, LEVELS.sign_code, 0)
+    return (rounded + ((exponent - lowest) >> DROPPED)) & (LEVELS.sign_code - 1)
+
+
+@triton.jit
+def minifloat(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """quantize.minifloat."""
+    LEVELS: tl.constexpr = FORMAT.minifloat
+    x = floats.widen(x)
+    if FORMAT.ue8m0_scales:
+        scaled = x * floats.from_bits(-floats.bits_of(scale) + 2 * _ONE_BITS)
+    else:
+        scaled = floats.divide(x, scale)
+    sign = tl.where(floats.bits_of(x) < 0, LEVELS.sign_code, 0)
+    return _round_magnitude(tl.abs(scaled), LEVELS) | sign
+
+
+@triton.jit
+def peak_codes(x: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """quantize.peak."""
+    shifted = floats.widen(x) * floats.divide(1.0, step)[:, None] + (FORMAT.offset + 0.5)
+    return tl.minimum(shifted, 1.0 * FORMAT.largest_code).to(tl.int32)
 
 
 @triton.jit
@@ -131,17 +159,29 @@ def symmetric(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def range_scale(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
-    """The scale before it is rounded to its field, and the low end of the range."""
-    low = tl.minimum(tl.min(floats.widen(x), 1), 0.0)
-    high = tl.maximum(tl.max(floats.widen(x), 1), 0.0)
-    return floats.divide(high - low, FORMAT.largest_code), low
+def _nearest_quotient(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """rne(x / scale), for quotients below 2^5.
+
+    Where both have at most 11 significant bits, a quotient is a tie or at least 2^-13 from one.
+    The product with the reciprocal is within 2^-18 of it. Rounded to a multiple of 2^-15, it is
+    the same tie, or on the same side, and no element needs a division.
+    """
+    if x.dtype.primitive_bitwidth == 16 and FORMAT.scale.dtype.primitive_bitwidth == 16:
+        snapped = floats.widen(x) * floats.divide(1.0, scale)[:, None] + _SNAPPER
+        return floats.bits_of(snapped + (floats.ROUNDER - _SNAPPER)) - floats.ROUNDER_BITS
+    else:
+        return floats.nearest_integer(floats.divide(floats.widen(x), scale[:, None]))
 
 
 @triton.jit
-def range_codes(x: tl.tensor, low: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
-    """The codes and the zero point, from the rounded scale."""
+def range_codes(
+    x: tl.tensor, low: tl.tensor, scale: tl.tensor, finite: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """The codes and the zero point, from the rounded scale, of any block."""
+    # A block that is zero or not finite has only one code, to which the clamp holds it.
+    ordinary, only = finite & (scale != 0.0), tl.where(finite, FORMAT.encoder.zero_block_code, 0)
+    least, most = tl.where(ordinary, 0, only), tl.where(ordinary, FORMAT.largest_code, only)
     zero_point = floats.nearest_integer(floats.divide(tl.abs(low), scale))
-    zero_point = tl.minimum(zero_point, FORMAT.largest_code)
-    code = floats.nearest_integer(floats.divide(floats.widen(x), scale[:, None]))
-    return tl.minimum(tl.maximum(code + zero_point[:, None], 0), FORMAT.largest_code), zero_point
+    zero_point = tl.minimum(tl.maximum(zero_point, least), most)
+    code = _nearest_quotient(x, scale, FORMAT) + zero_point[:, None]
+    return tl.minimum(tl.maximum(code, least[:, None]), most[:, None]), zero_point

@@ -70,20 +70,32 @@ def _extract(stored: tl.tensor, bit: tl.tensor, PIECE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _load_piece(
-    record: tl.tensor, position: tl.tensor, mask: tl.tensor, PIECE: tl.constexpr
+def _load_bytes(
+    pointer: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, FIELD: tl.constexpr
 ) -> tl.tensor:
-    position -= PIECE.first
-    in_piece = mask & (position >= 0) & (position < PIECE.count)
+    """COUNT bytes of a record as a little-endian int32, in as few loads as alignment allows."""
+    WIDTH: tl.constexpr = FIELD.word_bytes if FIELD.word_bytes < COUNT else COUNT
+    if WIDTH > 1:
+        pointer = pointer.to(tl.pointer_type(tl.uint16 if WIDTH == 2 else tl.uint32))
+    bits = tl.load(pointer, mask, FILL).to(tl.int32)
+    for i in tl.static_range(1, COUNT // WIDTH):
+        bits |= tl.load(pointer + i, mask, FILL).to(tl.int32) << (8 * WIDTH * i)
+    return bits
+
+
+@triton.jit
+def _load_piece(
+    record: tl.tensor,
+    position: tl.tensor,
+    mask: tl.tensor,
+    FIELD: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tensor:
+    if PIECE.count < FIELD.record_values:
+        position -= PIECE.first
+        mask &= (position >= 0) & (position < PIECE.count)
     byte, bit = _locate(position, PIECE)
-    if PIECE.width == 1:
-        return _extract(tl.load(record + byte, in_piece, FILL), bit, PIECE)
-    else:
-        # Byte by byte, since a plane of records is aligned to bytes only.
-        bits = tl.zeros(position.shape, tl.int32)
-        for i in tl.static_range(PIECE.width):
-            bits |= tl.load(record + byte + i, in_piece, FILL).to(tl.int32) << (8 * i)
-        return bits
+    return _extract(_load_bytes(record + byte, mask, PIECE.width, FIELD), bit, PIECE)
 
 
 @triton.jit
@@ -95,36 +107,56 @@ def load(plane: tl.tensor, index: tl.tensor, mask: tl.tensor, FIELD: tl.constexp
         record, position = _record(plane, index, FIELD)
         bits = tl.zeros(index.shape, tl.int32)
         for p in tl.static_range(len(FIELD.pieces)):
-            bits |= _load_piece(record, position, mask, FIELD.pieces[p])
+            bits |= _load_piece(record, position, mask, FIELD, FIELD.pieces[p])
         return from_bits(bits, FIELD.dtype)
 
 
 @triton.jit
-def _load_piece_runs(
-    plane: tl.tensor,
-    index: tl.tensor,
-    count: tl.tensor,
-    RUN: tl.constexpr,
-    RAGGED: tl.constexpr,
+def _load_piece_quads(
+    record: tl.tensor,
+    position: tl.tensor,
+    mask: tl.tensor,
     FIELD: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> tl.tensor:
-    step, in_plane = tl.arange(0, RUN)[None, :], exists(count, RUN, 1, RAGGED)
-    record, position = _record(plane, index, FIELD)
-    if PIECE.run % RUN == 0 or len(PIECE.lanes) == 1:
-        byte, bit = _locate(position, PIECE)
-        return _extract(
-            tl.load((record + byte)[:, None] + step, in_plane, FILL), bit[:, None], PIECE
-        )
-    elif FIELD.record_bytes == 1 and len(PIECE.lanes) == 2:
-        # Written as a product, so that the compiler sees that a whole run is aligned.
-        start = index >> 1 if RAGGED else (index.to(tl.uint64) // RUN) * (RUN // 2)
-        pairs = plane + start[:, None] + tl.arange(0, RUN // 2)[None, :]
-        stored = tl.load(pairs, exists(count, RUN // 2, 2, RAGGED), FILL)
-        even, odd = _extract(stored, PIECE.lanes[0], PIECE), _extract(stored, PIECE.lanes[1], PIECE)
-        return tl.interleave(even, odd)
+    """A piece's bits of the four codes from `position` on, each in its own byte of an int32."""
+    tl.static_assert(PIECE.count == FIELD.record_values)
+    byte, bit = _locate(position, PIECE)
+    if PIECE.run % 4 == 0 or len(PIECE.lanes) == 1:
+        quad = _load_bytes(record + byte, mask, 4, FIELD).to(tl.uint32) >> bit
     else:
-        return _load_piece(record[:, None], position[:, None] + step, in_plane, PIECE)
+        tl.static_assert(PIECE.run == 1 and PIECE.lane_step == 1 and len(PIECE.lanes) % 4 == 0)
+        # Four neighbouring bits. The product's copies of them are 7 apart, and do not meet.
+        quad = ((_load_bytes(record + byte, mask, 1, FIELD) >> bit) & 15) * 0x00204081
+    if PIECE.bits < 8:
+        quad &= ((1 << PIECE.bits) - 1) * 0x01010101
+    return quad.to(tl.int32) << PIECE.shift
+
+
+@triton.jit
+def _load_quads(
+    record: tl.tensor, position: tl.tensor, mask: tl.tensor, FIELD: tl.constexpr
+) -> tl.tensor:
+    """Four codes are put together at once, for a quarter of the shifts and masks."""
+    quad = _load_piece_quads(record, position, mask, FIELD, FIELD.pieces[0])
+    for p in tl.static_range(1, len(FIELD.pieces)):
+        quad |= _load_piece_quads(record, position, mask, FIELD, FIELD.pieces[p])
+    return quad[:, None]
+
+
+@triton.jit
+def _byte_of(
+    quad: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """As an int32. The compiler would undo the quad, and shift and mask each code after all."""
+    if PTX:
+        # Each nibble picks a byte of the result: 4 is a zero, and 8 + i the sign of byte i.
+        picks = 0x8880 + index * 0x1111 if DTYPE.is_int_signed() else 0x4440 + index
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, 0, $2;", "=r,r,r", [quad, picks], tl.int32, True, 1
+        )
+    else:
+        return from_bits(quad >> (8 * index), DTYPE).to(tl.int32)
 
 
 @triton.jit
@@ -135,17 +167,29 @@ def load_runs(
     RUN: tl.constexpr,
     RAGGED: tl.constexpr,
     FIELD: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
-    """Runs of RUN codes from each `index`, of which `count` exist, with loads that can be wide."""
+    """Runs of RUN codes from each `index` as int32, of which `count` exist, with wide loads."""
+    step = tl.arange(0, RUN)[None, :]
     if len(FIELD.pieces) == 0:
-        step = tl.arange(0, RUN)[None, :]
-        return tl.load(plane + index[:, None] + step, exists(count, RUN, 1, RAGGED), FILL)
+        stored = tl.load(plane + index[:, None] + step, exists(count, RUN, 1, RAGGED), FILL)
+        return stored.to(tl.int32)
+    elif FIELD.record_bytes == 1:
+        PIECE: tl.constexpr = FIELD.pieces[0]
+        tl.static_assert(len(FIELD.pieces) == 1 and len(PIECE.lanes) == 2)
+        # Written as a product, so that the compiler sees that a whole run is aligned.
+        start = index >> 1 if RAGGED else (index.to(tl.uint64) // RUN) * (RUN // 2)
+        pairs = plane + start[:, None] + tl.arange(0, RUN // 2)[None, :]
+        stored = tl.load(pairs, exists(count, RUN // 2, 2, RAGGED), FILL)
+        even, odd = _extract(stored, PIECE.lanes[0], PIECE), _extract(stored, PIECE.lanes[1], PIECE)
+        return tl.interleave(even, odd)
     else:
-        bits = tl.zeros((index.shape[0], RUN), tl.int32)
-        for p in tl.static_range(len(FIELD.pieces)):
-            tl.static_assert(FIELD.pieces[p].count == FIELD.record_values)
-            bits |= _load_piece_runs(plane, index, count, RUN, RAGGED, FIELD, FIELD.pieces[p])
-        return from_bits(bits, FIELD.dtype)
+        tl.static_assert(RUN == 8 and not RAGGED)
+        record, position = _record(plane, index, FIELD)
+        position &= -RUN  # It is a multiple already, and now the compiler knows.
+        first = _load_quads(record, position, count > 0, FIELD)
+        second = _load_quads(record, position + 4, count > 0, FIELD)
+        return _byte_of(tl.where(step < 4, first, second), step % 4, FIELD.dtype, PTX)
 
 
 @triton.jit
@@ -193,12 +237,19 @@ def store(
 
 @triton.jit
 def _store_piece_blocks(
-    record: tl.tensor, codes: tl.tensor, count: tl.tensor, RAGGED: tl.constexpr, PIECE: tl.constexpr
+    record: tl.tensor,
+    codes: tl.tensor,
+    count: tl.tensor,
+    RAGGED: tl.constexpr,
+    CODE_BITS: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = codes.shape[0]
     LANES: tl.constexpr = len(PIECE.lanes)
     BYTES: tl.constexpr = codes.shape[1] // LANES
-    packed = (codes >> PIECE.shift) & ((1 << PIECE.bits) - 1)
+    packed = codes >> PIECE.shift
+    if PIECE.shift + PIECE.bits < CODE_BITS:
+        packed &= (1 << PIECE.bits) - 1
     if LANES > 1:
         bit = PIECE.lanes[0] + tl.arange(0, LANES) * PIECE.lane_step
         lanes = tl.reshape(packed, (BLOCKS, BYTES // PIECE.run, LANES, PIECE.run))
@@ -227,4 +278,4 @@ def store_blocks(
         tl.static_assert(FIELD.record_values == codes.shape[1] or FIELD.record_bytes == 1)
         record, _ = _record(plane, index, FIELD)
         for p in tl.static_range(len(FIELD.pieces)):
-            _store_piece_blocks(record, codes, count, RAGGED, FIELD.pieces[p])
+            _store_piece_blocks(record, codes, count, RAGGED, FIELD.bits, FIELD.pieces[p])

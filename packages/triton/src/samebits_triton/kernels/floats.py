@@ -22,6 +22,21 @@ ROUNDER = tl.constexpr(12582912.0)
 ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
+def _narrow_pair_ptx(name: str, nan: int) -> str:
+    """cvt makes every NaN the largest int16, and no number lies above the spec's NaN."""
+    return f"""{{
+    .reg .b32 pair, nans;
+    mov.b32 nans, {nan << 16 | nan};
+    cvt.rn.{name}x2.f32 pair, $2, $1;
+    min.s16x2 $0, pair, nans;
+    }}"""
+
+
+_FIRST_WITH_PAIRED_MINIMUM = tl.constexpr(90)
+_NARROW_F16 = tl.constexpr(_narrow_pair_ptx("f16", NAN_F16.value))
+_NARROW_BF16 = tl.constexpr(_narrow_pair_ptx("bf16", NAN_BF16.value))
+
+
 @triton.jit
 def bits_of(value: tl.tensor) -> tl.tensor:
     return value.to(tl.int32, bitcast=True)
@@ -62,14 +77,19 @@ def _f16_bits(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """arithmetic.output and arithmetic.nan, for a value that is not subnormal."""
-    return narrow_with_nan(value, value != value, DTYPE, PTX)
+    if PTX >= _FIRST_WITH_PAIRED_MINIMUM and not DTYPE.is_fp32():
+        CODE: tl.constexpr = _NARROW_F16 if DTYPE.is_fp16() else _NARROW_BF16
+        bits = tl.inline_asm_elementwise(CODE, "=r,r,r", [bits_of(value)], tl.int16, True, 2)
+        return bits.to(DTYPE, bitcast=True)
+    else:
+        return narrow_with_nan(value, value != value, DTYPE, PTX)
 
 
 @triton.jit
 def narrow_with_nan(
     value: tl.tensor, is_nan: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """`narrow`, for a caller that knows where NaN is without testing each element."""
+    """`narrow`, with NaN where the caller says."""
     if DTYPE.is_fp32():
         bits = tl.where(is_nan, NAN_F32, bits_of(value))
     else:
@@ -92,6 +112,13 @@ def round_to(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.ten
 @triton.jit
 def is_finite(value: tl.tensor) -> tl.tensor:
     return (bits_of(value) & EXPONENT) != EXPONENT
+
+
+@triton.jit
+def is_below_zero(value: tl.tensor) -> tl.tensor:
+    """As 0 or 1. Taking one from the exponent of -0 or a subnormal borrows its sign."""
+    bits = value.to(tl.uint32, bitcast=True)
+    return ((bits & (bits - (1 << 23))) >> 31).to(tl.int32)
 
 
 @triton.jit
@@ -128,6 +155,19 @@ def read_factor(factor: tl.tensor) -> tl.tensor:
 def largest_magnitude(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """Magnitudes order like their bits, with NaN on top, where a float maximum would drop it."""
     return from_bits(tl.max(bits_of(values) & MAGNITUDE, AXIS))
+
+
+@triton.jit
+def extremes(values: tl.tensor) -> tl.tuple:
+    """Each row's min(0, values), max(0, values) and `largest_magnitude`.
+
+    As signed integers, the bits of the largest positive value are on top, and as unsigned ones
+    those of the lowest negative value.
+    """
+    high = tl.maximum(tl.max(bits_of(values), 1), 0)
+    low = tl.max(values.to(tl.uint32, bitcast=True), 1).to(tl.int32, bitcast=True)
+    low = tl.minimum(low, 0)
+    return from_bits(low), from_bits(high), from_bits(tl.maximum(high, low & MAGNITUDE))
 
 
 @triton.jit

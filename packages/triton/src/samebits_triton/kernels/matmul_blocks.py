@@ -14,8 +14,8 @@ import triton.language as tl
 from samebits import spec
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
-from samebits_triton import static, tables, tuning
-from samebits_triton.kernels import floats, terms, tiles
+from samebits_triton import buffers, static, tables, tuning
+from samebits_triton.kernels import floats, overlap, terms, tiles
 from samebits_triton.launch import Launch
 
 _SPEC = spec.load()
@@ -26,7 +26,7 @@ WORKSPACE_FILL = tl.constexpr(_SPEC.fill("matmul", "workspace"))
 
 
 @triton.jit
-def _store_result(
+def store_result(
     out: tl.tensor,
     total: tl.tensor,
     bias: tl.tensor,
@@ -41,6 +41,32 @@ def _store_result(
     tl.store(out, floats.narrow(total, out.dtype.element_ty, PTX), in_out)
 
 
+@triton.jit(do_not_specialize=["m", "row_blocks"])
+def stage_factors(
+    x: static.Fields,
+    staged: static.Fields,
+    m: tl.tensor,
+    pitch: tl.tensor,
+    row_blocks: tl.tensor,
+    TOKENS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """x's scales and sums as a term reads them (matmul.floor), with a row of `pitch` per block.
+
+    In prefill a thread needs those of many tokens, which would cost it more than its terms.
+    """
+    overlap.wait_for_earlier(OVERLAP)
+    token, block = tiles.matmul_tile(tl.program_id(0), pitch, row_blocks, TOKENS, BLOCKS, tl.int64)
+    token, block = token[:, None], block[None, :]
+    source, target = tl.minimum(token, m - 1) * row_blocks + block, block * pitch + token
+    scale = tl.load(x.scale + source, block < row_blocks, terms.X_SCALE_FILL)
+    tl.store(staged.scale + target, floats.read_factor(scale), block < row_blocks)
+    if staged.sum is not None:
+        block_sum = tl.load(x.sum + source, block < row_blocks, terms.X_SCALE_FILL)
+        tl.store(staged.sum + target, floats.read_factor(block_sum), block < row_blocks)
+
+
 @triton.jit(do_not_specialize=["m"])
 def matmul_blocks(
     x: static.Fields,
@@ -51,6 +77,7 @@ def matmul_blocks(
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
+    staged_pitch: tl.tensor,
     FORMAT: tl.constexpr,
     PRODUCT: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -58,29 +85,37 @@ def matmul_blocks(
     STEP: tl.constexpr,
     SPLIT: tl.constexpr,
     RAGGED: tl.constexpr,
+    REGULAR: tl.constexpr,
     CROSSING: tl.constexpr,
     STAGES: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """With SPLIT, `out` is the workspace of SLICES by M by N sums."""
     tl.static_assert(UNIT % STEP == 0 and STEP % PRODUCT.x_block_elems == 0)
     tl.static_assert(STEP % FORMAT.slab_elems == 0)
     tl.static_assert(FORMAT.sub_block_elems * PRODUCT.terms_per_block % PRODUCT.x_block_elems == 0)
+    INDEX: tl.constexpr = tl.int32 if REGULAR else tl.int64
     UNIT_STEPS: tl.constexpr = UNIT // STEP
     units, steps = tl.cdiv(k, UNIT), tl.cdiv(k, STEP)
     if SPLIT:
-        tile_count = tl.num_programs(0) // SLICES
-        tile, slice_index = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
+        # These programs are short, so one division is all that they spend on finding their tile.
+        program = tl.program_id(0).to(tl.uint32)
+        feature_tiles = tl.cast(tl.cdiv(n, FEATURES), tl.uint32)
+        sweep = program // feature_tiles
+        slice_index = (sweep % SLICES).to(tl.int32)
+        token = (sweep // SLICES).to(INDEX) * TOKENS + tl.arange(0, TOKENS)
+        feature = (program % feature_tiles).to(INDEX) * FEATURES + tl.arange(0, FEATURES)
         first_step = slice_index * units // SLICES * UNIT_STEPS
         end_step = tl.minimum((slice_index + 1) * units // SLICES * UNIT_STEPS, steps)
     else:
-        tile, first_step, end_step = tl.program_id(0), 0, steps
-    token, feature = tiles.matmul_tile(tile, m, n, TOKENS, FEATURES)
+        first_step, end_step = 0, steps
+        token, feature = tiles.matmul_tile(tl.program_id(0), m, n, TOKENS, FEATURES, INDEX)
+    overlap.wait_for_earlier(OVERLAP)
 
     x_first_block = tl.minimum(token, m - 1) * tl.cdiv(k, PRODUCT.x_block_elems)
-    rows = terms.Tile(x, weight, levels, x_first_block, tl.minimum(feature, n - 1), n, k)
-    # Known to be non-negative, a column divides by a power of two with one shift.
-    tl.assume(first_step >= 0)
+    row = feature if REGULAR else tl.minimum(feature, n - 1)
+    rows = terms.Tile(x, weight, levels, x_first_block, token, staged_pitch, row, n, k, None, k, k)
 
     total = tl.zeros((FEATURES, TOKENS), tl.float32)
     slice_sum = tl.zeros((FEATURES, TOKENS), tl.float32)
@@ -96,16 +131,16 @@ def matmul_blocks(
                 following = tl.cdiv((step // UNIT_STEPS + 1) * SLICES, units)
                 next_slice_step = following * units // SLICES * UNIT_STEPS
         slice_sum = terms.add_terms(
-            slice_sum, rows, step * STEP, STEP, FORMAT, PRODUCT, RAGGED, CROSSING, PTX
+            slice_sum, rows, step * STEP, STEP, FORMAT, PRODUCT, RAGGED, REGULAR, CROSSING, PTX
         )
 
     in_out = (feature[:, None] < n) & (token[None, :] < m)
     if SPLIT:
-        row = slice_index.to(tl.int64) * m + token[None, :]
+        row = slice_index.to(INDEX) * m + token[None, :]
         tl.store(out + row * n + feature[:, None], slice_sum, in_out)
     else:
         result = out + token[None, :] * n + feature[:, None]
-        _store_result(result, total + slice_sum, bias, feature[:, None], n, in_out, PTX)
+        store_result(result, total + slice_sum, bias, feature[:, None], n, in_out, PTX)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -117,12 +152,24 @@ def add_slices(
     n: tl.tensor,
     FEATURES: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    overlap.wait_for_earlier(OVERLAP)
     token, feature = tiles.output_run(n, FEATURES)
     total = tl.zeros((FEATURES,), tl.float32)
     for i in tl.static_range(SLICES):
         total += tl.load(partials + (i * m + token) * n + feature, feature < n, WORKSPACE_FILL)
-    _store_result(out + token * n + feature, total, bias, feature, n, feature < n, PTX)
+    store_result(out + token * n + feature, total, bias, feature, n, feature < n, PTX)
+
+
+def is_regular(m: int, n: int, k: int, tile: tuning.MatmulTile) -> bool:
+    """Whether the features are whole tiles, and offsets fit 32 bits.
+
+    In decode, finding addresses takes more instructions than the terms do.
+    """
+    tokens, columns = m + tile.tokens, k + UNIT.value
+    largest = max(n * columns, tokens * columns, tokens * n * (SLICES.value if tile.split else 1))
+    return n % tile.features == 0 and largest < 2**31
 
 
 def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) -> None:
@@ -130,14 +177,33 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
     encoding, (n, k), m = task.layout.encoding, task.layout.shape, task.activation.matrix[0]
     bias, out = operands.get("bias"), operands["out"]
     tile_count = ceil_div(m, tile.tokens) * ceil_div(n, tile.features)
+    x, pitch = static.planes_of(task.activation.encoding, operands, "x."), None
+    if "staged.scale" in operands:
+        row_blocks, pitch = buffers.staged_shape(task, tile)
+        staged = static.Fields(scale=operands["staged.scale"], sum=operands.get("staged.sum"))
+        if row_blocks:
+            blocks = tuning.STAGED_TILE_BLOCKS
+            programs = pitch // tile.tokens * ceil_div(row_blocks, blocks)
+            launch(
+                stage_factors,
+                programs,
+                x,
+                staged,
+                m,
+                pitch,
+                row_blocks,
+                TOKENS=tile.tokens,
+                BLOCKS=blocks,
+            )
+        x = staged._replace(code=x.code)
     launch(
         matmul_blocks,
         tile_count * SLICES.value if tile.split else tile_count,
-        static.planes_of(task.activation.encoding, operands, "x."),
+        x,
         static.weight_of(encoding, operands),
         tables.levels(encoding, task.place.device),
         *((None, operands["partials"]) if tile.split else (bias, out)),
-        *(m, n, k),
+        *(m, n, k, pitch),
         FORMAT=static.format_of(encoding),
         PRODUCT=static.product_of(encoding),
         TOKENS=tile.tokens,
@@ -145,6 +211,7 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
         STEP=tile.step_elems,
         SPLIT=tile.split,
         RAGGED=k % tile.step_elems > 0,
+        REGULAR=is_regular(m, n, k, tile),
         STAGES=tile.stages,
         CROSSING=task.layout.blocks_cross_rows,
         num_warps=tile.warps,

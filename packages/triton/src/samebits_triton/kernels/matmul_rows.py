@@ -11,7 +11,7 @@ import triton.language as tl
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_triton import static, tuning
-from samebits_triton.kernels import floats, tiles
+from samebits_triton.kernels import floats, overlap, tiles
 from samebits_triton.kernels.matmul_blocks import BIAS_FILL, WORKSPACE_FILL
 from samebits_triton.kernels.terms import WEIGHT_FILL, X_CODE_FILL, X_SCALE_FILL, load_within
 from samebits_triton.launch import Launch
@@ -59,11 +59,13 @@ def matmul_rows(
     RAGGED: tl.constexpr,
     SPLITS: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """With SPLITS above 1, `out` is the workspace of SPLITS by M by N sums."""
+    overlap.wait_for_earlier(OVERLAP)
     tile_count, steps = tl.num_programs(0) // SPLITS, tl.cdiv(k, STEP)
     tile, split = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
-    token, feature = tiles.matmul_tile(tile, m, n, TOKENS, FEATURES)
+    token, feature = tiles.matmul_tile(tile, m, n, TOKENS, FEATURES, tl.int64)
     token, feature = token[:, None], feature[None, :]
     # Rows past the end repeat the last one and are not stored, so only K needs a mask.
     lane = tl.arange(0, STEP)
@@ -97,7 +99,9 @@ def add_splits(
     FEATURES: tl.constexpr,
     SPLITS: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    overlap.wait_for_earlier(OVERLAP)
     token, feature = tiles.output_run(n, FEATURES)
     acc = tl.zeros((FEATURES,), tl.int32)
     for i in tl.static_range(SPLITS):

@@ -18,8 +18,8 @@ and.b32 $1, shifted, 0x0f0f0f0f;
 # Each byte borrows from its own top bit, set for the purpose, and never from its neighbour.
 SUBTRACT = tl.constexpr("""{
 .reg .b32 raised;
-or.b32 raised, $1, 0x80808080;
-sub.u32 raised, raised, $2;
+sub.u32 raised, 0x80808080, $2;
+add.u32 raised, raised, $1;
 xor.b32 $0, raised, 0x80808080;
 }""")
 

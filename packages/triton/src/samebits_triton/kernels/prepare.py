@@ -68,9 +68,13 @@ def prepare_field(
     tl.store(transposed + index, values, in_field)
 
 
-def launch_over(launch: Launch, kernel: Any, count: int, *args: Any, **constants: Any) -> None:
+def launch_over(
+    launch: Launch, kernel: Any, count: int, *args: Any, light: bool = False, **constants: Any
+) -> None:
     """Runs a kernel whose `tile_index` covers `count` items."""
-    tile = tuning.interpreted_tile_elems(count) if launch.interpreted else tuning.REPACK_TILE_ELEMS
+    tile = tuning.LIGHT_TILE_ELEMS if light else tuning.REPACK_TILE_ELEMS
+    if launch.interpreted:
+        tile = tuning.interpreted_tile_elems(count)
     launch(kernel, ceil_div(count, tile), *args, TILE=tile, **constants)
 
 

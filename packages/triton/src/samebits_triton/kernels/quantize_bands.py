@@ -10,6 +10,50 @@ from samebits_triton.kernels import encoders, floats, scales
 from samebits_triton.kernels.quantize_blocks import X_FILL
 from samebits_triton.launch import Launch
 
+_FIRST_WITH_E4M3 = tl.constexpr(89)
+# More than the error of a reciprocal and of the product with this.
+_MARGIN = tl.constexpr(2.0**-22)
+
+
+def _four_codes_ptx(result: str, step: str, operand: str) -> str:
+    steps = "".join(f"{step}.rn.f32 q{i}, ${i + 1}, {operand};\n" for i in range(4))
+    return f"""{steps}
+    cvt.rn.satfinite.e4m3x2.f32 first, q1, q0;
+    cvt.rn.satfinite.e4m3x2.f32 second, q3, q2;
+    mov.b32 {result}, {{first, second}};"""
+
+
+# The operands are four each of x, a lower and an upper bound of 1/scale, and the scale. Rounding is
+# monotonic, so where both bounds give the same codes, as they nearly always do, so would dividing.
+_TO_E4M3 = tl.constexpr(f"""{{
+    .reg .f32 q<4>;
+    .reg .b16 first, second;
+    .reg .b32 codes, others;
+    .reg .pred agree;
+    {_four_codes_ptx("codes", "mul", "$5")}
+    {_four_codes_ptx("others", "mul", "$9")}
+    setp.eq.b32 agree, codes, others;
+    @agree bra DONE;
+    {_four_codes_ptx("codes", "div", "$13")}
+    DONE: mov.b32 $0, codes;
+}}""")
+_E4M3_OPERANDS = tl.constexpr("=r" + ",f" * 16)
+
+
+@triton.jit
+def _codes(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """quantize.minifloat, which for E4M3 is the rule of NVIDIA's own conversion."""
+    LEVELS: tl.constexpr = FORMAT.minifloat
+    IS_E4M3: tl.constexpr = LEVELS.exponent_bits == 4 and LEVELS.mantissa_bits == 3
+    if PTX >= _FIRST_WITH_E4M3 and IS_E4M3 and LEVELS.has_nan:
+        reciprocal = floats.divide(1.0, scale)
+        lower, upper = reciprocal * (1 - _MARGIN), reciprocal * (1 + _MARGIN)
+        return tl.inline_asm_elementwise(
+            _TO_E4M3, _E4M3_OPERANDS, [floats.widen(x), lower, upper, scale], tl.uint8, True, 4
+        )
+    else:
+        return encoders.minifloat(x, scale, FORMAT).to(tl.uint8)
+
 
 @triton.jit(do_not_specialize=["sheet_lines"])
 def quantize_bands(
@@ -38,9 +82,11 @@ def quantize_bands(
     finite = floats.is_finite(amax)
     scale = floats.nan_unless(finite, encoders.minifloat_scale(amax, FORMAT))
     tl.store(planes.scale + tl.program_id(0) + tl.arange(0, 1), scales.narrow(scale, FORMAT, PTX))
-    ordinary = finite & (amax >= encoders.BLOCK_FLOOR)
-    code = tl.where(ordinary[:, None], encoders.minifloat(x, scale[:, None], FORMAT), 0)
-    tl.store(planes.code + line * line_elems + column, code.to(tl.uint8), in_x)
+    target = planes.code + line * line_elems + column
+    if tl.max((finite & (amax >= encoders.BLOCK_FLOOR)).to(tl.int32), 0) != 0:
+        tl.store(target, _codes(x, scale[:, None], FORMAT, PTX), in_x)
+    else:
+        tl.store(target, 0, in_x)
 
 
 def run(launch: Launch, task: Task, operands: Buffers) -> None:

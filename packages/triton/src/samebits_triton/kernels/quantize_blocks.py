@@ -1,7 +1,7 @@
 """quantize, for the formats whose block is a fixed number of consecutive elements.
 
 A program takes ROWS lines by ELEMS elements, as a matrix of blocks. For a transposed x the tile is
-tall, and Triton turns it in shared memory, so that loads and stores are both coalesced.
+tall, and a thread takes a line, so that neighbouring threads load neighbouring elements.
 """
 
 import triton
@@ -10,13 +10,48 @@ import triton.language as tl
 from samebits import geometry, spec
 from samebits.backend import Buffers, Task
 from samebits_triton import static, tables, tuning
-from samebits_triton.kernels import encoders, fields, floats, scales, tiles
+from samebits_triton.kernels import encoders, fields, floats, overlap, scales, searches, tiles
 from samebits_triton.launch import Launch
 
 X_FILL = tl.constexpr(spec.load().fill("quantize", "x"))
 
 
-@triton.jit(do_not_specialize=["lines", "line_tiles", "line_blocks"])
+@triton.jit
+def load_blocks(
+    x_ptr: tl.tensor,
+    line: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    strides: tl.tuple,
+    wrap_columns: tl.tensor,
+    BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """A row per block, loaded in four parts so that each thread holds a run of every part.
+
+    Every thread of a block repeats the work on its scale, so they should be few.
+    """
+    row, column = line[:, None], first[:, None]
+    start = x_ptr + row * strides[0] + column * strides[1]
+    parts: tl.tuple = ()
+    for part in tl.static_range(4):
+        step = tl.arange(part * BLOCK // 4, (part + 1) * BLOCK // 4)
+        if wrap_columns is None:
+            pointer = start + step.to(tl.int64) * strides[1]
+        else:
+            flat = column + step
+            pointer = x_ptr + flat // wrap_columns * strides[0] + flat % wrap_columns * strides[1]
+        parts += (tl.load(pointer, count[:, None] > (step if RAGGED else 0), X_FILL),)
+    # Back in element order. This only renames registers.
+    x = tl.join(tl.join(parts[0], parts[1]), tl.join(parts[2], parts[3]))
+    return tl.reshape(tl.permute(x, (0, 3, 2, 1)), (line.shape[0], BLOCK))
+
+
+# Told that the columns of a transposed x are aligned, Triton would give each thread 8 blocks.
+@triton.jit(
+    do_not_specialize=["lines", "line_tiles", "line_blocks"],
+    do_not_specialize_on_alignment=["column_stride"],
+)
 def quantize_blocks(
     x_ptr: tl.tensor,
     planes: static.Fields,
@@ -32,23 +67,25 @@ def quantize_blocks(
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     ELEMS: tl.constexpr,
+    WHOLE: tl.constexpr,
     RAGGED: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """With `wrap_columns`, the one line runs through the rows of a matrix of that many columns."""
     BLOCK: tl.constexpr = FORMAT.block_elems
     FAMILY: tl.constexpr = FORMAT.encoder.family
     line, first, count = tiles.stream_runs(
-        tl.program_id(0), lines, line_elems, line_tiles, ROWS, ELEMS, BLOCK
+        tl.program_id(0), lines, line_elems, line_tiles, ROWS, ELEMS, BLOCK, WHOLE
     )
-    step = tl.arange(0, BLOCK)[None, :]
-    in_x = fields.exists(count, BLOCK, 1, RAGGED)
-    row, column = line[:, None], first[:, None] + step
-    if wrap_columns is not None:
-        row, column = column // wrap_columns, column % wrap_columns
-    x = tl.load(x_ptr + row * row_stride + column * column_stride, in_x, X_FILL)
+    overlap.wait_for_earlier(OVERLAP)
+    strides = (row_stride, column_stride)
+    x = load_blocks(x_ptr, line, first, count, strides, wrap_columns, BLOCK, RAGGED)
 
-    amax = floats.largest_magnitude(floats.widen(x), 1)
+    if FAMILY == "range":
+        low, high, amax = floats.extremes(floats.widen(x))
+    else:
+        amax = floats.largest_magnitude(floats.widen(x), 1)
     is_zero = amax < encoders.BLOCK_FLOOR
     if FAMILY == "codebook" or FAMILY == "nearest":
         scale = tl.where(is_zero, 0.0, amax)
@@ -56,31 +93,35 @@ def quantize_blocks(
         scale = encoders.minifloat_scale(amax, FORMAT)
     elif FAMILY == "symmetric":
         scale = encoders.symmetric_scale(amax, FORMAT)
+    elif FAMILY == "peak":
+        peak = tl.where(is_zero, 0.0, searches.peak_of(floats.widen(x)))
+        scale = floats.divide(peak, -FORMAT.offset)
     else:
-        scale, low = encoders.range_scale(x, FORMAT)
-        scale = tl.where(is_zero, 0.0, scale)
+        scale = tl.where(is_zero, 0.0, floats.divide(high - low, FORMAT.largest_code))
     rounded_scale = scales.widen(scales.narrow(scale, FORMAT, PTX), FORMAT)
     finite = floats.is_finite(amax) & floats.is_finite(rounded_scale)
 
     block, in_planes = line * line_blocks + first // BLOCK, count > 0
-    special_code = tl.where(finite, FORMAT.zero_code, 0)
     if FAMILY == "codebook":
-        code = encoders.codebook(x, amax, FORMAT)
+        code = encoders.codebook(x, amax, FORMAT, PTX)
     elif FAMILY == "nearest":
-        code = encoders.nearest(x, amax, ranks, FORMAT)
+        code = encoders.nearest(x, amax, ranks, FORMAT, PTX)
     elif FAMILY == "minifloat":
         code = encoders.minifloat(x, scale[:, None], FORMAT)
     elif FAMILY == "symmetric":
         code = encoders.symmetric(x, amax, FORMAT)
+    elif FAMILY == "peak":
+        code = encoders.peak_codes(x, scale, FORMAT)
     else:
-        code, zero_point = encoders.range_codes(x, low, rounded_scale, FORMAT)
-        is_zero = rounded_scale == 0.0
-        special_code = tl.where(finite, FORMAT.encoder.zero_block_code, 0)
-        zero_point = tl.where(finite & ~is_zero, zero_point, special_code).to(tl.uint8)
-        fields.store(planes.zero_point, block, zero_point, in_planes, FORMAT.zero_point)
-    code = tl.where((finite & ~is_zero)[:, None], code, special_code[:, None])
+        code, zero_point = encoders.range_codes(x, low, rounded_scale, finite, FORMAT)
+        fields.store(
+            planes.zero_point, block, zero_point.to(tl.uint8), in_planes, FORMAT.zero_point
+        )
+    if FAMILY != "range":
+        special_code = tl.where(finite, FORMAT.zero_code, 0)
+        code = tl.where((finite & ~is_zero)[:, None], code, special_code[:, None])
     if RAGGED:
-        code = tl.where(in_x, code, FORMAT.zero_code)
+        code = tl.where(fields.exists(count, BLOCK, 1, RAGGED), code, FORMAT.zero_code)
 
     scale = floats.nan_unless(finite, scale)
     fields.store(planes.scale, block, scales.narrow(scale, FORMAT, PTX), in_planes, FORMAT.scale)
@@ -116,6 +157,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         FORMAT=static.format_of(layout.encoding),
         ROWS=tile.rows,
         ELEMS=tile.elems,
+        WHOLE=tile.whole,
         RAGGED=lines.elems % block > 0,
         num_warps=tuning.STREAM_WARPS,
     )

@@ -1,4 +1,4 @@
-"""quantize, for the families that take a sub-block in element order and fill whole records.
+"""quantize, for the families that search for the scales of sub-blocks, and fill whole records.
 
 A program takes BLOCKS blocks, as a matrix with a row per sub-block.
 """
@@ -10,8 +10,8 @@ from samebits import geometry
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_triton import static, tuning
-from samebits_triton.kernels import encoders, fields, floats, searches
-from samebits_triton.kernels.quantize_blocks import X_FILL
+from samebits_triton.kernels import fields, floats, searches
+from samebits_triton.kernels.quantize_blocks import load_blocks
 from samebits_triton.launch import Launch
 
 
@@ -73,52 +73,41 @@ def quantize_records(
     SUB_BLOCKS: tl.constexpr = BLOCK // FORMAT.sub_block_elems
     FAMILY: tl.constexpr = FORMAT.encoder.family
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
-    line, column = (
-        block // line_blocks,
-        (block % line_blocks * BLOCK)[:, None] + tl.arange(0, BLOCK),
-    )
-    exists = (block < blocks)[:, None]
-    x = floats.widen(
-        tl.load(x_ptr + line[:, None] * row_stride + column * column_stride, exists, X_FILL)
-    )
+    exists, part = (block < blocks)[:, None], tl.arange(0, BLOCKS * SUB_BLOCKS)
+    owner = tl.program_id(0).to(tl.int64) * BLOCKS + part // SUB_BLOCKS
+    line = owner // line_blocks
+    first = owner % line_blocks * BLOCK + part % SUB_BLOCKS * FORMAT.sub_block_elems
+    count, strides = (owner < blocks).to(tl.int32), (row_stride, column_stride)
+    x = load_blocks(x_ptr, line, first, count, strides, None, FORMAT.sub_block_elems, False)
+    x = tl.reshape(floats.widen(x), (BLOCKS, BLOCK))
     amax = floats.largest_magnitude(x, 1)
-    finite = floats.is_finite(amax)
+    finite = floats.is_finite(amax) & (amax <= searches.CEILING)
 
-    if FAMILY == "peak":
-        is_zero = amax < encoders.BLOCK_FLOOR
-        scale = floats.divide(tl.where(is_zero, 0.0, searches.peak_of(x)), -FORMAT.offset)
-        inverse = tl.where(is_zero, 0.0, floats.divide(1.0, scale))
-        code = tl.minimum(x * inverse[:, None] + (FORMAT.offset + 0.5), 1.0 * FORMAT.largest_code)
+    x = tl.where(finite[:, None], searches.floored(x, searches.FLOOR), 0.0)
+    x = tl.reshape(x, (BLOCKS * SUB_BLOCKS, FORMAT.sub_block_elems))
+    peak = searches.peak_of(x)
+    if FAMILY == "peak_search":
+        found, inverse = searches.peak_search(x, peak, FORMAT, SCANS_IN_ORDER)
+        scale, sub_scales = _by_peak(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
+        origin = tl.zeros_like(found)
+        shift = origin
     else:
-        finite &= amax <= searches.CEILING
-        x = tl.where(finite[:, None], searches.floored(x, searches.FLOOR), 0.0)
-        x = tl.reshape(x, (BLOCKS * SUB_BLOCKS, FORMAT.sub_block_elems))
-        peak = searches.peak_of(x)
-        if FAMILY == "peak_search":
-            found, inverse = searches.peak_search(x, peak, FORMAT, SCANS_IN_ORDER)
-            scale, sub_scales = _by_peak(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
-            origin = tl.zeros_like(found)
-            shift = origin
-        else:
-            found, low, inverse, origin = searches.range_search(x, FORMAT, SCANS_IN_ORDER)
-            scale, sub_scales = _by_maximum(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
-            minimum, sub_minimums = _by_maximum(tl.reshape(-low, (BLOCKS, SUB_BLOCKS)), FORMAT)
-            stored_minimum = floats.round_to(minimum, FORMAT.minimum.dtype, PTX)
-            finite &= floats.is_finite(stored_minimum)
-            shift = _per_sub_block(stored_minimum, sub_minimums)
-        step = _per_sub_block(floats.round_to(scale, FORMAT.scale.dtype, PTX), sub_scales)[:, None]
-        TOP: tl.constexpr = FORMAT.largest_code - FORMAT.offset
-        level = searches.rounded(floats.divide(x + shift[:, None], step), -FORMAT.offset, TOP)
-        level = tl.where(step == 0.0, searches.levels(x, inverse, origin, FORMAT), level)
-        code = tl.reshape(
-            tl.where(peak[:, None] == 0.0, 0.0, level + FORMAT.offset), (BLOCKS, BLOCK)
-        )
+        found, low, inverse, origin = searches.range_search(x, FORMAT, SCANS_IN_ORDER)
+        scale, sub_scales = _by_maximum(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
+        minimum, sub_minimums = _by_maximum(tl.reshape(-low, (BLOCKS, SUB_BLOCKS)), FORMAT)
+        stored_minimum = floats.round_to(minimum, FORMAT.minimum.dtype, PTX)
+        finite &= floats.is_finite(stored_minimum)
+        shift = _per_sub_block(stored_minimum, sub_minimums)
+    step = _per_sub_block(floats.round_to(scale, FORMAT.scale.dtype, PTX), sub_scales)[:, None]
+    TOP: tl.constexpr = FORMAT.largest_code - FORMAT.offset
+    level = searches.rounded(floats.divide(x + shift[:, None], step), -FORMAT.offset, TOP)
+    level = tl.where(step == 0.0, searches.levels(x, inverse, origin, FORMAT), level)
+    code = tl.reshape(tl.where(peak[:, None] == 0.0, 0.0, level + FORMAT.offset), (BLOCKS, BLOCK))
     finite &= floats.is_finite(floats.round_to(scale, FORMAT.scale.dtype, PTX))
 
     record = _pack_integers(tl.zeros((BLOCKS, RECORD_SLOTS), tl.int32), code, finite, FORMAT.code)
     record = _pack_factor(record, scale, finite, FORMAT.scale, PTX)
-    if FORMAT.sub_scale is not None:
-        record = _pack_integers(record, sub_scales, finite, FORMAT.sub_scale)
+    record = _pack_integers(record, sub_scales, finite, FORMAT.sub_scale)
     if FORMAT.minimum is not None:
         record = _pack_factor(record, minimum, finite, FORMAT.minimum, PTX)
         record = _pack_integers(record, sub_minimums, finite, FORMAT.sub_minimum)

@@ -1,7 +1,7 @@
 """quantize, for the formats whose block is a whole row or the whole tensor.
 
 Such a block may not fit a tile, so x is read twice: for its amax, then for its codes. A row's
-second read comes from the cache.
+second read runs backward, so it starts with what is surely still in the cache.
 """
 
 import triton
@@ -11,9 +11,12 @@ from samebits import geometry
 from samebits.backend import Buffers, Task
 from samebits.layout import ceil_div
 from samebits_triton import static, tuning
-from samebits_triton.kernels import encoders, floats
+from samebits_triton.kernels import encoders, floats, overlap
 from samebits_triton.kernels.quantize_blocks import X_FILL
 from samebits_triton.launch import Launch
+
+PLAIN = tl.constexpr("")
+LAST_USE = tl.constexpr("evict_first")
 
 
 @triton.jit
@@ -23,12 +26,18 @@ def _load_tile(
     row: tl.tensor,
     column_tile: tl.tensor,
     ELEMS: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> tl.tuple:
     """A tile of x, where its codes go, and its mask. `matrix` is x's shape and strides."""
     rows, columns, row_stride, column_stride = matrix
     column = tl.cast(column_tile, tl.int64) * ELEMS + tl.arange(0, ELEMS)[None, :]
     in_x = (row[:, None] < rows) & (column < columns)
-    x = tl.load(x_ptr + row[:, None] * row_stride + column * column_stride, in_x, X_FILL)
+    x = tl.load(
+        x_ptr + row[:, None] * row_stride + column * column_stride,
+        in_x,
+        X_FILL,
+        eviction_policy=EVICTION,
+    )
     return x, row[:, None] * columns + column, in_x
 
 
@@ -57,16 +66,19 @@ def quantize_rows(
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     ELEMS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    overlap.wait_for_earlier(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     largest = tl.zeros((ROWS, ELEMS), tl.int32)
-    for column_tile in range(tl.cdiv(matrix[1], ELEMS)):
-        x, _index, _in_x = _load_tile(x_ptr, matrix, row, column_tile, ELEMS)
+    column_tiles = tl.cdiv(matrix[1], ELEMS)
+    for column_tile in range(column_tiles):
+        x, _index, _in_x = _load_tile(x_ptr, matrix, row, column_tile, ELEMS, PLAIN)
         largest = tl.maximum(largest, _magnitude_bits(x))
     amax = floats.from_bits(tl.max(largest, 1))
     tl.store(planes.scale + row, _scale(amax, FORMAT), row < matrix[0])
-    for column_tile in range(tl.cdiv(matrix[1], ELEMS)):
-        x, index, in_x = _load_tile(x_ptr, matrix, row, column_tile, ELEMS)
+    for turn in range(column_tiles):
+        x, index, in_x = _load_tile(x_ptr, matrix, row, column_tiles - 1 - turn, ELEMS, LAST_USE)
         tl.store(planes.code + index, _codes(x, amax, FORMAT), in_x)
 
 
@@ -84,7 +96,7 @@ def tensor_amax(
     largest = tl.zeros((ROWS, ELEMS), tl.int32)
     for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
         row = tl.cast(tile // row_tiles, tl.int64) * ROWS + tl.arange(0, ROWS)
-        x, _index, _in_x = _load_tile(x_ptr, matrix, row, tile % row_tiles, ELEMS)
+        x, _index, _in_x = _load_tile(x_ptr, matrix, row, tile % row_tiles, ELEMS, PLAIN)
         largest = tl.maximum(largest, _magnitude_bits(x))
     tl.store(partial_amax + tl.program_id(0), floats.from_bits(tl.max(tl.max(largest, 1), 0)))
 
@@ -109,7 +121,7 @@ def quantize_tensor(
     tl.store(planes.scale + tl.arange(0, 1), _scale(amax, FORMAT), tl.program_id(0) == 0)
     for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
         row = tl.cast(tile // row_tiles, tl.int64) * ROWS + tl.arange(0, ROWS)
-        x, index, in_x = _load_tile(x_ptr, matrix, row, tile % row_tiles, ELEMS)
+        x, index, in_x = _load_tile(x_ptr, matrix, row, tile % row_tiles, ELEMS, PLAIN)
         tl.store(planes.code + index, _codes(x, amax, FORMAT), in_x)
 
 
@@ -119,7 +131,9 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
     rows, columns, *steps = lines[:4]
     planes, format = static.planes_of(layout.encoding, operands), static.format_of(layout.encoding)
     if layout.encoding.format.blocks.size == "row":
-        tile_rows, elems = tuning.row_tile(rows, columns, lines.transposed, launch.interpreted)
+        tile_rows, elems, warps = tuning.row_tile(
+            rows, columns, lines.transposed, launch.interpreted
+        )
         launch(
             quantize_rows,
             ceil_div(rows, tile_rows),
@@ -129,13 +143,13 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
             FORMAT=format,
             ROWS=tile_rows,
             ELEMS=elems,
-            num_warps=tuning.ROW_WARPS,
+            num_warps=warps,
         )
         return
 
     tile = tuning.stream_tile(rows, columns, 1, lines.transposed, launch.interpreted)
     programs = min(tile.programs, tuning.TENSOR_AMAX_PROGRAMS)
-    sizes = ((rows, columns, *steps), tile.line_tiles, tile.programs)
+    sizes = ((rows, columns, *steps), tile.line_tiles or tile.programs, tile.programs)
     shape = {"ROWS": tile.rows, "ELEMS": tile.elems, "num_warps": tuning.STREAM_WARPS}
     launch(tensor_amax, programs, x, operands["partial_amax"], *sizes, **shape)
     launch(

@@ -37,11 +37,12 @@ def rounded(value: tl.tensor, LOWEST: tl.constexpr, HIGHEST: tl.constexpr) -> tl
 @triton.jit
 def peak_of(values: tl.tensor) -> tl.tensor:
     """Each row's first value of the largest magnitude."""
-    magnitude, column = floats.bits_of(values) & floats.MAGNITUDE, tl.arange(0, values.shape[1])
-    is_largest = magnitude == tl.max(magnitude, 1)[:, None]
-    first = tl.min(tl.where(is_largest, column[None, :], values.shape[1]), 1)
-    chosen = tl.where(column[None, :] == first[:, None], floats.bits_of(values), 0)
-    return floats.from_bits(tl.sum(chosen, 1))
+    if values.shape[1] == 1:
+        return tl.reshape(values, (values.shape[0],))
+    else:
+        # Neighbours meet in pairs, where a reduction could swap them.
+        first, second = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        return peak_of(tl.where(tl.abs(second) > tl.abs(first), second, first))
 
 
 @triton.jit

@@ -4,6 +4,7 @@ Every product and sum of floats here is a step of the spec. None may be fused or
 
 A `Tile` says which rows a program has. Rows past the end of an operand repeat its last row, and are
 not stored, so only K needs masks, and only when RAGGED: a masked load gives 0, and its term adds 0.
+REGULAR is that of `matmul_blocks.is_regular`.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import triton.language as tl
 
 from samebits import spec
 from samebits_triton import buffers, static
-from samebits_triton.kernels import floats, nibbles, scales
+from samebits_triton.kernels import fields, floats, nibbles, scales
 
 _SPEC = spec.load()
 X_CODE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.codes"))
@@ -29,9 +30,17 @@ class Tile(NamedTuple):
     """Of nested scales."""
     x_first_block: tl.tensor
     """For each token, the index of the first block of its row."""
+    token: tl.tensor
+    staged_pitch: tl.tensor
+    """If x's scales and sums are those of `stage_factors`, the length of their rows."""
     feature: tl.tensor
     n: tl.tensor
     k: tl.tensor
+    origin: tl.tensor
+    """If the weight's rows are slices, the column at which each starts. Columns count from it."""
+    row_columns: tl.tensor
+    x_columns: tl.tensor
+    """How many columns each row of the weight has, and each of x. Unless they are slices, k."""
 
 
 @triton.jit
@@ -44,20 +53,61 @@ def load_within(
         return tl.load(pointer)
 
 
+@triton.constexpr_function
+def _log2(power: int) -> int:
+    return power.bit_length() - 1
+
+
+@triton.jit
+def _index(tile: Tile, column: tl.tensor, ELEMS: tl.constexpr) -> tl.tensor:
+    """Of the group of ELEMS that holds `column`. Dividing would allow for a negative one."""
+    return tl.cast(column >> _log2(ELEMS), tile.feature.dtype)
+
+
+@triton.jit
+def _rows(tile: Tile, ELEMS: tl.constexpr) -> tl.tensor:
+    """Where each row starts, in a buffer that has N entries for every ELEMS columns."""
+    if tile.origin is None:
+        return tile.feature
+    else:
+        return tile.feature + _index(tile, tile.origin, ELEMS) * tile.n
+
+
 @triton.jit
 def _weight_field(
-    buffer: tl.tensor, tile: Tile, column: tl.tensor, FIELD: tl.constexpr, RAGGED: tl.constexpr
+    buffer: tl.tensor,
+    tile: Tile,
+    column: tl.tensor,
+    FIELD: tl.constexpr,
+    RAGGED: tl.constexpr,
+    IN_WORDS: tl.constexpr,
 ) -> tl.tensor:
-    values = buffer + tl.cast(column // FIELD.elems, tl.int64) * tile.n
-    return load_within(values + tile.feature, column < tile.k, WEIGHT_FILL, RAGGED)
+    values = buffer + _index(tile, column, FIELD.elems) * tile.n
+    row, inside = _rows(tile, FIELD.elems), column < tile.row_columns
+    SHARING: tl.constexpr = 32 // FIELD.dtype.primitive_bitwidth
+    if IN_WORDS and SHARING > 1:
+        # Triton prefetches nothing narrower than a word, so a value comes with its neighbours.
+        words = values.to(tl.pointer_type(tl.int32)) + (row >> _log2(SHARING))
+        word = load_within(words, inside, WEIGHT_FILL, RAGGED)
+        shift = (row & (SHARING - 1)) * FIELD.dtype.primitive_bitwidth
+        return fields.from_bits(word >> shift, FIELD.dtype)
+    else:
+        return load_within(values + row, inside, WEIGHT_FILL, RAGGED)
 
 
 @triton.jit
 def _x_factor(
     buffer: tl.tensor, tile: Tile, column: tl.tensor, PRODUCT: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
-    values = (buffer + tile.x_first_block) + column // PRODUCT.x_block_elems
-    return floats.read_factor(load_within(values, column < tile.k, X_SCALE_FILL, RAGGED))
+    block = _index(tile, column, PRODUCT.x_block_elems)
+    if tile.staged_pitch is None:
+        values = (buffer + tile.x_first_block) + block
+        return floats.read_factor(
+            load_within(values, column < tile.x_columns, X_SCALE_FILL, RAGGED)
+        )
+    else:
+        values = (buffer + tile.token) + block * tile.staged_pitch
+        return load_within(values, column < tile.x_columns, X_SCALE_FILL, RAGGED)
 
 
 @triton.jit
@@ -68,6 +118,8 @@ def _block_scale(
     if FORMAT.nested_scale is None:
         return scales.widen(stored, FORMAT)
     else:
+        if tile.origin is not None:
+            column += tile.origin
         block = (tile.feature * tile.k + column).to(tl.uint64) // FORMAT.block_elems
         return scales.nested(stored, block, exists, tile.weight, tile.levels, FORMAT)
 
@@ -93,22 +145,32 @@ def _slabs(
 ) -> tl.tensor:
     """The bytes of SLABS slabs from `column` on, side by side."""
     byte = tl.arange(0, SLABS * SLAB_BYTES)[None, :]
-    slab_pitch = tl.cast(tile.n, tl.int64) * SLAB_BYTES
+    slab_pitch = tl.cast(tile.n, tile.feature.dtype) * SLAB_BYTES
     offset = (
-        tile.feature[:, None] * SLAB_BYTES + byte // SLAB_BYTES * slab_pitch + byte % SLAB_BYTES
+        _rows(tile, FORMAT.slab_elems)[:, None] * SLAB_BYTES
+        + byte // SLAB_BYTES * slab_pitch
+        + byte % SLAB_BYTES
     )
-    pointer = (tile.weight.code + offset) + column // FORMAT.slab_elems * slab_pitch
-    inside = column + byte // SLAB_BYTES * FORMAT.slab_elems < tile.k
+    pointer = (tile.weight.code + offset) + _index(tile, column, FORMAT.slab_elems) * slab_pitch
+    columns = tl.expand_dims(tl.cast(tile.row_columns, tile.feature.dtype), -1)
+    inside = column + byte // SLAB_BYTES * FORMAT.slab_elems < columns
     return load_within(pointer, inside, WEIGHT_FILL, RAGGED)
 
 
 @triton.jit
 def _x_codes(
-    tile: Tile, column: tl.tensor, PRODUCT: tl.constexpr, RAGGED: tl.constexpr
+    tile: Tile, column: tl.tensor, PART: tl.constexpr, PRODUCT: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
+    """A block, with zeros outside the PART-th of its terms."""
     lane = tl.arange(0, PRODUCT.x_block_elems)[:, None]
     rows = tile.x.code + tile.x_first_block[None, :] * PRODUCT.x_block_elems + lane
-    return load_within(rows + column, column + lane < tile.k, X_CODE_FILL, RAGGED)
+    if PRODUCT.terms_per_block > 1:
+        in_term = lane // (PRODUCT.x_block_elems // PRODUCT.terms_per_block) == PART
+        if RAGGED:
+            in_term &= column + lane < tile.x_columns
+        return tl.load(rows + column, in_term, X_CODE_FILL)
+    else:
+        return load_within(rows + column, column + lane < tile.x_columns, X_CODE_FILL, RAGGED)
 
 
 @triton.jit
@@ -121,6 +183,7 @@ def _add_term(
     FORMAT: tl.constexpr,
     PRODUCT: tl.constexpr,
     RAGGED: tl.constexpr,
+    REGULAR: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
     """Of the block of x at `column`, and the PART-th sub-block that it spans (matmul.overlap)."""
@@ -128,30 +191,34 @@ def _add_term(
     if FORMAT.offset > 0:
         qw = nibbles.subtract(qw, tl.full((1, 1), FORMAT.offset, tl.int8), PTX)
     if PRODUCT.terms_per_block > 1:
-        in_term = tl.arange(0, PRODUCT.x_block_elems)[None, :] // FORMAT.sub_block_elems == PART
-        qw, column = tl.where(in_term, qw, 0).to(tl.int8), column + PART * FORMAT.sub_block_elems
+        column += PART * FORMAT.sub_block_elems
     # The factors are loaded before the dot, so that their latency passes while it runs.
-    scale = _weight_field(weight.scale, tile, column, FORMAT.scale, RAGGED)
-    scale = _block_scale(scale, tile, column, column < tile.k, FORMAT)
+    scale = _weight_field(weight.scale, tile, column, FORMAT.scale, RAGGED, REGULAR)
+    scale = _block_scale(scale, tile, column, column < tile.row_columns, FORMAT)
     if FORMAT.sub_scale is None:
         dw = _dw(scale, None, FORMAT, PRODUCT)
     else:
-        multiple = _weight_field(weight.sub_scale, tile, column, FORMAT.sub_scale, RAGGED)
+        multiple = _weight_field(weight.sub_scale, tile, column, FORMAT.sub_scale, RAGGED, REGULAR)
         dw = _dw(scale, multiple, FORMAT, PRODUCT)
     dx = _x_factor(tile.x.scale, tile, column, PRODUCT, RAGGED)
     if FORMAT.minimum is not None:
         mw = scales.read(
-            _weight_field(weight.minimum, tile, column, FORMAT.minimum, RAGGED), FORMAT
+            _weight_field(weight.minimum, tile, column, FORMAT.minimum, RAGGED, REGULAR), FORMAT
         )
         if FORMAT.sub_minimum is not None:
-            multiple = _weight_field(weight.sub_minimum, tile, column, FORMAT.sub_minimum, RAGGED)
+            multiple = _weight_field(
+                weight.sub_minimum, tile, column, FORMAT.sub_minimum, RAGGED, REGULAR
+            )
             mw *= multiple.to(tl.float32)
         x_sum = _x_factor(tile.x.sum, tile, column, PRODUCT, RAGGED)
     if FORMAT.zero_point is not None:
-        zero_point = _weight_field(weight.zero_point, tile, column, FORMAT.zero_point, RAGGED)
+        # Never in words, after which Triton would move the codes through shared memory again.
+        zero_point = _weight_field(
+            weight.zero_point, tile, column, FORMAT.zero_point, RAGGED, False
+        )
         qw = nibbles.subtract(qw, (zero_point & FORMAT.largest_code).to(tl.int8)[:, None], PTX)
 
-    dot = tl.dot(qw, _x_codes(tile, x_column, PRODUCT, RAGGED), out_dtype=tl.int32)
+    dot = tl.dot(qw, _x_codes(tile, x_column, PART, PRODUCT, RAGGED), out_dtype=tl.int32)
     term = dot.to(tl.float32) * (dw[:, None] * dx[None, :])
     if FORMAT.minimum is not None:
         term -= mw[:, None] * x_sum[None, :]
@@ -173,7 +240,7 @@ def _add_crossing_terms(
     block = start // FORMAT.block_elems
     in_block = (FORMAT.block_elems - start % FORMAT.block_elems).to(tl.int32)
     qx, dx = (
-        _x_codes(tile, column, PRODUCT, True),
+        _x_codes(tile, column, 0, PRODUCT, True),
         _x_factor(tile.x.scale, tile, column, PRODUCT, True),
     )
     for second in tl.static_range(2):
@@ -196,6 +263,7 @@ def add_terms(
     FORMAT: tl.constexpr,
     PRODUCT: tl.constexpr,
     RAGGED: tl.constexpr,
+    REGULAR: tl.constexpr,
     CROSSING: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
@@ -220,5 +288,7 @@ def add_terms(
             total = _add_crossing_terms(total, qw, tile, column, FORMAT, PRODUCT)
         else:
             for part in tl.static_range(PRODUCT.terms_per_block):
-                total = _add_term(total, qw, tile, column, part, FORMAT, PRODUCT, RAGGED, PTX)
+                total = _add_term(
+                    total, qw, tile, column, part, FORMAT, PRODUCT, RAGGED, REGULAR, PTX
+                )
     return total

@@ -17,6 +17,7 @@ def stream_runs(
     ROWS: tl.constexpr,
     ELEMS: tl.constexpr,
     RUN: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tl.tuple:
     """Cuts a program's ROWS lines by ELEMS elements into runs of RUN elements.
 
@@ -24,32 +25,43 @@ def stream_runs(
     """
     PER_LINE: tl.constexpr = ELEMS // RUN
     run = tl.arange(0, ROWS * PER_LINE)
-    first_line = (program // line_tiles).to(tl.int64) * ROWS
-    first_elem = (program % line_tiles).to(tl.int64) * ELEMS
-    # What is left is clamped to the tile, so that the masks are worked out in 32 bits.
-    lines_left = tl.minimum(lines - first_line, ROWS).to(tl.int32)
-    elems_left = tl.minimum(line_elems - first_elem, ELEMS).to(tl.int32)
+    if line_tiles is None:
+        first_line, first_elem = tl.cast(0, tl.int64), program.to(tl.int64) * ELEMS
+    else:
+        first_line = (program // line_tiles).to(tl.int64) * ROWS
+        first_elem = (program % line_tiles).to(tl.int64) * ELEMS
     if ROWS == 1:
         row, offset = tl.zeros_like(run), run * RUN
     elif PER_LINE == 1:
         row, offset = run, tl.zeros_like(run)
     else:
         row, offset = run // PER_LINE, run % PER_LINE * RUN
-    count = tl.where(row < lines_left, elems_left - offset, 0)
+    if WHOLE:
+        count = tl.full(run.shape, RUN, tl.int32)
+    else:
+        # What is left is clamped to the tile, so that the masks are worked out in 32 bits.
+        lines_left = tl.minimum(lines - first_line, ROWS).to(tl.int32)
+        elems_left = tl.minimum(line_elems - first_elem, ELEMS).to(tl.int32)
+        count = tl.where(row < lines_left, elems_left - offset, 0)
     return first_line + row, first_elem + offset, count
 
 
 @triton.jit
 def matmul_tile(
-    tile: tl.tensor, m: tl.tensor, n: tl.tensor, TOKENS: tl.constexpr, FEATURES: tl.constexpr
+    tile: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    TOKENS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> tl.tuple:
     """The rows of x and of the weight that a tile covers. Neighbouring tiles share operands."""
     token_tiles, feature_tiles = tl.cdiv(m, TOKENS), tl.cdiv(n, FEATURES)
     band_start = tile // (BAND_TILES * feature_tiles) * BAND_TILES
     band_tiles = tl.minimum(token_tiles - band_start, BAND_TILES)
     in_band = tile % (BAND_TILES * feature_tiles)
-    token = (band_start + in_band % band_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    feature = (in_band // band_tiles).to(tl.int64) * FEATURES + tl.arange(0, FEATURES)
+    token = (band_start + in_band % band_tiles).to(INDEX) * TOKENS + tl.arange(0, TOKENS)
+    feature = (in_band // band_tiles).to(INDEX) * FEATURES + tl.arange(0, FEATURES)
     return token, feature
 
 
@@ -62,6 +74,10 @@ def output_run(n: tl.tensor, FEATURES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """`table[index]`, through shared memory. A table built from constants so needs no buffer."""
-    return tl.reshape(tl.gather(table, tl.reshape(index, (index.numel,)), 0), index.shape)
+def repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Each row of a column, TIMES over."""
+    if TIMES == 1:
+        return values
+    else:
+        row = tl.arange(0, values.numel * TIMES) // TIMES
+        return tl.gather(tl.reshape(values, (values.numel,)), row, 0)[:, None]

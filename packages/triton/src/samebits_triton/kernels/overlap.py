@@ -1,0 +1,17 @@
+"""Lets a kernel start while the one before it on the stream still runs, from Hopper on.
+
+A decode matmul is three short kernels, and the gaps between them count.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc
+
+
+@triton.jit
+def wait_for_earlier(OVERLAP: tl.constexpr) -> None:
+    """A kernel that takes OVERLAP must call this before its first load or store."""
+    if OVERLAP:
+        gdc.gdc_wait()
+        # Any sooner, a kernel two further on would pile up on whichever processors have room.
+        gdc.gdc_launch_dependents()
