@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from samebits import BackendUnavailableError
-from samebits.backend import Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
-from samebits_triton import buffers, tuning
+from samebits.backend import Array, Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
+from samebits_triton import allocation, buffers, tuning
 
 if TYPE_CHECKING:
     from samebits_triton.launch import Launch
@@ -54,6 +54,9 @@ class TritonBackend(Backend):
         from samebits_triton.kernels import casts
 
         casts.run(self.launcher(cast.place), cast, {**inputs, **outputs})
+
+    def alloc(self, extent: Extent, place: Place) -> Array:
+        return allocation.allocator(extent, place)()
 
     def launcher(self, place: Place) -> "Launch":
         from samebits_triton import launch
