@@ -6,6 +6,7 @@ then holds for every kernel of the process. This drives the same interpreter for
 
 import dataclasses
 import functools
+import operator
 import threading
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,9 @@ from triton.runtime import interpreter
 
 # The interpreter patches triton.language while it runs, and keeps the program's id in a global.
 _one_at_a_time = threading.Lock()
+_block_types: dict[tuple[Any, ...], Any] = {}
+_numpy_dtypes: dict[str, Any] = {}
+_find_numpy_dtype = interpreter._get_np_dtype
 
 
 class Interpreter:
@@ -36,6 +40,9 @@ class Interpreter:
                 patches.set_attr(tl.tensor, "__index__", lambda bound: bound.handle.data.item())
                 patches.set_attr(triton.JITFunction, "__call__", _call_device_function)
                 patches.set_attr(builder, "create_splat", _splat)
+                # Every step builds these anew.
+                patches.set_attr(builder, "get_block_ty", _block_type)
+                patches.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
                 # Only debug mode reads the overflow checks, which take a quarter of the time.
                 options = dataclasses.replace(builder.options, sanitize_overflow=False)
                 patches.set_attr(builder, "options", options)
@@ -46,6 +53,20 @@ class Interpreter:
                     function(*operands, **constants)
             finally:
                 patches.restore()
+
+
+def _block_type(scalar: Any, shape: Any) -> Any:
+    key = (scalar.name, *map(operator.index, shape))
+    if key not in _block_types:
+        _block_types[key] = tl.block_type(scalar, shape)
+    return _block_types[key]
+
+
+def _numpy_dtype(kind: Any) -> Any:
+    name = kind.scalar.name
+    if name not in _numpy_dtypes:
+        _numpy_dtypes[name] = _find_numpy_dtype(kind)
+    return _numpy_dtypes[name]
 
 
 def _splat(block_type: Any, scalar: Any) -> Any:
