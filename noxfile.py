@@ -199,7 +199,13 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Times the kernels beside cuBLAS and bitsandbytes. Needs an NVIDIA GPU."""
-    _install(session, "bitsandbytes")
-    session.run("python", "benchmarks/bench.py", *session.posargs)
-    session.run("python", "benchmarks/memory.py")
+    """Times the kernels beside their peers, into build/bench. Needs an NVIDIA GPU."""
+    _install(session, "matplotlib", "bitsandbytes", "humming-kernels", "gemlite")
+    results = "build/bench/results.json"
+    session.run(
+        "python", "benchmarks/bench.py", "--jobs", JOBS, *session.posargs, "--output", results
+    )
+    session.run("python", "benchmarks/report.py", results, "build/bench/performance.md")
+    if not session.posargs:
+        session.run("python", "benchmarks/first_call.py")
+        session.run("python", "benchmarks/memory.py")

@@ -15,11 +15,10 @@ import torch
 import peers
 import sweep
 import timing
+from results import BACKENDS, Row
 from samebits import registry, spec
 from samebits_conformance.report import source_digest
-from sweep import Job, Row
-
-BACKENDS = ("triton", "cuda", "vulkan")
+from sweep import Job
 
 
 def _name(job: Job) -> str:
@@ -79,7 +78,7 @@ def main() -> None:
     shapes = [(n, k) for n, k in options.shape or sweep.SHAPES]
     if any(n % 128 or k % 256 for n, k in shapes):
         parser.error("N must be a multiple of 128, and K of 256")
-    backends = options.backend or BACKENDS
+    backends = options.backend or list(BACKENDS)
     jobs = [
         job
         for job in sweep.jobs(backends, shapes, options.tokens)

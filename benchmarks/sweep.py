@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,12 +11,11 @@ import ours
 import peers
 import samebits as sb
 import timing
+from results import Row, Shape
 from samebits import spec
 from samebits.backend import Encoding, Layout
 from timing import Multiplier, Timing
 
-Row = dict[str, Any]
-Shape = tuple[int, int]
 Measure = Callable[..., Timing]
 
 SHAPES: tuple[Shape, ...] = ((14336, 4096), (4096, 4096), (4096, 14336), (28672, 8192))

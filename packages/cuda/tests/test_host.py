@@ -84,7 +84,7 @@ def test_every_tile_fits_the_card_and_the_weight(gpu):
     for encoding in WEIGHTS:
         for m, tiles in ((1, 1), (9, 3), (16, 896), (4096, 896)):
             for path in (None, *tuning.matmul_paths(gpu)):
-                if tuning.is_wide(m, 256, gpu, path):
+                if tuning.is_wide(m, 16 * tiles, 256, gpu, path):
                     tile = tuning.wide_tile(m, 16 * tiles, encoding, gpu, path)
                 else:
                     tile = tuning.narrow_tile(m, tiles, encoding, gpu, path)

@@ -38,7 +38,9 @@ def kernels_for(capability):
         if format.matmul:
             prepared = sb.prepare(w, backend=backend)
             sb.matmul(building.ones(encoding.activation, x.shape), prepared, x[0, :32])
-            sb.matmul(np.zeros((32, 256), np.float16), prepared)
+        if format.name in ("int4_group", "int8_rowwise", "nf4", "q4_k", "q6_k"):
+            for m in (1, 16, 128):
+                sb.matmul(np.zeros((m, 256), np.float16), prepared)
     for case in select(["cast:*:known:*", *ONCE]):
         problem = case.build()
         x = problem.x.T.copy().T if problem.view == "transposed" else problem.x

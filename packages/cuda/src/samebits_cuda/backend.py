@@ -31,11 +31,13 @@ class CudaBackend(Backend):
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
         return self._matmul(task).workspace if task.op == "matmul" else buffers.private(task)
 
-    def _matmul(self, task: Task) -> Matmul:
-        return Matmul(task, self._runtime.gpu(task.place), self._matmul_path)
+    def _matmul(self, task: Task, has_floats: bool = False) -> Matmul:
+        return Matmul(task, self._runtime.gpu(task.place), self._matmul_path, has_floats)
 
     def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul:
-        launches, workspace_bytes = binding.plan(quantize, self._matmul(matmul), inputs)
+        launches, workspace_bytes = binding.plan(
+            quantize, self._matmul(matmul, has_floats=True), inputs
+        )
         return BoundMatmul(workspace_bytes, self._runtime.bind(matmul.place, launches))
 
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:

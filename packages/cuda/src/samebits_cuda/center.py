@@ -12,11 +12,16 @@ def plan(task: Task, operands: Buffers) -> list[Launch]:
     for level, blocks in enumerate(buffers.sum_levels(task.layout)):
         sums = [pointer(operands[f"{name}.{level}"]) for name in ("sums", "kept")]
         kernel = Kernel.of("add_scales", task.layout.encoding, RUN=tuning.SUM_RUN, FIRST=level == 0)
-        launches.append(Launch(kernel, blocks, [*values, *sums, count]))
+        launches.append(Launch(kernel, blocks, [*values, *sums, count], dependent=True))
         values, count = sums, blocks
     results = [pointer(operands[name]) for name in ("centered", "offset")]
     blocks = max(ceil_div(total, tuning.THREADS), 1)
     return [
         *launches,
-        Launch(Kernel.of("center_scales", None), blocks, [scales, *values, *results, total]),
+        Launch(
+            Kernel.of("center_scales", None),
+            blocks,
+            [scales, *values, *results, total],
+            dependent=True,
+        ),
     ]

@@ -5,6 +5,7 @@ could not compile what users run.
 """
 
 import functools
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,13 +68,21 @@ def _files() -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in sorted(KERNELS.glob("*.cu*"))}
 
 
+def _included(text: str) -> dict[str, str]:
+    """All the files that a source includes, directly or not."""
+    found: dict[str, str] = {}
+    for name in re.findall(r'#include "(.+)"', text):
+        found |= {name: _files()[name], **_included(_files()[name])}
+    return found
+
+
 def source(kernel: Kernel) -> str:
     return f'{preamble(kernel)}#include "{kernel.name}.cu"\n'
 
 
 def cubin(kernel: Kernel, capability: int) -> bytes:
     """From the cache, if it is there."""
-    key = repr((version(), OPTIONS, capability, source(kernel), _files()))
+    key = repr((version(), OPTIONS, capability, source(kernel), _included(source(kernel))))
     return cache.get(key, lambda: compile_kernel(kernel, capability).cubin)
 
 

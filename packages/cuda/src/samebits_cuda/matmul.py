@@ -7,124 +7,154 @@ from samebits.backend import Buffers, Extent, Task
 from samebits.layout import ceil_div
 from samebits.spec import FIELD_NAMES
 from samebits_cuda import sizes, tuning
-from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer, weight
+from samebits_cuda.kernel import Constant, Kernel, Launch, cpp_type, planes, pointer, weight
 from samebits_cuda.tuning import Gpu, NarrowTile, WideTile
 
 _TILE_TOKENS = 8
-_PANEL_RUN = 16
+# What one thread of make_panels or make_strips takes.
+_RUN_ELEMS = 16
 # The kernels count columns in 32 bits.
 _LONGEST_K = 2**31
 
 
 class Matmul:
-    """One task on one card. `path` forces one of `tuning.MATMUL_PATHS`."""
+    """One task on one card. `path` forces one of `tuning.MATMUL_PATHS`.
 
-    def __init__(self, task: Task, gpu: Gpu, path: str | None) -> None:
+    With `has_floats`, x can be had as dense floats, and `takes_floats` says whether it should be.
+    """
+
+    def __init__(self, task: Task, gpu: Gpu, path: str | None, has_floats: bool = False) -> None:
         assert task.activation is not None
         self._task, self._activation, self._gpu, self._path = task, task.activation, gpu, path
         self._encoding, (self._n, self._k) = task.layout.encoding, task.layout.shape
-        self._m, self._crossing = task.activation.matrix[0], task.layout.blocks_cross_rows
+        self._m = task.activation.matrix[0]
         if self._k > _LONGEST_K:
             raise ShapeError(f"w has K = {self._k}; backend cuda allows at most {_LONGEST_K}")
-        self._wide: WideTile | None = None
-        if not self._crossing and tuning.is_wide(self._m, self._k, gpu, path):
-            self._wide = tuning.wide_tile(self._m, self._n, self._encoding, gpu, path)
+        by_blocks = task.activation.encoding.block_elems is not None
+        self.takes_floats = (
+            has_floats
+            and by_blocks
+            and not task.layout.blocks_cross_rows
+            and (tuning.STRIPS or self._m < 3)
+        )
+        self._x_bytes = 0
+        """Of shared memory, if the narrow kernel quantizes x itself."""
+        self._tile = None if task.layout.blocks_cross_rows else self._choose_tile()
+
+    def _choose_tile(self) -> NarrowTile | WideTile | None:
+        if tuning.is_wide(self._m, self._n, self._k, self._gpu, self._path):
+            return tuning.wide_tile(self._m, self._n, self._encoding, self._gpu, self._path)
+        sizing = self._m, ceil_div(self._n, sizes.TILE_ROWS), self._encoding, self._gpu, self._path
+        if self.takes_floats and (elems := tuning.fused_elems(self._m, self._activation.row_codes)):
+            x_bytes = sizes.x_bytes(self._encoding, elems)
+            if tile := tuning.narrow_tile(*sizing, x_bytes):
+                self._x_bytes = x_bytes
+                return tile
+        return tuning.narrow_tile(*sizing)
 
     @property
-    def takes_floats(self) -> bool:
-        """Whether `launches` can quantize x too."""
-        if self._crossing or self._activation.encoding.block_elems is None:
-            return False
-        return self._wide is not None or self._narrow(self._fused_bytes) is not None
+    def _tile_tokens(self) -> int:
+        assert self._tile is not None
+        return (
+            self._tile.tokens
+            if isinstance(self._tile, WideTile)
+            else self._tile.token_tiles * _TILE_TOKENS
+        )
+
+    @property
+    def _padded_x(self) -> tuple[int, int]:
+        """The tokens and columns of x's panels or strips."""
+        tokens, columns = self._tile_tokens, sizes.PANEL_ELEMS
+        return ceil_div(self._m, tokens) * tokens, ceil_div(self._k, columns) * columns
 
     @property
     def workspace(self) -> Mapping[str, Extent]:
-        if self._wide is None:
+        if not isinstance(self._tile, WideTile) and (self._x_bytes or not self.takes_floats):
             return {}
-        panels = ceil_div(self._m, self._wide.tokens), ceil_div(self._k, sizes.PANEL_ELEMS)
-        return {
-            "panels": Extent(
-                (*panels, sizes.panel_bytes(self._encoding, self._wide.tokens)), "uint8"
-            )
-        }
-
-    @property
-    def _fused_bytes(self) -> int:
-        """Rounded up, so that few sizes of x need kernels of their own."""
-        elems = self._m * self._activation.row_codes
-        return sizes.x_bytes(self._encoding, max(1 << (elems - 1).bit_length(), 1 << 13))
-
-    def _narrow(self, x_bytes: int) -> NarrowTile | None:
-        if x_bytes > sizes.x_bytes(self._encoding, tuning.MOST_FUSED_ELEMS):
-            return None
-        tiles = ceil_div(self._n, sizes.TILE_ROWS)
-        return tuning.narrow_tile(self._m, tiles, self._encoding, self._gpu, self._path, x_bytes)
+        tokens, columns = self._padded_x
+        return {"laid_out": Extent((sizes.x_bytes(self._encoding, tokens * columns),), "uint8")}
 
     def launches(self, operands: Buffers) -> list[Launch]:
-        """`operands` has the planes of x, or else dense floats `x`."""
-        floats, bias = operands.get("x"), operands.get("bias")
-        if floats is None:
-            x = planes(self._activation.encoding, operands, "x.")
+        """`operands` has the floats `x` if this takes them, and otherwise x's planes."""
+        if self.takes_floats:
+            x = [pointer(operands["x"] if name == "code" else None) for name in FIELD_NAMES]
         else:
-            x = [pointer(floats if name == "code" else None) for name in FIELD_NAMES]
-        rest = [*weight(self._encoding, operands), pointer(bias), pointer(operands["out"])]
-        rest += [self._m, self._n, self._k]
-        x_type, bias_type = (
-            cpp_type(None if a is None else arrays.dtype(a)) for a in (floats, bias)
-        )
-        types = {"Out": cpp_type(self._task.dtype), "Bias": bias_type}
-        if self._crossing:
+            x = planes(self._activation.encoding, operands, "x.")
+        x_type = cpp_type(arrays.dtype(operands["x"]) if self.takes_floats else None)
+        if self._tile is None:
             blocks = ceil_div(self._m * self._n * spec.load().matmul.slices, tuning.THREADS)
-            return [Launch(Kernel.of("matmul_crossing", self._encoding, **types), blocks, x + rest)]
-        if self._wide is not None:
-            return self._wide_launches(
-                self._wide, x, x_type, pointer(operands["panels"]), rest, types
-            )
+            return [self._product("matmul_crossing", blocks, x, operands)._replace(dependent=False)]
+        if isinstance(self._tile, WideTile):
+            return self._wide(self._tile, x, x_type, operands)
+        return self._narrow(self._tile, x, x_type, operands)
 
-        x_bytes = 0 if floats is None else self._fused_bytes
-        tile = self._narrow(x_bytes)
-        assert tile is not None
-        kernel = Kernel.of(
-            "matmul_narrow",
-            self._encoding,
-            **types,
-            X=x_type,
-            X_BYTES=x_bytes,
-            TENSOR_CORES=tuning.has_tensor_cores(self._gpu, self._path),
-            X_WHOLE=self._k % sizes.step_elems(self._encoding) == 0
-            and x[0] % arrays.ALIGNMENT == 0,
-            **_constants(tile),
-        )
-        row_groups = ceil_div(self._n, tile.row_tiles * sizes.TILE_ROWS)
-        blocks = row_groups * ceil_div(self._m, tile.token_tiles * _TILE_TOKENS)
-        return [Launch(kernel, blocks, x + rest, dependent=True)]
-
-    def _wide_launches(
-        self,
-        tile: WideTile,
-        x: list[int],
-        x_type: str,
-        panels: int,
-        rest: list[int],
-        types: Mapping[str, str],
-    ) -> list[Launch]:
-        token_tiles, steps, _ = self.workspace["panels"].shape
-        runs = token_tiles * steps * tile.tokens * sizes.PANEL_ELEMS // _PANEL_RUN
-        lay_out = Kernel.of("make_panels", self._encoding, X=x_type, TOKENS=tile.tokens)
-        multiply = Kernel.of(
-            "matmul_wide", self._encoding, **types, **_constants(tile), BAND_TILES=tuning.BAND_TILES
-        )
-        jobs = token_tiles * ceil_div(self._n, 4 * tile.warpgroups * sizes.TILE_ROWS)
-        return [
-            Launch(lay_out, runs // tuning.THREADS, [*x, panels, self._m, self._k], dependent=True),
-            Launch(
-                multiply,
-                min(jobs, self._gpu.multiprocessors),
-                [panels, *x[1:], *rest],
-                dependent=True,
-            ),
+    def _product(
+        self, name: str, blocks: int, x: list[int], operands: Buffers, **constants: Constant
+    ) -> Launch:
+        bias, out = operands.get("bias"), operands["out"]
+        types = {
+            "Out": cpp_type(self._task.dtype),
+            "Bias": cpp_type(None if bias is None else arrays.dtype(bias)),
+        }
+        of_tile = {} if self._tile is None else self._tile._asdict()
+        constants |= {key.upper(): value for key, value in of_tile.items()}
+        arguments = [
+            *x,
+            *weight(self._encoding, operands),
+            pointer(bias),
+            pointer(out),
+            self._m,
+            self._n,
+            self._k,
         ]
+        return Launch(
+            Kernel.of(name, self._encoding, **types, **constants), blocks, arguments, dependent=True
+        )
 
+    def _lay_out(self, kernel: Kernel, arguments: list[int]) -> Launch:
+        tokens, columns = self._padded_x
+        return Launch(
+            kernel,
+            ceil_div(tokens * columns // _RUN_ELEMS, tuning.THREADS),
+            arguments,
+            dependent=True,
+        )
 
-def _constants(tile: NarrowTile | WideTile) -> dict[str, int]:
-    return {name.upper(): value for name, value in tile._asdict().items()}
+    def _narrow(
+        self, tile: NarrowTile, x: list[int], x_type: str, operands: Buffers
+    ) -> list[Launch]:
+        before = []
+        if "laid_out" in operands:
+            strips = pointer(operands["laid_out"])
+            arguments = [x[0], strips, self._m, self._k, self._padded_x[0]]
+            before = [self._lay_out(Kernel.of("make_strips", self._encoding, X=x_type), arguments)]
+            x, x_type = [strips, *x[1:]], cpp_type(None)
+        turn_elems = tile.turn_steps * sizes.step_elems(self._encoding)
+        constants: dict[str, Constant] = {
+            "X": x_type,
+            "X_BYTES": self._x_bytes,
+            "X_IN_STRIPS": bool(before),
+            "X_WHOLE": self._k % turn_elems == 0 and x[0] % arrays.ALIGNMENT == 0,
+            "TENSOR_CORES": tuning.has_tensor_cores(self._gpu, self._path),
+        }
+        blocks = ceil_div(self._n, tile.row_tiles * sizes.TILE_ROWS) * ceil_div(
+            self._m, self._tile_tokens
+        )
+        return [*before, self._product("matmul_narrow", blocks, x, operands, **constants)]
+
+    def _wide(self, tile: WideTile, x: list[int], x_type: str, operands: Buffers) -> list[Launch]:
+        panels = pointer(operands["laid_out"])
+        lay_out = Kernel.of("make_panels", self._encoding, X=x_type, TOKENS=tile.tokens)
+        jobs = ceil_div(self._m, tile.tokens) * ceil_div(self._n, tuning.WIDE_ROWS)
+        # A thread stores half a tile's rows at once.
+        aligned = (
+            pointer(operands["out"]) % arrays.ALIGNMENT == self._n % (sizes.TILE_ROWS // 2) == 0
+        )
+        blocks, constants = (
+            min(jobs, self._gpu.multiprocessors),
+            {"ALIGNED": aligned, "TURNS": tuning.TURNS},
+        )
+        return [
+            self._lay_out(lay_out, [*x, panels, self._m, self._k]),
+            self._product("matmul_wide", blocks, [panels, *x[1:]], operands, **constants),
+        ]

@@ -42,10 +42,6 @@ def x_bytes(encoding: Encoding, elems: int) -> int:
     return elems + (elems // block * (8 if "minimum" in encoding.fields else 4) if block else 0)
 
 
-def panel_bytes(encoding: Encoding, tokens: int) -> int:
-    return x_bytes(encoding, tokens * PANEL_ELEMS)
-
-
 def tiles(layout: Layout) -> dict[str, Extent]:
     """By the name of the field."""
     n, k = layout.shape

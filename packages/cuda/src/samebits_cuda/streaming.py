@@ -61,7 +61,17 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
         ]
     if encoding.format.blocks.rows > 1:
         arguments += [layout.line_blocks, layout.sheet_lines, layout.sheet_bands]
-        return [Launch(kernel("quantize_bands"), layout.bands * layout.line_blocks, arguments)]
+        return [
+            Launch(
+                kernel(
+                    "quantize_bands",
+                    THREADS=tuning.BAND_THREADS,
+                    ROWS=tuning.BAND_THREADS * _RUN // layout.block_elems if rows > 1 else 1,
+                ),
+                layout.bands * layout.line_blocks,
+                arguments,
+            )
+        ]
     row_groups, tile_elems = ceil_div(lines.number, rows), tuning.THREADS // rows * _RUN
     if encoding.block_elems is not None:
         line_blocks = ceil_div(lines.elems, encoding.block_elems)
@@ -79,7 +89,10 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
     tiles = row_groups * row_tiles
     arguments += [pointer(operands["partial_amax"]), row_tiles, tiles]
     blocks = min(tiles, tuning.TENSOR_AMAX_BLOCKS)
-    return [Launch(kernel("quantize_tensor", ENCODE=e), blocks, arguments) for e in (False, True)]
+    return [
+        Launch(kernel("quantize_tensor", ENCODE=e), blocks, arguments, dependent=True)
+        for e in (False, True)
+    ]
 
 
 def dequantize(task: Task, operands: Buffers) -> list[Launch]:
@@ -90,18 +103,17 @@ def dequantize(task: Task, operands: Buffers) -> list[Launch]:
         tuning.DEQUANTIZE_RUN_ELEMS,
         1 if "group" in encoding.fields else tuning.DEQUANTIZE_RUNS,
     )
-    span_runs = min(runs, (encoding.sub_block_elems or runs * run) // run)
+    runs = min(runs, (encoding.sub_block_elems or runs * run) // run)
     kernel = Kernel.of(
         "dequantize",
         encoding,
         Out=cpp_type(task.dtype),
         RUN=run,
         RUNS=runs,
-        SPAN_RUNS=span_runs,
         ONE_LINE=lines.number == 1,
         ALIGNED=_all_aligned(operands, lines.elems),
     )
-    all_runs = lines.number * ceil_div(lines.elems, run * span_runs) * span_runs
+    spans = lines.number * ceil_div(lines.elems, run * runs)
     arguments = [*planes(encoding, operands), pointer(operands["out"]), *lines]
     arguments += [layout.sheet_lines, layout.sheet_bands, layout.line_elems]
-    return [Launch(kernel, ceil_div(all_runs, runs * tuning.THREADS), arguments)]
+    return [Launch(kernel, ceil_div(spans, tuning.THREADS), arguments)]

@@ -15,6 +15,7 @@ TENSOR_AMAX_BLOCKS = 2048
 SUM_RUN = 16
 DEQUANTIZE_RUN_ELEMS = 8
 DEQUANTIZE_RUNS = 4
+BAND_THREADS = 512
 CAST_CHUNKS = 4
 TRANSPOSE_TILE = 256
 
@@ -36,20 +37,26 @@ class Gpu(NamedTuple):
 MATMUL_PATHS = ("narrow", "narrow-large", "dp4a", "wide", "wide-large")
 """What conformance forces: either kernel's smallest tile and its largest, and older cards' way."""
 
-_ROW_TILES = (1, 2, 4, 7)
+# By how many tiles of 8 tokens a block of the narrow kernel takes: its choices of tiles of 16 rows.
+_ROW_TILES = {1: (1, 2, 4, 7), 2: (1, 2, 4, 7), 4: (1, 2, 4)}
 # Per multiprocessor, to cover the latency of memory. More only delays the first step.
 _BYTES_IN_FLIGHT = 28 * 1024
 _MOST_STAGES = 6
+# A short step of few tiles is mostly waiting, so a turn takes two.
+_MOST_TILES_WITH_TWO_STEPS = 4
+# Up to here, each block of the narrow kernel quantizes x for itself.
+_MOST_FUSED_TOKENS = 2
+_LEAST_FUSED_ELEMS = 1 << 13
+_MOST_FUSED_ELEMS = 1 << 15
+# Between these, the wide kernel is used if the weight gives it enough jobs.
+_MOST_NARROW_TOKENS = 16
+_MOST_EITHER_TOKENS = 96
+TURNS = 0
+STRIPS = True
+WIDE_ROWS = 128
+_MOST_WIDE_STAGES = 8
 # The kernels assert at compile time that their shared memory is as large as they need.
 _TILE_FACTORS_BYTES = 256
-# Up to so many elements of x, each thread block of the narrow kernel quantizes them for itself.
-MOST_FUSED_ELEMS = 1 << 15
-MOST_NARROW_TOKENS = 16
-BAND_TILES = 16
-WARPGROUPS = 2
-_WARPGROUP = 128
-_MOST_WIDE_STAGES = 8
-# Per warp, for turning its results. The barriers take less.
 _RESULTS_BYTES = 1280
 
 
@@ -58,29 +65,45 @@ class NarrowTile(NamedTuple):
     """Of 16 weight rows each."""
     token_tiles: int
     """Of 8 tokens each."""
+    turn_steps: int
     stages: int
-    """The steps of K that a warp holds in shared memory."""
+    """The turns that a warp holds in shared memory."""
     shared_bytes: int
 
 
 class WideTile(NamedTuple):
     tokens: int
-    warpgroups: int
-    """Of 64 weight rows each."""
     stages: int
-    threads: int
-    filling_registers: int
-    working_registers: int
     shared_bytes: int
+    band_tiles: int = 4
+    warpgroups: int = WIDE_ROWS // 64
+    threads: int = 384
+    # A multiprocessor has 512 registers for each thread of a warpgroup.
+    filling_registers: int = 24
+    working_registers: int = 240
 
 
 def matmul_paths(gpu: Gpu) -> tuple[str, ...]:
     return tuple(p for p in MATMUL_PATHS if gpu.capability == HOPPER or not p.startswith("wide"))
 
 
-def is_wide(m: int, k: int, gpu: Gpu, path: str | None) -> bool:
-    wanted = m > MOST_NARROW_TOKENS if path is None else path.startswith("wide")
-    return wanted and gpu.capability == HOPPER and k > 0
+def has_tensor_cores(gpu: Gpu, path: str | None) -> bool:
+    return gpu.capability >= FIRST_WITH_INT8_MMA and path != "dp4a"
+
+
+def fused_elems(m: int, row_elems: int) -> int:
+    """The room for x in a narrow kernel that quantizes it, or 0. Few sizes, so few kernels."""
+    room = max(1 << (m * row_elems - 1).bit_length(), _LEAST_FUSED_ELEMS)
+    return room if m <= _MOST_FUSED_TOKENS and room <= _MOST_FUSED_ELEMS else 0
+
+
+def is_wide(m: int, n: int, k: int, gpu: Gpu, path: str | None) -> bool:
+    """The wide kernel does not split K, so a small result leaves it too few jobs."""
+    enough_jobs = 3 * ceil_div(n, WIDE_ROWS) * ceil_div(m, 64) > gpu.multiprocessors
+    wanted = m > _MOST_EITHER_TOKENS or (m > _MOST_NARROW_TOKENS and enough_jobs)
+    return (
+        gpu.capability == HOPPER and k > 0 and (wanted if path is None else path.startswith("wide"))
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,62 +111,57 @@ def narrow_tile(
     m: int, tiles: int, encoding: Encoding, gpu: Gpu, path: str | None, x_bytes: int = 0
 ) -> NarrowTile | None:
     """For M tokens and `tiles` tiles, beside `x_bytes` of shared memory. None if nothing fits."""
-    one_tile = path == "narrow" or (m <= 8 and path != "narrow-large")
-    token_tiles = 1 if one_tile or not has_tensor_cores(gpu, path) else 2
+    token_tiles = 1 if m <= 8 else 2 if m <= 16 else 4
+    token_tiles = {"narrow": 1, "narrow-large": max(token_tiles, 2)}.get(path or "", token_tiles)
+    token_tiles = token_tiles if has_tensor_cores(gpu, path) else 1
     token_groups, warps = ceil_div(m, 8 * token_tiles), THREADS // 32
 
     def tile(rows: int) -> NarrowTile:
-        stage_bytes = warps * rows * sizes.step_bytes(encoding)
+        short = sizes.step_elems(encoding) == sizes.SLAB_ELEMS and has_tensor_cores(gpu, path)
+        steps = 2 if short and rows * token_tiles <= _MOST_TILES_WITH_TWO_STEPS else 1
+        stage_bytes = warps * rows * steps * sizes.step_bytes(encoding)
         wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, stage_bytes)
-        other_bytes = warps * rows * encoding.terms_per_block * _TILE_FACTORS_BYTES + x_bytes
+        other_bytes = (
+            warps * rows * steps * encoding.terms_per_block * _TILE_FACTORS_BYTES + x_bytes
+        )
         room = (gpu.shared_bytes - other_bytes) // stage_bytes
         stages = max(min(wanted, _MOST_STAGES, room), 2)
         sums_bytes = warps * 8 * token_tiles * (16 * rows + 4) * 4
-        return NarrowTile(
-            rows, token_tiles, stages, max(stages * stage_bytes + other_bytes, sums_bytes)
-        )
+        # Blocks that start early go wherever there is room, and two on one multiprocessor would
+        # leave another idle. Asking for over half of its shared memory prevents that.
+        one_each = ceil_div(tiles, rows) * token_groups <= gpu.multiprocessors
+        least = gpu.shared_bytes // 2 + 1024 if one_each else 0
+        shared_bytes = max(stages * stage_bytes + other_bytes, sums_bytes, least)
+        return NarrowTile(rows, token_tiles, steps, stages, shared_bytes)
 
     def cost(tile: NarrowTile) -> int:
         """The busiest multiprocessor's work. Loading x costs a block about one more tile."""
         blocks = ceil_div(tiles, tile.row_tiles) * token_groups
         return ceil_div(blocks, gpu.multiprocessors) * (tile.row_tiles + 1)
 
-    candidates = (tile(rows) for rows in _ROW_TILES if rows <= tiles)
+    candidates = (tile(rows) for rows in _ROW_TILES[token_tiles] if rows <= tiles)
     fitting = [each for each in candidates if each.shared_bytes <= gpu.shared_bytes]
     if path is None or not fitting:
         return min(fitting, key=cost, default=None)
     return fitting[0 if path == "narrow" else -1]
 
 
-def has_tensor_cores(gpu: Gpu, path: str | None) -> bool:
-    return gpu.capability >= FIRST_WITH_INT8_MMA and path != "dp4a"
-
-
 @functools.lru_cache(maxsize=4096)
 def wide_tile(m: int, n: int, encoding: Encoding, gpu: Gpu, path: str | None) -> WideTile:
-    by_blocks = encoding.activation.block_elems is not None
+    by_blocks, warps = encoding.activation.block_elems is not None, WIDE_ROWS // sizes.TILE_ROWS
     choices = (32, 64, 128) if by_blocks else (32, 64, 128, 256)
 
     def cost(tokens: int) -> int:
-        """The busiest multiprocessor's work. Unpacking costs a job as much as 48 more tokens."""
-        jobs = ceil_div(m, tokens) * ceil_div(n, 64 * WARPGROUPS)
-        return ceil_div(jobs, gpu.multiprocessors) * (tokens + 48)
+        """The busiest multiprocessor's work. Unpacking costs a job as much as 64 more tokens."""
+        jobs = ceil_div(m, tokens) * ceil_div(n, WIDE_ROWS)
+        return ceil_div(jobs, gpu.multiprocessors) * (tokens + 64)
 
     tokens = min(choices, key=cost) if path is None else choices[0 if path == "wide" else -1]
-    return wide_tile_of(tokens, WARPGROUPS, encoding, gpu)
-
-
-def wide_tile_of(tokens: int, warpgroups: int, encoding: Encoding, gpu: Gpu) -> WideTile:
-    by_blocks, warps = encoding.activation.block_elems is not None, 4 * warpgroups
-    stage_bytes = sizes.panel_bytes(encoding, tokens) + warps * sizes.step_bytes(
-        encoding, sizes.PANEL_ELEMS
+    weight_bytes = warps * sizes.step_bytes(encoding, sizes.PANEL_ELEMS)
+    stage_bytes = (
+        ceil_div(sizes.x_bytes(encoding, tokens * sizes.PANEL_ELEMS) + weight_bytes, 1024) * 1024
     )
-    stage_bytes = ceil_div(stage_bytes, 1024) * 1024
-    other_bytes = (warps + 1) * _RESULTS_BYTES + by_blocks * 4 * tokens * 16 * warps
+    # Each warp's results, and the barriers.
+    other_bytes = (warps + 1) * _RESULTS_BYTES
     stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_WIDE_STAGES)
-    # A multiprocessor has 512 registers for each thread of a warpgroup.
-    filling, working = {2: (40, 232), 3: (32, 160)}[warpgroups]
-    threads = (warpgroups + 1) * _WARPGROUP
-    return WideTile(
-        tokens, warpgroups, stages, threads, filling, working, stages * stage_bytes + other_bytes
-    )
+    return WideTile(tokens, stages, stages * stage_bytes + other_bytes)

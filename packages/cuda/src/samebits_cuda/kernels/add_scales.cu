@@ -31,6 +31,8 @@ template <int FROM, int TO, class T> DEVICE T add_lanes(T value) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) add_scales(const Arguments a) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     const i64 first = thread_index() * RUN;
     const int valid = valid_items(first, a.count, RUN);
     const auto chunk =

@@ -10,6 +10,8 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) center_scales(const Arguments a) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     const float mean = *a.sum / float(*a.kept);
     const float offset = is_finite(mean) && mean >= BLOCK_FLOOR ? mean : 0.0f;
     if (thread_index() == 0) *a.offset = offset;

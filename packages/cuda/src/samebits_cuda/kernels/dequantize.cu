@@ -1,8 +1,8 @@
 // dequantize, for every format (dequantize.value).
 //
-// A run of RUN elements is one wide store, and a span of SPAN_RUNS runs shares its scales. A warp
-// deals its runs out in RUNS turns, so that stores are coalesced. One lane works out a span's
-// factors.
+// A run of RUN elements is one wide store, and a span of RUNS runs shares its scales. A warp takes
+// 32 spans. Each lane works out the factors of one, and the runs are dealt out in turns, so that
+// stores are coalesced.
 #include "fields.cuh"
 #include "scales.cuh"
 
@@ -12,8 +12,8 @@ struct Arguments {
     i64 lines, line_elems, line_sub_blocks, line_codes, sheet_lines, sheet_bands, row_elems;
 };
 
-constexpr int SPAN = RUN * SPAN_RUNS, SPANS = RUNS / SPAN_RUNS;
-static_assert(SUB_BLOCK_ELEMS % SPAN == 0 && RUNS % SPAN_RUNS == 0 && TABLE_SIZE <= THREADS);
+constexpr int SPAN = RUN * RUNS;
+static_assert(SUB_BLOCK_ELEMS % SPAN == 0 && WARP % RUNS == 0 && TABLE_SIZE <= THREADS);
 
 // A warp holds a small table in its lanes.
 constexpr bool LARGE_TABLE = TABLE_SIZE > WARP;
@@ -76,7 +76,7 @@ struct Run {
 
 // Lines are counted as whole spans, so that no span lies in two.
 DEVICE Run locate(const Arguments& a, i64 run) {
-    const i64 line_runs = ceil_div(a.line_elems, SPAN) * SPAN_RUNS;
+    const i64 line_runs = ceil_div(a.line_elems, SPAN) * RUNS;
     const i64 line = ONE_LINE ? 0 : quotient(run, line_runs),
               first = (run - line * line_runs) * RUN;
     return {line, first, ONE_LINE || line < a.lines ? valid_items(first, a.line_elems, RUN) : 0};
@@ -113,12 +113,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
         codes[r] = load_codes<RUN>(a.planes.code, runs[r].line * a.line_codes + runs[r].first,
                                    runs[r].valid);
     }
-    Factors own[SPANS] = {};
-#pragma unroll
-    for (int s = 0; s < SPANS && !Group::present; ++s) {
-        const Run span = locate(a, first_run + (s * WARP + lane) * SPAN_RUNS);
-        if (span.valid) own[s] = load_factors(a.planes, sub_block_of(a, span));
-    }
+    const Run span = locate(a, first_run + lane * RUNS);
+    Factors own = {};
+    if (!Group::present && span.valid) own = load_factors(a.planes, sub_block_of(a, span));
     if constexpr (LARGE_TABLE) {
         levels[threadIdx.x % TABLE_SIZE] = table;
         __syncthreads();
@@ -126,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
 
 #pragma unroll
     for (int r = 0; r < RUNS; ++r) {
-        Factors factors = factors_of_lane(own[r / SPAN_RUNS], (r * WARP + lane) / SPAN_RUNS);
+        Factors factors = factors_of_lane(own, (r * WARP + lane) / RUNS);
         float values[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {

@@ -40,14 +40,15 @@ DEVICE void encode_codebook(int (&codes)[RUN], float (&x)[RUN], float amax) {
 
 // By the entries of `samebits.codebook.ranks`. The few that ordinary data needs stay in L1.
 DEVICE void encode_nearest(int (&codes)[RUN], float (&x)[RUN], float amax) {
-    const float reciprocal = prescaled_reciprocal(x, amax);
+    // A zero block's reciprocal could lead past the entries. The maximum below drops any NaN.
+    const float reciprocal = amax < BLOCK_FLOOR ? 0.0f : prescaled_reciprocal(x, amax);
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
         const float lowest = __uint_as_float(FIRST_RANK << RANK_SHIFT);
-        // The second bound only catches a block that is not finite.
-        const u32 bits = __float_as_uint(fminf(fmaxf(fabsf(x[i]) * reciprocal, lowest), 1.0f));
+        const u32 bits = __float_as_uint(fmaxf(fabsf(x[i]) * reciprocal, lowest));
         const int steps = (RANKS[(bits >> RANK_SHIFT) - FIRST_RANK] + bits) >> RANK_SHIFT;
-        codes[i] = x[i] < 0.0f ? larger(ZERO_CODE - steps, 0) : ZERO_CODE + steps;
+        const int negative = __float_as_int(x[i]) >> 31;
+        codes[i] = larger(steps * (2 * negative + 1) + ZERO_CODE, 0);
     }
 }
 

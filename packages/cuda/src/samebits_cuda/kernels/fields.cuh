@@ -25,8 +25,11 @@ template <class F> DEVICE u32 load_field(const u8* plane, u64 index) {
         using P = decltype(piece);
         const u32 i = u32(index % F::record_values) - P::first;
         if (i >= P::count) return;
-        u32 stored = 0;  // Byte by byte, since a plane of records is aligned to bytes only.
-        for (int b = 0; b < P::width; ++b) stored |= u32(record[P::byte_of(i) + b]) << 8 * b;
+        u32 stored = 0;  // Unless ALIGNED, a plane of records is aligned to bytes only.
+        if (ALIGNED && P::width == 2 && (F::record_bytes | P::byte) % 2 == 0)
+            stored = *(const u16*)(record + P::byte_of(i));
+        else
+            for (int b = 0; b < P::width; ++b) stored |= u32(record[P::byte_of(i) + b]) << 8 * b;
         bits |= (stored >> P::bit_of(i) & P::mask) << P::shift;
     });
     return bits;

@@ -76,11 +76,10 @@ template <class T, int COUNT> DEVICE void pin(T (&registers)[COUNT]) {
 // sums = a (64 x 32) * b (32 x 2 COUNT), plus sums if `adds`, in signed bytes. Each warp has 16
 // rows of `a` and of `sums`, laid out as in dots.cuh for each 8 tokens. PTX wants every register by
 // name.
-#define SUMS_16(i)                                                                             \
+#define SUMS_8(i)                                                                              \
     "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3]), "+r"(sums[i + 4]), \
-        "+r"(sums[i + 5]), "+r"(sums[i + 6]), "+r"(sums[i + 7]), "+r"(sums[i + 8]),            \
-        "+r"(sums[i + 9]), "+r"(sums[i + 10]), "+r"(sums[i + 11]), "+r"(sums[i + 12]),         \
-        "+r"(sums[i + 13]), "+r"(sums[i + 14]), "+r"(sums[i + 15])
+        "+r"(sums[i + 5]), "+r"(sums[i + 6]), "+r"(sums[i + 7])
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define TEN(d)                                                                               \
@@ -100,7 +99,9 @@ template <class T, int COUNT> DEVICE void pin(T (&registers)[COUNT]) {
 
 template <int COUNT>
 DEVICE void start_mma(int (&sums)[COUNT], const u32 (&a)[4], u64 b, bool adds) {
-    static_assert(COUNT == 16 || COUNT == 32 || COUNT == 64 || COUNT == 128);
+    static_assert(COUNT == 8 || COUNT == 16 || COUNT == 32 || COUNT == 64 || COUNT == 128);
+    if constexpr (COUNT == 8)
+        MMA(16, "%0, %1, %2, %3, %4, %5, %6, %7", "{%8, %9, %10, %11}, %12", "%13", SUMS_8(0));
     if constexpr (COUNT == 16)
         MMA(32, NAMES_10 ", %10, %11, %12, %13, %14, %15", "{%16, %17, %18, %19}, %20", "%21",
             SUMS_16(0));

@@ -2,16 +2,16 @@
 //
 // A thread block takes ROW_TILES tiles of the weight and TOKEN_TILES times 8 tokens. Each of its
 // warps takes one slice of K, and the slices meet in shared memory, where they are added in order.
-// Each warp keeps a ring of STAGES steps of weights in shared memory, and synchronizes with no
-// other until the end.
+// Each warp keeps a ring of STAGES stages of weights in shared memory, and synchronizes with no
+// other until the end. A stage has TURN_STEPS steps, which share their waits.
 //
 // Every product and sum of floats here is a step of the spec. None may be fused or reordered.
 #include "activations.cuh"
 #include "tokens.cuh"
 
-static_assert(THREADS == SLICES * WARP && UNIT_ELEMS % STEP_ELEMS == 0);
+static_assert(THREADS == SLICES * WARP && UNIT_ELEMS % (TURN_STEPS * STEP_ELEMS) == 0);
 
-constexpr int ROWS = ROW_TILES * TILE_ROWS;
+constexpr int ROWS = ROW_TILES * TILE_ROWS, TURN_ELEMS = TURN_STEPS * STEP_ELEMS;
 
 // One tile's codes in a stage.
 struct Weights {
@@ -67,8 +67,8 @@ DEVICE void add_step(float (&totals)[TOKEN_TILES][4], const Weights& w, const Ti
 }
 
 struct WarpMemory {
-    u8 ring[STAGES][STAGE_BYTES];
-    TileFactors factors[ROW_TILES];
+    u8 ring[STAGES][TURN_STEPS][STAGE_BYTES];
+    TileFactors factors[TURN_STEPS][ROW_TILES];
 };
 
 // Each warp's own memory, and afterwards their sums. The padding spreads a warp's stores over all
@@ -132,55 +132,76 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_narrow(Arguments
     const u32 start = slice_start(slice, a.k), end = slice_start(slice + 1, a.k);
 
     WarpMemory& own = ((WarpMemory*)shared)[slice];
+    // Whether a turn that starts at `column` has this step. X_WHOLE says that K is whole turns.
+    const auto has_step = [&](u32 column, int step) {
+        return step == 0 || X_WHOLE || column + step * STEP_ELEMS < end;
+    };
     const auto fetch = [&](int stage, u32 column) {
-        if (column < end) fetch_weights(own.ring[stage], a, column, first_tile, tiles);
+#pragma unroll
+        for (int step = 0; step < TURN_STEPS; ++step) {
+            if (column < end && has_step(column, step))
+                fetch_weights(own.ring[stage][step], a, column + step * STEP_ELEMS, first_tile,
+                              tiles);
+        }
         close_copy_group();
+    };
+    TokenStep next_x[TURN_STEPS][TOKEN_TILES];
+    const auto load_x = [&](u32 column) {
+#pragma unroll
+        for (int i = 0; i < TURN_STEPS * TOKEN_TILES; ++i) {
+            const int step = i / TOKEN_TILES, j = i % TOKEN_TILES;
+            if (column >= end) continue;
+            if constexpr (X_IN_STRIPS)
+                next_x[step][j].load_strip(a, column + step * STEP_ELEMS,
+                                           first_token / TILE_TOKENS + j);
+            else
+                next_x[step][j].load(a, column + step * STEP_ELEMS, token_of(j));
+        }
     };
 
     // The weights do not come from the kernel that quantizes x, so they can start before it ends.
 #pragma unroll
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, start + stage * STEP_ELEMS);
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, start + stage * TURN_ELEMS);
     wait_for_previous_kernel();
     quantize_x<X>(a);
-    TokenStep next_x[TOKEN_TILES];
-#pragma unroll
-    for (int j = 0; j < TOKEN_TILES; ++j) {
-        if (start < end) next_x[j].load(a, start, token_of(j));
-    }
+    load_x(start);
 
     Total totals[ROW_TILES][TOKEN_TILES][4] = {};
     int stage = 0, spare = STAGES - 1;
 #pragma unroll 1
-    for (u32 column = start; column < end; column += STEP_ELEMS) {
-        // After this, every lane's copies of this step have arrived, and the last step is read.
+    for (u32 column = start; column < end; column += TURN_ELEMS) {
+        // After this, every lane's copies of this stage have arrived, and the last stage is read.
         wait_for_copies<STAGES - 2>();
         __syncwarp();
         if constexpr (!WHOLE_ROW) {
             // All loads come before all stores, which the compiler must assume may alias them.
-            Factors mine[ROW_TILES * PARTS];
+            constexpr int STEP_FACTORS = ROW_TILES * PARTS;
+            Factors mine[TURN_STEPS * STEP_FACTORS];
 #pragma unroll
-            for (int i = 0; i < ROW_TILES * PARTS; ++i) {
-                mine[i] = own_factors(a, own.ring[stage], i64(first_tile) * TILE_ROWS, column,
-                                      i / PARTS, i % PARTS);
+            for (int i = 0; i < TURN_STEPS * STEP_FACTORS; ++i) {
+                const int step = i / STEP_FACTORS;
+                mine[i] = own_factors(a, own.ring[stage][step], i64(first_tile) * TILE_ROWS,
+                                      column + step * STEP_ELEMS, i / PARTS % ROW_TILES, i % PARTS);
             }
 #pragma unroll
-            for (int i = 0; i < ROW_TILES * PARTS; ++i) {
-                own.factors[i / PARTS][g][t / 2][i % PARTS].half[t % 2] = mine[i];
-            }
+            for (int i = 0; i < TURN_STEPS * STEP_FACTORS; ++i)
+                own.factors[i / STEP_FACTORS][i / PARTS % ROW_TILES][g][t / 2][i % PARTS]
+                    .half[t % 2] = mine[i];
         }
-        Tokens x[TOKEN_TILES];
+        Tokens x[TURN_STEPS][TOKEN_TILES];
 #pragma unroll
-        for (int j = 0; j < TOKEN_TILES; ++j) x[j].set(next_x[j]);
-#pragma unroll
-        for (int j = 0; j < TOKEN_TILES; ++j) {
-            if (column + STEP_ELEMS < end) next_x[j].load(a, column + STEP_ELEMS, token_of(j));
-        }
-        fetch(spare, column + (STAGES - 1) * STEP_ELEMS);
+        for (int i = 0; i < TURN_STEPS * TOKEN_TILES; ++i)
+            x[i / TOKEN_TILES][i % TOKEN_TILES].set(next_x[i / TOKEN_TILES][i % TOKEN_TILES]);
+        load_x(column + TURN_ELEMS);
+        fetch(spare, column + (STAGES - 1) * TURN_ELEMS);
         __syncwarp();
 #pragma unroll
-        for (int tile = 0; tile < ROW_TILES; ++tile) {
-            add_step(totals[tile], Weights{own.ring[stage] + tile * TILE_SLAB_BYTES},
-                     own.factors[tile], x);
+        for (int step = 0; step < TURN_STEPS; ++step) {
+#pragma unroll
+            for (int tile = 0; tile < ROW_TILES; ++tile)
+                if (has_step(column, step))
+                    add_step(totals[tile], Weights{own.ring[stage][step] + tile * TILE_SLAB_BYTES},
+                             own.factors[step][tile], x[step]);
         }
         spare = stage;
         stage = stage + 1 == STAGES ? 0 : stage + 1;

@@ -1,4 +1,4 @@
-// x as the wide matmul reads it. `samebits_cuda.buffers` gives the sizes.
+// x as the wide matmul reads it. `samebits_cuda.sizes` gives the sizes.
 //
 // A panel is TOKENS tokens by PANEL_ELEMS columns, exactly as it will lie in shared memory, so that
 // one bulk copy fetches it. What lies past M or K is zero, and the factors have passed

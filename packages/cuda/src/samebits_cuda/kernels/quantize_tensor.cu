@@ -12,6 +12,8 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_tensor(const Arguments a) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
     const auto position_of = [&](i64 tile) {
         const i64 row_tile = quotient(tile, a.row_tiles);
         return position_in(row_tile, tile - row_tile * a.row_tiles);

@@ -85,6 +85,7 @@ DEVICE void fill_stages(Ring& ring, const Arguments& a) {
     // The weights do not come from the kernel that makes the panels, so they can start before it
     // ends.
     u32 early = smaller(steps, u32(STAGES));
+#pragma unroll 1
     for (u32 step = 0; step < early; ++step)
         fetch_weights(ring.stages[step], ring.filled[step], a, job_at(a, blockIdx.x), step);
     wait_for_previous_kernel();
@@ -92,6 +93,7 @@ DEVICE void fill_stages(Ring& ring, const Arguments& a) {
     for (u32 index = blockIdx.x; index < job_count(a); index += gridDim.x, early = 0) {
         const Job job = job_at(a, index);
         const u8* panel = a.x.code + u64(job.token_tile) * steps * PANEL_BYTES;
+#pragma unroll 1
         for (u32 step = 0; step < steps; ++step, panel += PANEL_BYTES, turn.advance()) {
             u8* stage = ring.stages[turn.stage];
             if (step >= early) {

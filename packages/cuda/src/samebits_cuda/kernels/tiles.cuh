@@ -1,4 +1,4 @@
-// The layout of a prepared weight. `samebits_cuda.buffers` gives its sizes.
+// The layout of a prepared weight. `samebits_cuda.sizes` gives its sizes.
 //
 // A tile is 16 rows, and a slab 64 columns. Every buffer is ordered by slab, then by tile, so that
 // the tiles of a thread block are adjacent, at offsets known at compile time.

@@ -3,14 +3,27 @@
 #pragma once
 #include "weights.cuh"
 
-constexpr int TILE_TOKENS = 8;
-
 // For 8 tokens. Lane 4g + t has the codes of token g, and its scale and sum in term t % STEP_TERMS.
 struct TokenStep {
     Chunk<OCTET> octets[STEP_DOTS];
     float scale, sum;
+    StripFactors factors[2];  // In their place, with X_IN_STRIPS.
 
-    // X_WHOLE says that x is aligned and that K is whole steps, so that nothing needs a mask.
+    // The strips are in the place of x's codes.
+    DEVICE void load_strip(const Arguments& a, u32 column, u32 token_tile) {
+        const Strip& strip =
+            ((const Strip*)a.x.code)[u64(token_tile) * strip_steps(a.k) + column / STEP_ELEMS];
+#pragma unroll
+        for (int i = 0; i < STEP_SLABS; ++i) {
+            const auto both = strip.codes[i][threadIdx.x % WARP];
+            octets[2 * i] = {both.word[0], both.word[1]},
+                       octets[2 * i + 1] = {both.word[2], both.word[3]};
+        }
+#pragma unroll
+        for (int i = 0; i <= Minimum::present; ++i) factors[i] = strip.factors[i][threadIdx.x % 4];
+    }
+
+    // X_WHOLE says that x is aligned and that K is whole turns, so that nothing needs a mask.
     DEVICE void load(const Arguments& a, u32 column, i64 token) {
         const int t = threadIdx.x % 4;
         const i64 blocks = WHOLE_ROW ? 1 : ceil_div(a.k, larger(X_BLOCK_ELEMS, 1));
@@ -55,6 +68,11 @@ struct Tokens {
 #pragma unroll
         for (int i = 0; i < 2 * STEP_TERMS && !WHOLE_ROW; ++i) {
             const int term = i / 2, lane = 4 * (threadIdx.x % 4 * 2 + i % 2) + term;
+            if constexpr (X_IN_STRIPS) {
+                dx[term][i % 2] = __uint_as_float(step.factors[0].word[i]);
+                sum[term][i % 2] = __uint_as_float(step.factors[Minimum::present].word[i]);
+                continue;
+            }
             dx[term][i % 2] = __shfl_sync(ALL_LANES, read_factor(step.scale), lane);
             if constexpr (Minimum::present) {
                 sum[term][i % 2] = __shfl_sync(ALL_LANES, read_factor(step.sum), lane);

@@ -25,7 +25,7 @@ DEVICE void unpack_octet(u32 codes, u32& low, u32& high) {
         low = look_up_four(in_half, which_half);
         high = look_up_four(in_half >> 16, which_half >> 16);
     } else {
-        low = codes & 0x0f0f0f0f, high = codes >> 4 & 0x0f0f0f0f;
+        low = codes & 0x0f0f0f0f, high = (codes & 0xf0f0f0f0) >> 4;
     }
 }
 
@@ -33,6 +33,7 @@ DEVICE void unpack_octet(u32 codes, u32& low, u32& high) {
 struct SlabCodes {
     Chunk<16> codes[NIBBLES ? 1 : 2];
 
+    SlabCodes() = default;
     DEVICE SlabCodes(const u8* slab) {
 #pragma unroll
         for (int i = 0; i < (NIBBLES ? 1 : 2); ++i)

@@ -6,11 +6,9 @@
 #pragma once
 #include "dots.cuh"
 #include "product.cuh"
+#include "strips.cuh"
 
-// A step is one slab, or two where a block spans two.
-constexpr int STEP_ELEMS = larger(SLAB_ELEMS, X_BLOCK_ELEMS), STEP_SLABS = STEP_ELEMS / SLAB_ELEMS;
-constexpr int STEP_DOTS = 2 * STEP_SLABS, STEP_TERMS = SMALL_BLOCKS ? 2 : 1;
-// Those are blocks of x. Where a sub-block is half as long, each has two parts (matmul.overlap).
+// Where a sub-block is half a block of x, each of a step's terms has two parts (matmul.overlap).
 constexpr int PARTS = TERMS_PER_BLOCK;
 
 // Where each buffer's share of a stage starts.

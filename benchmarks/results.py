@@ -1,0 +1,46 @@
+"""The rows that bench.py wrote, and the ceilings that they are held against."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+BACKENDS = {"triton": "Triton", "cuda": "CUDA", "vulkan": "Vulkan"}
+Row = dict[str, Any]
+Shape = tuple[int, int]
+
+DENSE_INT8_TOPS = {"H100": 1979, "H200": 1979}
+"""By NVIDIA's datasheets, for the SXM cards."""
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.header: dict[str, Any] = json.loads(path.read_text("utf-8"))
+        self._rows: list[Row] = [
+            row | {"shape": tuple(row["shape"])} for row in self.header.pop("rows")
+        ]
+
+    def rows(self, work: str, **wanted: Any) -> list[Row]:
+        wanted["work"] = work
+        return [row for row in self._rows if all(row.get(k) == v for k, v in wanted.items())]
+
+    def distinct(self, work: str, *keys: str, **wanted: Any) -> list[Any]:
+        """In the order of the run. With several keys, tuples of them."""
+        found = (tuple(row[key] for key in keys) for row in self.rows(work, **wanted))
+        return [each if len(keys) > 1 else each[0] for each in dict.fromkeys(found)]
+
+    def matmul_us(self, by: str, format: str, shape: Shape, m: int) -> float | None:
+        rows = self.rows("matmul", by=by, format=format, shape=shape, m=m)
+        return rows[0]["us"] if rows else None
+
+    @property
+    def copy_bytes_per_us(self) -> float | None:
+        return next((row["bytes"] / row["us"] for row in self.rows("copy")), None)
+
+    def share_of_copy(self, row: Row) -> float:
+        return row["bytes"] / row["us"] / (self.copy_bytes_per_us or float("nan"))
+
+    @property
+    def int8_tops(self) -> int | None:
+        return next(
+            (tops for card, tops in DENSE_INT8_TOPS.items() if card in self.header["device"]), None
+        )

@@ -1,0 +1,25 @@
+// x as the narrow matmul reads it best, where it is quantized for that matmul alone.
+//
+// A strip is 8 tokens by one step of K, in the order of the lanes, so that its loads are coalesced
+// and nothing is shuffled. What lies past M or K is zero, and the factors have passed matmul.floor.
+//
+//     [8 tokens][step] { codes[slab][lane][dot][octet], dx[t][term][token 2t + i], sum[t][term][i]
+//     }
+#pragma once
+#include "memory.cuh"
+#include "tiles.cuh"
+
+// A step is one slab, or two where a block spans two.
+constexpr int STEP_ELEMS = larger(SLAB_ELEMS, X_BLOCK_ELEMS), STEP_SLABS = STEP_ELEMS / SLAB_ELEMS;
+constexpr int STEP_DOTS = 2 * STEP_SLABS, STEP_TERMS = SMALL_BLOCKS ? 2 : 1;
+constexpr int TILE_TOKENS = 8;
+
+using StripFactors = Chunk<2 * STEP_TERMS * sizeof(float)>;
+
+struct Strip {
+    Chunk<2 * OCTET> codes[STEP_SLABS][WARP];
+    StripFactors factors[Minimum::present ? 2 : 1][4];
+};
+
+// The steps of K, in whole turns of the matmul.
+DEVICE u32 strip_steps(i64 k) { return ceil_div(u32(k), 2 * SLAB_ELEMS) * (2 / STEP_SLABS); }
