@@ -39,7 +39,7 @@ def kernels_for(capability):
             prepared = sb.prepare(w, backend=backend)
             sb.matmul(building.ones(encoding.activation, x.shape), prepared, x[0, :32])
         if format.name in ("int4_group", "int8_rowwise", "nf4", "q4_k", "q6_k"):
-            for m in (1, 16, 128):
+            for m in (1, 16, 2048):
                 sb.matmul(np.zeros((m, 256), np.float16), prepared)
     for case in select(["cast:*:known:*", *ONCE]):
         problem = case.build()
@@ -62,7 +62,7 @@ ONCE = [
 def test_every_kernel_compiles_to_exact_arithmetic(capability):
     kernels = kernels_for(capability)
     names = {path.stem for path in compiler.KERNELS.glob("*.cu")}
-    hoppers = set() if capability == 90 else {"matmul_wide", "make_panels"}
+    hoppers = set() if capability == 90 else {"matmul_wide", "make_panels", "expand_codes"}
     assert {kernel.name for kernel in kernels} == names - hoppers
     for kernel in kernels:
         cubin, ptx = compiler.compile_kernel(kernel, capability)

@@ -11,6 +11,7 @@ from samebits_cuda.kernel import Constant, Kernel, Launch, cpp_type, planes, poi
 from samebits_cuda.tuning import Gpu, NarrowTile, WideTile
 
 _TILE_TOKENS = 8
+_WARP = 32
 # What one thread of make_panels or make_strips takes.
 _RUN_ELEMS = 16
 # The kernels count columns in 32 bits.
@@ -31,12 +32,7 @@ class Matmul:
         if self._k > _LONGEST_K:
             raise ShapeError(f"w has K = {self._k}; backend cuda allows at most {_LONGEST_K}")
         by_blocks = task.activation.encoding.block_elems is not None
-        self.takes_floats = (
-            has_floats
-            and by_blocks
-            and not task.layout.blocks_cross_rows
-            and (tuning.STRIPS or self._m < 3)
-        )
+        self.takes_floats = has_floats and by_blocks and not task.layout.blocks_cross_rows
         self._x_bytes = 0
         """Of shared memory, if the narrow kernel quantizes x itself."""
         self._tile = None if task.layout.blocks_cross_rows else self._choose_tile()
@@ -72,7 +68,11 @@ class Matmul:
         if not isinstance(self._tile, WideTile) and (self._x_bytes or not self.takes_floats):
             return {}
         tokens, columns = self._padded_x
-        return {"laid_out": Extent((sizes.x_bytes(self._encoding, tokens * columns),), "uint8")}
+        found = {"laid_out": Extent((sizes.x_bytes(self._encoding, tokens * columns),), "uint8")}
+        if isinstance(self._tile, WideTile) and self._tile.expanded:
+            slabs, tiles, _ = sizes.tiles(self._task.layout)["code"].shape
+            found["expanded"] = Extent((slabs, tiles, sizes.TILE_ROWS * sizes.SLAB_ELEMS), "int8")
+        return found
 
     def launches(self, operands: Buffers) -> list[Launch]:
         """`operands` has the floats `x` if this takes them, and otherwise x's planes."""
@@ -150,11 +150,18 @@ class Matmul:
         aligned = (
             pointer(operands["out"]) % arrays.ALIGNMENT == self._n % (sizes.TILE_ROWS // 2) == 0
         )
-        blocks, constants = (
-            min(jobs, self._gpu.multiprocessors),
-            {"ALIGNED": aligned, "TURNS": tuning.TURNS},
-        )
+        blocks = min(jobs, self._gpu.multiprocessors)
+        launches = [self._lay_out(lay_out, [*x, panels, self._m, self._k])]
+        if tile.expanded:
+            launches.append(self._expand(operands))
+            operands = {**operands, "tile.code": operands["expanded"]}
         return [
-            self._lay_out(lay_out, [*x, panels, self._m, self._k]),
-            self._product("matmul_wide", blocks, [panels, *x[1:]], operands, **constants),
+            *launches,
+            self._product("matmul_wide", blocks, [panels, *x[1:]], operands, ALIGNED=aligned),
         ]
+
+    def _expand(self, operands: Buffers) -> Launch:
+        slabs, tiles, _ = operands["expanded"].shape
+        arguments = [*weight(self._encoding, operands), pointer(operands["expanded"]), slabs, tiles]
+        blocks = ceil_div(slabs * tiles * _WARP, tuning.THREADS)
+        return Launch(Kernel.of("expand_codes", self._encoding), blocks, arguments, dependent=True)

@@ -50,9 +50,9 @@ _LEAST_FUSED_ELEMS = 1 << 13
 _MOST_FUSED_ELEMS = 1 << 15
 # Between these, the wide kernel is used if the weight gives it enough jobs.
 _MOST_NARROW_TOKENS = 16
-_MOST_EITHER_TOKENS = 96
-TURNS = 0
-STRIPS = True
+_MOST_EITHER_TOKENS = 128
+# From here on, unpacking a weight's codes once beats unpacking them for each tile of tokens.
+_LEAST_EXPANDING_TOKENS = 2048
 WIDE_ROWS = 128
 _MOST_WIDE_STAGES = 8
 # The kernels assert at compile time that their shared memory is as large as they need.
@@ -73,6 +73,8 @@ class NarrowTile(NamedTuple):
 
 class WideTile(NamedTuple):
     tokens: int
+    expanded: bool
+    """Whether the codes are first unpacked into a workspace."""
     stages: int
     shared_bytes: int
     band_tiles: int = 4
@@ -99,7 +101,7 @@ def fused_elems(m: int, row_elems: int) -> int:
 
 def is_wide(m: int, n: int, k: int, gpu: Gpu, path: str | None) -> bool:
     """The wide kernel does not split K, so a small result leaves it too few jobs."""
-    enough_jobs = 3 * ceil_div(n, WIDE_ROWS) * ceil_div(m, 64) > gpu.multiprocessors
+    enough_jobs = 2 * ceil_div(n, WIDE_ROWS) * ceil_div(m, 64) > gpu.multiprocessors
     wanted = m > _MOST_EITHER_TOKENS or (m > _MOST_NARROW_TOKENS and enough_jobs)
     return (
         gpu.capability == HOPPER and k > 0 and (wanted if path is None else path.startswith("wide"))
@@ -157,11 +159,19 @@ def wide_tile(m: int, n: int, encoding: Encoding, gpu: Gpu, path: str | None) ->
         return ceil_div(jobs, gpu.multiprocessors) * (tokens + 64)
 
     tokens = min(choices, key=cost) if path is None else choices[0 if path == "wide" else -1]
-    weight_bytes = warps * sizes.step_bytes(encoding, sizes.PANEL_ELEMS)
+    # With short terms, unpacking is too small a share to pay for that.
+    dear = encoding.largest_code < 16 and (encoding.activation.block_elems or 0) >= sizes.SLAB_ELEMS
+    expanded = (
+        dear and tokens == choices[-1] and (m >= _LEAST_EXPANDING_TOKENS or path == "wide-large")
+    )
+    weight_bytes = (
+        warps * sizes.step_bytes(encoding, sizes.PANEL_ELEMS)
+        + expanded * WIDE_ROWS * sizes.SLAB_ELEMS
+    )
     stage_bytes = (
         ceil_div(sizes.x_bytes(encoding, tokens * sizes.PANEL_ELEMS) + weight_bytes, 1024) * 1024
     )
     # Each warp's results, and the barriers.
     other_bytes = (warps + 1) * _RESULTS_BYTES
     stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_WIDE_STAGES)
-    return WideTile(tokens, stages, stages * stage_bytes + other_bytes)
+    return WideTile(tokens, expanded, stages, stages * stage_bytes + other_bytes)

@@ -51,11 +51,21 @@ template <int COUNT> DEVICE void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Describes rows of 128 bytes from a multiple of 1024 on, in which chunk c of 16 bytes of row r is
-// stored at chunk c ^ r % 8. Adding 1 moves on by a chunk.
-DEVICE u64 swizzled_rows(const u8* first) {
+// An MMA's operands in shared memory are placed by their chunks of 16 bytes.
+DEVICE u32 chunk_of(const u8* pointer) { return shared_address(pointer) / 16 % (1 << 14); }
+
+// Describes rows of 128 bytes from a multiple of 1024 on, in which chunk c of row r is stored at
+// chunk c ^ r % 8.
+DEVICE u64 swizzled_rows(u32 chunk) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(1024 / 16) << 32;
-    return SWIZZLE_128 | EIGHT_ROWS_APART | shared_address(first) / 16 % (1 << 14);
+    return SWIZZLE_128 | EIGHT_ROWS_APART | chunk;
+}
+
+// Describes units of 8 rows by one chunk. The rows' next chunks follow at once, and the next 8 rows
+// after 512 bytes.
+DEVICE u64 plain_units(u32 chunk) {
+    constexpr u32 UNITS_APART = 128 / 16 << 16;
+    return u64(512 / 16) << 32 | chunk + UNITS_APART;
 }
 
 // Between writing an MMA's registers and starting it.
@@ -89,12 +99,13 @@ template <class T, int COUNT> DEVICE void pin(T (&registers)[COUNT]) {
 #define NAMES_30 NAMES_10 TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
 #define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
-#define MMA(tokens, names, operands, adds_name, ...)                                 \
-    asm volatile("{.reg .pred adds; setp.ne.b32 adds, " adds_name                    \
-                 ", 0;"                                                              \
-                 "wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32.s8.s8 {" names \
-                 "}, " operands ", adds;}"                                           \
-                 : __VA_ARGS__                                                       \
+#define MMA_TEXT(tokens, names, operands, adds_name) \
+    "{.reg .pred adds; setp.ne.b32 adds, " adds_name \
+    ", 0;"                                           \
+    "wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32.s8.s8 {" names "}, " operands ", adds;}"
+#define MMA(tokens, names, operands, adds_name, ...)          \
+    asm volatile(MMA_TEXT(tokens, names, operands, adds_name) \
+                 : __VA_ARGS__                                \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)))
 
 template <int COUNT>
@@ -112,4 +123,11 @@ DEVICE void start_mma(int (&sums)[COUNT], const u32 (&a)[4], u64 b, bool adds) {
     if constexpr (COUNT == 128)
         MMA(256, NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127",
             "{%128, %129, %130, %131}, %132", "%133", SUMS_64(0), SUMS_64(64));
+}
+
+// The same, with `a` in shared memory too.
+DEVICE void start_mma(int (&sums)[64], u64 a, u64 b, bool adds) {
+    asm volatile(MMA_TEXT(128, NAMES_60 ", %60, %61, %62, %63", "%64, %65", "%66")
+                 : SUMS_64(0)
+                 : "l"(a), "l"(b), "r"(int(adds)));
 }

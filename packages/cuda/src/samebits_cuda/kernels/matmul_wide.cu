@@ -66,7 +66,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_wide(const Argum
     } else {
         take_registers<WORKING_REGISTERS>();
         wait_for_previous_kernel();
-        if (TURNS && tile >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
         Turn turn;
 #pragma unroll 1
         for (u32 index = blockIdx.x; index < job_count(a); index += gridDim.x) {

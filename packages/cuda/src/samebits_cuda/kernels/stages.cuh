@@ -8,16 +8,19 @@
 
 constexpr int ROW_TILES = 4 * WARPGROUPS, ROWS = ROW_TILES * TILE_ROWS;
 
+// If EXPANDED, the codes are those of expand_codes.cu, and their zero points are in them.
+constexpr int STAGED_SLAB_BYTES = EXPANDED ? TILE_ROWS * SLAB_ELEMS : TILE_SLAB_BYTES;
+
 // A field whose values cover both slabs is there once.
 template <class F> constexpr int FIELD_SLABS = F::elems > SLAB_ELEMS ? 1 : 2;
 template <class F> constexpr int FIELD_BYTES = FIELD_SLABS<F> * ROW_TILES * TILE_BYTES<F>;
 
-constexpr int CODES_AT = PANEL_BYTES, SCALE_AT = CODES_AT + 2 * ROW_TILES * TILE_SLAB_BYTES;
+constexpr int CODES_AT = PANEL_BYTES, SCALE_AT = CODES_AT + 2 * ROW_TILES * STAGED_SLAB_BYTES;
 constexpr int SUB_SCALE_AT = SCALE_AT + FIELD_BYTES<Scale>;
 constexpr int MINIMUM_AT = SUB_SCALE_AT + FIELD_BYTES<SubScale>;
 constexpr int SUB_MINIMUM_AT = MINIMUM_AT + FIELD_BYTES<Minimum>;
 constexpr int ZERO_POINT_AT = SUB_MINIMUM_AT + FIELD_BYTES<SubMinimum>;
-constexpr int FILLED_BYTES = ZERO_POINT_AT + FIELD_BYTES<ZeroPoint>;
+constexpr int FILLED_BYTES = ZERO_POINT_AT + (EXPANDED ? 0 : FIELD_BYTES<ZeroPoint>);
 // The swizzle of a panel starts at a multiple of 1024.
 constexpr int STAGE_BYTES = ceil_div(FILLED_BYTES, 1024) * 1024;
 
@@ -71,20 +74,20 @@ DEVICE void fetch_weights(u8* stage, Barrier& filled, const Arguments& a, Job jo
         using F = decltype(field);
         fetch(at, buffer, TILE_BYTES<F>, FIELD_SLABS<F>, larger(F::elems / SLAB_ELEMS, 1));
     };
-    fetch(CODES_AT, a.weight.code, TILE_SLAB_BYTES, 2, 1);
+    fetch(CODES_AT, a.weight.code, STAGED_SLAB_BYTES, 2, 1);
     fetch_field(SCALE_AT, a.weight.scale, Scale{});
     fetch_field(SUB_SCALE_AT, a.weight.sub_scale, SubScale{});
     fetch_field(MINIMUM_AT, a.weight.minimum, Minimum{});
     fetch_field(SUB_MINIMUM_AT, a.weight.sub_minimum, SubMinimum{});
-    fetch_field(ZERO_POINT_AT, a.weight.zero_point, ZeroPoint{});
+    if constexpr (!EXPANDED) fetch_field(ZERO_POINT_AT, a.weight.zero_point, ZeroPoint{});
 }
 
 // By one thread, for all the jobs of its thread block. The panels are in the place of x's codes.
 DEVICE void fill_stages(Ring& ring, const Arguments& a) {
     const u32 steps = ceil_div(a.k, PANEL_ELEMS);
-    // The weights do not come from the kernel that makes the panels, so they can start before it
+    // Packed weights do not come from the kernel that makes the panels, so they can start before it
     // ends.
-    u32 early = smaller(steps, u32(STAGES));
+    u32 early = EXPANDED ? 0 : smaller(steps, u32(STAGES));
 #pragma unroll 1
     for (u32 step = 0; step < early; ++step)
         fetch_weights(ring.stages[step], ring.filled[step], a, job_at(a, blockIdx.x), step);

@@ -33,7 +33,6 @@ DEVICE void unpack_octet(u32 codes, u32& low, u32& high) {
 struct SlabCodes {
     Chunk<16> codes[NIBBLES ? 1 : 2];
 
-    SlabCodes() = default;
     DEVICE SlabCodes(const u8* slab) {
 #pragma unroll
         for (int i = 0; i < (NIBBLES ? 1 : 2); ++i)

@@ -12,62 +12,77 @@
 
 // A thread's sums: [8 tokens][row half][token 2t or 2t + 1].
 constexpr int SUMS = TOKENS / 2, HALF_SUMS = SUMS / 2;
-constexpr int TERM_DOTS = WHOLE_ROW ? 2 : X_BLOCK_ELEMS / 32, TERM_SLABS = ceil_div(TERM_DOTS, 2);
+constexpr int TERM_DOTS = WHOLE_ROW ? 2 : X_BLOCK_ELEMS / 32;
 constexpr int PARTS = TERMS_PER_BLOCK;
 
-// A lane's codes for the TERM_DOTS dots from `first` on.
+// The left operands of the TERM_DOTS dots from `first` on: in registers or, if EXPANDED, where they
+// lie.
 struct TermCodes {
-    SlabCodes slabs[TERM_SLABS];
-    u32 zero_points[2];
+    WeightOctets octets[TERM_DOTS];
+    u64 places[TERM_DOTS];
     int first;
+    u32 panel;
 
-    DEVICE TermCodes(const u8* stage, int tile, int first_dot) : first(first_dot) {
-#pragma unroll
-        for (int i = 0; i < TERM_SLABS; ++i)
-            slabs[i] = SlabCodes(stage + CODES_AT +
-                                 ((first / 2 + i) * ROW_TILES + tile) * TILE_SLAB_BYTES);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-            zero_points[half] =
-                staged_value<ZeroPoint>(stage + ZERO_POINT_AT, tile, 32 * first, half) &
-                LARGEST_CODE;
-    }
-
-    DEVICE void unpack(WeightOctets (&octets)[TERM_DOTS], int part) const {
+    DEVICE TermCodes(const u8* stage, int tile, int first_dot, int part)
+        : first(first_dot), panel(chunk_of(stage)) {
 #pragma unroll
         for (int i = 0; i < TERM_DOTS; ++i) {
-            slabs[i / 2].unpack(octets[i], (first + i) % 2, zero_points);
-            keep_part(octets[i], part);
-            pin(octets[i]);
+            const int dot = first + i;
+            const u8* slab = stage + CODES_AT + dot / 2 * ROW_TILES * STAGED_SLAB_BYTES;
+            if constexpr (EXPANDED) {
+                const int offset =
+                    CODES_AT + dot / 2 * ROW_TILES * STAGED_SLAB_BYTES + dot % 2 * 32 * HALF_TILE;
+                places[i] =
+                    plain_units(panel + tile / 4 * (4 * STAGED_SLAB_BYTES / 16) + offset / 16);
+            } else {
+                const u32 zero_points[2] = {
+                    staged_value<ZeroPoint>(stage + ZERO_POINT_AT, tile, 32 * first, 0) &
+                        LARGEST_CODE,
+                    staged_value<ZeroPoint>(stage + ZERO_POINT_AT, tile, 32 * first, 1) &
+                        LARGEST_CODE};
+                SlabCodes(slab + tile * STAGED_SLAB_BYTES).unpack(octets[i], dot % 2, zero_points);
+                keep_part(octets[i], part);
+            }
         }
+#pragma unroll
+        for (int i = 0; i < TERM_DOTS && !EXPANDED; ++i) pin(octets[i]);
+    }
+
+    // For the panel's tokens from `token` on.
+    template <int COUNT> DEVICE void start_dots(int (&dots)[COUNT], int token, bool adds) const {
+        open_mma_group();
+#pragma unroll
+        for (int i = 0; i < TERM_DOTS; ++i) {
+            const u64 x = swizzled_rows(panel + token * PANEL_ELEMS / 16 + 2 * (first + i));
+            if constexpr (EXPANDED)
+                start_mma(dots, places[i], x, adds || i > 0);
+            else
+                start_mma(dots, octets[i], x, adds || i > 0);
+        }
+        close_mma_group();
     }
 };
-
-// `tokens` are the first one's codes in a panel.
-template <int COUNT>
-DEVICE void start_dots(int (&dots)[COUNT], const WeightOctets (&octets)[TERM_DOTS],
-                       const u8* tokens, int first, bool adds) {
-    open_mma_group();
-#pragma unroll
-    for (int i = 0; i < TERM_DOTS; ++i)
-        start_mma(dots, octets[i], swizzled_rows(tokens) + 2 * (first + i), adds || i > 0);
-    close_mma_group();
-}
 
 // The factors of the lane's rows g and g + 8 in one term.
 struct RowFactors {
     float dw[2], mw[2];
 
-    DEVICE RowFactors(const Arguments& a, const u8* stage, int tile, i64 row, u32 stage_column,
-                      int column) {
+    u32 scale[2], minimum[2];  // As stored. They may serve a whole stage.
+
+    // Moves on to a column of the stage.
+    DEVICE void load(const Arguments& a, const u8* stage, int tile, i64 row, u32 stage_column,
+                     int column) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const u32 scale = staged_value<Scale>(stage + SCALE_AT, tile, column, half);
-            dw[half] =
-                weight_factor(block_scale(a, scale, row + half * HALF_TILE, stage_column + column),
-                              staged_value<SubScale>(stage + SUB_SCALE_AT, tile, column, half));
+            if (column % larger(Scale::elems, 1) == 0) {
+                scale[half] = staged_value<Scale>(stage + SCALE_AT, tile, column, half);
+                minimum[half] = staged_value<Minimum>(stage + MINIMUM_AT, tile, column, half);
+            }
+            dw[half] = weight_factor(
+                block_scale(a, scale[half], row + half * HALF_TILE, stage_column + column),
+                staged_value<SubScale>(stage + SUB_SCALE_AT, tile, column, half));
             mw[half] = weight_minimum(
-                staged_value<Minimum>(stage + MINIMUM_AT, tile, column, half),
+                minimum[half],
                 staged_value<SubMinimum>(stage + SUB_MINIMUM_AT, tile, column, half));
         }
     }
@@ -96,20 +111,23 @@ DEVICE void add_term(float (&sums)[SUMS], int (&dots)[HALF_SUMS], const RowFacto
 // The terms of one stage, in order.
 DEVICE void add_stage(float (&sums)[SUMS], const Arguments& a, const u8* stage, int tile, i64 row,
                       u32 column) {
+    RowFactors rows;
 #pragma unroll
     for (int step = 0; step < PANEL_TERMS * PARTS; ++step) {
         const u8* term = stage + DX_AT + step / PARTS * TOKENS * sizeof(float);
-        const int first = step / PARTS * TERM_DOTS;
-        WeightOctets octets[TERM_DOTS];
-        TermCodes(stage, tile, first).unpack(octets, step % PARTS);
-        const RowFactors rows(a, stage, tile, row, column, step * (X_BLOCK_ELEMS / PARTS));
+        const TermCodes codes(stage, tile, step / PARTS * TERM_DOTS, step % PARTS);
+        rows.load(a, stage, tile, row, column, step * (X_BLOCK_ELEMS / PARTS));
         int dots[2][HALF_SUMS];
-        if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + tile / 4) : "memory");
-        start_dots(dots[0], octets, stage, first, false);
-        start_dots(dots[1], octets, stage + TOKENS / 2 * PANEL_ELEMS, first, false);
-        if (TURNS == 1) asm volatile("bar.arrive %0, 256;" ::"r"(2 - tile / 4) : "memory");
-        wait_for_mmas<1>();
-        if (TURNS == 2) asm volatile("bar.arrive %0, 256;" ::"r"(2 - tile / 4) : "memory");
+        if constexpr (EXPANDED) {
+            // Halves would read the weights from shared memory twice, which costs more than they
+            // gain.
+            codes.start_dots((int (&)[SUMS])dots, 0, false);
+            wait_for_mmas<0>();
+        } else {
+            codes.start_dots(dots[0], 0, false);
+            codes.start_dots(dots[1], TOKENS / 2, false);
+            wait_for_mmas<1>();
+        }
         add_term(sums, dots[0], rows, term, 0);
         wait_for_mmas<0>();
         add_term(sums, dots[1], rows, term, 1);
@@ -154,9 +172,7 @@ DEVICE void multiply(int (&sums)[SUMS], Ring& ring, Turn& turn, const Arguments&
         ring.filled[turn.stage].wait(turn.parity);
 #pragma unroll
         for (int slab = 0; slab < 2; ++slab) {
-            WeightOctets octets[TERM_DOTS];
-            TermCodes(stage, tile, 2 * slab).unpack(octets, 0);
-            start_dots(sums, octets, stage, 2 * slab, slab > 0 || column > 0);
+            TermCodes(stage, tile, 2 * slab, 0).start_dots(sums, 0, slab > 0 || column > 0);
             wait_for_mmas<1>();
             if (slab == 0 && column > 0) release(ring, last_stage);
         }
