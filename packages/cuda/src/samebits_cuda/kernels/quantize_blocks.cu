@@ -26,10 +26,6 @@ DEVICE void store_records(const Arguments& a, const int (&codes)[RUN], u32 scale
     store_staged<BYTES>(a.planes.code, records, a.x.lines * a.line_blocks * Scale::record_bytes);
 }
 
-// To a multiprocessor. Left alone, the compiler spends registers that leave too few loads in
-// flight.
-constexpr int LEAST_BLOCKS = __CUDA_ARCH__ == 900 && ALIGNED && !STRIDED ? 6 : 1;
-
 struct Position {
     i64 line, first;
 };
@@ -46,8 +42,7 @@ DEVICE Position own_position(const Arguments& a) {
     return {line, (thread_index() - line * line_runs) * RUN};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
-    quantize_blocks(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Arguments a) {
     let_next_kernel_start();  // The matmul that follows can fetch its weights meanwhile.
     wait_for_previous_kernel();
     const Position at = own_position(a);
