@@ -1,9 +1,10 @@
 """The shaders' shortcuts around a rounding or a division, on more values than conformance has."""
 
 import numpy as np
+import pytest
 
 import samebits as sb
-from samebits import arrays
+from samebits import arrays, dtypes
 from samebits.backend import Encoding, Extent, Layout, Task
 from samebits.codebook import midpoints
 from samebits.reference.backend import ReferenceBackend
@@ -27,6 +28,21 @@ def test_quotients_beside_every_halfway_point_of_fp8():
     near = halfway.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)[:, None]
     tops = np.broadcast_to(amax[:, None, None], (*near.shape[:2], 1))
     assert_quantizes_like_the_reference(np.concatenate([near.view("f4"), tops], -1), "fp8_block")
+
+
+@pytest.mark.parametrize(
+    ("scale_dtype", "exponents"), [("float16", (-24, 15)), ("bfloat16", (-103, 124))]
+)
+def test_quotients_beside_every_halfway_point_of_a_range(scale_dtype, exponents):
+    random, count = np.random.default_rng(0), 20000
+    scales = np.ldexp(random.uniform(1, 2, count), random.integers(*exponents, count))
+    scales = scales.astype(dtypes.numpy_dtype(scale_dtype)).astype("f4")[:, None]
+    steps = np.arange(16, dtype="f4") - random.integers(0, 16, (count, 1)).astype("f4")
+    halfway = (steps[:, 1:] - np.float32(0.5)) * scales
+    # Each row is one block, whose ends give it that scale.
+    near = [(halfway.view(np.int32) + ulps).view("f4") for ulps in range(-2, 3)]
+    x = np.concatenate([*near, steps * scales], axis=1)
+    assert_quantizes_like_the_reference(x, "int4_group", scale_dtype=scale_dtype)
 
 
 def test_every_f16_scale_times_a_code_rounds_to_bf16():

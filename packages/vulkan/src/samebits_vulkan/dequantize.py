@@ -21,18 +21,42 @@ def _bands(layout: Layout, lines: range) -> range:
     return range(first, last + 1)
 
 
+def _plan_records(task: Task, operands: Buffers, device: Capabilities, length: int) -> list[Launch]:
+    """For one line of records that hold every field."""
+    encoding, runs = task.layout.encoding, tuning.DEQUANTIZE_RUNS
+    code, group_elems = encoding.fields["code"], tuning.THREADS * runs * tuning.DEQUANTIZE_RUN_ELEMS
+
+    def part(elems: range) -> Launch:
+        bound = {
+            "code": windows.of_field(operands[code.plane], code, (elems, 1)),
+            "out": windows.of_items(operands["out"], (elems, 1)),
+        }
+        kernel = Kernel.of(
+            "dequantize_records",
+            encoding,
+            OUT_DTYPE=dtype_code(task.dtype),
+            RUNS=runs,
+            ALIGNED=windows.aligned(device, *bound.values()),
+        )
+        if "lookup" in operands:
+            bound["lookup"] = windows.whole(operands["lookup"])
+        return Launch(kernel, ceil_div(len(elems), group_elems), bound, {"line_elems": len(elems)})
+
+    return split(part, device, Axis(length, code.record_values))
+
+
 def plan(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
     encoding, lines = task.layout.encoding, geometry.stored_lines(task.layout)
+    if lines.number == 1 and len({field.plane for field in encoding.fields.values()}) == 1:
+        return _plan_records(task, operands, device, lines.elems)
     grouped, sub_block = "group" in encoding.fields, encoding.sub_block_elems
     most_runs = (sub_block or 2**30) // tuning.DEQUANTIZE_RUN_ELEMS
     runs = 1 if grouped else min(tuning.DEQUANTIZE_RUNS, most_runs)
     span = tuning.DEQUANTIZE_RUN_ELEMS * runs
-    has_records = bool(encoding.fields["scale"].pieces)
     constants = {
         "OUT_DTYPE": dtype_code(task.dtype),
         "RUNS": runs,
         "ONE_LINE": lines.number == 1,
-        "STAGED": tuning.DEQUANTIZE_STAGES_RECORDS and has_records and lines.number == 1,
     }
     sheet_lines, outer = max(task.layout.sheet_lines, 1), encoding.nested
     outer_blocks = (outer and outer.block_elems) or 1

@@ -13,13 +13,11 @@ from samebits_vulkan.runtime import Capabilities
 from samebits_vulkan.specialization import dtype_code
 from samebits_vulkan.splitting import Axis, split
 
-_RUN = tuning.QUANTIZE_RUN_ELEMS
-
 
 def reads_in_place(task: Task, x: Array, device: Capabilities) -> bool:
     """Not where blocks wrap around rows with gaps between, or one block outgrows a binding."""
     lines, encoding = geometry.lines_of(task.layout, x), task.layout.encoding
-    reach = (encoding.block_elems or _RUN) * lines.column_stride
+    reach = (encoding.block_elems or tuning.LONG_RUN_ELEMS) * lines.column_stride
     reach += (min(encoding.format.blocks.rows, task.layout.sheet_lines) - 1) * lines.row_stride
     return lines.wrap is None and reach * x.itemsize <= device.window_bytes
 
@@ -31,7 +29,10 @@ class _Quantization:
         self.task, self.operands, layout = task, operands, task.layout
         self.lines: FloatLines = geometry.lines_of(layout, operands["x"])
         self.code_pitch = layout.lines * layout.line_values("code") // max(self.lines.number, 1)
-        self.block_threads = (layout.encoding.block_elems or _RUN) // _RUN
+        self.run = tuning.quantize_run_elems(
+            layout.encoding, self.lines.transposed, operands["x"].itemsize
+        )
+        self.block_threads = (layout.encoding.block_elems or self.run) // self.run
         self.rows = (
             tuning.patch_rows(layout.encoding, self.block_threads, device)
             if self.lines.transposed
@@ -41,7 +42,9 @@ class _Quantization:
     def kernel(self, shader: str, **more: bool) -> Kernel:
         encoding, strided = self.task.layout.encoding, self.lines.column_stride != 1
         x_dtype = dtype_code(self.task.dtype)
-        return Kernel.of(shader, encoding, X_DTYPE=x_dtype, ROWS=self.rows, STRIDED=strided, **more)
+        return Kernel.of(
+            shader, encoding, X_DTYPE=x_dtype, ROWS=self.rows, STRIDED=strided, RUN=self.run, **more
+        )
 
     def field(self, name: str, *parts: tuple[range, int]) -> Window:
         field = self.task.layout.encoding.fields[name]
@@ -153,7 +156,7 @@ def _quantize_whole(q: _Quantization, device: Capabilities) -> list[Launch]:
     fused = (
         per_row and q.rows == 1 and row_bytes <= min(tuning.FUSED_ROW_BYTES, device.window_bytes)
     )
-    span = max(length, 1) if fused else tuning.THREADS // q.rows * _RUN * tuning.WHOLE_SPAN_RUNS
+    span = max(length, 1) if fused else tuning.THREADS // q.rows * q.run * tuning.WHOLE_SPAN_RUNS
 
     def clear(scales: range) -> Launch:
         kernel = q.kernel("quantize_whole", MEASURES=False, ENCODES=False)
@@ -184,7 +187,7 @@ def _quantize_whole(q: _Quantization, device: Capabilities) -> list[Launch]:
         return Launch(kernel, ceil_div(len(rows), q.rows) * spans, bound, arguments)
 
     def passes(measures: bool, encodes: bool) -> list[Launch]:
-        axes = Axis(number), Axis(length, span if fused else _RUN)
+        axes = Axis(number), Axis(length, span if fused else q.run)
         return split(functools.partial(part, measures, encodes), device, *axes)
 
     if fused:

@@ -118,7 +118,6 @@ def _fixed() -> Iterator[str]:
         "BINDINGS": BINDINGS,
         "LATE_DTYPE": LATE_DTYPE,
         "THREADS": tuning.THREADS,
-        "QUANTIZE_RUN_ELEMS": tuning.QUANTIZE_RUN_ELEMS,
         "DEQUANTIZE_RUN_ELEMS": tuning.DEQUANTIZE_RUN_ELEMS,
         "CENTER_RUN_ELEMS": tuning.CENTER_RUN_ELEMS,
         "TRANSPOSE_SIDE": tuning.TRANSPOSE_SIDE,

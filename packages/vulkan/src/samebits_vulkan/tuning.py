@@ -11,22 +11,22 @@ from samebits.layout import ceil_div
 from samebits_vulkan.buffers import CHUNK_ELEMS, TILE_ROWS
 from samebits_vulkan.runtime import Capabilities, MatrixShape
 
-# These five are compiled into the shaders.
+# These four are compiled into the shaders.
 THREADS = 256
-QUANTIZE_RUN_ELEMS = 16
 DEQUANTIZE_RUN_ELEMS = 8
 CENTER_RUN_ELEMS = 4
 TRANSPOSE_SIDE = math.isqrt(THREADS)
 
+# What a thread of quantize takes. No block may be shorter than the long one.
+SHORT_RUN_ELEMS, LONG_RUN_ELEMS = 16, 32
 # The lines of a transposed x that a workgroup takes: 16, 32 or 64.
-TRANSPOSED_ROWS = 32
+TRANSPOSED_ROWS = 64
 # A patch of f32, the reductions and the longest lookup fit in this much shared memory.
 _PATCH_SHARED_BYTES = 32 << 10
 # Rows up to this size are measured and encoded by one workgroup.
 FUSED_ROW_BYTES = 1 << 18
 WHOLE_SPAN_RUNS = 4
 DEQUANTIZE_RUNS = 4
-DEQUANTIZE_STAGES_RECORDS = True
 CAST_CHUNKS = 4
 
 MATMUL_PATHS = ("cooperative", "cooperative-wide", "dp4a", "plain")
@@ -37,6 +37,17 @@ _TABLE_BYTES = 1024
 _MOST_NARROW_TOKENS = 32
 # A narrow workgroup fills a multiprocessor, so its tiles are as few as make one round of these.
 _NARROW_GROUPS = 132
+
+
+def quantize_run_elems(encoding: Encoding, transposed: bool, itemsize: int) -> int:
+    """RUN of the quantize shaders. A long one halves the work on a block's scale, per element."""
+    if encoding.format.blocks.rows > 1 or "sum" in encoding.fields:
+        # Bands fill the registers as it is, and few activations need all the threads they can get.
+        return SHORT_RUN_ELEMS
+    if transposed:
+        # A long patch of f32 would not fit _PATCH_SHARED_BYTES.
+        return LONG_RUN_ELEMS if itemsize < 4 else SHORT_RUN_ELEMS
+    return SHORT_RUN_ELEMS if encoding.block_elems is None else LONG_RUN_ELEMS
 
 
 def patch_rows(encoding: Encoding, block_threads: int, device: Capabilities) -> int:

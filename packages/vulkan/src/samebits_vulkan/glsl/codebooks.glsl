@@ -15,7 +15,8 @@ void encode_codebook(float x[RUN], float amax, out uint codes[RUN]) {
         // From the input, since the product may underflow.
         codes[i] = floatBitsToUint(x[i]) >= (SIGN | SMALLEST_NORMAL) ? SIGN_CODE : 0u;
     }
-    float reciprocal = prescaled_reciprocal(x, amax);
+    prescale(x, amax);
+    float reciprocal = prescaled_reciprocal(amax);
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         float normalized = (SIGN_CODE != 0u ? abs(x[i]) : x[i]) * reciprocal;
         uint cell = floatBitsToUint(normalized * CELL_SCALE + (ROUNDER + CELLS / 2u)) % CELLS;
@@ -40,7 +41,8 @@ void share_ranks() {
 
 // Steps up or down from the code of zero, as `samebits.codebook.Ranks` explains.
 void encode_nearest(float x[RUN], float amax, out uint codes[RUN]) {
-    float reciprocal = prescaled_reciprocal(x, amax);
+    prescale(x, amax);
+    float reciprocal = prescaled_reciprocal(amax);
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         uint bits = clamp(floatBitsToUint(abs(x[i]) * reciprocal), FIRST_RANK << RANK_SHIFT,
                           (LAST_RANK + 1u << RANK_SHIFT) - 1u);

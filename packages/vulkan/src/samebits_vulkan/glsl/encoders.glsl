@@ -3,14 +3,21 @@
 // Subnormal inputs need no flushing here. Beside an amax above the block floor they are too small
 // to move a code or a scale, and below it the block is a zero block.
 
-// arithmetic.reciprocal: gives 1/amax, and scales x down with amax where that would be subnormal.
-float prescaled_reciprocal(inout float x[RUN], float amax) {
+// arithmetic.reciprocal: x and amax are both scaled down where 1/amax would be subnormal.
+void prescale(inout float x[RUN], float amax) {
     if (amax > RECIPROCAL_CEILING) {
-        amax *= RECIPROCAL_PRESCALE;
         UNROLL for (uint i = 0u; i < RUN; ++i)
             x[i] *= RECIPROCAL_PRESCALE;
     }
-    return divide(1.0, amax);
+}
+
+float prescaled_reciprocal(float amax) {
+    return divide(1.0, amax > RECIPROCAL_CEILING ? amax * RECIPROCAL_PRESCALE : amax);
+}
+
+// What brings a scale into [1, 2), exactly.
+float inverse_power_of(float scale) {
+    return uintBitsToFloat((254u << 23u) - (floatBitsToUint(scale) & EXPONENT));
 }
 
 // Before it is rounded to its field.
@@ -20,15 +27,16 @@ float symmetric_scale(float amax) {
                                        : divide(amax, LIMIT);
 }
 
+float symmetric_multiplier(float amax) {
+    return MULTIPLIER == MULTIPLIER_LIMIT_OVER_AMAX ? divide(LIMIT, amax)
+           : MULTIPLIER == MULTIPLIER_INVERSE_STEP  ? divide(1.0, divide(amax, LIMIT))
+                                                    : prescaled_reciprocal(amax) * LIMIT;
+}
+
 // Needs no clamp: three roundings cannot carry |x| <= amax as far as LIMIT + 1/2.
-void encode_symmetric(float x[RUN], float amax, out uint codes[RUN]) {
-    float multiplier;
-    if (MULTIPLIER == MULTIPLIER_LIMIT_OVER_AMAX)
-        multiplier = divide(LIMIT, amax);
-    else if (MULTIPLIER == MULTIPLIER_INVERSE_STEP)
-        multiplier = divide(1.0, divide(amax, LIMIT));
-    else
-        multiplier = prescaled_reciprocal(x, amax) * LIMIT;
+void encode_symmetric(float x[RUN], float amax, float multiplier, out uint codes[RUN]) {
+    if (MULTIPLIER != MULTIPLIER_LIMIT_OVER_AMAX && MULTIPLIER != MULTIPLIER_INVERSE_STEP)
+        prescale(x, amax);
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         // Setting the last bit moves a tie outward, and carries no other value across one.
         uint scaled = floatBitsToUint(x[i] * multiplier) | TIES_AWAY;
@@ -75,7 +83,7 @@ uint nearest_minifloat(float magnitude) {
 // quantize.minifloat. Dividing x and the scale by the scale's power of two first is exact, and
 // keeps subnormals out of the remainder.
 void encode_minifloat(float x[RUN], float scale, out uint codes[RUN]) {
-    float inverse_power = uintBitsToFloat((254u << 23u) - (floatBitsToUint(scale) & EXPONENT));
+    float inverse_power = inverse_power_of(scale);
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         float quotient = abs(x[i]) * inverse_power;
         if (!UE8M0_SCALES) quotient = quotient_for_levels(quotient, scale * inverse_power);

@@ -27,7 +27,8 @@ layout(push_constant) uniform Arguments {
 EACH_INPUT(DECLARE_INPUT)
 EACH_OUTPUT(DECLARE_OUTPUT)
 
-// With STAGE_WORDS, one more slot leads to shared memory, which the shader clears first.
+// With STAGE_WORDS, one more slot leads to shared memory. A shader that stores to it through these
+// functions clears it first.
 const uint STAGE = BINDINGS;
 #ifdef STAGE_WORDS
 shared uint STAGE_1[STAGE_WORDS];
@@ -39,8 +40,12 @@ uint address_of(uint slot, uint offset) {
 
 uint read_word(uint slot, uint index) {
     uint word = 0u;
-#define READ_WORD(own, NAME) if (slot == own) word = NAME##_1[index];
+#define READ_WORD(own, NAME) \
+    if (slot == own) word = NAME##_1[index];
     EACH_INPUT(READ_WORD)
+#ifdef STAGE_WORDS
+    if (slot == STAGE) word = STAGE_1[index];
+#endif
     return word;
 }
 
@@ -162,7 +167,7 @@ void store_unaligned(uint slot, uint offset, uvec4 chunk, uint valid, uint byte_
     uint address = address_of(slot, offset), skew = address % 4u * 8u;
     uint carried = 0u, carried_mask = 0u;
     [[dont_unroll]] for (uint i = 0u; 4u * i < address % 4u + valid; ++i) {
-        uint mask = valid_mask(i, valid) & byte_mask * 0x01010101u;
+        uint mask = valid_mask(i, valid) & byte_mask * EACH_BYTE;
         merge_word(slot, address / 4u + i, chunk.x << skew | carried, mask << skew | carried_mask);
         carried = rest_right(chunk.x, skew), carried_mask = rest_right(mask, skew);
         chunk = chunk.yzwx;
@@ -175,5 +180,16 @@ void store_chunk(uint slot, uint offset, uint bytes, uvec4 chunk, uint valid) {
         write_aligned(slot, address, bytes, chunk);
     } else if (!ALIGNED) {
         store_unaligned(slot, offset, chunk, valid, 0xffu);
+    }
+}
+
+// A chunk that is zero past its `bytes`. The stage starts as zeros, so nothing needs a mask.
+void store_to_stage(uint offset, uint bytes, uvec4 chunk) {
+    uint skew = offset % 4u * 8u, carried = 0u;
+    UNROLL for (uint i = 0u; i <= 4u; ++i) {
+        uint word = i < 4u ? chunk[i % 4u] : 0u;
+        if (4u * i < offset % 4u + bytes)
+            merge_word(STAGE, offset / 4u + i, word << skew | carried, ~0u);
+        carried = rest_right(word, skew);
     }
 }

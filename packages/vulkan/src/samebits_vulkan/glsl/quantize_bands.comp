@@ -4,7 +4,8 @@
 // A workgroup takes one block, and keeps it in registers between measuring and encoding it.
 #include "types.glsl"
 
-#define RUN QUANTIZE_RUN_ELEMS
+CONSTANT(5) uint RUN = 16u;
+
 #define EACH_INPUT(DO) DO(0, X)
 #define EACH_OUTPUT(DO) DO(1, CODE) DO(2, SCALE)
 // `skipped_bands` of its sheet lie before the first one.
@@ -13,6 +14,7 @@
 #include "memory.glsl"
 #include "floats.glsl"
 #include "fields.glsl"
+#include "codes.glsl"
 #include "bands.glsl"
 #include "runs.glsl"
 #include "encoders.glsl"

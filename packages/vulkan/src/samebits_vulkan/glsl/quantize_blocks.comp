@@ -8,8 +8,8 @@
 // records are adjacent, though, so it builds them in shared memory and stores them wide. It does
 // the same for scales of one byte, which would each take two atomics.
 CONSTANT(3) bool STAGED = false;
+CONSTANT(5) uint RUN = 16u;
 
-#define RUN QUANTIZE_RUN_ELEMS
 const uint BLOCK_THREADS = LARGER(BLOCK_ELEMS / RUN, 1u), GROUP_BLOCKS = THREADS / BLOCK_THREADS;
 const bool HAS_RECORDS = SCALE_PIECE_COUNT > 0u;
 const uint STAGED_BLOCK_BYTES = HAS_RECORDS ? CODE_RECORD_BYTES : ITEM_BYTES(SCALE_DTYPE);
@@ -24,6 +24,7 @@ const uint STAGE_BYTES = STAGED ? GROUP_BLOCKS * STAGED_BLOCK_BYTES : 1u;
 #include "memory.glsl"
 #include "floats.glsl"
 #include "fields.glsl"
+#include "codes.glsl"
 #include "runs.glsl"
 #include "encoders.glsl"
 #include "codebooks.glsl"
@@ -31,18 +32,23 @@ const uint STAGE_BYTES = STAGED ? GROUP_BLOCKS * STAGED_BLOCK_BYTES : 1u;
 
 layout(local_size_x = THREADS) in;
 
-// rne(x / scale), for a quotient below 32, without dividing. The product with a guessed reciprocal
-// finds the nearest halfway point. That point times a 16-bit scale is exact, and a rounded quotient
-// lies on the same side of it as the true one.
+// rne(x / scale), for a quotient below 32, without dividing. A guess finds the nearest multiple of
+// 1/2, whose product with a 16-bit scale is exact. So the remainder is zero at a tie. Anywhere else
+// it is at least x's last bit, which is enough to move the sum off that multiple.
 int nearest_steps(float x, float scale, float reciprocal) {
-    float below = (x * reciprocal - 0.5) + ROUNDER;
-    float halfway = ((below - ROUNDER) + 0.5) * scale;
-    bool up = (floatBitsToInt(below) & 1) == 1 ? x >= halfway : x > halfway;
-    return floatBitsToInt(below) - ROUNDER_BITS + int(up);
+    float near = (x * reciprocal + 0.5 * ROUNDER) - 0.5 * ROUNDER;
+    return nearest_integer(near + (x - near * scale) * reciprocal);
 }
 
 // Gives the zero point.
 uint encode_range(float x[RUN], float depth, float scale, out uint codes[RUN]) {
+    // An f16 scale is moderate. Any other is made so, to keep subnormals out of the remainder.
+    if (SCALE_DTYPE != FLOAT16) {
+        float unit = inverse_power_of(scale);
+        scale *= unit, depth *= unit;
+        UNROLL for (uint i = 0u; i < RUN; ++i)
+            x[i] *= unit;
+    }
     float reciprocal = guess_reciprocal(scale);
     int zero_point = min(nearest_steps(depth, scale, reciprocal), int(LARGEST_CODE));
     UNROLL for (uint i = 0u; i < RUN; ++i) {
@@ -52,15 +58,9 @@ uint encode_range(float x[RUN], float depth, float scale, out uint codes[RUN]) {
     return uint(zero_point);
 }
 
-// The bits of max(0, max x) and of -min(0, min x), over the block.
 uvec2 reduce_range(float x[RUN]) {
-    int high = 0;
-    uint low = SIGN;
-    UNROLL for (uint i = 0u; i < RUN; ++i) {
-        high = max(high, floatBitsToInt(x[i])), low = max(low, floatBitsToUint(x[i]));
-    }
-    return uvec2(reduce(0u, uint(high), BLOCK_THREADS, false),
-                 reduce(1u, low - SIGN, BLOCK_THREADS, false));
+    uvec2 own = range_of(x);
+    return uvec2(reduce(0u, own.x, BLOCK_THREADS, false), reduce(1u, own.y, BLOCK_THREADS, false));
 }
 
 void store_staged(uint codes[RUN], uint scale_bits, uint blocks) {
@@ -72,14 +72,9 @@ void store_staged(uint codes[RUN], uint scale_bits, uint blocks) {
 
 // A thread's line and first column. Lines are counted as whole blocks, or as whole patches.
 uvec2 locate(uint line_runs) {
-    if (ROWS > 1u) {
-        uint patches = CEIL_DIV(line_runs, ROW_THREADS), group = gl_WorkGroupID.x;
-        return uvec2(group / patches * ROWS + patch_line(),
-                     group % patches * (ROW_THREADS * RUN) + patch_column());
-    }
-    uint run = gl_GlobalInvocationID.x;
-    uint line = lines <= 1u ? uint(run >= line_runs) : run / line_runs;
-    return uvec2(line, (run - line * line_runs) * RUN);
+    if (ROWS == 1u) return locate_run(line_runs, STAGED);
+    uvec2 place = locate_stretch(gl_WorkGroupID.x, lines, CEIL_DIV(line_runs, ROW_THREADS));
+    return uvec2(place.x, place.y * (ROW_THREADS * RUN) + patch_column());
 }
 
 void main() {
@@ -89,10 +84,11 @@ void main() {
     float x[RUN];
     uint valid = load_run(line, lines, first, x);
 
-    // The reduction's barrier comes between these and their use.
+    // A barrier comes between these and their use: the reduction's, if there is one.
     if (FAMILY == FAMILY_CODEBOOK) share_cells();
     if (FAMILY == FAMILY_NEAREST) share_ranks();
     if (STAGED) clear_stage();
+    if (BLOCK_THREADS == 1u) barrier();
     uvec2 range = FAMILY == FAMILY_RANGE
                       ? reduce_range(x)
                       : uvec2(reduce(0u, largest_magnitude(x), BLOCK_THREADS, false));
@@ -110,7 +106,7 @@ void main() {
         encode_minifloat(x, scale, codes);
     } else if (FAMILY == FAMILY_SYMMETRIC) {
         scale = symmetric_scale(amax);
-        encode_symmetric(x, amax, codes);
+        encode_symmetric(x, amax, symmetric_multiplier(amax), codes);
     } else {
         float depth = uintBitsToFloat(range.y), width = uintBitsToFloat(range.x) + depth;
         finite = finite && is_finite(width);

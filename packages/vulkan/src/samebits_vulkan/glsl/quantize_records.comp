@@ -1,14 +1,14 @@
 #version 450
 // quantize, for the families that take a sub-block in element order and fill whole records.
 //
-// A thread takes one sub-block, and merges its fields into the record bit by bit.
+// A thread takes one sub-block, and merges its fields into the record.
 #include "types.glsl"
 
 // In one line the workgroup's records are adjacent, so it builds them in shared memory.
 CONSTANT(3) bool STAGED = false;
 
-#define RUN QUANTIZE_RUN_ELEMS
-const uint SUB_BLOCKS = BLOCK_ELEMS / SUB_BLOCK_ELEMS, RUNS = SUB_BLOCK_ELEMS / RUN;
+#define RUN SUB_BLOCK_ELEMS
+const uint SUB_BLOCKS = BLOCK_ELEMS / SUB_BLOCK_ELEMS;
 const uint STAGE_BYTES = STAGED ? THREADS / SUB_BLOCKS * CODE_RECORD_BYTES : 1u;
 #define STAGE_WORDS CEIL_DIV(STAGE_BYTES, 16u) * 4u
 
@@ -18,6 +18,7 @@ const uint STAGE_BYTES = STAGED ? THREADS / SUB_BLOCKS * CODE_RECORD_BYTES : 1u;
 #include "memory.glsl"
 #include "floats.glsl"
 #include "fields.glsl"
+#include "codes.glsl"
 #include "runs.glsl"
 #include "records.glsl"
 #include "searches.glsl"
@@ -76,12 +77,15 @@ void search(out Levels scale, out Levels minimum) {
 }
 
 // quantize.peak, likewise. Gives the bits of the scale.
-uint encode_by_peak(float amax) {
-    // Backwards, so that the first is the one that stays.
-    float peak = amax;
-    EACH_ELEMENT {
-        float element = elements[SUB_BLOCK_ELEMS - 1u - i];
-        peak = abs(element) == amax ? element : peak;
+uint encode_by_peak(uvec2 range) {
+    float amax = uintBitsToFloat(max(range.x, range.y)), peak = range.x > range.y ? amax : -amax;
+    // The order matters only if both signs have the largest magnitude.
+    [[dont_flatten]] if (range.x == range.y) {
+        // Backwards, so that the first is the one that stays.
+        EACH_ELEMENT {
+            float element = elements[SUB_BLOCK_ELEMS - 1u - i];
+            peak = abs(element) == amax ? element : peak;
+        }
     }
     bool is_zero = is_below(amax, BLOCK_FLOOR);
     float step = divide(peak, -float(OFFSET)), inverse = is_zero ? 0.0 : divide(1.0, step);
@@ -90,26 +94,20 @@ uint encode_by_peak(float amax) {
 }
 
 void main() {
-    uint line_sub_blocks = line_elems / SUB_BLOCK_ELEMS,
-         line = gl_GlobalInvocationID.x / line_sub_blocks;
-    uint first = gl_GlobalInvocationID.x % line_sub_blocks * SUB_BLOCK_ELEMS, largest = 0u;
-    UNROLL for (uint r = 0u; r < RUNS; ++r) {
-        float x[RUN];
-        load_run(line, lines, first + r * RUN, x);
-        largest = max(largest, largest_magnitude(x));
-        UNROLL for (uint i = 0u; i < RUN; ++i)
-            elements[r * RUN + i] = x[i];
-    }
+    uvec2 place = locate_run(line_elems / RUN, STAGED);
+    uint line = place.x, first = place.y;
+    load_run(line, lines, first, elements);
     if (STAGED) {
         clear_stage();
         barrier();
     }
-    float amax = uintBitsToFloat(reduce(0u, largest, SUB_BLOCKS, false));
+    uvec2 range = range_of(elements);
+    float amax = uintBitsToFloat(reduce(0u, max(range.x, range.y), SUB_BLOCKS, false));
     bool finite = is_finite(amax);
     Levels scale = Levels(0.0, 0.0), minimum = scale;
     uint scale_bits, minimum_bits = 0u;
     if (FAMILY == FAMILY_PEAK) {
-        scale_bits = encode_by_peak(amax);
+        scale_bits = encode_by_peak(range);
     } else {
         finite = magnitude_bits(amax) <= floatBitsToUint(SEARCH_CEILING);
         EACH_ELEMENT elements[i] = finite ? floored(elements[i], SEARCH_FLOOR) : 0.0;
@@ -123,12 +121,12 @@ void main() {
     const uint TO = STAGED ? STAGE : CODE;
     uint index = STAGED ? gl_LocalInvocationIndex * SUB_BLOCK_ELEMS : line * code_pitch + first;
     if (line < lines) {
-        UNROLL for (uint r = 0u; r < RUNS; ++r) {
-            uint codes[RUN];
-            UNROLL for (uint i = 0u; i < RUN; ++i)
-                codes[i] = finite ? uint(elements[r * RUN + i]) : 0u;
-            store_codes(TO, CODE_FIELD, index + r * RUN, RUN, codes);
+        uint codes[RUN];
+        EACH_ELEMENT codes[i] = uint(elements[i]);
+        [[dont_flatten]] if (!finite) {
+            EACH_ELEMENT codes[i] = 0u;
         }
+        store_codes(TO, CODE_FIELD, index, RUN, codes);
         uint sub_block = index / SUB_BLOCK_ELEMS, block = index / BLOCK_ELEMS;
         uvec2 multiples = finite ? uvec2(ivec2(scale.multiple, minimum.multiple)) : uvec2(0u);
         if (HAS_SUB_SCALE) store_field(TO, SUB_SCALE_FIELD, sub_block, multiples.x);

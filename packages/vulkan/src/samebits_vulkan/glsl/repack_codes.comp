@@ -17,6 +17,7 @@ CONSTANT(2) bool REORDERS = false;
 #define ARGUMENTS uint n, k, code_pitch, code_count
 #include "memory.glsl"
 #include "fields.glsl"
+#include "codes.glsl"
 #include "tiles.glsl"
 
 layout(local_size_x = THREADS) in;

@@ -11,6 +11,8 @@
 // Built-in functions cannot stand in the expression of a specialization constant.
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1u) / (b))
+// Never none, and a multiple of four, so that the next array can be accessed wide.
+#define SHARED_WORDS(count) (CEIL_DIV(LARGER(count, 1u), 4u) * 4u)
 #define ITEM_BYTES(dtype)                             \
     ((dtype) == FLOAT32 || (dtype) == INT32      ? 4u \
      : (dtype) == FLOAT16 || (dtype) == BFLOAT16 ? 2u \
@@ -31,6 +33,9 @@ const bool HAS_SUB_SCALE = SUB_SCALE_DTYPE != ABSENT, HAS_MINIMUM = MINIMUM_DTYP
 const bool HAS_SUB_MINIMUM = SUB_MINIMUM_DTYPE != ABSENT, HAS_SUM = SUM_DTYPE != ABSENT;
 const bool HAS_ZERO_POINT = ZERO_POINT_DTYPE != ABSENT, HAS_GROUP = GROUP_DTYPE != ABSENT;
 const bool NESTED = NESTED_SCALE_DTYPE != ABSENT;
+
+// A byte times this fills a word.
+const uint EACH_BYTE = 0x01010101u;
 
 // How many of the `most` items from `first` on lie within `count`.
 uint valid_items(uint first, uint count, uint most) {
