@@ -19,7 +19,8 @@ class UnmaskedScaleStore(ReferenceBackend):
 
     def run(self, task, inputs, outputs):
         super().run(task, inputs, outputs)
-        for index in range(outputs["absmax"].size, -(-outputs["absmax"].size // 8) * 8):
+        size = outputs["absmax"].size if task.op == "quantize" else 0
+        for index in range(size, -(-size // 8) * 8):
             beyond(outputs["absmax"], index)[...] = 0
 
 

@@ -79,7 +79,7 @@ rules:
     text: >-
       A weight with leading dimensions is a stack of matrices. Those dimensions broadcast against
       all but the last two of x, and each matrix of x is multiplied by its own of the stack.
-    cases: ["matmul:*:stacks:*", "prepare:*:stacks:*"]
+    cases: ["matmul:*:stacks:*", "matmul:*:refused:stack", "prepare:*:stacks:*"]
   matmul.empty:
     text: M, N or K may be 0. With K = 0 the sum is 0, and goes through the same last steps.
     cases: ["matmul:*:empty:*"]
