@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import datetime
 import fnmatch
 import json
@@ -31,7 +32,8 @@ def _once(calls: Sequence[timing.Call], **_: Any) -> timing.Timing:
 
 
 def _compile(job: Job) -> None:
-    list(job.run(job, _once))
+    with contextlib.suppress(Exception, SystemExit):  # The timed run reports it.
+        list(job.run(job, _once))
     torch.cuda.empty_cache()
 
 
@@ -91,12 +93,20 @@ def main() -> None:
 
     header = _header([name for name in backends if any(job.by == name for job in jobs)])
     rows: list[Row] = []
+    failed = []
     for job in jobs:
-        found = list(job.run(job, timing.measure))
+        try:
+            found = list(job.run(job, timing.measure))
+        except (Exception, SystemExit) as error:  # One peer's trouble should not cost the rest.
+            print(f"{_name(job)} failed: {error!r}", flush=True)
+            failed.append(_name(job))
+            continue
         figures = (f"{row['us']:9.1f}" if "us" in row else f" {row['call']} B" for row in found)
         print(f"{_name(job):<54}{''.join(figures)}", flush=True)
         rows += found
         _write(options.output, header, rows)
+    if failed:
+        raise SystemExit(f"Not measured: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

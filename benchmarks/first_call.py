@@ -14,14 +14,16 @@ _TOKENS = (1, 512)
 
 
 def _first_calls(backend: str) -> list[float]:
-    """The seconds of each, once the libraries are imported and the weight is prepared."""
+    """The seconds to quantize and prepare a weight, and then those of each matmul."""
     import torch
 
     import samebits as sb
 
     floats = torch.randn(_SHAPE, dtype=torch.bfloat16, device="cuda")
+    start = time.perf_counter()
     w = sb.prepare(sb.quantize(floats, "int4_group", backend=backend), backend=backend)
-    seconds = []
+    torch.cuda.synchronize()
+    seconds = [round(time.perf_counter() - start, 3)]
     for m in _TOKENS:
         start = time.perf_counter()
         sb.matmul(floats[:m], w)
@@ -47,9 +49,13 @@ def main() -> None:
             for state in ("cold", "warm"):
                 command = [sys.executable, __file__, "--child", backend]
                 seconds = json.loads(subprocess.check_output(command, env=os.environ | caches))
-                rows.append({"by": backend, "cache": state, "m": _TOKENS, "seconds": seconds})
+                steps = ("prepare", *(f"M={m}" for m in _TOKENS))
+                rows.append(
+                    {"by": backend, "cache": state, **dict(zip(steps, seconds, strict=True))}
+                )
                 print(rows[-1], flush=True)
     if options.output:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
         options.output.write_text(json.dumps({"shape": _SHAPE, "rows": rows}) + "\n")
 
 

@@ -99,7 +99,7 @@ def _int4_groups(floats: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _gemlite(floats: torch.Tensor) -> _Layer:
-    """With the tuning that it ships for the H100, which has the same processor."""
+    """With its tuning for the H100, the same processor. It tunes itself on shapes not in that."""
     gemlite = importlib.import_module("gemlite")
     gemlite.load_config(str(Path(gemlite.__path__[0], "configs", "h100.json")))
     codes, scales = _int4_groups(floats)

@@ -140,6 +140,12 @@ def jobs(backends: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int]
     has_bitsandbytes = peers.is_installed("bitsandbytes")
 
     yield Job("copy", "torch", "bf16", first, _copy)
+    on_torch = [by for by in backends if by != "vulkan"]
+    for by in ["bitsandbytes"] * has_bitsandbytes + on_torch:
+        yield Job("host", by, "nf4", _HOST_SHAPE, _host)
+    yield from (
+        Job("memory", by, name, first, _memory) for by in on_torch for name in ON_EVERY_SHAPE
+    )
     for work in ("quantize", "dequantize"):
         if has_bitsandbytes:
             yield Job(work, "bitsandbytes", "nf4", first, _stream)
@@ -153,9 +159,3 @@ def jobs(backends: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int]
         yield from (Job("matmul", p.name, p.format, shape, _matmul, tokens) for p in installed)
         for name in weights if shape == first else ON_EVERY_SHAPE:
             yield from (Job("matmul", by, name, shape, _matmul, tokens) for by in backends)
-    on_torch = [by for by in backends if by != "vulkan"]
-    for by in ["bitsandbytes"] * has_bitsandbytes + on_torch:
-        yield Job("host", by, "nf4", _HOST_SHAPE, _host)
-    yield from (
-        Job("memory", by, name, first, _memory) for by in on_torch for name in ON_EVERY_SHAPE
-    )

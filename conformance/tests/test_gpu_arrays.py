@@ -1,5 +1,6 @@
 """Arrays of every library on every GPU backend. Without a GPU there is nothing to run these on."""
 
+import concurrent.futures
 import importlib.util
 import threading
 
@@ -64,3 +65,48 @@ def test_a_new_thread_can_launch(backend):
     thread.start()
     thread.join()
     assert results == [Y]
+
+
+def square_weight(format, backend):
+    """One that keeps x's size, so that a result can be the next x any number of times."""
+    noise = np.random.default_rng(1).standard_normal((512, 512))
+    floats = torch.from_numpy(np.linalg.qr(noise)[0]).to("cuda", torch.bfloat16)
+    return sb.quantize(floats, format, backend=backend)
+
+
+def chain(x, w, backend, after_each=lambda: None):
+    for _ in range(20):
+        x = sb.matmul(x, w, backend=backend)
+        after_each()
+    return x
+
+
+@pytest.mark.parametrize("m", [1, 16, 512, 2048])
+@pytest.mark.parametrize("format", ["int4_group", "q4_k"])
+def test_a_kernel_that_starts_early_waits_for_its_input(backend, format, m):
+    w, x = square_weight(format, backend), torch.randn(m, 512).to("cuda", torch.bfloat16)
+    p = sb.prepare(w, backend=backend)
+    expected = chain(x, p, backend, torch.cuda.synchronize)
+    assert 0.1 < expected.float().std() < 10
+    for weight in (p, w):
+        assert raw(chain(x, weight, backend)) == raw(expected)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = chain(x, weight, backend)
+        for _ in range(3):
+            y.zero_()
+            graph.replay()
+            assert raw(y) == raw(expected)
+
+
+def test_threads_share_a_weight_on_their_own_streams(backend):
+    p = sb.prepare(square_weight("int4_group", backend), backend=backend)
+    xs = torch.randn(4, 16, 512).to("cuda", torch.bfloat16)
+    expected = [raw(chain(x, p, backend, torch.cuda.synchronize)) for x in xs]
+
+    def on_own_stream(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return raw(chain(x, p, backend))
+
+    with concurrent.futures.ThreadPoolExecutor(len(xs)) as pool:
+        assert list(pool.map(on_own_stream, xs)) == expected

@@ -75,3 +75,22 @@ def test_bad_indices_and_biases_are_refused():
         w[0][0]
     with pytest.raises(sb.ShapeError, match=r"expected \(5,\) or \(3, 5\)"):
         sb.matmul(floats(1, 64), w, floats(5, 3))
+
+
+@pytest.mark.parametrize(("format", "params"), [("int8_tensorwise", {}), ("nf4", {"nested": True})])
+def test_an_entry_cannot_overwrite_a_scale_that_the_others_use(format, params):
+    x = floats(2, 1, 128, 128)
+    w = sb.quantize(x, format, **params)
+    before = sb.dequantize(w).tobytes()
+    for values, entry in ((9 * x[1], w[1]), (9 * x[1, 0], w[1][0])):
+        with pytest.raises(sb.ArgumentError, match="whole stack"):
+            sb.quantize(values, format, out=entry)
+    assert sb.dequantize(w).tobytes() == before
+
+
+def test_a_stack_can_be_filled_entry_by_entry():
+    x = floats(3, 64, 128)
+    w = sb.QuantizedTensor.empty("nf4", x.shape)
+    for values, entry in zip(x, w, strict=True):
+        sb.quantize(values, "nf4", out=entry)
+    assert sb.dequantize(w).tobytes() == sb.dequantize(sb.quantize(x, "nf4")).tobytes()

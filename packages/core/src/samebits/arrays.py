@@ -135,7 +135,7 @@ def signature(value: Any) -> tuple[Any, ...] | None:
         if not (plain and torch._C._has_storage(value) and value.is_contiguous()):
             return None
         start, device = value.data_ptr(), value.device
-    elif kind is np.ndarray:
+    elif kind is np.ndarray and value.dtype.isnative:
         start, device = address(value), None
     elif kind is getattr(sys.modules.get("cupy"), "ndarray", None):
         start, device = value.data.ptr, value.data.device_id

@@ -35,14 +35,24 @@ def check_entries(layout: Layout) -> None:
         )
 
 
+def shared_planes(layout: Layout) -> list[str]:
+    """Those that all entries have in common."""
+    one_block = layout.encoding.format.blocks.size == "tensor"
+    return [
+        name
+        for name, plane in layout.encoding.planes.items()
+        if plane.per in ("column", "tensor") or (plane.per == "block" and one_block)
+    ]
+
+
 def entry(layout: Layout, planes: Mapping[str, Array], index: int) -> Part:
     """Views of one entry of the first dimension."""
     part, views = Layout.of(layout.encoding, layout.shape[1:]), {}
+    shared = shared_planes(layout)
     for name, plane in planes.items():
-        per, blocks = layout.encoding.planes[name].per, layout.encoding.format.blocks
-        if per in ("column", "tensor") or (per == "block" and blocks.size == "tensor"):
+        if name in shared:
             views[name] = plane
-        elif blocks.span == "flat":
+        elif layout.encoding.format.blocks.span == "flat":
             (count,) = part.planes[name].shape
             views[name] = _slice(plane, index * count, (index + 1) * count)
         else:

@@ -70,6 +70,8 @@ class QuantizedTensor(_Quantized):
     ) -> None:
         super().__init__(layout, dtype, groups)
         self._planes = {name: planes[name] for name in layout.planes}
+        self._shared_planes: Sequence[str] = ()
+        """Those that the other entries of a stack use too."""
 
     @property
     def planes(self) -> Mapping[str, Array]:
@@ -82,7 +84,10 @@ class QuantizedTensor(_Quantized):
     def __getitem__(self, index: int) -> "QuantizedTensor":
         """One entry of a stack, such as an expert, sharing its memory."""
         layout, planes = stacks.entry(self.layout, self._planes, self._entry_index(index))
-        return QuantizedTensor(layout, self.dtype, planes, self._groups)
+        entry = QuantizedTensor(layout, self.dtype, planes, self._groups)
+        alone = self.shape[0] == 1
+        entry._shared_planes = self._shared_planes if alone else stacks.shared_planes(self.layout)
+        return entry
 
     @classmethod
     def from_planes(

@@ -17,6 +17,8 @@ _FIRST_WITH_INT8_DOT = (8, 0)
 _FIRST_WITH_OVERLAP = 90
 # Triton shows a kernel's launcher to other threads before its code is on the device.
 _loading = threading.Lock()
+# Triton unloads a kernel that leaves its cache, while a bound call still has the handle.
+_loaded: set[Any] = set()
 
 
 class Launch(Protocol):
@@ -112,6 +114,7 @@ class Gpu:
             tensors = map_arguments(_as_tensor, args)
             compiled = kernel.run(*tensors, grid=(programs,), warmup=True, **constants)
             start = functools.partial(compiled.run, programs, 1, 1)  # Loads it onto the device.
+            _loaded.add(compiled)
         no_hooks, compiled_in = (None,) * 3, (None,) * (len(kernel.arg_names) - len(args))
         return Loaded(start, (compiled.function, compiled.packed_metadata, *no_hooks), compiled_in)
 

@@ -34,8 +34,11 @@ class Bound:
 def signature(x: Any, bias: Any, dtype: Any, backend: Any) -> Hashable | None:
     """Equal for calls that pass the same checks and take the same kernels. None if unusual."""
     of_x, of_bias = arrays.signature(x), bias is None or arrays.signature(bias)
-    usual = of_x and of_bias and isinstance(dtype, Hashable) and isinstance(backend, Hashable)
-    return (of_x, of_bias, dtype, backend) if usual else None
+    try:
+        hash((dtype, backend))
+    except TypeError:
+        return None
+    return (of_x, of_bias, dtype, backend) if of_x and of_bias else None
 
 
 def bind(

@@ -64,6 +64,11 @@ def _check_out_planes(out: QuantizedTensor, layout: Layout) -> dict[str, Array]:
             f"out is {out.layout.encoding} of shape {out.shape} with planes {list(out.planes)}; "
             f"expected {layout.encoding} of shape {layout.shape} with planes {list(layout.planes)}"
         )
+    if out._shared_planes:
+        raise ArgumentError(
+            f"out is one entry of a stack, whose other entries use its {out._shared_planes[0]} "
+            "too; quantize the whole stack at once"
+        )
     return {
         name: operands.check_out(out.planes[name], extent, f"plane {name} of out")
         for name, extent in layout.planes.items()
