@@ -40,11 +40,12 @@ def _compile(job: Job) -> None:
 def _compile_all(jobs: Sequence[Job], processes: int) -> None:
     """Fills the caches of compiled kernels, which is most of a first run's time."""
     compiled = [job for job in jobs if job.by not in ("ggml", "torch", "cuBLAS", "bitsandbytes")]
+    # GemLite tunes itself for each M, and so takes the longest.
+    tuned = [j._replace(tokens=[m]) for j in compiled if j.by == "GemLite" for m in j.tokens]
     with concurrent.futures.ProcessPoolExecutor(
         processes, multiprocessing.get_context("spawn")
     ) as pool:
-        # GemLite tunes itself, and so takes the longest.
-        list(pool.map(_compile, sorted(compiled, key=lambda job: job.by != "GemLite")))
+        list(pool.map(_compile, [*tuned[::-1], *(j for j in compiled if j.by != "GemLite")]))
 
 
 def _header(backends: Sequence[str]) -> dict[str, Any]:

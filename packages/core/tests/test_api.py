@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits import arrays
 
 BACKENDS = ["reference", "triton"]
 RANDOM = np.random.default_rng(0)
@@ -272,3 +273,9 @@ def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message) as caught:
         call()
     assert isinstance(caught.value, sb.Error)
+
+
+def test_an_array_that_must_be_converted_is_never_taken_for_a_plain_one():
+    plain = arrays.empty((4, 64), "float32", arrays.place(np.empty(0)))
+    assert arrays.signature(plain) is not None
+    assert arrays.signature(plain.view(plain.dtype.newbyteorder())) is None

@@ -212,3 +212,10 @@ def test_a_reciprocal_rounds_16_bit_quotients_as_division_does(dtype, scale_dtyp
         x[:1], "int4_group", block_size=64, scale_dtype=scale_dtype
     ).layout.encoding
     conforms(Problem("quantize", x=x, encoding=encoding))
+
+
+def test_a_bound_matmul_still_refuses_a_bad_dtype():
+    x = Source("bound").floats((3, 256))
+    prepared = sb.prepare(sb.quantize(x, "nf4"), backend="triton")
+    with pytest.raises(sb.Error, match="dtype"):
+        sb.matmul(sb.to_device(x, backend="triton"), prepared, dtype=([],))
