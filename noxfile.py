@@ -34,7 +34,7 @@ CUDA12_PACKAGES = ("packages/core", "packages/cuda[cuda12]", "conformance")
 COMPILE_REPORT = {"SAMEBITS_COMPILE_REPORT": "build/conformance"}
 CHECKERS = ("ruff", "mypy", "types-PyYAML", "nox", "hatchling")
 TESTERS = (
-    *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build"),
+    *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build", "peft"),
     *("bitsandbytes", "gguf", "transformers", "accelerate", "compressed-tensors", "torchao"),
 )
 _MOST_OUTPUT = 20_000

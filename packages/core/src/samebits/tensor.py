@@ -122,7 +122,7 @@ class QuantizedTensor(_Quantized):
             names += [f"{name} (optional)" for name in sorted(optional)]
             raise ArgumentError(f"planes has {list(given)}; {encoding} has {', '.join(names)}")
         layout = Layout.of(encoding, check_shape(shape))
-        checked = {name: _check_plane(layout, name, plane) for name, plane in given.items()}
+        checked = {name: check_plane(layout, name, plane) for name, plane in given.items()}
 
         # Kernels index with these values, so they are read once here and never trusted blindly.
         fields, groups = encoding.fields, None
@@ -210,7 +210,7 @@ class PreparedWeight(_Quantized):
         )
 
 
-def _check_plane(layout: Layout, name: str, plane: Any) -> Array:
+def check_plane(layout: Layout, name: str, plane: Any) -> Array:
     shape, dtype = extent = layout.planes[name]
     argument, tensor = f"plane {name}", f"{layout.encoding} of shape {layout.shape}"
     if isinstance(plane, bytes | bytearray | memoryview):

@@ -50,13 +50,17 @@ def takes(checkpoint: Checkpoint, name: str, format: str) -> bool:
     return (format, family) == ("mxfp4", "gpt_oss")
 
 
+def is_linear_weight(name: str) -> bool:
+    return f".{name}".endswith(".weight") and not _NOT_LINEAR.search(name)
+
+
 def _is_candidate(checkpoint: Checkpoint, name: str, format: str, layout: str) -> bool:
     entry, is_weight = checkpoint._entries[name], f".{name}".endswith(".weight")
     if not entry.is_float or not entry.elems:
         return False
     if layout == GGUF:
         return is_weight and len(entry.shape) > 1 and not _GGML_FLOATS.search(name)
-    is_linear = is_stack(name, entry.shape) or (is_weight and not _NOT_LINEAR.search(name))
+    is_linear = is_stack(name, entry.shape) or is_linear_weight(name)
     return is_linear and takes(checkpoint, name, format)
 
 
@@ -80,7 +84,7 @@ def select(
 
     def matches(name: str, patterns: Sequence[str]) -> bool:
         former = checkpoint._entries[name].former_name
-        return _matches(name, patterns) or (former is not None and _matches(former, patterns))
+        return matches_any(name, patterns) or (former is not None and matches_any(former, patterns))
 
     for pattern in include:
         if not any(matches(name, [pattern]) for name in names):
@@ -92,6 +96,6 @@ def select(
     return [n for n in names if matches(n, include or ["*"]) and not matches(n, exclude)]
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
+def matches_any(name: str, patterns: Sequence[str]) -> bool:
     """A shell pattern matches the whole name, or any run of its dotted parts."""
     return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)

@@ -1,0 +1,8 @@
+"""PyTorch operators and layers. They need core's extra `torch`."""
+
+from samebits.torch.linear import Linear
+from samebits.torch.loading import load_model
+from samebits.torch.models import quantize_model
+from samebits.torch.switchback import SwitchBackLinear
+
+__all__ = ["Linear", "SwitchBackLinear", "load_model", "quantize_model"]

@@ -1,0 +1,193 @@
+"""A linear layer whose weight is quantized and frozen."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+import samebits as sb
+from samebits.torch import held, ops
+from samebits.torch.held import Held
+
+
+class _Packed(Tensor):
+    """Has a float weight's shape, dtype and device, which libraries ask for, and no values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        raise sb.UnsupportedError(
+            f"the weight is quantized, so {operation} cannot use it, and no adapter can be merged "
+            "into it; samebits.dequantize(layer.quantized_weight()) gives its floats"
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"quantized weight of shape {tuple(self.shape)} on {self.device}"
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` on `samebits.matmul`. It keeps only the weight that the backend has prepared.
+
+    With `exact=False` it decodes the weight at each call and uses torch's matmul.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: str,
+        backend: str | None = None,
+        exact: bool = True,
+        **params: Any,
+    ) -> None:
+        start = nn.Linear(in_features, out_features, bias, device, dtype)
+        w = quantize_weight(start.weight, format, backend, params)
+        self._begin(w, start.bias, backend, start.weight.device, exact)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        format: str,
+        *,
+        backend: str | None = None,
+        exact: bool = True,
+        **params: Any,
+    ) -> Self:
+        """Quantizes a layer's weight, and shares its bias."""
+        w, device = quantize_weight(linear.weight, format, backend, params), linear.weight.device
+        layer = cls.from_quantized(w, linear.bias, backend=backend, device=device, exact=exact)
+        return layer.train(linear.training)
+
+    @classmethod
+    def from_quantized(
+        cls,
+        w: sb.QuantizedTensor,
+        bias: Tensor | None = None,
+        *,
+        backend: str | None = None,
+        device: Any = None,
+        exact: bool = True,
+    ) -> Self:
+        """`device` defaults to that of w's planes if they are torch's, or else to the CPU."""
+        if not isinstance(w, sb.QuantizedTensor):
+            raise sb.DTypeError(f"w is a {type(w).__name__}; expected a QuantizedTensor")
+        if device is None:
+            plane = next(iter(w.planes.values()))
+            device = plane.device if isinstance(plane, Tensor) else "cpu"
+        layer = cls.__new__(cls)
+        layer._begin(w, bias, backend, torch.device(device), exact)
+        return layer
+
+    def _begin(
+        self,
+        w: sb.QuantizedTensor,
+        bias: Tensor | None,
+        backend: str | None,
+        device: torch.device,
+        exact: bool,
+    ) -> None:
+        nn.Module.__init__(self)
+        if len(w.shape) != 2:
+            raise sb.ShapeError(f"w has shape {w.shape}; expected a matrix")
+        if bias is not None and bias.shape != w.shape[:1]:
+            raise sb.ShapeError(f"bias has shape {tuple(bias.shape)}; expected {w.shape[:1]}")
+        self.out_features, self.in_features = w.shape
+        self.exact, self._backend = exact, backend
+        self._dtype: torch.dtype = getattr(torch, w.dtype)
+        self._hold(w, device)
+        device = self._held.device
+        if bias is not None and not (isinstance(bias, nn.Parameter) and bias.device == device):
+            bias = nn.Parameter(bias.detach().to(device))
+        self.register_parameter("bias", bias)
+
+    def _hold(self, w: sb.QuantizedTensor, device: torch.device) -> None:
+        self._held = Held(w, self._backend, device)
+        self._handle = self._held.handle
+
+    @property
+    def format(self) -> str:
+        return self._held.prepared.format
+
+    @property
+    def backend(self) -> str:
+        return self._held.prepared.backend
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        shape, device = self._held.prepared.shape, self._held.device
+        return Tensor._make_wrapper_subclass(_Packed, shape, dtype=self._dtype, device=device)
+
+    def quantized_weight(self) -> sb.QuantizedTensor:
+        """A copy of the weight in its format's own planes, on the layer's device."""
+        return self._held.stored()
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = ops.autocast(input)
+        return held.linear(x, self.bias, self._handle, self.out_features, self.exact)
+
+    def extra_repr(self) -> str:
+        encoding = self._held.prepared.layout.encoding
+        return f"{super().extra_repr()}, {encoding}, backend={self.backend}, exact={self.exact}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`fn` would cast the scales too, so it only shows where the weight is to go."""
+        probe = fn(torch.empty(0, dtype=self._dtype, device=self._held.device))
+        if probe.device != self._held.device:
+            self._hold(self.quantized_weight(), probe.device)
+        self._dtype = probe.dtype
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _key(self, prefix: str, plane: str) -> str:
+        """The format is in it, since nf4 and fp4 have planes of the same names and shapes."""
+        return f"{prefix}weight.{self.format}.{plane}"
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, plane in self.quantized_weight().planes.items():
+            destination[self._key(prefix, name)] = plane
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any) -> None:
+        *_, missing_keys, _, errors = more
+        old, others = self._held.prepared, dict(state_dict)
+        encoding = old.layout.encoding
+        names = [n for n, p in encoding.format.planes.items() if p.optional or n in encoding.planes]
+        planes = {n: others.pop(key) for n in names if (key := self._key(prefix, n)) in others}
+        if not planes:
+            missing_keys.extend(self._key(prefix, name) for name in encoding.planes)
+        else:
+            try:
+                w = sb.QuantizedTensor.from_planes(
+                    old.format, old.shape, planes, dtype=old.dtype, **old.params
+                )
+                self._hold(w, self._held.device)
+            except sb.Error as error:
+                errors.append(f"{prefix}weight: {error}")
+        super()._load_from_state_dict(others, prefix, *more)
+
+    def __getstate__(self) -> dict[str, Any]:
+        w = self.quantized_weight()
+        stored = (w.format, w.shape, dict(w.planes), {"dtype": w.dtype, **w.params})
+        return {**super().__getstate__(), "_held": stored}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        format, shape, planes, params = state["_held"]
+        w = sb.QuantizedTensor.from_planes(format, shape, planes, **params)
+        self._hold(w, next(iter(planes.values())).device)
+
+
+def quantize_weight(
+    weight: Tensor, format: str, backend: str | None, params: dict[str, Any]
+) -> sb.QuantizedTensor:
+    if weight.is_meta:
+        raise sb.DeviceError("the weight is on the meta device, and has no values to quantize")
+    floats = weight.detach()
+    floats = floats if held.runs_on(backend, floats.device) else floats.cpu()
+    return sb.quantize(floats, format, backend=backend, **params)
