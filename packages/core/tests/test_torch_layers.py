@@ -144,6 +144,8 @@ def test_the_weight_describes_itself_and_refuses_arithmetic():
     assert (layer.weight.shape, layer.weight.dtype) == ((8, 64), torch.float16)
     with pytest.raises(sb.UnsupportedError, match="quantized_weight"):
         layer.weight.data += 1
+    with pytest.raises(sb.UnsupportedError, match="setting"):
+        layer.weight.data = torch.ones(8, 64)
     with pytest.raises(sb.DeviceError, match="meta"):
         layer.to("meta")
 

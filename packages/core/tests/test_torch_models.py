@@ -59,12 +59,52 @@ def test_a_refusal_leaves_the_model_as_it_was(format, options, message):
     assert swapped(model) == set()
 
 
-def test_a_nan_in_the_last_layer_is_found_first():
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda layer: layer.weight.data[0].fill_(torch.nan),
+        lambda layer: layer.double(),
+        lambda layer: layer.to("meta"),
+        lambda layer: layer.register_forward_hook(print),
+    ],
+)
+def test_a_fault_in_the_last_layer_is_found_first(spoil):
     model = llama()
-    model.model.layers[0].mlp.down_proj.weight.data[0, 0] = torch.nan
-    with pytest.raises(sb.ArgumentError, match="down_proj"):
+    spoil(model.model.layers[0].mlp.down_proj)
+    with pytest.raises(sb.Error, match="down_proj"):
         quantize_model(model, "nf4")
     assert swapped(model) == set()
+
+
+def test_adapters_are_neither_quantized_nor_saved_over_the_model(tmp_path):
+    config = peft.LoraConfig(r=4, target_modules="all-linear")
+    with pytest.raises(sb.ArgumentError, match="adapters"):
+        quantize_model(peft.get_peft_model(llama(), copy.deepcopy(config)), "nf4")
+    model = quantize_model(llama(), "nf4")
+    peft.get_peft_model(model, config)
+    with pytest.raises(sb.UnsupportedError, match="adapters"):
+        model.save_pretrained(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_model_inside_a_wrapper_saves_a_real_layout(tmp_path):
+    model = quantize_model(torch.nn.Sequential(llama()), "nf4")[0]
+    model.save_pretrained(tmp_path, state_dict=None)
+    assert logits(load_model(tmp_path, dtype="auto")) == logits(model)
+
+
+def test_a_missing_buffer_is_refused(tmp_path, monkeypatch):
+    llama().save_pretrained(tmp_path)
+    norm = transformers.models.llama.modeling_llama.LlamaRMSNorm
+    begin = norm.__init__
+
+    def with_buffer(self, *args, **kwargs):
+        begin(self, *args, **kwargs)
+        self.register_buffer("shift", torch.zeros(1))
+
+    monkeypatch.setattr(norm, "__init__", with_buffer)
+    with pytest.raises(sb.FileError, match="shift"):
+        load_model(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,14 @@ from samebits.torch import held, ops
 from samebits.torch.held import Held
 
 
+def _refusal(operation: object) -> sb.Error:
+    return sb.UnsupportedError(
+        f"the weight is quantized, which rules out {operation}. No adapter can be merged into it "
+        "or start from it, and a layer whose owner reads its weight must be excluded. "
+        "samebits.dequantize(layer.quantized_weight()) gives its floats"
+    )
+
+
 class _Packed(Tensor):
     """Has a float weight's shape, dtype and device, which libraries ask for, and no values."""
 
@@ -18,10 +26,12 @@ class _Packed(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        raise sb.UnsupportedError(
-            f"the weight is quantized, so {operation} cannot use it, and no adapter can be merged "
-            "into it; samebits.dequantize(layer.quantized_weight()) gives its floats"
-        )
+        raise _refusal(operation)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise _refusal("setting its data")
+        super().__setattr__(name, value)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"quantized weight of shape {tuple(self.shape)} on {self.device}"

@@ -10,11 +10,17 @@ import torch
 from torch import nn
 
 import samebits as sb
+from samebits import dtypes
 from samebits.files import layouts
 from samebits.files.layouts.base import CONFIG_KEY
 from samebits.torch import models
 from samebits.torch.held import as_tensor
 from samebits.torch.linear import Linear, quantize_weight
+
+_ABSENT = (
+    "the model needs it, and the checkpoint has none of this name; if transformers renames this "
+    "model's tensors, load it there and call quantize_model"
+)
 
 
 def load_model(
@@ -23,7 +29,7 @@ def load_model(
     format: str | None = None,
     backend: str | None = None,
     device: Any = "cpu",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     exact: bool = True,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -36,7 +42,7 @@ def load_model(
     if format is None and (include or exclude or params):
         raise sb.ArgumentError(f"{[*params, 'include or exclude'][0]} needs a format")
     checkpoint, device = sb.load(path), torch.device(device)
-    model = _skeleton(checkpoint, path, dtype)
+    model = _skeleton(checkpoint, path, None if dtype in (None, "auto") else _float_dtype(dtype))
     packed = [name for name, entry in checkpoint._entries.items() if entry.encoding is not None]
     if format is not None and packed:
         raise sb.FileError(path, packed[0], "it is quantized already, so give no format")
@@ -55,9 +61,17 @@ def load_model(
         warnings.warn(
             f"the model has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
         )
+    tied = {
+        a
+        for pair in model.all_tied_weights_keys.items()
+        for a, b in (pair, pair[::-1])
+        if b in checkpoint
+    }
     for name, empty in wanted.items():
         if name not in checkpoint:
-            continue
+            if name in tied:
+                continue
+            raise sb.FileError(path, name, _ABSENT)
         if (shape := checkpoint._entries[name].shape) != tuple(empty.shape):
             cause = f"its shape is {shape}, and the config needs {tuple(empty.shape)}"
             raise sb.FileError(path, name, cause)
@@ -65,25 +79,21 @@ def load_model(
             value = as_tensor(checkpoint[name]).to(device, empty.dtype)
             model.load_state_dict({name: value}, strict=False, assign=True)
     for prefix, layer in chosen.items():
-        if (w := checkpoint.get(f"{prefix}.weight")) is None:
-            continue
+        w = checkpoint[f"{prefix}.weight"]
         if not isinstance(w, sb.QuantizedTensor):
             floats = as_tensor(w).to(device)
-            models.check_finite(prefix, floats)
+            models.check_weight(prefix, floats)
             w = quantize_weight(floats, str(format), backend, params)
-        if layer.bias is None or not layer.bias.is_meta:
-            with models.blame(prefix):
-                new = Linear.from_quantized(
-                    w, layer.bias, backend=backend, device=device, exact=exact
-                )
-            model.set_submodule(prefix, new.to(model.dtype))
+        with models.blame(prefix):
+            new = Linear.from_quantized(w, layer.bias, backend=backend, device=device, exact=exact)
+        model.set_submodule(prefix, new.to(model.dtype))
     _tie_absent(model, checkpoint)
-    for name, parameter in model.named_parameters():
-        # A layer without its bias was left as it was, so its weight is empty too.
-        if parameter.is_meta and name not in checkpoint:
-            raise sb.FileError(path, name, "the model needs it, and the checkpoint lacks it")
-    model.to(device).eval()
-    return models.mark_quantized(model) if chosen else model
+    models.mark_quantized(model)
+    return model.to(device).eval()
+
+
+def _float_dtype(dtype: Any) -> torch.dtype:
+    return getattr(torch, dtypes.float_name(dtype, "dtype"))
 
 
 def _skeleton(checkpoint: sb.Checkpoint, path: Any, dtype: torch.dtype | None) -> Any:

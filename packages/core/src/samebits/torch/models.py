@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 import samebits as sb
+from samebits import dtypes
 from samebits.encoding import Encoding
 from samebits.files import selection
 from samebits.layout import Layout
 from samebits.torch.linear import Linear
-from samebits.torch.saving import save_pretrained
+from samebits.torch.saving import has_adapters, save_pretrained
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,14 +31,22 @@ def quantize_model(
     **params: Any,
 ) -> Model:
     """Swaps a model's linear layers in place, and returns it. Heads and tied weights stay float."""
+    if has_adapters(model):
+        raise sb.ArgumentError("the model has adapters; quantize it first, and add them after")
     layers = choose(model, format, params, include, exclude)
     for name, layer in layers.items():
-        check_finite(name, layer.weight)
+        check_weight(name, layer.weight)
+        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+            raise sb.ArgumentError(
+                f"layer {name}: it has hooks, such as a device_map's, which would be lost"
+            )
     # Each float layer is let go as soon as it is swapped.
-    for name in list(layers):
+    for index, name in enumerate(list(layers)):
         new = Linear.from_linear(layers.pop(name), format, backend=backend, exact=exact, **params)
         model.set_submodule(name, new)
-    return mark_quantized(model)
+        if index == 0:  # From here on it must be saved our way, even if memory runs out.
+            mark_quantized(model)
+    return model
 
 
 def choose(
@@ -79,8 +88,11 @@ def choose(
     return chosen
 
 
-def check_finite(name: str, weight: Tensor) -> None:
-    if not weight.is_meta and not weight.isfinite().all():
+def check_weight(name: str, weight: Tensor) -> None:
+    dtypes.float_name(weight.dtype, f"the dtype of layer {name}")
+    if weight.is_meta:
+        raise sb.DeviceError(f"layer {name}: its weight is on the meta device, and has no values")
+    if not weight.isfinite().all():
         raise sb.ArgumentError(f"layer {name}: its weight has a NaN or an infinity")
 
 
@@ -92,10 +104,12 @@ def blame(name: str) -> Iterator[None]:
         raise type(error)(f"layer {name}: {error}") from None
 
 
-def mark_quantized(model: Model) -> Model:
-    if hasattr(model, "save_pretrained"):
-        # transformers' own would write planes under names that no loader knows.
-        vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)
-        # By this, peft's prepare_model_for_kbit_training knows to turn checkpointing on.
-        vars(model)["is_loaded_in_4bit"] = True
-    return model
+def mark_quantized(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and any(
+            isinstance(layer, Linear) for layer in module.modules()
+        ):
+            # transformers' own would write planes under names that no loader knows.
+            vars(module)["save_pretrained"] = functools.partial(save_pretrained, module)
+            # By this, peft's prepare_model_for_kbit_training knows to turn checkpointing on.
+            vars(module)["is_loaded_in_4bit"] = True

@@ -16,14 +16,28 @@ from samebits.torch.linear import Linear
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
+def has_adapters(model: torch.nn.Module) -> bool:
+    """peft keeps each layer that it wraps under this name."""
+    return any("base_layer" in module._modules for module in model.modules())
+
+
 def save_pretrained(
     model: Any,
     save_directory: str | os.PathLike[str],
     *,
     layout: str | None = None,
     max_shard_size: int | str | None = None,
+    state_dict: None = None,
+    safe_serialization: bool = True,
 ) -> None:
-    """Like transformers', it replaces the folder's weights and configs, and leaves other files."""
+    """Like transformers', it replaces the folder's weights and configs, and leaves other files.
+
+    The last two arguments are for callers, such as transformers' Trainer, that pass the defaults.
+    """
+    if state_dict is not None or not safe_serialization:
+        raise sb.UnsupportedError("a quantized model saves only its own state, and as safetensors")
+    if has_adapters(model):
+        raise sb.UnsupportedError("the model has adapters; save them through peft's model")
     tensors = _tensors(model)
     formats = sorted({t.format for t in tensors.values() if isinstance(t, sb.QuantizedTensor)})
     layout = layouts.find(layout or (formats and layouts.holding(formats[0])) or "safetensors")
