@@ -88,9 +88,9 @@ def test_adapters_are_neither_quantized_nor_saved_over_the_model(tmp_path):
 
 
 def test_a_model_inside_a_wrapper_saves_a_real_layout(tmp_path):
-    model = quantize_model(torch.nn.Sequential(llama()), "nf4")[0]
-    model.save_pretrained(tmp_path, state_dict=None)
-    assert logits(load_model(tmp_path, dtype="auto")) == logits(model)
+    for model in quantize_model(torch.nn.Sequential(llama(), llama()), "nf4"):
+        model.save_pretrained(tmp_path, state_dict=None)
+        assert logits(load_model(tmp_path, dtype="auto")) == logits(model)
 
 
 def test_a_missing_buffer_is_refused(tmp_path, monkeypatch):

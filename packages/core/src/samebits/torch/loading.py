@@ -61,16 +61,11 @@ def load_model(
         warnings.warn(
             f"the model has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
         )
-    tied = {
-        a
-        for pair in model.all_tied_weights_keys.items()
-        for a, b in (pair, pair[::-1])
-        if b in checkpoint
-    }
+    tied = _tied_to_stored(model, checkpoint)
     for name, empty in wanted.items():
+        if name in tied:
+            continue
         if name not in checkpoint:
-            if name in tied:
-                continue
             raise sb.FileError(path, name, _ABSENT)
         if (shape := checkpoint._entries[name].shape) != tuple(empty.shape):
             cause = f"its shape is {shape}, and the config needs {tuple(empty.shape)}"
@@ -87,7 +82,10 @@ def load_model(
         with models.blame(prefix):
             new = Linear.from_quantized(w, layer.bias, backend=backend, device=device, exact=exact)
         model.set_submodule(prefix, new.to(model.dtype))
-    _tie_absent(model, checkpoint)
+    # Loading a tied weight has replaced it under one name only.
+    for name, source in tied.items():
+        prefix, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(prefix), leaf, model.get_parameter(source))
     models.mark_quantized(model)
     return model.to(device).eval()
 
@@ -122,10 +120,11 @@ def _skeleton(checkpoint: sb.Checkpoint, path: Any, dtype: torch.dtype | None) -
     return model
 
 
-def _tie_absent(model: Any, checkpoint: sb.Checkpoint) -> None:
-    """Loading a tied weight replaces it under one name only. One that the file has stays apart."""
-    for name, source in model.all_tied_weights_keys.items():
-        name, source = (name, source) if source in checkpoint else (source, name)
-        if name not in checkpoint:
-            prefix, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(prefix), leaf, model.get_parameter(source))
+def _tied_to_stored(model: Any, checkpoint: sb.Checkpoint) -> dict[str, str]:
+    """For each tied weight that the file lacks, its twin there. Two that it has stay apart."""
+    return {
+        name: twin
+        for pair in model.all_tied_weights_keys.items()
+        for name, twin in (pair, pair[::-1])
+        if name not in checkpoint and twin in checkpoint
+    }

@@ -40,12 +40,15 @@ def quantize_model(
             raise sb.ArgumentError(
                 f"layer {name}: it has hooks, such as a device_map's, which would be lost"
             )
-    # Each float layer is let go as soon as it is swapped.
-    for index, name in enumerate(list(layers)):
-        new = Linear.from_linear(layers.pop(name), format, backend=backend, exact=exact, **params)
-        model.set_submodule(name, new)
-        if index == 0:  # From here on it must be saved our way, even if memory runs out.
-            mark_quantized(model)
+    try:
+        # Each float layer is let go as soon as it is swapped.
+        for name in list(layers):
+            new = Linear.from_linear(
+                layers.pop(name), format, backend=backend, exact=exact, **params
+            )
+            model.set_submodule(name, new)
+    finally:  # What has a quantized layer must be saved our way, even if memory ran out.
+        mark_quantized(model)
     return model
 
 
