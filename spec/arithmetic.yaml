@@ -25,7 +25,10 @@ rules:
   arithmetic.block_floor:
     text: >-
       amax is the largest magnitude of a block. A block whose amax is below the block floor is a
-      zero block, which decodes to zeros. The home libraries have no such floor.
+      zero block, which decodes to zeros.
+    differs: >-
+      The home libraries have no block floor, so they encode a block of tiny values where ours is a
+      zero block.
     cases: ["quantize:*:extremes:*", "quantize:*:hazard:tiny_block"]
   arithmetic.scale_floor:
     text: >-
@@ -41,8 +44,8 @@ rules:
     text: >-
       A block that holds a NaN or an infinity, or whose scale overflows its field, stores NaN in its
       float fields and 0 in its integer fields, the codes included. It decodes to NaN and changes no
-      other block. A stored scale that is not finite reads as NaN. The home libraries differ among
-      their own paths here.
+      other block. A stored scale that is not finite reads as NaN.
+    differs: The home libraries' own paths disagree on a block with a NaN or an infinity.
     cases: ["quantize:*:extremes:*", "dequantize:*:scales:*", "quantize:*:hazard:one_nan"]
   arithmetic.nan:
     text: Every NaN that is written has the one bit pattern of its dtype.

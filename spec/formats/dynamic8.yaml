@@ -63,12 +63,16 @@ rules:
     cases: ["quantize:dynamic8:values:*", "quantize:dynamic8:strides:*"]
   dynamic8.codes:
     text: >-
-      The code is that of the level nearest to x * (1/amax). The boundary between two levels is their
-      f32 sum times 1/2, and a value on it takes the even code. This is bitsandbytes' CUDA rule, with a
-      correctly rounded reciprocal. Its CPU paths break ties otherwise, or look up a rounded value.
+      The code is that of the level nearest to x * (1/amax). The boundary between two levels is
+      their f32 sum times 1/2, and a value on it takes the even code. This is bitsandbytes' CUDA
+      rule.
+    differs: >-
+      bitsandbytes' CUDA path takes an approximate reciprocal. Its CPU paths break ties otherwise,
+      or look up a rounded value.
     cases: ["quantize:dynamic8:ties:*"]
   dynamic8.zero_block:
-    text: A zero block stores absmax 0 and code 127, the code of 0.0. bitsandbytes' CUDA path writes 0.
+    text: A zero block stores absmax 0 and code 127, the code of 0.0.
+    differs: bitsandbytes' CUDA path writes code 0 in a zero block.
     cases: ["quantize:dynamic8:extremes:*"]
   dynamic8.tail:
     text: The last block may be short.

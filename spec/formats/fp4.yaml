@@ -46,20 +46,25 @@ rules:
   fp4.codes:
     text: >-
       The code is order[n], for n thresholds strictly below |x| * (1/amax). This is bitsandbytes'
-      CUDA rule, with a correctly rounded reciprocal. Its CPU path has slightly different thresholds.
+      CUDA rule.
+    differs: >-
+      bitsandbytes' CUDA path takes an approximate reciprocal, and its CPU path has slightly
+      different thresholds. Either can move a value next to a threshold.
     cases: ["quantize:fp4:ties:*"]
   fp4.sign:
     text: >-
       The sign code is added where the input is below zero, even if its product with 1/amax
-      underflows. -0 and negative subnormals are not below zero. bitsandbytes' CPU path gives the
-      smallest values the opposite sign.
+      underflows. -0 and negative subnormals are not below zero.
+    differs: bitsandbytes' CPU path gives the smallest values the opposite sign.
     cases: ["quantize:fp4:extremes:*", "quantize:fp4:hazard:tiny_negative"]
   fp4.zero_block:
     text: A zero block stores absmax 0 and code 0.
     cases: ["quantize:fp4:extremes:*"]
   fp4.tail:
     text: The last block may be short. An odd count is padded with code 0.
+    differs: bitsandbytes' CPU path divides by amax in a short last block.
     cases: ["quantize:fp4:tail:*", "dequantize:fp4:tail:*"]
   fp4.value:
     text: A code decodes to table[code] * absmax. Code 8 is -0, as on bitsandbytes' CUDA path.
+    differs: bitsandbytes' CPU path decodes code 8 to +0.
     cases: ["dequantize:fp4:codes:*"]

@@ -25,12 +25,13 @@ rules:
     text: The scale is amax/448. Checkpoints call it weight_scale_inv, though decoding multiplies by it.
     cases: ["quantize:fp8_block:values:*"]
   fp8_block.codes:
-    text: >-
-      The code is that of quantize.minifloat, as in DeepSeek-V3 and torchao. transformers and DeepGEMM
-      multiply by a reciprocal, which moves about one code in a thousand.
+    text: The code is that of quantize.minifloat, as in DeepSeek-V3 and torchao.
+    differs: >-
+      transformers and DeepGEMM multiply by a reciprocal, which moves about one code in a thousand.
     cases: ["quantize:fp8_block:ties:*", "quantize:fp8_block:hazard:double_rounding"]
   fp8_block.zero_block:
     text: A zero block stores scale 1 and code 0, as in transformers.
+    differs: DeepSeek-V3 has no guard for a zero block, and DeepGEMM floors amax at 1e-4.
     cases: ["quantize:fp8_block:extremes:*"]
   fp8_block.value:
     text: >-

@@ -29,9 +29,10 @@ rules:
     text: Each row is one block and stores its amax, 0 if it is empty.
     cases: ["quantize:int8_rowwise:tail:*", "quantize:int8_rowwise:empty:*"]
   int8_rowwise.codes:
-    text: >-
-      The code is rne(x * ((1/amax) * 127)), LLM.int8()'s formula with a correctly rounded
-      reciprocal. SwitchBack divides by amax instead, and keeps amax in f16.
+    text: The code is rne(x * ((1/amax) * 127)), LLM.int8()'s formula.
+    differs: >-
+      LLM.int8() takes an approximate reciprocal on CUDA, and can set outliers aside by a threshold.
+      SwitchBack divides by amax instead, and keeps amax in f16.
     cases: ["quantize:int8_rowwise:ties:*"]
   int8_rowwise.zero_block:
     text: A zero block stores absmax 0 and code 0.

@@ -29,9 +29,10 @@ rules:
     text: The tensor is one block and stores its amax, 0 if it is empty.
     cases: ["quantize:int8_tensorwise:tail:*", "quantize:int8_tensorwise:empty:*"]
   int8_tensorwise.codes:
-    text: >-
-      The code is rne(x * ((1/amax) * 127)), LLM.int8()'s formula with a correctly rounded
-      reciprocal. SwitchBack multiplies in another order, and in f16 for f16 input.
+    text: The code is rne(x * ((1/amax) * 127)), LLM.int8()'s formula.
+    differs: >-
+      LLM.int8() takes an approximate reciprocal on CUDA. SwitchBack multiplies in another order,
+      and in f16 for f16 input.
     cases: ["quantize:int8_tensorwise:ties:*"]
   int8_tensorwise.zero_block:
     text: A zero block stores absmax 0 and code 0.

@@ -36,19 +36,20 @@ rules:
       rceil the smallest scale under which nothing is clamped.
     cases: ["quantize:mxfp4:values:*", "quantize:mxfp4:hazard:scale_rule*"]
   mxfp4.codes:
-    text: >-
-      The code is that of quantize.minifloat. ggml breaks ties toward zero and drops the sign of zero.
+    text: The code is that of quantize.minifloat.
+    differs: ggml breaks ties toward zero and drops the sign of zero.
     cases: ["quantize:mxfp4:ties:*"]
   mxfp4.zero_block:
     text: >-
-      A zero block stores scale byte 0 and code 0, where torchao keeps each element's sign. A block
-      that is not finite stores scale byte 255.
+      A zero block stores scale byte 0 and code 0. A block that is not finite stores scale byte 255.
+    differs: torchao keeps each element's sign in a zero block.
     cases: ["quantize:mxfp4:extremes:*"]
   mxfp4.tail:
     text: The last block of a row may be short. A row of odd length is padded with code 0.
     cases: ["quantize:mxfp4:tail:*", "dequantize:mxfp4:tail:*"]
   mxfp4.value:
     text: >-
-      A code decodes to its E2M1 level times 2^(byte - 127). The scale floor makes zero of bytes up to
-      16. Byte 255 is NaN, where ggml reads a finite scale.
+      A code decodes to its E2M1 level times 2^(byte - 127). The scale floor makes zero of bytes up
+      to 16. Byte 255 is NaN.
+    differs: ggml reads a finite scale from byte 255.
     cases: ["dequantize:mxfp4:codes:*", "dequantize:mxfp4:scales:*", "dequantize:mxfp4:hazard:*"]

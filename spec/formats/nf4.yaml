@@ -45,15 +45,22 @@ rules:
   nf4.codes:
     text: >-
       The code is the number of thresholds strictly below x * (1/amax), so a tie goes down. This is
-      bitsandbytes' CUDA rule, with a correctly rounded reciprocal in place of its approximate one.
+      bitsandbytes' CUDA rule.
+    differs: >-
+      bitsandbytes' CUDA path takes an approximate reciprocal, which can move a value next to a
+      threshold.
     cases: ["quantize:nf4:ties:*"]
   nf4.zero_block:
-    text: >-
-      A zero block stores absmax 0 and code 7, the code of 0.0. bitsandbytes' CUDA path writes code
-      0, which does not decode to zero once the scales are themselves quantized.
+    text: A zero block stores absmax 0 and code 7, the code of 0.0.
+    differs: >-
+      bitsandbytes' CUDA path writes code 0 in a zero block, which does not decode to zero once the
+      scales are themselves quantized.
     cases: ["quantize:nf4:extremes:*"]
   nf4.tail:
     text: The last block may be short. An odd count is padded with code 7.
+    differs: >-
+      bitsandbytes' CPU path divides by amax in a short last block, which can move a value next to a
+      threshold.
     cases: ["quantize:nf4:tail:*", "dequantize:nf4:tail:*"]
   nf4.value:
     text: A code decodes to table[code] * absmax.

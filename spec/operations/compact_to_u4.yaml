@@ -7,10 +7,10 @@ buffers:
 
 rules:
   compact_to_u4.value:
-    text: >-
-      The low four bits of each code are packed, low nibble first. In LMDeploy a code above 15
-      spills into its neighbour.
+    text: The low four bits of each code are packed, low nibble first.
+    differs: In LMDeploy a code above 15 spills into its neighbour.
     cases: ["cast:compact_to_u4:values:*", "cast:compact_to_u4:known:*"]
   compact_to_u4.tail:
-    text: All n codes are packed and an odd n is padded with 0, where LMDeploy ignores the last n % 8.
+    text: All n codes are packed and an odd n is padded with 0.
+    differs: LMDeploy ignores the last n % 8 codes.
     cases: ["cast:compact_to_u4:tail:*"]

@@ -10,5 +10,6 @@ rules:
     text: Each code is zero-extended. 4-bit codes are read low nibble first.
     cases: ["cast:extend_to_u16:values:*", "cast:extend_to_u16:known:*"]
   extend_to_u16.tail:
-    text: All count elements are written, where LMDeploy ignores the last count % 8 of 4-bit codes.
+    text: All count elements are written.
+    differs: LMDeploy ignores the last count % 8 of 4-bit codes.
     cases: ["cast:extend_to_u16:tail:*"]

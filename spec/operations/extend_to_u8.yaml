@@ -10,5 +10,6 @@ rules:
     text: Element j is the low nibble of byte j/2 for even j, and the high one for odd j.
     cases: ["cast:extend_to_u8:values:*", "cast:extend_to_u8:known:*"]
   extend_to_u8.tail:
-    text: All count elements are written, where LMDeploy ignores the last count % 8.
+    text: All count elements are written.
+    differs: LMDeploy ignores the last count % 8 codes.
     cases: ["cast:extend_to_u8:tail:*"]

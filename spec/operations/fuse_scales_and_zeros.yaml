@@ -13,5 +13,6 @@ rules:
       gives -0 for a positive s, as in LMDeploy. A NaN is written with f16's one pattern.
     cases: ["cast:fuse_scales_and_zeros:values:*", "cast:fuse_scales_and_zeros:known:*"]
   fuse_scales_and_zeros.tail:
-    text: All n pairs are written, where LMDeploy ignores the last n % 4.
+    text: All n pairs are written.
+    differs: LMDeploy ignores the last n % 4 pairs.
     cases: ["cast:fuse_scales_and_zeros:tail:*"]

@@ -11,5 +11,6 @@ rules:
     text: Column 2j is column j of a, and column 2j + 1 that of b. Bits are moved, never read.
     cases: ["cast:interleave_output_dims:values:*", "cast:interleave_output_dims:known:*"]
   interleave_output_dims.tail:
-    text: k and m are free, where LMDeploy needs rows of whole 8 bytes and at most 65,535 of them.
+    text: k and m are free.
+    differs: LMDeploy needs rows of whole 8 bytes, and at most 65,535 of them.
     cases: ["cast:interleave_output_dims:tail:*"]

@@ -21,6 +21,9 @@ rules:
     text: >-
       For a weight summed by blocks, x is quantized to q8_act. Its block is the weight's sub-block
       or block, clamped to the sizes that q8_act has. A quantized x with another block is refused.
+    differs: >-
+      The home libraries keep x in floats, or quantize it and add in an order of their own, so a
+      matmul by blocks does not give their bits.
     cases: ["matmul:*:quantized_x:*", "matmul:*:refused:activation"]
   matmul.term:
     text: >-
@@ -74,6 +77,9 @@ rules:
       With R rounding to the output dtype and c = f32(1/127^2), the result of a whole row is
       y = R(weight absmax * (x absmax * (f32(acc) * c))), and with a bias R(y + R(bias)). This is
       SwitchBack's order. The bias is added once, however K is split.
+    differs: >-
+      With K split, SwitchBack's matmul runs its last steps for each part and adds the parts in f16,
+      the bias with each.
     cases: ["matmul:int8_*:shape:*", "matmul:*:hazard:bias_once*"]
   matmul.stacks:
     text: >-

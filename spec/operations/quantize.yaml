@@ -25,8 +25,10 @@ rules:
       The offset is the mean of the scales, without the outer blocks that hold a NaN. Those count as
       +0, and more +0 pad the scales to a power of two. Neighbours are added in pairs, and the sums
       likewise, until one is left, which is divided by f32(how many scales were kept). The offset is
-      +0 if none was, if the sum overflows, or if the quotient is below the block floor. bitsandbytes
-      takes torch's mean, whose last bit varies with the device.
+      +0 if none was, if the sum overflows, or if the quotient is below the block floor.
+    differs: >-
+      For the offset of nested scales, bitsandbytes takes torch's mean, whose last bit varies with
+      the device.
     cases: ["quantize:*:mean:*", "quantize:*:hazard:mean_order"]
   quantize.minifloat:
     text: >-
@@ -38,6 +40,7 @@ rules:
       The peak is the first element of the largest magnitude, with its sign. With Z the format's
       offset, the step is peak / -Z, the scale is the step rounded to its field, and the code is
       min(trunc(x * (1/step) + (Z + 1/2)), the largest code). A zero block has scale -0 and code Z.
+    differs: A ggml whose compiler fused multiplies and adds can write other bytes.
     cases: ["quantize:q4_0:*", "quantize:q5_0:*"]
   quantize.search:
     text: >-
@@ -46,13 +49,18 @@ rules:
       the range of the codes or sub-scales, and then applies rne(). Once the scales are rounded to
       their fields, each code is worked out anew from them, unless scale * sub_scale is 0: then it
       stays that of the best trial. A zero block is zero bytes.
+    differs: >-
+      ggml searches otherwise when it has an importance matrix. A ggml whose compiler fused
+      multiplies and adds writes other bytes in some blocks.
     cases: ["quantize:q?_k:patterns:*"]
   quantize.search_floors:
     text: >-
       In a search, an element below the search floor in magnitude reads as +0, and F() makes +0 of
       anything below the search's product floor. No subnormal can then reach a result. A block with
-      an element above the search ceiling, whose scale could not fit, is not finite. ggml has no such
-      limits, so its bytes can differ in a sub-block whose elements are all below 2^-21.
+      an element above the search ceiling, whose scale could not fit, is not finite.
+    differs: >-
+      ggml's searches have no such floors or ceiling, so its bytes can differ in a sub-block whose
+      elements are all below 2^-21.
     cases: ["quantize:q?_k:extremes:*", "quantize:q?_k:magnitudes:*"]
   quantize.peak_search:
     text: >-

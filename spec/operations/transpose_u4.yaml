@@ -12,5 +12,5 @@ rules:
   transpose_u4.tail:
     text: >-
       Rows are not padded, so one may start in the middle of a byte. An odd total is padded with 0.
-      LMDeploy writes nothing unless both sides are multiples of 8.
+    differs: LMDeploy writes nothing unless both sides are multiples of 8.
     cases: ["cast:transpose_u4:tail:*"]

@@ -27,6 +27,8 @@ FIELD_NAMES: tuple[str, ...] = get_args(FieldName)
 class Rule:
     text: str
     cases: tuple[str, ...]
+    differs: str | None = None
+    """What the home library, or another that has the format, does otherwise."""
 
 
 @dataclass(frozen=True)
