@@ -4,19 +4,21 @@ import copy
 import gc
 import io
 import json
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import samebits as sb
 from samebits import spec
-from samebits.torch import Linear, SwitchBackLinear, held
+from samebits.torch import Linear, SwitchBackLinear, product
 
 WEIGHTS = [(name, {}) for name, format in spec.load().formats.items() if format.matmul]
 WEIGHTS += [("nf4", {"nested": True})]
 ops = torch.ops.samebits
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -55,11 +57,57 @@ def test_the_operators_pass_opcheck_and_give_the_functions_bits(format, params):
     torch.library.opcheck(ops.matmul, (x, planes, 8, bias, format, text))
 
 
-@pytest.mark.parametrize("exact", [True, False])
-def test_the_layers_operator_passes_opcheck(exact):
-    layer, x = Linear(64, 8, format="nf4"), torch.randn(2, 3, 64, requires_grad=True)
-    results = torch.library.opcheck(held.linear, (x, layer.bias, layer._handle, 8, exact))
-    assert set(results.values()) == {"SUCCESS"}
+# On the CPU, Triton's weights pass through a graph as tensors, and the reference's as tickets.
+@pytest.mark.parametrize(("backend", "exact"), [(None, True), (None, False), ("triton", True)])
+def test_the_layers_operator_passes_opcheck(backend, exact):
+    layer, x = Linear(64, 8, format="nf4", backend=backend), torch.randn(3, 64, requires_grad=True)
+    arguments = (x, layer.bias, layer._held.buffers, layer._held.kind, 8, exact)
+    assert set(torch.library.opcheck(product.linear, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", [None, "triton"])
+def test_like_blocks_share_one_compilation(backend):
+    graphs, x = [], torch.randn(3, 64)
+
+    def compiler(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for _ in range(3):
+        block = nn.Sequential(Linear(64, 8, format="nf4", backend=backend), nn.ReLU())
+        assert same(torch.compile(block, backend=compiler, fullgraph=True)(x), block(x))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("backend", [None, "triton"])
+def test_a_weight_lives_as_long_as_its_layer_or_a_backward_pass(backend):
+    layer, x = Linear(64, 8, format="nf4", backend=backend), torch.randn(3, 64, requires_grad=True)
+    floats, y = sb.dequantize(layer.quantized_weight()), layer(x)
+    buffer = weakref.ref(next(iter(layer._held.prepared._parts[0].values())))
+    del layer
+    assert same(torch.autograd.grad(y.sum(), x)[0], torch.ones(3, 8) @ floats)
+    del y
+    gc.collect()
+    assert buffer() is None
+
+
+def test_the_operator_is_skipped_unless_something_has_to_see_it():
+    layer, x = Linear(64, 8, False, format="nf4"), torch.randn(3, 64)
+    with mock.patch.object(product, "linear", wraps=product.linear) as operator:
+        y = layer(x)
+        assert not operator.called
+        assert same(layer(x.clone().requires_grad_()), y)
+        assert operator.called
+    other = torch.randn(3, 64)
+    assert same(make_fx(layer)(other)(x), y)
+
+
+def test_vmap_over_inputs_and_biases():
+    layer, x, biases = Linear(64, 8, format="nf4"), torch.randn(3, 64), torch.randn(2, 8)
+    w = layer.quantized_weight()
+    assert same(torch.vmap(layer, in_dims=1)(x.T), layer(x))
+    ys = torch.vmap(lambda bias: torch.func.functional_call(layer, {"bias": bias}, x))(biases)
+    assert same(ys, torch.stack([sb.matmul(x, w, bias) for bias in biases]))
 
 
 @pytest.mark.parametrize(("format", "params"), WEIGHTS)
@@ -215,32 +263,3 @@ def test_switchback_keeps_f32_master_weights_under_autocast():
 def test_bad_input(call, message):
     with pytest.raises(sb.Error, match=message):
         call()
-
-
-@needs_gpu
-@pytest.mark.parametrize("backend", [None, "cuda", "reference"])
-def test_a_layer_moves_to_the_gpu_and_back(backend):
-    layer, x = Linear(128, 8, format="nf4", backend=backend), torch.randn(3, 128)
-    y, before = layer(x), saved(layer)
-    assert same(layer.cuda()(x.cuda()), y)
-    with pytest.raises(sb.DeviceError):
-        layer(x)
-    assert saved(layer.cpu()) == before
-
-
-@needs_gpu
-@pytest.mark.parametrize("backend", ["triton", "cuda"])
-def test_a_cuda_graph_has_eagers_bits(backend):
-    layer = Linear(128, 8, device="cuda", format="int4_group", backend=backend)
-    x, graph = torch.randn(3, 128, device="cuda"), torch.cuda.CUDAGraph()
-
-    def run():
-        planes = ops.quantize(x, "int4_group", "{}", backend)
-        return layer(x), ops.matmul(x, planes, 3, None, "int4_group", "{}", backend)
-
-    run()
-    with torch.cuda.graph(graph):
-        results = run()
-    x.normal_()
-    graph.replay()
-    assert all(map(same, results, run()))

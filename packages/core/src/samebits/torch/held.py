@@ -1,11 +1,13 @@
-"""A layer's prepared weight, and the operators that multiply by it.
+"""A layer's prepared weight, and how it passes through a graph.
 
-Its buffers are private to a backend, and on Vulkan are no tensors. So a graph names it by a number.
+An operator takes only tensors and numbers. So a weight goes as its buffers, which are inputs of the
+graph, and as the number of its kind, a constant that all like layers share. A weight that is more
+than tensors on the layer's device, as Vulkan's is, has a ticket on the host in place of buffers.
 """
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,34 +16,98 @@ from torch import Tensor
 import samebits as sb
 from samebits import arrays, registry
 
-_by_handle: "weakref.WeakValueDictionary[int, Held]" = weakref.WeakValueDictionary()
-_handles = itertools.count()
+_TICKETED = 0
+_numbers = itertools.count(_TICKETED + 1)
+_kinds: dict[Hashable, int] = {}
+_shells: dict[int, sb.PreparedWeight] = {}
+"""For each kind, a weight whose buffers have only names."""
+_living: "weakref.WeakValueDictionary[Hashable, Weight]" = weakref.WeakValueDictionary()
 
 
-class Held:
-    """It never changes, so a compiled graph cannot meet other buffers under the same handle."""
+class Weight:
+    """A prepared weight, for operands on `device`. Without `direct` they go through the host."""
+
+    def __init__(self, prepared: sb.PreparedWeight, device: torch.device, direct: bool) -> None:
+        self.prepared, self.device, self._direct = prepared, device, direct
+
+    def stored(self) -> sb.QuantizedTensor:
+        return with_tensors(sb.unprepare(self.prepared), self.device)
+
+    def floats(self, dtype: torch.dtype) -> Tensor:
+        return as_tensor(sb.dequantize(self.prepared, dtype)).to(self.device)
+
+    def linear(self, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
+        if x.device != self.device:
+            raise sb.DeviceError(f"x is on {x.device}, and the layer on {self.device}")
+        if not exact:
+            bias = bias if bias is None else bias.to(x.dtype)
+            with _without_autocast(x):
+                return torch.nn.functional.linear(x, self.floats(x.dtype), bias)
+        if self._direct:
+            return sb.matmul(x, self.prepared, bias)
+        return sb.matmul(x.cpu(), self.prepared, bias if bias is None else bias.cpu()).to(x.device)
+
+    def input_grad(self, grad: Tensor) -> Tensor:
+        with _without_autocast(grad):
+            return grad @ self.floats(grad.dtype)
+
+
+class Held(Weight):
+    """With the `buffers` and `kind` by which `find` gets it back. It never changes."""
 
     def __init__(self, w: sb.QuantizedTensor, backend: str | None, device: torch.device) -> None:
         if device.type == "meta":
             raise sb.DeviceError("device is meta; a quantized layer always has its values")
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        self.device, self._direct = device, runs_on(backend, device)
-        where = device if self._direct else torch.device("cpu")
-        self.prepared = sb.prepare(with_tensors(w, where), backend=backend)
-        self.handle = next(_handles)
-        _by_handle[self.handle] = self
+        direct = runs_on(backend, device)
+        where = device if direct else torch.device("cpu")
+        prepared = sb.prepare(with_tensors(w, where), backend=backend)
+        super().__init__(prepared, device, direct)
+        self.buffers = list(prepared._parts[0].values())
+        if prepared._groups is None and all(
+            isinstance(each, Tensor) and each.device == device for each in self.buffers
+        ):
+            self.kind = _kind(prepared)
+            _living[_key(self.buffers, self.kind)] = self
+        else:
+            ticket = torch.tensor([next(_numbers)], device="cpu")
+            self.kind, self.buffers = _TICKETED, [ticket]
+            # A backward pass may outlive the layer, and has only the ticket.
+            own = vars(ticket)["weight"] = Weight(prepared, device, direct)
+            _living[_key(self.buffers, self.kind)] = own
 
-    def stored(self) -> sb.QuantizedTensor:
-        return with_tensors(sb.unprepare(self.prepared), self.device)
 
-    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self._direct:
-            return sb.matmul(x, self.prepared, bias)
-        return sb.matmul(x.cpu(), self.prepared, bias if bias is None else bias.cpu()).to(x.device)
+def find(buffers: Sequence[Tensor], kind: int) -> Weight:
+    """The layer's own if these are its buffers, since that has its calls planned already."""
+    if (weight := _living.get(_key(buffers, kind))) is not None:
+        return weight
+    if kind not in _shells:
+        raise sb.ArgumentError("the layer of this graph has since been moved, loaded or deleted")
+    return Weight(_with_buffers(_shells[kind], buffers), buffers[0].device, direct=True)
 
-    def floats(self, dtype: torch.dtype) -> Tensor:
-        return as_tensor(sb.dequantize(self.prepared, dtype)).to(self.device)
+
+def _key(buffers: Sequence[Tensor], kind: int) -> Hashable:
+    return int(buffers[0]) if kind == _TICKETED else (kind, *map(Tensor.data_ptr, buffers))
+
+
+def _kind(prepared: sb.PreparedWeight) -> int:
+    key = prepared._backend, prepared.layout, prepared.device
+    kind = _kinds.setdefault(key, next(_numbers))
+    _shells.setdefault(kind, _with_buffers(prepared, [None] * len(prepared._parts[0])))
+    return kind
+
+
+def _with_buffers(like: sb.PreparedWeight, buffers: Sequence[Any]) -> sb.PreparedWeight:
+    new = object.__new__(sb.PreparedWeight)
+    part = dict(zip(like._parts[0], buffers, strict=True))
+    vars(new).update(vars(like), _parts=[part], _bound={}, _entries={})
+    return new
+
+
+def _without_autocast(operand: Tensor) -> torch.autocast:
+    """An operator's dtype must be that of its fake."""
+    return torch.autocast(operand.device.type, enabled=False)
 
 
 def runs_on(backend: str | None, device: torch.device) -> bool:
@@ -60,61 +126,3 @@ def as_tensor(array: Any) -> Tensor:
 def with_tensors(w: sb.QuantizedTensor, device: torch.device) -> sb.QuantizedTensor:
     planes = {name: as_tensor(plane).to(device) for name, plane in w.planes.items()}
     return sb.QuantizedTensor(w.layout, w.dtype, planes, w._groups)
-
-
-def _find(handle: int, operand: Tensor) -> Held:
-    held = _by_handle.get(handle)
-    if held is None:
-        raise sb.ArgumentError("the layer of this graph has since been moved, loaded or deleted")
-    if operand.device != held.device:
-        raise sb.DeviceError(f"x is on {operand.device}, and the layer on {held.device}")
-    return held
-
-
-def _without_autocast(function: Callable[..., Tensor], first: Tensor, *more: Any) -> Tensor:
-    """An operator's dtype must be that of its fake."""
-    with torch.autocast(first.device.type, enabled=False):
-        return function(first, *more)
-
-
-@torch.library.custom_op("samebits::linear", mutates_args=())
-def linear(x: Tensor, bias: Tensor | None, handle: int, features: int, exact: bool) -> Tensor:
-    held = _find(handle, x)
-    if exact:
-        return held.matmul(x, bias)
-    bias = bias if bias is None else bias.to(x.dtype)
-    return _without_autocast(torch.nn.functional.linear, x, held.floats(x.dtype), bias)
-
-
-@linear.register_fake
-def _(x: Tensor, bias: Tensor | None, handle: int, features: int, exact: bool) -> Tensor:
-    return x.new_empty((*x.shape[:-1], features))
-
-
-@torch.library.custom_op("samebits::linear_input_grad", mutates_args=())
-def linear_input_grad(grad: Tensor, handle: int, features: int) -> Tensor:
-    """One operator, so that no compiler keeps the decoded weight from the forward pass on."""
-    return _without_autocast(torch.matmul, grad, _find(handle, grad).floats(grad.dtype))
-
-
-@linear_input_grad.register_fake
-def _(grad: Tensor, handle: int, features: int) -> Tensor:
-    return grad.new_empty((*grad.shape[:-1], features))
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, ctx.handle, *_ = inputs
-    ctx.features, ctx.bias_dtype = x.shape[-1], None if bias is None else bias.dtype
-    ctx.held = _by_handle.get(ctx.handle)  # The backward pass may outlive the layer.
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    of_x, of_bias = ctx.needs_input_grad[:2]
-    return (
-        linear_input_grad(grad, ctx.handle, ctx.features) if of_x else None,
-        grad.reshape(-1, grad.shape[-1]).sum(0).to(ctx.bias_dtype) if of_bias else None,
-        *(None,) * 3,
-    )
-
-
-linear.register_autograd(_backward, setup_context=_remember)

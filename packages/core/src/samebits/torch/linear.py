@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits.torch import held, ops
+from samebits.torch import held, ops, product
 from samebits.torch.held import Held
 
 
@@ -119,7 +119,6 @@ class Linear(nn.Linear):
 
     def _hold(self, w: sb.QuantizedTensor, device: torch.device) -> None:
         self._held = Held(w, self._backend, device)
-        self._handle = self._held.handle
 
     @property
     def format(self) -> str:
@@ -140,7 +139,7 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = ops.autocast(input)
-        return held.linear(x, self.bias, self._handle, self.out_features, self.exact)
+        return product.multiply(x, self._held, self.bias, self.out_features, self.exact)
 
     def extra_repr(self) -> str:
         encoding = self._held.prepared.layout.encoding

@@ -1,0 +1,82 @@
+"""The product with a held weight: its operators, its gradient, and the short way round them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.torch import held
+from samebits.torch.held import Held
+
+
+def multiply(x: Tensor, weight: Held, bias: Tensor | None, features: int, exact: bool) -> Tensor:
+    """An operator's dispatch takes longer than a decode kernel, so it is only used when needed."""
+    if torch.compiler.is_compiling() or _is_observed(x, bias):
+        return linear(x, bias, weight.buffers, weight.kind, features, exact)
+    return weight.linear(x, bias, exact)
+
+
+def _is_observed(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether autograd, a tracer, a mode or a subclass has to see the call."""
+    needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
+    return bool(
+        (needs_grad and torch.is_grad_enabled())
+        or type(x) is not Tensor
+        or torch.overrides.has_torch_function_variadic(x, bias)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        # A frame that the compiler gave up on runs eagerly, but its callees would still be traced.
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
+
+
+@torch.library.custom_op("samebits::_linear", mutates_args=())
+def linear(
+    x: Tensor, bias: Tensor | None, buffers: list[Tensor], kind: int, features: int, exact: bool
+) -> Tensor:
+    return held.find(buffers, kind).linear(x, bias, exact)
+
+
+@linear.register_fake
+def _(x: Tensor, bias: Any, buffers: Any, kind: int, features: int, exact: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], features))
+
+
+@linear.register_vmap
+def _(info: Any, dims: Any, x: Tensor, bias: Any, *more: Any) -> tuple[Tensor, int]:
+    if dims[1] is None:
+        return linear(x.movedim(dims[0], 0), bias, *more), 0
+    xs = [x] * info.batch_size if dims[0] is None else x.unbind(dims[0])
+    pairs = zip(xs, bias.unbind(dims[1]), strict=True)
+    return torch.stack([linear(*pair, *more) for pair in pairs]), 0
+
+
+@torch.library.custom_op("samebits::_linear_input_grad", mutates_args=())
+def linear_input_grad(grad: Tensor, buffers: list[Tensor], kind: int, features: int) -> Tensor:
+    """One operator, so that no compiler keeps the decoded weight from the forward pass on."""
+    return held.find(buffers, kind).input_grad(grad)
+
+
+@linear_input_grad.register_fake
+def _(grad: Tensor, buffers: Any, kind: int, features: int) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], features))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # The buffers are not saved for backward, since an offloading hook would copy them.
+    x, bias, ctx.buffers, ctx.kind, *_ = inputs
+    ctx.features, ctx.bias_dtype = x.shape[-1], None if bias is None else bias.dtype
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    of_x, of_bias = ctx.needs_input_grad[:2]
+    return (
+        linear_input_grad(grad, ctx.buffers, ctx.kind, ctx.features) if of_x else None,
+        grad.reshape(-1, grad.shape[-1]).sum(0).to(ctx.bias_dtype) if of_bias else None,
+        [None] * len(ctx.buffers),
+        *(None,) * 3,
+    )
+
+
+linear.register_autograd(_backward, setup_context=_remember)
