@@ -1,0 +1,205 @@
+"""samebits.torch with its tensors on a GPU. The reference, on the host, gives the expected bits."""
+
+import copy
+import gc
+import json
+
+import pytest
+import torch
+import transformers
+
+import samebits as sb
+from samebits.torch import Linear, SwitchBackLinear, load_model, product, quantize_model
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU, N, K = "cuda", 64, 256
+# One of each way to be prepared. Conformance has the kernels of all.
+WEIGHTS = [("nf4", {"nested": True}), ("int4_group", {}), ("int8_rowwise", {})]
+each_weight = pytest.mark.parametrize(("format", "params"), WEIGHTS)
+ops = torch.ops.samebits
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def available(name):
+    if name is not None and not sb.backends()[name].available:
+        pytest.skip(f"no {name}")
+    return name
+
+
+@pytest.fixture(params=["triton", "cuda"])
+def backend(request):
+    return available(request.param)
+
+
+def same(a, b):
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and raw(a) == raw(b)
+
+
+def raw(tensor):
+    return sb.to_host(tensor.detach()).tobytes()
+
+
+def saved(layer):
+    return {name: raw(value) for name, value in layer.state_dict().items()}
+
+
+def floats(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device=GPU)
+
+
+def linear(backend, format="nf4", **params):
+    return Linear(K, N, True, GPU, torch.bfloat16, format=format, backend=backend, **params)
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": K, "intermediate_size": K, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=2, **sizes)
+    return transformers.LlamaForCausalLM(config).bfloat16().eval()
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, device=GPU)[None]).logits
+
+
+@each_weight
+def test_the_operators_pass_opcheck_and_give_the_references_bits(backend, format, params):
+    source, x, bias, text = floats(N, K), floats(3, K), floats(N), json.dumps(params)
+    w, settings = sb.quantize(source.cpu(), format, **params), (format, text, backend)
+    planes = ops.quantize(source, *settings)
+    assert all(map(same, planes, w.planes.values()))
+    decoding, multiplying = (planes, [N, K], x.dtype, *settings), (x, planes, N, bias, *settings)
+    assert same(ops.dequantize(*decoding), sb.dequantize(w))
+    assert same(ops.matmul(*multiplying), sb.matmul(x.cpu(), w, bias.cpu()))
+    torch.library.opcheck(ops.quantize, (source, *settings))
+    torch.library.opcheck(ops.dequantize, decoding)
+    torch.library.opcheck(ops.matmul, multiplying)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_layers_operator_passes_opcheck(backend, exact):
+    layer, x = linear(backend), floats(3, K).requires_grad_()
+    arguments = (x, layer.bias, layer._held.buffers, layer._held.kind, N, exact)
+    assert set(torch.library.opcheck(product.linear, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", [None, "cuda", "triton", "vulkan", "reference"])
+def test_a_layer_moves_to_the_gpu_and_back(name):
+    first = Linear(K, N, dtype=torch.bfloat16, format="nf4")
+    w, x, grad = first.quantized_weight(), floats(3, K).requires_grad_(), floats(3, N)
+    layer = Linear.from_quantized(w, copy.deepcopy(first.bias), backend=available(name))
+    expected = first(x.cpu())
+    assert same(layer(x.cpu()), expected)
+    for each in (layer.to(GPU), copy.deepcopy(layer)):
+        y = each(x)
+        assert y.device == each.weight.device == x.device
+        assert same(y, expected)
+        assert same(torch.autograd.grad(y, x, grad)[0], grad @ sb.dequantize(w).to(GPU))
+    with pytest.raises(sb.DeviceError):
+        layer(x.cpu())
+    assert saved(layer) == saved(layer.cpu()) == saved(first)
+    assert same(layer(x.cpu()), expected)
+
+
+def test_the_gpu_holds_one_copy_of_a_weight_and_lets_it_go(backend):
+    w = sb.quantize(torch.randn(512, 512), "nf4")
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    layer = Linear.from_quantized(w, backend=backend, device=GPU)
+    assert w.nbytes <= torch.cuda.memory_allocated() - before <= 1.1 * w.nbytes
+    del layer
+    assert torch.cuda.memory_allocated() <= before
+
+
+@each_weight
+def test_a_cuda_graph_has_eagers_bits(backend, format, params):
+    layer, trained = linear(backend, format, **params), SwitchBackLinear(K, N, backend=backend)
+    source, x, settings = floats(N, K), floats(3, K), (format, json.dumps(params), backend)
+    trained.to(GPU, x.dtype)
+
+    @torch.no_grad()
+    def run():
+        planes = ops.quantize(source, *settings)
+        decoded = ops.dequantize(planes, [N, K], x.dtype, *settings)
+        return layer(x), trained(x), decoded, ops.matmul(x, planes, N, layer.bias, *settings)
+
+    first, graph = run(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run()
+    x.normal_()
+    source.normal_()
+    graph.replay()
+    assert all(map(same, results, run()))
+    assert not any(map(same, results, first))
+
+
+@pytest.mark.parametrize("kind", [Linear, SwitchBackLinear])
+def test_a_whole_compiled_graph_has_eagers_bits(backend, kind):
+    layer = kind(K, N, True, GPU, torch.bfloat16, format="int8_rowwise", backend=backend)
+    x, grad = floats(3, K).requires_grad_(), floats(3, N)
+    ys = torch.compile(lambda x: layer(x), fullgraph=True)(x), layer(x)
+    assert same(*ys)
+    assert same(*(torch.autograd.grad(y, x, grad)[0] for y in ys))
+
+
+@torch.no_grad()
+def test_the_compilers_own_cuda_graphs_tell_like_layers_apart(backend):
+    layers, counters = [linear(backend), linear(backend)], torch._dynamo.utils.counters
+    compiled = torch.compile(lambda layer, x: layer(x), fullgraph=True, mode="reduce-overhead")
+    counters.clear()
+    for turn in range(6):  # Each is run, then captured, then replayed.
+        if turn == 3:
+            layers[0].load_state_dict(linear(backend).state_dict())
+        for layer in layers:
+            x = floats(3, K)
+            torch.compiler.cudagraph_mark_step_begin()
+            assert same(compiled(layer, x), layer(x))
+    assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)
+
+
+@pytest.mark.parametrize("format", ["int8_rowwise", "int8_tensorwise"])
+def test_switchback_has_the_references_int8_products(backend, format):
+    host = SwitchBackLinear(K, N, format=format)
+    layer = SwitchBackLinear(K, N, device=GPU, format=format, backend=backend)
+    layer.load_state_dict(host.state_dict())
+    x, grad = floats(3, K).requires_grad_(), floats(3, N)
+    y, expected = layer(x), host(x.cpu())
+    assert same(y, expected)
+    of_x, of_weight = torch.autograd.grad(y, (x, layer.weight), grad)
+    assert same(of_x, torch.autograd.grad(expected, x, grad.cpu())[0])
+    assert same(of_weight, (grad.T @ x).float())
+
+
+@pytest.mark.parametrize("name", ["triton", "cuda", "vulkan"])
+def test_a_model_has_the_references_logits_by_every_way_in(name, tmp_path):
+    expected = logits(quantize_model(llama().to(GPU), "nf4", backend="reference"))
+    model = quantize_model(llama().to(GPU), "nf4", backend=available(name))
+    assert same(logits(model), expected)
+    model.save_pretrained(tmp_path)
+    loaded = load_model(tmp_path, backend=name, device=GPU)
+    # Casting a model rounds its rotary frequencies, which no file holds.
+    assert same(logits(loaded.bfloat16()), expected)
+
+
+def test_generate_compiles_a_static_cache(backend):
+    model = quantize_model(llama().to(GPU), "nf4", backend=backend)
+    settings = {"min_new_tokens": 5, "max_new_tokens": 5, "cache_implementation": "static"}
+    settings |= {"output_logits": True, "return_dict_in_generate": True}
+    # Any sequence but one would let a near tie send the two runs different ways.
+    settings["suppress_tokens"] = [token for token in range(32) if token != 7]
+    prompt = torch.arange(3, device=GPU)[None]
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    eager, compiled = (
+        torch.stack(model.generate(prompt, disable_compile=off, **settings).logits)
+        for off in (True, False)
+    )
+    assert counters["stats"]["unique_graphs"] >= 1
+    # The compiler rounds the norms and the activation otherwise, so this is not about bits.
+    assert (compiled - eager).norm() < 0.05 * eager.norm()
