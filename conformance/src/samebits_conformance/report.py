@@ -4,6 +4,7 @@ import collections
 import datetime
 import hashlib
 import inspect
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,28 @@ REPORT_VERSION = 1
 
 
 def source_digest(backend: Backend) -> str:
-    """SHA-256 of the package that defines the backend, or of its module if it has no package."""
+    """SHA-256 of the package that defines the backend, or of its module if it has no package.
+
+    That is the outermost package, since a backend's kernels may lie beside its subpackage. Of core
+    it is only the reference.
+    """
     module = Path(inspect.getfile(type(backend)))
-    in_package = module.with_name("__init__.py").exists()
+    core = Path(inspect.getfile(sb)).parent
+    packages = list(
+        itertools.takewhile(lambda p: p != core and (p / "__init__.py").exists(), module.parents)
+    )
+    return folder_digest(packages[-1]) if packages else _digest(module.parent, [module])
+
+
+def folder_digest(folder: Path) -> str:
+    return _digest(folder, sorted(folder.rglob("*")))
+
+
+def _digest(folder: Path, paths: Sequence[Path]) -> str:
     hasher = hashlib.sha256()
-    for path in sorted(module.parent.rglob("*")) if in_package else [module]:
+    for path in paths:
         if path.is_file() and "__pycache__" not in path.parts:
-            hasher.update(path.relative_to(module.parent).as_posix().encode() + b"\n")
+            hasher.update(path.relative_to(folder).as_posix().encode() + b"\n")
             hasher.update(path.read_bytes().replace(b"\r\n", b"\n"))
     return hasher.hexdigest()
 
