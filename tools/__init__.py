@@ -1,1 +1,1 @@
-"""What noxfile.py needs beyond pip."""
+"""What the sessions of noxfile.py run."""

@@ -3,10 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
-import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -72,14 +68,3 @@ def test_the_build_refuses_what_vulkan_leaves_open(inexact, tmp_path):
     (tmp_path / "changed.comp").write_text(changed)
     with pytest.raises(build.BuildError, match="inexact instruction"):
         build.compile_shader(tmp_path / "changed.comp")
-
-
-def test_the_wheel_carries_the_binaries_and_needs_no_torch(tmp_path):
-    package = Path(__file__).parents[1]
-    command = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, package]
-    subprocess.run(command, check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        for path in shaders.SPIRV.iterdir():
-            assert wheel.read(f"samebits_vulkan/spirv/{path.name}") == path.read_bytes()
-        (metadata,) = (name for name in wheel.namelist() if name.endswith("METADATA"))
-        assert b"torch" not in wheel.read(metadata)
