@@ -1,4 +1,4 @@
-"""The casts that prepare weights for other libraries' kernels. docs/casts.md has examples.
+"""The casts that prepare weights for other libraries' kernels. docs/operations.md has examples.
 
 Packed 4-bit data is uint8, with the first element in the low nibble. Every cast takes `backend=`
 and `out=` like the other operations, and works at any size and alignment.

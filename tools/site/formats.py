@@ -1,0 +1,182 @@
+"""A page for each format of the spec, and the table of them all."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from samebits import spec
+from samebits.encoding import Encoding
+from samebits.layout import Layout
+from tools.site import drawing, markup, rules, worked
+
+_OURS = "samebits"
+_LARGE = (4096, 4096)
+_RAGGED = (3, 333)
+_MOST_LEVELS_SHOWN = 16
+_TAILS = {
+    "short": "The last block may be short.",
+    "padded": "Rows are padded to whole blocks.",
+    "refused": "Rows hold whole blocks.",
+}
+
+
+def paths() -> list[str]:
+    return [_path(name) for name in spec.load().formats]
+
+
+def pages() -> dict[str, str]:
+    return {_path(name): page(format) for name, format in spec.load().formats.items()}
+
+
+def overview() -> str:
+    rows = (
+        [f"[`{name}`]({_path(name)})", markup.escape(f.title), f.home, _bits(f), _yes(f.matmul)]
+        for name, f in spec.load().formats.items()
+    )
+    return markup.table(["Format", "What it is", "Home", "Bits", "Matmul"], rows)
+
+
+def page(format: spec.Format) -> str:
+    encoding, path = Encoding.of(format.name, {}), _path(format.name)
+    topics = _topics(format)
+
+    def stated(topic: str) -> str:
+        return rules.definitions(topics[topic], path)
+
+    return markup.join(
+        f"# {format.name}",
+        _summary(encoding),
+        markup.section("Bit layout", stated("packing"), *_planes(format)),
+        markup.section("Scale rule", stated("quantize")),
+        markup.section("Decoding", stated("dequantize"), _levels(encoding)),
+        markup.section("Masking", stated("tail"), _masking(format)),
+        markup.section("Worked example", worked.of_format(encoding)),
+        _differences(format, [name for names in topics.values() for name in names]),
+    )
+
+
+def _path(name: str) -> str:
+    return f"formats/{name}.md"
+
+
+def _yes(value: object) -> str:
+    return "yes" if value else "no"
+
+
+def _bits(format: spec.Format) -> str:
+    stored = Layout.of(Encoding.of(format.name, {}), _LARGE).nbytes
+    return f"{8 * stored / (_LARGE[0] * _LARGE[1]):.2f}"
+
+
+def _topics(format: spec.Format) -> dict[str, list[str]]:
+    """The format's rules and those of its family, by the section that states them."""
+    topics: dict[str, list[str]] = {"packing": [], "quantize": [], "dequantize": [], "tail": []}
+    for name, rule in format.rules.items():
+        only_decodes = all(pattern.startswith("dequantize:") for pattern in rule.cases)
+        otherwise = "dequantize" if only_decodes else "quantize"
+        topics.get(name.partition(".")[2], topics[otherwise]).append(name)
+    for operation in ("quantize", "dequantize"):
+        topics[operation] += rules.particular(operation, format.name)
+    return topics
+
+
+def _summary(encoding: Encoding) -> str:
+    format, source = encoding.format, f"spec/formats/{encoding.format.name}.yaml"
+    facts = {"Home": format.home, "Blocks": _blocks(format)}
+    for name, param in format.params.items():
+        facts[f"`{name}`"] = f"{markup.names(param.choices)}. The default is `{param.default}`."
+    facts["Bits per element"] = f"{_bits(format)} by default, scales included"
+    facts["[Matmul](../operations/matmul.md)"] = (
+        f"x is quantized to [`{encoding.activation!r}`]({encoding.activation.format.name}.md)."
+        if format.matmul
+        else "It cannot be the weight."
+    )
+    return markup.join(
+        f"{markup.escape(format.title)}. Defined in [`{source}`](../../{source}).",
+        "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items()),
+    )
+
+
+def _blocks(format: spec.Format) -> str:
+    blocks = format.blocks
+    if blocks.size in ("row", "tensor"):
+        return f"One for each {blocks.size}."
+    size = "`block_size`" if blocks.size == "block_size" else blocks.size
+    text = f"{blocks.rows} rows by {size} columns" if blocks.rows > 1 else f"{size} elements"
+    text += ", running across rows" if blocks.span == "flat" else ""
+    text += f", in sub-blocks of {blocks.sub_size}" if blocks.sub_size else ""
+    return f"{text}. {_TAILS[blocks.tail]}"
+
+
+def _encodings(format: spec.Format) -> dict[str, Encoding]:
+    """By a column's heading, with their optional planes."""
+    optional = frozenset(name for name, plane in format.planes.items() if plane.optional)
+    found = {"By default": Encoding.of(format.name, {}, optional)}
+    if format.nesting:
+        found["With `nested=True`"] = Encoding.of(format.name, {"nested": True}, optional)
+    return found
+
+
+def _planes(format: spec.Format) -> Iterator[str]:
+    for name, plane in format.planes.items():
+        encoding = next(e for e in _encodings(format).values() if name in e.planes)
+        if plane.record is None:
+            text = f"One value per {str(plane.per).replace('_', ' ')}"
+        else:
+            size = "One byte" if plane.record.bytes == 1 else f"{plane.record.bytes} bytes"
+            text = f"{size} for every {plane.record.elements} elements"
+        if plane.dtype in format.params:
+            text += f", of `{plane.dtype}`"
+        text += ", with `nested=True`" if plane.is_nested else ", optional" * plane.optional
+        if format.nesting and name == format.fields["scale"].plane:
+            nesting = format.nesting
+            text += (
+                f". With `nested=True` it is a [`{nesting.format}`]({nesting.format}.md) code, and "
+                f"{nesting.block_size} of them make an outer block"
+            )
+        yield f"**`{name}`**: {text}."
+        yield drawing.plane(encoding, name)
+
+
+def _levels(encoding: Encoding) -> str:
+    levels = np.array(encoding.format.decoder.table, np.float32)
+    if not levels.size:
+        return ""
+    columns = {
+        "Code": [str(code) for code in range(len(levels))],
+        "Level": [markup.number(level) for level in levels],
+    }
+    if encoding.format.matmul:
+        columns[f"In {rules.link('matmul.table')}"] = list(map(str, encoding.integer_table))
+    text = markup.table(list(columns), zip(*columns.values(), strict=True))
+    folded = "???" if len(levels) > _MOST_LEVELS_SHOWN else "???+"
+    return f'{folded} abstract "The {len(levels)} levels"\n\n    ' + text.replace("\n", "\n    ")
+
+
+def _masking(format: spec.Format) -> str:
+    encodings, loaded = _encodings(format), spec.load()
+    whole = format.blocks.tail == "refused" and Encoding.of(format.name, {}).block_elems
+    shape = (_RAGGED[0], 2 * whole) if whole else _RAGGED
+    extents = [Layout.of(encoding, shape).planes for encoding in encodings.values()]
+    rows = (
+        [f"`{name}`"]
+        + [f"{e[name].dtype} `{list(e[name].shape)}`" if name in e else "" for e in extents]
+        for name in format.planes
+    )
+    return markup.join(
+        f"No load or store may leave a plane ({rules.link('memory.extent')}). A masked load gives "
+        f"{loaded.fill('quantize', 'x')} for an element of x, and "
+        f"{loaded.fill('dequantize', 'planes')} for one of a plane. The exact extents for a tensor "
+        f"of `{list(shape)}`:",
+        markup.table(["Plane", *encodings], rows),
+    )
+
+
+def _differences(format: spec.Format, names: list[str]) -> str:
+    if format.home == _OURS:
+        return markup.section("Differences from other libraries", rules.differences(names))
+    names = [*names, *spec.load().arithmetic.rules]
+    if format.matmul:
+        by_blocks = format.matmul.sum == "blocks"
+        names.append("matmul.activations" if by_blocks else "matmul.whole_row_output")
+    return markup.section(f"Differences from {format.home}", rules.differences(names))

@@ -1,0 +1,182 @@
+"""What has run where, from the committed reports."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from samebits import spec
+from samebits_conformance.report import folder_digest
+from tools.site import ROOT, markup
+
+REPORTS = ROOT / "conformance/reports"
+BENCHMARK = ROOT / "benchmarks/results/h200.json"
+SOURCES = {
+    "cuda": ROOT / "packages/cuda/src/samebits_cuda",
+    "triton": ROOT / "packages/triton/src/samebits_triton",
+    "vulkan": ROOT / "packages/vulkan/src/samebits_vulkan",
+    "kompute": ROOT / "packages/vulkan/src/samebits_vulkan",
+    "reference": ROOT / "packages/core/src/samebits/reference",
+}
+# The makers whose GPUs each backend is written for, by words that their devices' names have.
+_MAKERS = {
+    "NVIDIA": ("NVIDIA",),
+    "AMD": ("AMD", "Radeon"),
+    "Intel": ("Intel",),
+    "Apple": ("Apple",),
+    "Arm": ("Mali", "Immortalis"),
+    "Qualcomm": ("Adreno",),
+}
+_TARGETS = {"cuda": ["NVIDIA"], "triton": ["NVIDIA", "AMD"], "vulkan": _MAKERS, "kompute": _MAKERS}
+_UNTESTED = "untested"
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    content: Mapping[str, Any]
+
+    @property
+    def link(self) -> str:
+        return f"[{self.path.stem}](../{self.path.relative_to(ROOT).as_posix()})"
+
+    @property
+    def ran(self) -> bool:
+        """The others only say that kernels compiled."""
+        return "counts" in self.content
+
+    @property
+    def device(self) -> str:
+        return self.content["device"].partition(" (")[0]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.ran and not self.content["emulated"] and self.content["backend"] != "reference"
+
+    @property
+    def age(self) -> str:
+        content = self.content
+        return age(content["backend"], content["kernel_source_hash"], content["spec_hash"])
+
+
+def read(folder: Path = REPORTS) -> list[Report]:
+    """Those of GPUs first."""
+    reports = [Report(p, json.loads(p.read_text("utf-8"))) for p in sorted(folder.rglob("*.json"))]
+    for report in reports:
+        if report.content.get("backend") not in SOURCES:
+            raise ValueError(f"{report.path} is not a report of one of {', '.join(SOURCES)}")
+    return sorted(reports, key=lambda report: not report.on_gpu)
+
+
+def age(backend: str, source_hash: str, spec_hash: str) -> str:
+    changed = ["the kernels"] * (source_hash != _source_hash(backend))
+    changed += ["the spec"] * (spec_hash != spec.load().digest)
+    return f"older than {' and '.join(changed)}" if changed else "current"
+
+
+@functools.cache
+def _source_hash(backend: str) -> str:
+    return folder_digest(SOURCES[backend])
+
+
+def hardware(reports: Sequence[Report]) -> str:
+    def cell(backend: str, maker: str) -> str:
+        if maker not in _TARGETS[backend]:
+            return "not a target"
+        devices = {
+            report.device + ("" if _passed(report.content) else " (**fails**)")
+            for report in reports
+            if report.on_gpu
+            and report.content["backend"] == backend
+            and any(word in report.device for word in _MAKERS[maker])
+        }
+        return ", ".join(sorted(devices)) or _UNTESTED
+
+    rows = ([maker, *(cell(backend, maker) for backend in _TARGETS)] for maker in _MAKERS)
+    return markup.table(["GPUs of", *_TARGETS], rows)
+
+
+def _passed(content: Mapping[str, Any]) -> bool:
+    return not content["counts"].get("failed") and not content["problems"]
+
+
+def runs(reports: Sequence[Report]) -> str:
+    rows = (
+        [
+            report.link,
+            f"{report.device}<br><small>{markup.escape(report.content['driver'])}</small>",
+            "yes" if report.content["emulated"] else "no",
+            "<br>".join(
+                [f"{count:,} {status}" for status, count in report.content["counts"].items()]
+                + [f"**{markup.escape(problem)}**" for problem in report.content["problems"]]
+            ),
+            f"{_stressed(report.age)}<br><small>{report.content['date']}</small>",
+        ]
+        for report in reports
+        if report.ran
+    )
+    return markup.table(["Report", "Device", "Emulated", "Cases", "State"], rows)
+
+
+def compilations(reports: Sequence[Report]) -> str:
+    rows = (
+        [r.link, r.content["target"], r.content["kernels"], _stressed(r.age)]
+        for r in reports
+        if not r.ran
+    )
+    return markup.table(["Report", "Target", "Kernels", "State"], rows)
+
+
+def benchmark(path: Path = BENCHMARK) -> str:
+    header = json.loads(path.read_text("utf-8"))
+    rows = (
+        [backend, header["device"], _stressed(age(backend, source_hash, header["spec_hash"]))]
+        for backend, source_hash in header["kernel_source_hashes"].items()
+    )
+    return markup.table(["Backend", "Timed on", "State"], rows)
+
+
+def _stressed(state: str) -> str:
+    return state if state == "current" else f"**{state}**"
+
+
+def matrix(reports: Sequence[Report]) -> str:
+    """The rows come from the spec, so what is newer than a report shows as untested in it."""
+    loaded, reports = spec.load(), [report for report in reports if report.ran]
+    weights = [name for name, format in loaded.formats.items() if format.matmul]
+    subjects = {
+        "quantize": [name for name, format in loaded.formats.items() if format.encoder],
+        "dequantize": list(loaded.formats),
+        "prepare": weights,
+        "matmul": weights,
+        "cast": list(loaded.casts),
+    }
+    header = ["", *map(_heading, reports)]
+    parts = []
+    for operation, names in subjects.items():
+        folder = "operations" if operation == "cast" else "formats"
+        rows = (
+            [f"[{name}]({folder}/{name}.md)", *(cell(r, f"{operation}:{name}") for r in reports)]
+            for name in names
+        )
+        table = markup.table(header, rows)
+        parts += [f"### {operation}", f'<div class="matrix" markdown>\n\n{table}\n\n</div>']
+    return markup.join(*parts)
+
+
+def _heading(report: Report) -> str:
+    notes = [report.device, *["emulated"] * report.content["emulated"]]
+    notes += ["**old**"] * (report.age != "current")
+    return f"{report.path.stem}<br><small>{'<br>'.join(notes)}</small>"
+
+
+def cell(report: Report, key: str) -> str:
+    counts = report.content["by_operation_and_format"].get(key, {})
+    for status in ("failed", "unsupported"):
+        if counts.get(status):
+            return f"**{counts[status]} {status}**"
+    if not counts.get("passed"):
+        return _UNTESTED
+    return f"{counts['passed']}/{sum(counts.values())}"

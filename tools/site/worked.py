@@ -1,0 +1,136 @@
+"""Worked examples. The code that a page shows is run, and the figures are what it leaves."""
+
+import contextlib
+import io
+from typing import Any
+
+import numpy as np
+
+import samebits as sb
+from samebits import spec
+from samebits.arrays import HostArray
+from samebits.encoding import Encoding
+from samebits.reference import fields, product
+from samebits_conformance import select
+from samebits_conformance.case import Problem
+from samebits_conformance.cases import building
+from samebits_conformance.source import Source
+from tools.site import markup
+
+_IMPORTS = "import numpy as np\nimport samebits as sb\n\n"
+_SHOWN = 8
+_LONGEST_ARRAY = 512
+_FLOATS = "x = np.array([[0.5, -1.25, 2.0, 0.1]], np.float32)\n"
+_PRINTING = {
+    "quantize": _FLOATS
+    + 'w = sb.quantize(x, "int8_rowwise")\n'
+    + "for name, plane in w.planes.items():\n"
+    + "    print(name, plane.dtype, plane)",
+    "dequantize": _FLOATS
+    + 'w = sb.quantize(x, "int8_rowwise")\n'
+    + 'print(sb.dequantize(w, "float32"))\n'
+    + 'print(sb.dequantize(w, "bfloat16"))',
+    "prepare": _FLOATS
+    + 'w = sb.quantize(x, "nf4")\n'
+    + 'print(w.planes["codes"], sb.unprepare(sb.prepare(w)).planes["codes"])',
+}
+_MATMUL = """\
+i = np.arange(576, dtype=np.float32)[None]
+w = sb.quantize((i * 37 % 29 - 13) / (i + 16), "int4_group")
+x = (i * 11 % 17 - 8) / 4
+y = sb.matmul(x, w)"""
+
+
+def _run(code: str) -> tuple[dict[str, Any], str]:
+    """The code's variables, and the code with what it printed."""
+    variables: dict[str, Any] = {}
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(_IMPORTS + code, variables)
+    printed = output.getvalue()
+    return variables, markup.join(
+        markup.fenced(_IMPORTS + code, "python"), printed and markup.fenced(printed)
+    )
+
+
+def of_format(encoding: Encoding) -> str:
+    format = encoding.format
+    count = encoding.block_elems if format.blocks.tail == "refused" else _SHOWN
+    assert count is not None
+    columns: dict[str, HostArray] = {}
+    if format.encoder is None:
+        w = building.random_tensor(Source(format.name), encoding, (1, count))
+        intro = "samebits only reads this format, so the example starts from arbitrary bytes."
+    else:
+        spread = f" * (1 + i // {format.blocks.sub_size})" if format.blocks.sub_size else ""
+        variables, intro = _run(
+            f"i = np.arange({count}, dtype=np.float32)[None]\n"
+            f"x = (i * 37 % 29 - 13){spread} / 8\n"
+            f'w = sb.quantize(x, "{format.name}")'
+        )
+        w, columns["x"] = variables["w"], variables["x"]
+    values = fields.unpack(w.layout, w.planes)
+    columns |= {"code": values.pop("code"), "decoded": sb.dequantize(w, "float32")}
+    scalars = ([f"`{n}`", ", ".join(map(markup.number, v.ravel()))] for n, v in values.items())
+    elements = (
+        [i, *(markup.number(column.ravel()[i]) for column in columns.values())]
+        for i in range(min(count, _SHOWN))
+    )
+    dumps = "\n".join(f"# {name}\n{markup.hex_dump(plane)}" for name, plane in w.planes.items())
+    return markup.join(
+        intro,
+        markup.table(["Field", "Value"], scalars),
+        f"The first {_SHOWN} elements:" if count > _SHOWN else "",
+        markup.table(["i", *columns], elements),
+        "The bytes of `w.planes`:",
+        markup.fenced(dumps),
+    )
+
+
+def of_operation(name: str) -> str:
+    if name in spec.load().casts:
+        return _cast(name)
+    return _matmul() if name == "matmul" else _run(_PRINTING[name])[1]
+
+
+def _matmul() -> str:
+    variables, code = _run(_MATMUL)
+    w, y = variables["w"], variables["y"].ravel()[0]
+    activation = w.layout.encoding.activation
+    x = sb.quantize(variables["x"], activation.format.name, **activation.params)
+    terms = product.Terms(w.layout, *(fields.unpack(t.layout, t.planes) for t in (w, x)))
+    rows, total = [], np.float32(0)
+    for index, (start, stop) in enumerate(product.slices(w.shape[1])):
+        partial = np.float32(0)
+        for dot, factor, _ in terms.between(start, stop):
+            term = (dot * factor).ravel()[0]
+            partial += term
+            floats = map(markup.number, (factor.ravel()[0], term, partial))
+            rows.append([index, int(dot.item()), *floats])
+        total += partial
+    if total != y:
+        raise AssertionError(f"the example's terms add up to {total}, but the matmul gives {y}")
+    return markup.join(
+        code,
+        f"x becomes `{activation!r}`. Each of its blocks makes one term, and the other slices are "
+        "empty.",
+        markup.table(["Slice", "Σ qw·qx", "dw·dx", "Term", "The slice so far"], rows),
+        f"The slices, added in order, give `y` = {markup.number(y)}.",
+    )
+
+
+def _cast(name: str) -> str:
+    """From the first of the suite's cases with a known answer."""
+    problem = select([f"cast:{name}:known:*"])[0].build()
+    assert isinstance(problem, Problem)
+    lines = [f"{argument} = {_literal(value)}" for argument, value in problem.arguments.items()]
+    call = f"sb.cast.{name}({', '.join(f'{each}={each}' for each in problem.arguments)})"
+    with np.printoptions(threshold=_LONGEST_ARRAY - 1):
+        return _run("\n".join([*lines, f"print({call})"]))[1]
+
+
+def _literal(value: object) -> str:
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    if value.ndim == 1 and np.array_equal(value, np.arange(len(value))):
+        return f"np.arange({len(value)}, dtype=np.{value.dtype})"
+    return f"np.array({np.array2string(value, separator=', ')}, np.{value.dtype})"

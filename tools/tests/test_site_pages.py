@@ -1,0 +1,102 @@
+"""The generated pages of formats and operations."""
+
+import re
+from xml.etree import ElementTree
+
+import markdown
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import spec
+from samebits.encoding import Encoding
+from samebits.reference import fields
+from samebits_conformance.cases import building
+from samebits_conformance.source import Source
+from tools.site import bits, drawing, formats, markup, operations, rules
+
+FORMATS = spec.load().formats
+RECORDS = [(n, p) for n, f in FORMATS.items() for p, plane in f.planes.items() if plane.record]
+
+
+@pytest.mark.parametrize(("name", "plane"), RECORDS)
+def test_reading_bytes_by_the_rows_gives_the_reference_s_fields(name, plane):
+    encoding, record = Encoding.of(name, {}), FORMATS[name].planes[plane].record
+    w = building.random_tensor(Source(name), encoding, (1, record.elements))
+    data, read = w.planes[plane].tobytes(), {}
+    for row in bits.rows(encoding, plane):
+        for j in range(row.repeats):
+            start = row.byte + j * row.width
+            word = int.from_bytes(data[start : start + row.width], "little")
+            for cell in row.cells:
+                key = cell.field, (cell.index or 0) + j * cell.step
+                part = word >> cell.position & (1 << cell.bits) - 1
+                read[key] = read.get(key, 0) | part << cell.shift
+    assert read == {
+        (field, index): value
+        for field, values in fields.unpack(w.layout, w.planes).items()
+        if encoding.fields[field].plane == plane
+        for index, value in enumerate(values.view(f"u{values.itemsize}").ravel().tolist())
+    }
+
+
+def drawn(name, plane):
+    """Each box's highest and lowest bit by the ruler, with its words; and the words at the side."""
+    svg = ElementTree.fromstring(drawing.plane(Encoding.of(name, {}), plane))[0]
+    ruler = {float(each.get("x")): int(each.text) for each in svg if each.get("class") == "ruler"}
+    boxes = []
+    for shape in svg:
+        if shape.tag == "rect":
+            left, width = float(shape.get("x")), float(shape.get("width"))
+            above = [bit for x, bit in ruler.items() if left < x < left + width]
+            boxes.append([max(above), min(above)])
+        elif shape.get("class") == "label":
+            boxes[-1].append(shape.text)
+    return boxes, [each.text for each in svg if each.get("class") == "side"]
+
+
+def test_the_drawings_of_known_layouts():
+    assert drawn("nf4", "codes") == ([[7, 4, "code[0]"], [3, 0, "code[1]"]], ["0"])
+    assert drawn("mxfp4", "codes")[0][0] == [7, 4, "code[1]", "s ee m"]
+    boxes, sides = drawn("q5_0", "blocks")
+    assert sides == ["0…1", "2+j", "j = 0…3", "6+j", "j = 0…15"]
+    assert boxes[1] == [7, 7, "code", "[7+8j]", "bit 4"]
+    assert boxes[-2:] == [[7, 4, "code[16+j]", "bits 3…0"], [3, 0, "code[j]", "bits 3…0"]]
+
+
+def test_every_rule_has_one_anchor_and_every_difference_is_listed():
+    pages = formats.pages() | operations.pages()
+    for name, rule in spec.load().rules.items():
+        (page,) = (text for text in pages.values() if f"{{ #{name} }}" in text)
+        assert rules.prose(rule.text) in page
+        assert not rule.differs or rules.prose(rule.differs) in page.partition("## Differences")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "has", "lacks"),
+    [
+        ("q6_k", ["quantize.peak_search", "quantize.search_floors"], ["quantize.range_search"]),
+        ("q4_0", ["quantize.peak", "arithmetic.block_floor"], ["quantize.search", "quantize.fill"]),
+        ("nf4", ["quantize.nested_offset", "matmul.activations"], ["matmul.whole_row_output"]),
+        ("int8_rowwise", ["matmul.whole_row_output"], ["quantize.nested", "matmul.activations"]),
+    ],
+)
+def test_a_page_has_the_shared_rules_of_its_own_family(name, has, lacks):
+    page = formats.page(FORMATS[name])
+    assert [rule for rule in has + lacks if rules.link(rule) in page] == has
+
+
+def test_a_worked_example_shows_the_bytes_of_its_code():
+    page, variables = formats.page(FORMATS["q8_0"]), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], variables)
+    shown = bytes.fromhex("".join(re.findall(r"^ *\d+:  (.*)$", page, re.M)))
+    assert shown == sb.quantize(variables["x"], "q8_0").planes["blocks"].tobytes()
+    # amax is 15/8, and x[0] is -13/8.
+    assert shown[:3] == np.float16(15 / 8 / 127).tobytes() + np.int8(-110).tobytes()
+    assert "| 0 | -1.625 | -110 |" in page
+
+
+def test_a_rule_s_formulas_are_not_taken_for_markup():
+    text = "|x| * (1/amax) * table[code](1) < sub_scale_ and _1 > 0"
+    html = markdown.markdown(markup.escape(text), extensions=["tables"])
+    assert ElementTree.fromstring(html).text == text
