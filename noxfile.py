@@ -1,13 +1,9 @@
 """Every task of the project. `python3 run.py SESSION` runs one without nox installed."""
 
-import contextlib
 import hashlib
-import os
-import signal
-import subprocess
+import shutil
 import sys
-import tempfile
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import nox
@@ -19,11 +15,10 @@ nox.options.sessions = ["tests"]
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
 
-from tools import kompute, lavapipe  # noqa: E402
+from tools import distributions, kompute, lanes, lavapipe  # noqa: E402
 
 DOWNLOADS = ROOT / ".nox" / "vulkan"
-# Those that need nothing but their Python packages.
-BACKENDS = ("reference", "triton")
+RUN_WITHOUT_GPU = ("triton", "vulkan", "reference")
 VULKAN_PACKAGES = ("packages/core", "packages/vulkan", "conformance")
 PACKAGES = (
     *("packages/core[demo]", "packages/triton", "packages/cuda[cuda13]"),
@@ -31,14 +26,17 @@ PACKAGES = (
 )
 # The two extras of the CUDA package cannot share an environment. This one has no torch either.
 CUDA12_PACKAGES = ("packages/core", "packages/cuda[cuda12]", "conformance")
-COMPILE_REPORT = {"SAMEBITS_COMPILE_REPORT": "build/conformance"}
+REPORTS = "build/conformance"
+COMPILED = {"SAMEBITS_COMPILE_REPORT": REPORTS}
 CHECKERS = ("ruff", "mypy", "types-PyYAML", "nox", "hatchling")
 TESTERS = (
     *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build", "peft"),
     *("bitsandbytes", "gguf", "transformers", "accelerate", "compressed-tensors", "torchao"),
 )
+WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")
+MKDOCS = ("python", "-m", "mkdocs")
+SITE_PATH = {"PYTHONPATH": str(ROOT / "benchmarks")}
 _MOST_OUTPUT = 20_000
-JOBS = str(min(os.cpu_count() or 1, 16))
 
 
 def _missing_stamp(session: nox.Session, *wanted: object) -> Path | None:
@@ -51,9 +49,11 @@ def _missing_stamp(session: nox.Session, *wanted: object) -> Path | None:
 
 def _install(session: nox.Session, *tools: str, packages: tuple[str, ...] = PACKAGES) -> None:
     """Does nothing if the environment is up to date, so that a second run needs no network."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
     if stamp := _missing_stamp(session, packages, tools):
         editable = [word for package in packages for word in ("-e", package)]
-        session.install("-c", "constraints.txt", *editable, *tools)
+        # Most of torch and transformers is never imported, and Python compiles the rest on use.
+        session.install("--no-compile", "-c", "constraints.txt", *editable, *tools)
         stamp.touch()
 
 
@@ -64,24 +64,6 @@ def _software_drivers(session: nox.Session) -> dict[str, lavapipe.Driver]:
             "lavapipe can be had from neither apt-get nor conda-forge; install micromamba"
         )
     return drivers
-
-
-@contextlib.contextmanager
-def _alongside(session: nox.Session, *names: str) -> Iterator[None]:
-    """Runs other sessions meanwhile, since installing and type checking leave cores idle."""
-    command = [sys.executable, "-m", "nox", "-f", __file__, "-s", *names]
-    with tempfile.TemporaryFile("w+") as log:
-        others = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
-        try:
-            yield
-            others.wait()
-        finally:
-            if others.poll() is None:
-                os.killpg(others.pid, signal.SIGTERM)
-            log.seek(0)
-            print(log.read(), end="", flush=True)
-    if others.returncode:
-        session.error(f"one of {', '.join(names)} failed")
 
 
 def _some_driver(session: nox.Session) -> dict[str, str]:
@@ -96,6 +78,13 @@ def _some_driver(session: nox.Session) -> dict[str, str]:
     return {} if driver is None else driver.environment()
 
 
+def _run(session: nox.Session, *command: str, env: dict[str, str] | None = None) -> str:
+    """Prints the output in one piece, since other commands may be running."""
+    output = str(session.run(*command, env=env, silent=True))
+    print(output[-_MOST_OUTPUT:], end="", flush=True)
+    return output
+
+
 def _validated(session: nox.Session, driver: lavapipe.Driver, *command: str) -> None:
     """Runs a command under the validation layers, and fails on any message of theirs."""
     canary = session.run(
@@ -103,49 +92,73 @@ def _validated(session: nox.Session, driver: lavapipe.Driver, *command: str) -> 
     )
     if not lavapipe.MESSAGE.search(str(canary)):
         session.error(f"the validation layers did not notice a planted fault:\n{canary}")
-    output = str(session.run(*command, env=driver.validating(), silent=True))
-    print(output[:_MOST_OUTPUT], end="", flush=True)
-    if lavapipe.MESSAGE.search(output):
-        session.error("the validation layers had something to say")
+    output = _run(session, *command, env=driver.validating())
+    if found := lavapipe.MESSAGE.search(output):
+        session.error(f"the validation layers say: {output[found.start() :][:_MOST_OUTPUT]}")
 
 
 def _suite(backend: str, report: str) -> tuple[str, ...]:
-    options = ("--complete", "--jobs", JOBS, "--report", f"build/conformance/{report}.json")
+    options = ("--complete", "--jobs", str(lanes.WIDTH), "--report", f"{REPORTS}/{report}.json")
     return "samebits-conformance", "--backend", backend, *options
 
 
+def _suites(session: nox.Session, backend: str) -> dict[str, lanes.Job]:
+    """By the name of the report. Vulkan has one for each driver, the newest first."""
+    if backend != "vulkan":
+        return {backend: partial(_run, session, *_suite(backend, backend))}
+    drivers = {f"vulkan-{name}": each for name, each in _software_drivers(session).items()}
+    return {
+        report: partial(_validated, session, driver, *_suite(backend, report))
+        for report, driver in reversed(drivers.items())
+    }
+
+
+def _other_session(session: nox.Session, name: str) -> dict[str, lanes.Job]:
+    command = (sys.executable, "-m", "nox", "-f", __file__, "-s", name)
+    return {name: lambda: print(session.run(*command, silent=True, external=True), flush=True)}
+
+
+def _pytest(*arguments: str) -> tuple[str, ...]:
+    # A few tests compile for minutes, and would otherwise queue up on one worker.
+    spread = ("-n", str(lanes.WIDTH), "--dist", "worksteal") if lanes.WIDTH > 1 else ()
+    return "pytest", "-q", *spread, *arguments
+
+
 def _lint(session: nox.Session) -> None:
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
-
-
-def _conformance(session: nox.Session) -> None:
-    for backend in BACKENDS:
-        session.run(*_suite(backend, backend))
-    for name, driver in _software_drivers(session).items():
-        _validated(session, driver, *_suite("vulkan", f"vulkan-{name}"))
+    _run(session, "ruff", "check", ".")
+    _run(session, "ruff", "format", "--check", ".")
+    _run(session, "mypy")
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """All that CI checks: lint, types, conformance, the unit tests and the kernels' compilation."""
-    newest = [*_software_drivers(session).values()][-1]
-    with _alongside(session, "kompute", "cuda12"):
-        _install(session, *CHECKERS, *TESTERS)
-        _lint(session)
-        _conformance(session)
-        environment = COMPILE_REPORT | newest.environment()
-        # A few tests compile for minutes, and would otherwise queue up on one worker.
-        spread = ("-n", JOBS, "--dist", "worksteal")
-        session.run("pytest", "-q", *spread, *session.posargs, env=environment)
+    """All that CI checks: lint, types, conformance, unit tests, compiling the kernels, the docs."""
+    session.env.update(lanes.ONE_THREAD)
+    with lanes.Lanes() as pool:
+        (installed,) = pool.start(
+            {"install": partial(_install, session, *CHECKERS, *TESTERS, *WRITERS)}
+        )
+        newest = [*_software_drivers(session).values()][-1]
+        pool.start(_other_session(session, "kompute"))
+        installed.result()
+        unit_tests = _pytest(*session.posargs)
+        # After the one that fails soonest, the longest go first, so that the lanes end together.
+        pool.start(
+            {"lint": partial(_lint, session)}
+            | {"pytest": partial(_run, session, *unit_tests, env=COMPILED | newest.environment())}
+            | _suites(session, "triton")
+            | _suites(session, "vulkan")
+            | _other_session(session, "cuda12")
+            | _suites(session, "reference")
+            | {"docs": partial(_run, session, *MKDOCS, "build", env=SITE_PATH)}
+        )
 
 
 @nox.session
 def cuda12(session: nox.Session) -> None:
     """The CUDA package's tests under its other extra. `tests` runs this too."""
     _install(session, "pytest", "pytest-xdist", packages=CUDA12_PACKAGES)
-    session.run("pytest", "-q", "-n", JOBS, "packages/cuda", env=COMPILE_REPORT)
+    session.run(*_pytest("packages/cuda"), env=COMPILED)
 
 
 @nox.session(name="kompute")
@@ -160,7 +173,10 @@ def kompute_runtime(session: nox.Session) -> None:
         session.install("-c", "constraints.txt", "--no-build-isolation", "kp", env=environment)
         stamp.touch()
     _validated(session, driver, *_suite("samebits_vulkan:KomputeBackend", "kompute"))
-    _validated(session, driver, "pytest", "-q", "-s", "packages/vulkan/tests/test_kompute.py")
+    example = "tools/tests/test_examples.py::test_the_examples_run[docs/vulkan.md]"
+    _validated(
+        session, driver, "pytest", "-q", "-s", "packages/vulkan/tests/test_kompute.py", example
+    )
 
 
 @nox.session
@@ -176,18 +192,65 @@ def shaders(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy on the source."""
-    _install(session, *CHECKERS)
+    _install(session, *CHECKERS, *WRITERS)
     _lint(session)
 
 
 @nox.session
 def conformance(session: nox.Session) -> None:
-    """The suite on all that needs no GPU. Arguments go to samebits-conformance instead."""
+    """The suite without a GPU, on the backends named or on all. Options go to its command."""
     _install(session)
-    if session.posargs:
+    if not set(session.posargs) <= set(RUN_WITHOUT_GPU):
         session.run("samebits-conformance", *session.posargs, env=_some_driver(session))
-    else:
-        _conformance(session)
+        return
+    session.env.update(lanes.ONE_THREAD)
+    with lanes.Lanes() as pool:
+        for backend in session.posargs or RUN_WITHOUT_GPU:
+            pool.start(_suites(session, backend))
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The suite, memcheck and the unit tests on an NVIDIA GPU, with reports in build/gpu."""
+    _install(session, *TESTERS, *WRITERS, "hatchling")
+    (ROOT / "build/gpu").mkdir(parents=True, exist_ok=True)
+    for backend in ("triton", "cuda", "vulkan"):
+        checks = ["suite"] if backend == "vulkan" else ["suite", "memcheck"]
+        session.run("conformance/gpu_checks.sh", backend, "build/gpu", *checks, external=True)
+    session.run(*_pytest(*session.posargs))
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Builds the site in build/site, and fails on any warning. `docs serve` serves it instead."""
+    _install(session, *WRITERS, packages=("packages/core", "conformance"))
+    session.run(*MKDOCS, *(session.posargs or ["build"]), env=SITE_PATH)
+
+
+def _build(session: nox.Session) -> None:
+    _install(session, "build", packages=())
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    for folder in distributions.FOLDERS.values():
+        # It makes the wheel from the sdist, which proves that one whole.
+        session.run("python", "-m", "build", "--outdir", "dist", folder, silent=True)
+
+
+@nox.session
+def packages(session: nox.Session) -> None:
+    """Installs each backend in fresh environments, in every way, and runs the demo there."""
+    _build(session)
+    driver = [*_software_drivers(session).values()][-1]
+    command = ("python", "-m", "tools.installs", "dist", *session.posargs)
+    session.run(*command, env=driver.environment())
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Builds every wheel and sdist in dist. An argument is the tag, which must be the version's."""
+    _build(session)
+    versions = {wheel.name.split("-")[1] for wheel in (ROOT / "dist").glob("*.whl")}
+    if len(versions | {tag.removeprefix("v") for tag in session.posargs}) != 1:
+        session.error(f"the packages have {sorted(versions)}, and the tag is {session.posargs}")
 
 
 @nox.session
@@ -202,9 +265,8 @@ def bench(session: nox.Session) -> None:
     """Times the kernels beside their peers, into build/bench. Needs an NVIDIA GPU."""
     _install(session, "matplotlib", "bitsandbytes", "humming-kernels", "gemlite")
     results = "build/bench/results.json"
-    session.run(
-        "python", "benchmarks/bench.py", "--jobs", JOBS, *session.posargs, "--output", results
-    )
+    options = ("--jobs", str(lanes.CORES), *session.posargs, "--output", results)
+    session.run("python", "benchmarks/bench.py", *options)
     session.run("python", "benchmarks/report.py", results, "build/bench/performance.md")
     if not session.posargs:
         session.run("python", "benchmarks/first_call.py")
