@@ -7,7 +7,7 @@ from samebits.encoding import Encoding
 from tools.site import bits
 
 _MARGIN, _BIT, _RULER, _LINE, _PADDING, _GAP = 84, 46, 20, 14, 12, 4
-_CHARACTER = 7
+_CHARACTER = 7.5
 _WIDTH = _MARGIN + 8 * _BIT + 1
 
 

@@ -111,7 +111,7 @@ def _blocks(format: spec.Format) -> str:
 def _encodings(format: spec.Format) -> dict[str, Encoding]:
     """By a column's heading, with their optional planes."""
     optional = frozenset(name for name, plane in format.planes.items() if plane.optional)
-    found = {"By default": Encoding.of(format.name, {}, optional)}
+    found = {"Extent": Encoding.of(format.name, {}, optional)}
     if format.nesting:
         found["With `nested=True`"] = Encoding.of(format.name, {"nested": True}, optional)
     return found
@@ -167,7 +167,7 @@ def _masking(format: spec.Format) -> str:
         f"No load or store may leave a plane ({rules.link('memory.extent')}). A masked load gives "
         f"{loaded.fill('quantize', 'x')} for an element of x, and "
         f"{loaded.fill('dequantize', 'planes')} for one of a plane. The exact extents for a tensor "
-        f"of `{list(shape)}`:",
+        f"of `{list(shape)}`{', with the default parameters' if format.params else ''}:",
         markup.table(["Plane", *encodings], rows),
     )
 

@@ -109,7 +109,10 @@ def runs(reports: Sequence[Report]) -> str:
             f"{report.device}<br><small>{markup.escape(report.content['driver'])}</small>",
             "yes" if report.content["emulated"] else "no",
             "<br>".join(
-                [f"{count:,} {status}" for status, count in report.content["counts"].items()]
+                [
+                    f"{n:,} {kind}".replace(" ", "&nbsp;")
+                    for kind, n in report.content["counts"].items()
+                ]
                 + [f"**{markup.escape(problem)}**" for problem in report.content["problems"]]
             ),
             f"{_stressed(report.age)}<br><small>{report.content['date']}</small>",
