@@ -1,6 +1,6 @@
 """A trainable linear layer that does two of its three products in int8 (Wortsman et al., 2023)."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from samebits.errors import ArgumentError
 from samebits.torch import ops
 
-_FORMATS = ("int8_rowwise", "int8_tensorwise")
+_DEFAULT = "int8_tensorwise"
+_FORMATS = ("int8_rowwise", _DEFAULT)
 
 
 def _product(x: Tensor, w: Tensor, bias: Tensor | None, format: str, backend: str | None) -> Tensor:
@@ -50,13 +51,25 @@ class SwitchBackLinear(nn.Linear):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        format: str = "int8_tensorwise",
+        format: str = _DEFAULT,
         backend: str | None = None,
     ) -> None:
         if format not in _FORMATS:
             raise ArgumentError(f"format is {format!r}; expected one of {', '.join(_FORMATS)}")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.format, self._backend = format, backend
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, format: str = _DEFAULT, *, backend: str | None = None
+    ) -> Self:
+        """Shares a float layer's weight and bias, so an optimizer that has them keeps working."""
+        if not isinstance(getattr(linear, "weight", None), nn.Parameter):
+            raise ArgumentError(f"linear is {linear}; expected a layer with a float weight")
+        sizes = linear.in_features, linear.out_features
+        layer = cls(*sizes, False, "meta", format=format, backend=backend)
+        layer.weight, layer.bias = linear.weight, linear.bias
+        return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
         x = ops.autocast(input)

@@ -1,0 +1,95 @@
+"""Perplexity, and KL divergence from the float model, of every format and of bitsandbytes."""
+
+import copy
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import common
+import torch
+from torch import Tensor, nn
+
+import samebits as sb
+from samebits import spec
+from samebits.torch import Linear, load_model, quantize_model
+
+
+def score(model: Any, windows: Tensor, truths: list[Tensor]) -> tuple[float, float]:
+    """Perplexity, and the mean KL divergence in nats."""
+    losses, divergences = [], []
+    for tokens, truth in zip(windows, truths, strict=True):
+        guess = predict(model, tokens)
+        losses.append(nn.functional.nll_loss(guess, tokens[0, 1:]))
+        divergences.append((truth.exp() * (truth - guess)).sum(-1).mean())
+    return float(torch.stack(losses).mean().exp()), float(torch.stack(divergences).mean())
+
+
+def predict(model: Any, tokens: Tensor) -> Tensor:
+    return model(tokens).logits[0, :-1].log_softmax(-1)
+
+
+def with_bitsandbytes(model: Any, names: list[str], kind: str) -> Any:
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+    for name in names:
+        old = model.get_submodule(name)
+        shape = old.in_features, old.out_features, old.bias is not None
+        if kind.startswith("int8"):
+            threshold = 6.0 if "outliers" in kind else 0.0
+            new = Linear8bitLt(*shape, has_fp16_weights=False, threshold=threshold)
+        else:
+            new = Linear4bit(*shape, quant_type=kind, compress_statistics=False)
+        new.load_state_dict(old.state_dict())
+        model.set_submodule(name, new.to(old.weight.device))
+    return model.eval()  # In training, its int8 layer on a CPU multiplies in floats.
+
+
+def swapped(model: Any) -> list[str]:
+    return [name for name, layer in model.named_modules() if isinstance(layer, Linear)]
+
+
+@torch.no_grad()
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = common.parser(__doc__, length=256)
+    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--include", nargs="+", default=(), help="quantize only these layers")
+    parser.add_argument("--only", nargs="+", help="rows whose names have one of these words")
+    parser.add_argument("--checkpoints", nargs="+", default=(), help="quantized ones, to add")
+    options = parser.parse_args(arguments)
+    load = functools.partial(load_model, device=options.device, dtype=torch.float32)
+    floats, windows = load(options.model), common.windows(options, options.windows)
+    truths = [predict(floats, tokens) for tokens in windows]
+
+    def ours(format: str, **more: Any) -> Any:
+        settings = {"backend": options.backend, "include": options.include, **more}
+        return quantize_model(copy.deepcopy(floats), format, **settings)
+
+    def theirs(kind: str) -> Any:
+        return with_bitsandbytes(copy.deepcopy(floats), swapped(ours("int8_rowwise")), kind)
+
+    rows: dict[str, Callable[[], Any]] = {"float32": lambda: floats}
+    for name, format in spec.load().formats.items():
+        if format.matmul and format.encoder:
+            rows[name] = functools.partial(ours, name)
+    rows["nf4, nested"] = functools.partial(ours, "nf4", nested=True)
+    rows["nf4, exact=False"] = functools.partial(ours, "nf4", exact=False)
+    if importlib.util.find_spec("bitsandbytes"):
+        for kind in ("nf4", "fp4", "int8", "int8, outliers in floats"):
+            rows[f"bitsandbytes {kind}"] = functools.partial(theirs, kind)
+    for path in options.checkpoints:
+        rows[path] = functools.partial(load, path, backend=options.backend)
+
+    print("| Weights | Perplexity | KL |\n|---|---:|---:|")
+    for name, build in rows.items():
+        if options.only and not any(word in name for word in options.only):
+            continue
+        try:
+            perplexity, divergence = score(build(), windows, truths)
+            print(f"| {name} | {perplexity:.2f} | {divergence:.4f} |", flush=True)
+        except sb.ShapeError as error:
+            print(f"| {name} | {error} | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
