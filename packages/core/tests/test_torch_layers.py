@@ -237,6 +237,21 @@ def test_switchback_has_two_int8_products_and_one_float(format):
     assert same(layer.bias.grad, grad.flatten(0, 1).sum(0))
 
 
+def test_switchback_from_a_float_layer_trains_its_parameters():
+    source = nn.Linear(64, 24)
+    layer = SwitchBackLinear.from_linear(source, "int8_rowwise")
+    assert list(map(id, layer.parameters())) == list(map(id, source.parameters()))
+    assert layer.format == "int8_rowwise"
+
+
+def test_a_format_without_a_matmul_stays_packed_if_inexact():
+    source, x = nn.Linear(256, 8), torch.randn(3, 256)
+    layer = copy.deepcopy(Linear.from_linear(source, "fp8_block", exact=False))
+    w = sb.quantize(source.weight, "fp8_block")
+    assert layer._held.prepared.nbytes == w.nbytes
+    assert same(layer(x), nn.functional.linear(x, sb.dequantize(w), source.bias))
+
+
 def test_switchback_keeps_f32_master_weights_under_autocast():
     layer, x = SwitchBackLinear(64, 24), torch.randn(5, 64)
     with torch.autocast("cpu", torch.bfloat16):
@@ -256,6 +271,8 @@ def test_switchback_keeps_f32_master_weights_under_autocast():
             "bias",
         ),
         (lambda: SwitchBackLinear(64, 8, format="nf4"), "int8_rowwise"),
+        (lambda: SwitchBackLinear.from_linear(Linear(64, 8, format="nf4")), "float weight"),
+        (lambda: Linear(64, 8, format="fp8_block"), "exact=False"),
         (lambda: ops.quantize(torch.ones(64), "nf4", "block_size=64"), "JSON"),
         (lambda: ops.dequantize([torch.ones(1)], [64], torch.float32, "nf4"), "absmax"),
     ],

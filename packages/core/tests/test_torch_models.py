@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import samebits as sb
-from samebits.torch import Linear, load_model, quantize_model
+from samebits.torch import Linear, load_model, quantize_model, save_model
 
 TOKENS = torch.arange(12).reshape(2, 6)
 
@@ -91,6 +91,18 @@ def test_a_model_inside_a_wrapper_saves_a_real_layout(tmp_path):
     for model in quantize_model(torch.nn.Sequential(llama(), llama()), "nf4"):
         model.save_pretrained(tmp_path, state_dict=None)
         assert logits(load_model(tmp_path, dtype="auto")) == logits(model)
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers.0.mlp"])
+def test_transformers_never_saves_a_model_of_which_a_part_was_quantized(part, tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path)
+    quantize_model(model.get_submodule(part), "nf4")
+    with pytest.raises(sb.UnsupportedError, match="save_model"):
+        model.save_pretrained(tmp_path)
+    assert logits(load_model(tmp_path)) == logits(llama())
+    save_model(model, tmp_path)
+    assert logits(load_model(tmp_path)) == logits(model)
 
 
 def test_a_missing_buffer_is_refused(tmp_path, monkeypatch):

@@ -3,10 +3,11 @@
 import fnmatch
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from samebits.errors import FileError
+from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Checkpoint
+from samebits.files.faults import blame
 from samebits.files.layouts import GGUF
 from samebits.files.layouts.base import is_stack
 from samebits.files.layouts.gpt_oss import GptOss
@@ -71,7 +72,6 @@ def select(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
 ) -> list[str]:
-    include, exclude = ([p] if isinstance(p, str) else p for p in (include, exclude))
     names = [name for name in checkpoint if _is_candidate(checkpoint, name, format, layout)]
     if not names and layout == GptOss.name:
         cause = f"it has no experts of gpt-oss; for other weights in {format}, write a GGUF"
@@ -81,19 +81,34 @@ def select(
             message = f"stacked experts, such as {name}, stay float in the layout {layout}"
             warnings.warn(message, stacklevel=3)
             break
+    former = {name: entry.former_name for name, entry in checkpoint._entries.items()}
+    with blame(checkpoint._path):
+        return narrow(names, checkpoint, include, exclude, former)
+
+
+def narrow(
+    candidates: Collection[str],
+    every: Collection[str],
+    include: Sequence[str],
+    exclude: Sequence[str],
+    aliases: Mapping[str, str | None] | None = None,
+) -> list[str]:
+    """The candidates that a caller's patterns leave. `every` has all of the model's names."""
+    include, exclude = ([p] if isinstance(p, str) else p for p in (include, exclude))
 
     def matches(name: str, patterns: Sequence[str]) -> bool:
-        former = checkpoint._entries[name].former_name
-        return matches_any(name, patterns) or (former is not None and matches_any(former, patterns))
+        alias = aliases[name] if aliases else None
+        return matches_any(name, patterns) or bool(alias and matches_any(alias, patterns))
 
     for pattern in include:
-        if not any(matches(name, [pattern]) for name in names):
-            cause = f"include pattern {pattern!r} matches no tensor that can be quantized"
-            raise FileError(checkpoint._path, None, cause)
+        if not any(matches(name, [pattern]) for name in candidates):
+            raise ArgumentError(
+                f"include pattern {pattern!r} matches no tensor that can be quantized"
+            )
     for pattern in exclude:
-        if not any(matches(name, [pattern]) for name in checkpoint):
-            warnings.warn(f"exclude pattern {pattern!r} matches no tensor", stacklevel=3)
-    return [n for n in names if matches(n, include or ["*"]) and not matches(n, exclude)]
+        if not any(matches(name, [pattern]) for name in every):
+            warnings.warn(f"exclude pattern {pattern!r} matches no tensor", stacklevel=4)
+    return [n for n in candidates if matches(n, include or ["*"]) and not matches(n, exclude)]
 
 
 def matches_any(name: str, patterns: Sequence[str]) -> bool:

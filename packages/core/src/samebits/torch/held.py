@@ -15,6 +15,7 @@ from torch import Tensor
 
 import samebits as sb
 from samebits import arrays, registry
+from samebits.api.call import Call
 
 _TICKETED = 0
 _numbers = itertools.count(_TICKETED + 1)
@@ -62,7 +63,7 @@ class Held(Weight):
             device = torch.device("cuda", torch.cuda.current_device())
         direct = runs_on(backend, device)
         where = device if direct else torch.device("cpu")
-        prepared = sb.prepare(with_tensors(w, where), backend=backend)
+        prepared = _prepare(with_tensors(w, where), backend)
         super().__init__(prepared, device, direct)
         self.buffers = list(prepared._parts[0].values())
         if prepared._groups is None and all(
@@ -85,6 +86,15 @@ def find(buffers: Sequence[Tensor], kind: int) -> Weight:
     if kind not in _shells:
         raise sb.ArgumentError("the layer of this graph has since been moved, loaded or deleted")
     return Weight(_with_buffers(_shells[kind], buffers), buffers[0].device, direct=True)
+
+
+def _prepare(w: sb.QuantizedTensor, backend: str | None) -> sb.PreparedWeight:
+    """A format that has no matmul keeps its planes, to be decoded."""
+    if w.layout.encoding.format.matmul:
+        return sb.prepare(w, backend=backend)
+    call = Call(backend, w.planes)
+    planes = {name: call.clone(plane) for name, plane in w.planes.items()}
+    return sb.PreparedWeight(w, call.backend, [planes], repacked=False)
 
 
 def _key(buffers: Sequence[Tensor], kind: int) -> Hashable:

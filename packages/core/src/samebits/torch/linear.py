@@ -1,5 +1,6 @@
 """A linear layer whose weight is quantized and frozen."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -7,34 +8,9 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits.torch import held, ops, product
+from samebits.encoding import Encoding
+from samebits.torch import held, ops, placeholder, product
 from samebits.torch.held import Held
-
-
-def _refusal(operation: object) -> sb.Error:
-    return sb.UnsupportedError(
-        f"the weight is quantized, which rules out {operation}. No adapter can be merged into it "
-        "or start from it, and a layer whose owner reads its weight must be excluded. "
-        "samebits.dequantize(layer.quantized_weight()) gives its floats"
-    )
-
-
-class _Packed(Tensor):
-    """Has a float weight's shape, dtype and device, which libraries ask for, and no values."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, operation: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        raise _refusal(operation)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
-            raise _refusal("setting its data")
-        super().__setattr__(name, value)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"quantized weight of shape {tuple(self.shape)} on {self.device}"
 
 
 class Linear(nn.Linear):
@@ -108,6 +84,7 @@ class Linear(nn.Linear):
             raise sb.ShapeError(f"w has shape {w.shape}; expected a matrix")
         if bias is not None and bias.shape != w.shape[:1]:
             raise sb.ShapeError(f"bias has shape {tuple(bias.shape)}; expected {w.shape[:1]}")
+        check_encoding(w.layout.encoding, exact)
         self.out_features, self.in_features = w.shape
         self.exact, self._backend = exact, backend
         self._dtype: torch.dtype = getattr(torch, w.dtype)
@@ -130,8 +107,7 @@ class Linear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        shape, device = self._held.prepared.shape, self._held.device
-        return Tensor._make_wrapper_subclass(_Packed, shape, dtype=self._dtype, device=device)
+        return placeholder.of(self._held.prepared.shape, self._dtype, self._held.device)
 
     def quantized_weight(self) -> sb.QuantizedTensor:
         """A copy of the weight in its format's own planes, on the layer's device."""
@@ -158,6 +134,7 @@ class Linear(nn.Linear):
         return f"{prefix}weight.{self.format}.{plane}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        _refuse_transformers_saving()
         for name, plane in self.quantized_weight().planes.items():
             destination[self._key(prefix, name)] = plane
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -190,6 +167,27 @@ class Linear(nn.Linear):
         format, shape, planes, params = state["_held"]
         w = sb.QuantizedTensor.from_planes(format, shape, planes, **params)
         self._hold(w, next(iter(planes.values())).device)
+
+
+def check_encoding(encoding: Encoding, exact: bool) -> None:
+    if exact and not encoding.format.matmul:
+        raise sb.UnsupportedError(
+            f"{encoding.format.name} has no matmul; exact=False decodes it at each call instead"
+        )
+
+
+def _refuse_transformers_saving() -> None:
+    """transformers would write the planes under names that no loader knows, and later load such
+    layers with random weights. A layer has no link to its model, so only its caller can tell.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__package__") in (__package__, "torch.nn.modules"):
+        frame = frame.f_back
+    caller = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
+    if caller == ("transformers.modeling_utils", "save_pretrained"):
+        raise sb.UnsupportedError(
+            "transformers cannot save quantized layers; use samebits.torch.save_model"
+        )
 
 
 def quantize_weight(

@@ -1,26 +1,22 @@
 """A transformers model from a checkpoint, one tensor at a time."""
 
-import contextlib
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import samebits as sb
-from samebits import dtypes
-from samebits.files import layouts
-from samebits.files.layouts.base import CONFIG_KEY
-from samebits.torch import models
-from samebits.torch.held import as_tensor
+from samebits import dtypes, registry
+from samebits.files import faults, layouts
+from samebits.files.checkpoint import Entry
+from samebits.layout import Layout
+from samebits.torch import embedding, from_gguf, models, renaming, skeleton
 from samebits.torch.linear import Linear, quantize_weight
-
-_ABSENT = (
-    "the model needs it, and the checkpoint has none of this name; if transformers renames this "
-    "model's tensors, load it there and call quantize_model"
-)
+from samebits.torch.renaming import Entries
 
 
 def load_model(
@@ -35,96 +31,129 @@ def load_model(
     exclude: Sequence[str] = (),
     **params: Any,
 ) -> Any:
-    """A causal language model, its quantized weights still packed. `format` quantizes a float one.
+    """A model of transformers, its quantized weights still packed. `format` quantizes a float one.
 
     `dtype` is that of the tensors that stay float, and defaults to the config's.
     """
     if format is None and (include or exclude or params):
         raise sb.ArgumentError(f"{[*params, 'include or exclude'][0]} needs a format")
+    if backend is not None:
+        registry.get_backend(backend)
+    dtype = None if dtype in (None, "auto") else getattr(torch, dtypes.float_name(dtype, "dtype"))
     checkpoint, device = sb.load(path), torch.device(device)
-    model = _skeleton(checkpoint, path, None if dtype in (None, "auto") else _float_dtype(dtype))
-    packed = [name for name, entry in checkpoint._entries.items() if entry.encoding is not None]
-    if format is not None and packed:
-        raise sb.FileError(path, packed[0], "it is quantized already, so give no format")
-    chosen = {} if format is None else models.choose(model, format, params, include, exclude)
-    modules = dict(model.named_modules())
-    for name in packed:
-        prefix, _, leaf = name.rpartition(".")
-        layer = modules.get(prefix)
-        if leaf != "weight" or type(layer) is not nn.Linear:
-            raise sb.FileError(path, name, "it is quantized, and is no linear layer's weight")
-        chosen[prefix] = layer
+    entries = renaming.described(checkpoint)
+    for name, entry in entries.items():
+        if entry.encoding is not None and format is not None:
+            raise sb.FileError(path, name, "it is quantized already, so give no format")
+    model = skeleton.build(checkpoint, os.fspath(path), dtype)
+    if checkpoint.layout == layouts.GGUF:
+        entries, decoded = from_gguf.for_model(model, entries), list[Entry]()
+    else:
+        entries, decoded = renaming.for_model(model, entries, will_quantize=format is not None)
+    chosen = {} if format is None else models.choose(model, format, params, exact, include, exclude)
+    tied = _tie(model, entries)
+    chosen |= _packed_layers(model, entries)
+    slots = model.state_dict()
+    _warn_of_unused(model, [each for name, each in entries.items() if name not in slots])
+    slots = {name: slot for name, slot in slots.items() if name not in tied}
+    _check(path, slots, entries, chosen)
 
-    quantized = {f"{prefix}.weight" for prefix in chosen}
-    wanted = model.state_dict()
-    if unused := [name for name in checkpoint if name not in wanted]:
-        warnings.warn(
-            f"the model has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
-        )
-    tied = _tied_to_stored(model, checkpoint)
-    for name, empty in wanted.items():
-        if name in tied:
-            continue
-        if name not in checkpoint:
-            raise sb.FileError(path, name, _ABSENT)
-        if (shape := checkpoint._entries[name].shape) != tuple(empty.shape):
-            cause = f"its shape is {shape}, and the config needs {tuple(empty.shape)}"
-            raise sb.FileError(path, name, cause)
-        if name not in quantized:
-            value = as_tensor(checkpoint[name]).to(device, empty.dtype)
-            model.load_state_dict({name: value}, strict=False, assign=True)
-    for prefix, layer in chosen.items():
-        w = checkpoint[f"{prefix}.weight"]
-        if not isinstance(w, sb.QuantizedTensor):
-            floats = as_tensor(w).to(device)
+    def layer_of(prefix: str, entry: Entry) -> nn.Module:
+        old = chosen[prefix]
+        if isinstance(old, nn.Embedding):
+            return embedding.Embedding(entry.read(), old.weight.dtype).to(device)
+        if entry.encoding is None:
+            floats = models.as_rows(old, renaming.floats(entry).to(device))
             models.check_weight(prefix, floats)
             w = quantize_weight(floats, str(format), backend, params)
-        with models.blame(prefix):
-            new = Linear.from_quantized(w, layer.bias, backend=backend, device=device, exact=exact)
-        model.set_submodule(prefix, new.to(model.dtype))
+        else:
+            w = entry.read()
+        bias = None if old.bias is None else renaming.floats(entries[f"{prefix}.bias"])
+        new = Linear.from_quantized(w, bias, backend=backend, device=device, exact=exact)
+        return new.to(old.weight.dtype)
+
+    for name, slot in slots.items():
+        (prefix, _, leaf), entry = name.rpartition("."), entries[name]
+        with faults.blame(entry.file, entry.former_name):
+            if prefix not in chosen:
+                decoded += [entry] if entry.encoding else []
+                _assign(model, name, renaming.floats(entry).to(device, slot.dtype))
+            elif leaf == "weight":
+                model.set_submodule(prefix, layer_of(prefix, entry))
     # Loading a tied weight has replaced it under one name only.
     for name, source in tied.items():
         prefix, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(prefix), leaf, model.get_parameter(source))
+    if decoded:
+        message = (
+            f"no layer can keep {len(decoded)} tensors packed, such as {decoded[0].former_name}"
+        )
+        warnings.warn(f"{message}; they were decoded to floats", stacklevel=2)
     models.mark_quantized(model)
     return model.to(device).eval()
 
 
-def _float_dtype(dtype: Any) -> torch.dtype:
-    return getattr(torch, dtypes.float_name(dtype, "dtype"))
+def _tie(model: Any, entries: Entries) -> dict[str, str]:
+    """For each tied weight that the file lacks, its twin there. Two that it has stay apart.
+
+    Layers cannot share a quantized tensor, so each gets an entry, and the model is no longer tied.
+    """
+    families: dict[str, list[str]] = {}
+    for name, source in model.all_tied_weights_keys.items():
+        families.setdefault(source, [source]).append(name)
+    tied: dict[str, str] = {}
+    for names in families.values():
+        if (twin := next((name for name in names if name in entries), None)) is None:
+            continue
+        absent = [name for name in names if name not in entries]
+        if entries[twin].encoding is None:
+            tied |= dict.fromkeys(absent, twin)
+        else:
+            entries |= dict.fromkeys(absent, entries[twin])
+        if any(name in entries and entries[name].encoding for name in names):
+            model.config.tie_word_embeddings = False
+            for name in names:
+                model.all_tied_weights_keys.pop(name, None)
+    return tied
 
 
-def _skeleton(checkpoint: sb.Checkpoint, path: Any, dtype: torch.dtype | None) -> Any:
-    """Its parameters have no memory. Its buffers, such as rotary frequencies, are computed."""
-    import accelerate
-    import transformers
-
-    settings = {key: value for key, value in checkpoint.metadata.items() if key != CONFIG_KEY}
-    if checkpoint.layout == layouts.GGUF or "model_type" not in settings:
-        raise sb.FileError(path, None, "it has no config.json that names a model_type")
-    try:
-        config = transformers.AutoConfig.for_model(**settings)
-        config.name_or_path = os.fspath(path)
-        with accelerate.init_empty_weights(include_buffers=False):
-            build: Any = transformers.AutoModelForCausalLM.from_config
-            model = build(config, dtype=dtype or config.dtype, trust_remote_code=False)
-    except ValueError as error:
-        cause = f"transformers has no causal model for its config: {str(error)[:120]}"
-        raise sb.FileError(path, None, cause) from error
-    model.tie_weights()
-    if checkpoint._folder is not None:
-        with contextlib.suppress(OSError):  # The file is optional.
-            model.generation_config = transformers.GenerationConfig.from_pretrained(
-                checkpoint._folder
-            )
-    return model
+def _packed_layers(model: nn.Module, entries: Entries) -> dict[str, Any]:
+    """Those whose weight is quantized in the file, and can stay so."""
+    layers = {}
+    for name, layer in model.named_modules():
+        entry = entries.get(f"{name}.weight")
+        if entry is None or entry.encoding is None:
+            continue
+        is_table = type(layer) is nn.Embedding and layer.max_norm is None
+        if models.is_linear(layer) or (
+            is_table and embedding.has_byte_rows(Layout.of(entry.encoding, entry.shape))
+        ):
+            layers[name] = layer
+    return layers
 
 
-def _tied_to_stored(model: Any, checkpoint: sb.Checkpoint) -> dict[str, str]:
-    """For each tied weight that the file lacks, its twin there. Two that it has stay apart."""
-    return {
-        name: twin
-        for pair in model.all_tied_weights_keys.items()
-        for name, twin in (pair, pair[::-1])
-        if name not in checkpoint and twin in checkpoint
-    }
+def _warn_of_unused(model: Any, unused: list[Entry]) -> None:
+    known = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", "position_ids$"]
+    names = [e.former_name for e in unused if not re.search("|".join(known), str(e.former_name))]
+    if names:
+        message = f"the model has no use for {len(names)} tensors, such as {names[0]}"
+        warnings.warn(message, stacklevel=3)
+
+
+def _check(path: Any, slots: dict[str, Tensor], entries: Entries, chosen: dict[str, Any]) -> None:
+    """Before any tensor is read."""
+    for name, slot in slots.items():
+        if (entry := entries.get(name)) is None:
+            raise sb.FileError(path, name, "the model needs it, and the checkpoint lacks it")
+        layer = chosen.get(name.removesuffix(".weight")) if entry.encoding else None
+        if entry.shape != (shape := tuple(models.as_rows(layer, slot).shape)):
+            cause = f"its shape is {entry.shape}, and the config needs {shape}"
+            raise sb.FileError(path, entry.former_name, cause)
+
+
+def _assign(model: nn.Module, name: str, value: Tensor) -> None:
+    prefix, _, leaf = name.rpartition(".")
+    owner, value = model.get_submodule(prefix), value.contiguous()
+    old = getattr(owner, leaf)
+    is_parameter = isinstance(old, nn.Parameter)
+    setattr(owner, leaf, nn.Parameter(value, old.requires_grad) if is_parameter else value)

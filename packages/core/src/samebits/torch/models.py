@@ -1,10 +1,9 @@
 """Which of a model's layers are quantized, and swapping them."""
 
 import collections
-import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -13,9 +12,10 @@ import samebits as sb
 from samebits import dtypes
 from samebits.encoding import Encoding
 from samebits.files import selection
+from samebits.files.layouts.base import is_stack
 from samebits.layout import Layout
-from samebits.torch.linear import Linear
-from samebits.torch.saving import has_adapters, save_pretrained
+from samebits.torch.linear import Linear, check_encoding, quantize_weight
+from samebits.torch.saving import QUANTIZED, has_adapters, save_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +33,7 @@ def quantize_model(
     """Swaps a model's linear layers in place, and returns it. Heads and tied weights stay float."""
     if has_adapters(model):
         raise sb.ArgumentError("the model has adapters; quantize it first, and add them after")
-    layers = choose(model, format, params, include, exclude)
+    layers = choose(model, format, params, exact, include, exclude)
     for name, layer in layers.items():
         check_weight(name, layer.weight)
         if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
@@ -43,10 +43,11 @@ def quantize_model(
     try:
         # Each float layer is let go as soon as it is swapped.
         for name in list(layers):
-            new = Linear.from_linear(
-                layers.pop(name), format, backend=backend, exact=exact, **params
-            )
-            model.set_submodule(name, new)
+            old = layers.pop(name)
+            w = quantize_weight(as_rows(old, old.weight), format, backend, params)
+            device = old.weight.device
+            new = Linear.from_quantized(w, old.bias, backend=backend, device=device, exact=exact)
+            model.set_submodule(name, new.train(old.training))
     finally:  # What has a quantized layer must be saved our way, even if memory ran out.
         mark_quantized(model)
     return model
@@ -56,39 +57,51 @@ def choose(
     model: nn.Module,
     format: str,
     params: dict[str, Any],
+    exact: bool,
     include: Sequence[str],
     exclude: Sequence[str],
-) -> dict[str, nn.Linear]:
+) -> dict[str, Any]:
     """By the rules for checkpoints. It raises now if any layer cannot take the format."""
     encoding = Encoding.of(format, params)
-    include, exclude = ([p] if isinstance(p, str) else p for p in (include, exclude))
+    check_encoding(encoding, exact)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     owners = collections.Counter(map(id, parameters.values()))
-    # A subclass may do anything in its forward, or have its owner read the weight.
-    candidates = {
+    candidates: dict[str, Any] = {
         f"{name}.weight": layer
         for name, layer in model.named_modules()
-        if name and type(layer) is nn.Linear and owners[id(layer.weight)] == 1
+        if name and is_linear(layer) and owners[id(layer.weight)] == 1
         if selection.is_linear_weight(f"{name}.weight")
     }
-    for pattern in include:
-        if not any(selection.matches_any(name, [pattern]) for name in candidates):
-            raise sb.ArgumentError(f"include pattern {pattern!r} matches no float linear layer")
-    for pattern in exclude:
-        if not any(selection.matches_any(name, [pattern]) for name in parameters):
-            warnings.warn(f"exclude pattern {pattern!r} matches no tensor", stacklevel=3)
-    chosen = {
-        name.removesuffix(".weight"): layer
-        for name, layer in candidates.items()
-        if selection.matches_any(name, include or ["*"])
-        if not selection.matches_any(name, exclude)
-    }
-    if not chosen:
+    names = selection.narrow(candidates, parameters, include, exclude)
+    if not names:
         raise sb.ArgumentError("the model has no float linear layer to quantize")
+    chosen = {name.removesuffix(".weight"): candidates[name] for name in names}
     for name, layer in chosen.items():
-        with blame(name):
-            Layout.of(encoding, tuple(layer.weight.shape))
+        try:
+            Layout.of(encoding, tuple(as_rows(layer, layer.weight).shape))
+        except (sb.ShapeError, sb.UnsupportedError) as error:
+            raise type(error)(f"layer {name}: {error}") from None
+    if stack := next((n for n, p in parameters.items() if is_stack(n, p.shape)), None):
+        warnings.warn(f"stacked experts, such as {stack}, stay float", stacklevel=3)
     return chosen
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """A subclass may do anything in its forward, or have its owner read the weight."""
+    return type(layer) is nn.Linear or _is_transposed(layer)
+
+
+def as_rows(layer: nn.Module | None, weight: Tensor) -> Tensor:
+    """The layer's float weight as outputs by inputs."""
+    return weight.T if _is_transposed(layer) else weight
+
+
+def _is_transposed(layer: nn.Module | None) -> bool:
+    """GPT-2's linear layer."""
+    return (type(layer).__module__, type(layer).__name__) == (
+        "transformers.pytorch_utils",
+        "Conv1D",
+    )
 
 
 def check_weight(name: str, weight: Tensor) -> None:
@@ -99,20 +112,25 @@ def check_weight(name: str, weight: Tensor) -> None:
         raise sb.ArgumentError(f"layer {name}: its weight has a NaN or an infinity")
 
 
-@contextlib.contextmanager
-def blame(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (sb.ShapeError, sb.UnsupportedError) as error:
-        raise type(error)(f"layer {name}: {error}") from None
-
-
 def mark_quantized(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "save_pretrained") and any(
-            isinstance(layer, Linear) for layer in module.modules()
+            isinstance(layer, QUANTIZED) for layer in module.modules()
         ):
-            # transformers' own would write planes under names that no loader knows.
-            vars(module)["save_pretrained"] = functools.partial(save_pretrained, module)
+            vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
             # By this, peft's prepare_model_for_kbit_training knows to turn checkpointing on.
             vars(module)["is_loaded_in_4bit"] = True
+
+
+def _save_pretrained(
+    model: nn.Module,
+    save_directory: Any,
+    *,
+    state_dict: None = None,
+    safe_serialization: bool = True,
+    **options: Any,
+) -> None:
+    """Some callers, such as transformers' Trainer, pass these two defaults."""
+    if state_dict is not None or not safe_serialization:
+        raise sb.UnsupportedError("a quantized model saves only its own state, and as safetensors")
+    save_model(model, save_directory, **options)

@@ -10,9 +10,12 @@ import torch
 
 import samebits as sb
 from samebits.files import layouts
+from samebits.torch.embedding import Embedding
+from samebits.torch.experts import Experts
 from samebits.torch.held import with_tensors
 from samebits.torch.linear import Linear
 
+QUANTIZED = (Linear, Embedding)
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
@@ -21,21 +24,16 @@ def has_adapters(model: torch.nn.Module) -> bool:
     return any("base_layer" in module._modules for module in model.modules())
 
 
-def save_pretrained(
+def save_model(
     model: Any,
-    save_directory: str | os.PathLike[str],
+    path: str | os.PathLike[str],
     *,
     layout: str | None = None,
     max_shard_size: int | str | None = None,
-    state_dict: None = None,
-    safe_serialization: bool = True,
 ) -> None:
-    """Like transformers', it replaces the folder's weights and configs, and leaves other files.
-
-    The last two arguments are for callers, such as transformers' Trainer, that pass the defaults.
-    """
-    if state_dict is not None or not safe_serialization:
-        raise sb.UnsupportedError("a quantized model saves only its own state, and as safetensors")
+    """Like `save_pretrained`, it replaces a folder's weights and configs, and leaves the rest."""
+    if not hasattr(model, "can_generate"):
+        raise sb.ArgumentError(f"model is a {type(model).__name__}; expected one of transformers")
     if has_adapters(model):
         raise sb.UnsupportedError("the model has adapters; save them through peft's model")
     tensors = _tensors(model)
@@ -48,15 +46,15 @@ def save_pretrained(
         )
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[-1]}
-    folder = Path(save_directory)
+    folder = Path(path)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         new = Path(scratch, "model")
         sb.save(tensors, new, layout=layout, metadata=config, max_shard_size=max_shard_size)
         if model.can_generate():
             model.generation_config.save_pretrained(new)
-        written = {path.replace(folder / path.name) for path in list(new.iterdir())}
-    for stale in {path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)} - written:
+        written = {file.replace(folder / file.name) for file in list(new.iterdir())}
+    for stale in {file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)} - written:
         stale.unlink()
 
 
@@ -64,10 +62,14 @@ def _tensors(model: torch.nn.Module) -> dict[str, Any]:
     """By the float model's names. A tied weight has only its first."""
     tensors: dict[str, Any] = {name: value.detach() for name, value in model.named_parameters()}
     for prefix, module in model.named_modules():
-        if isinstance(module, Linear):
+        if isinstance(module, QUANTIZED):
             w = with_tensors(module.quantized_weight(), torch.device("cpu"))
             tensors[f"{prefix}.weight"] = w
+            continue
         for name, buffer in module.named_buffers(prefix, recurse=False):
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
                 tensors[name] = buffer
+    for prefix, module in model.named_modules():
+        if isinstance(module, Experts):
+            module.restack(tensors, prefix)
     return tensors

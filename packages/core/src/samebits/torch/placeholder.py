@@ -1,0 +1,38 @@
+"""What a quantized layer has for a `weight`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import samebits as sb
+
+
+def _refusal(operation: object) -> sb.Error:
+    return sb.UnsupportedError(
+        f"the weight is quantized, which rules out {operation}. No adapter can be merged into it "
+        "or start from it, and a layer whose owner reads its weight must be excluded. "
+        "samebits.dequantize(layer.quantized_weight()) gives its floats"
+    )
+
+
+class _Packed(Tensor):
+    """Has a float weight's shape, dtype and device, which libraries ask for, and no values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        raise _refusal(operation)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise _refusal("setting its data")
+        super().__setattr__(name, value)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"quantized weight of shape {tuple(self.shape)} on {self.device}"
+
+
+def of(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return Tensor._make_wrapper_subclass(_Packed, shape, dtype=dtype, device=device)
