@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
 
     model = load_model(options.model, format="nf4", backend=options.backend, device=options.device)
-    model = peft.prepare_model_for_kbit_training(model)
+    model = peft.prepare_model_for_kbit_training(model)  # type: ignore[no-untyped-call]
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], options.rate)
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 import common
 import torch
@@ -21,7 +22,7 @@ def train(options: argparse.Namespace, windows: torch.Tensor, format: str) -> li
             model.model.set_submodule(name, new)
     optimizer = torch.optim.AdamW(model.parameters(), options.rate)
 
-    def loss_of(tokens: torch.Tensor) -> torch.Tensor:
+    def loss_of(tokens: torch.Tensor) -> Any:
         with torch.autocast(model.device.type, torch.bfloat16):
             return model(tokens, labels=tokens, use_cache=False).loss
 
