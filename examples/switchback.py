@@ -1,6 +1,7 @@
 """Trains all of a model in bf16 and with SwitchBack's int8 products, and compares the losses."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,12 +32,13 @@ def train(options: argparse.Namespace, windows: torch.Tensor, format: str) -> li
         return loss_of(windows[:HELD_OUT, 0]).item()
 
     losses = [held_out_loss()]
-    for tokens in windows[HELD_OUT:]:
+    for step, tokens in enumerate(windows[HELD_OUT:], 1):
         loss = loss_of(tokens)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
+        print(f"{format} step {step:3}  loss {losses[-1]:.3f}", file=sys.stderr)
     return [*losses, held_out_loss()]
 
 

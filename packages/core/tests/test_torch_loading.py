@@ -1,6 +1,6 @@
 """load_model on other families and on GGUFs, against transformers on the decoded weights."""
 
-import copy
+import pickle
 
 import gguf
 import numpy as np
@@ -82,7 +82,7 @@ def test_a_family_loads_float_and_packed_and_saves_again(family, format, tmp_pat
     assert_close(model, oracle)
     model.save_pretrained(tmp_path / "again")
     assert len(sb.load(tmp_path / "again")) == len(sb.load(tmp_path / "packed"))
-    for other in (load_model(tmp_path / "again", exact=False), copy.deepcopy(model)):
+    for other in (load_model(tmp_path / "again", exact=False), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(other), logits(model))
 
 
@@ -97,6 +97,16 @@ def test_quantizing_while_loading_is_quantizing_the_file(family, tmp_path):
             quantize_model(generated(family), "nf4")
     else:
         assert torch.equal(logits(quantize_model(generated(family), "nf4")), expected)
+
+
+def test_gpt_oss_has_its_experts_quantized_while_loading(tmp_path):
+    generated("gpt_oss").save_pretrained(tmp_path / "floats")
+    sb.save(sb.quantize_checkpoint(sb.load(tmp_path / "floats"), "mxfp4"), tmp_path / "packed")
+    model = load_model(tmp_path / "floats", format="mxfp4", include="experts")
+    assert torch.equal(logits(model), logits(load_model(tmp_path / "packed")))
+    model = load_model(tmp_path / "floats", format="mxfp4", include="experts.1")
+    with pytest.raises(sb.UnsupportedError, match="partly"):
+        model.save_pretrained(tmp_path / "part")
 
 
 def test_an_encoder_loads_as_the_class_that_its_config_names(tmp_path):

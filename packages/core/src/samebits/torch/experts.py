@@ -1,5 +1,6 @@
 """transformers' stacks of experts as a linear layer for each matrix, which can be quantized."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,9 @@ class Experts(nn.Module):
                 for name in names:
                     sizes = columns, rows // len(names)
                     expert[name] = nn.Linear(*sizes, fused.has_bias, "meta", weight.dtype)
-        self._activate = fused._apply_gate if fused.has_gate else fused.act_fn
+        # As a bound method, the default gate could not be pickled.
+        gate = functools.partial(type(fused)._apply_gate, fused)
+        self._activate = gate if fused.has_gate else fused.act_fn
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         ups, (down,) = self._leaves.values()
@@ -60,13 +63,15 @@ class Experts(nn.Module):
             for leaf, suffix in (("weight", ""), ("bias", "_bias")):
                 names = [f"{prefix}.{index}.{stack}.{leaf}" for index in range(self.num_experts)]
                 if names[0] in tensors:
-                    whole = _stacked([tensors.pop(name) for name in names])
+                    whole = _stacked(f"{prefix}.{stack}", [tensors.pop(name) for name in names])
                     turned = self._is_transposed and leaf == "weight" and isinstance(whole, Tensor)
                     tensors[f"{prefix}.{stack}{suffix}"] = whole.mT if turned else whole
 
 
-def _stacked(parts: Sequence[Any]) -> Any:
+def _stacked(stack: str, parts: Sequence[Any]) -> Any:
     first = parts[0]
+    if len({type(part) for part in parts}) > 1:
+        raise sb.UnsupportedError(f"{stack} is one tensor in a file, and is only partly quantized")
     if isinstance(first, Tensor):
         return torch.stack(list(parts))
     layout = Layout.of(first.layout.encoding, (len(parts), *first.shape))

@@ -11,7 +11,7 @@ from samebits.files.checkpoint import Entry
 from samebits.files.faults import need
 from samebits.torch.embedding import take_rows
 from samebits.torch.held import as_tensor
-from samebits.torch.renaming import Entries
+from samebits.torch.renaming import Entries, described
 
 # Each has the same name in llama.cpp and in transformers.
 _FAMILIES = ("llama", "qwen2", "qwen3")
@@ -89,8 +89,8 @@ def _rope(checkpoint: sb.Checkpoint, keys: dict[str, Any], head_size: int) -> di
     return {"rope_type": "llama3", "rope_theta": theta, "factor": factor, **_LLAMA_3}
 
 
-def for_model(model: Any, stored: Entries) -> Entries:
-    gguf, settings = need("gguf"), model.config
+def for_model(model: Any, checkpoint: sb.Checkpoint) -> Entries:
+    gguf, settings, stored = need("gguf"), model.config, described(checkpoint)
     family = gguf.MODEL_ARCH[settings.model_type.upper()]
     names = gguf.get_tensor_name_map(family, settings.num_hidden_layers)
     own = {names.get_name(name, (".weight", ".bias")): name for name in model.state_dict()}

@@ -41,15 +41,14 @@ def load_model(
         registry.get_backend(backend)
     dtype = None if dtype in (None, "auto") else getattr(torch, dtypes.float_name(dtype, "dtype"))
     checkpoint, device = sb.load(path), torch.device(device)
-    entries = renaming.described(checkpoint)
-    for name, entry in entries.items():
+    for name, entry in checkpoint._entries.items():
         if entry.encoding is not None and format is not None:
             raise sb.FileError(path, name, "it is quantized already, so give no format")
     model = skeleton.build(checkpoint, os.fspath(path), dtype)
     if checkpoint.layout == layouts.GGUF:
-        entries, decoded = from_gguf.for_model(model, entries), list[Entry]()
+        entries, decoded = from_gguf.for_model(model, checkpoint), list[Entry]()
     else:
-        entries, decoded = renaming.for_model(model, entries, will_quantize=format is not None)
+        entries, decoded = renaming.for_model(model, checkpoint, format)
     chosen = {} if format is None else models.choose(model, format, params, exact, include, exclude)
     tied = _tie(model, entries)
     chosen |= _packed_layers(model, entries)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import samebits as sb
+from samebits.files import selection
 from samebits.files.checkpoint import Entry
 from samebits.torch import experts
 from samebits.torch.held import as_tensor
@@ -41,18 +42,23 @@ def described(checkpoint: sb.Checkpoint) -> Entries:
     }
 
 
-def for_model(model: Any, stored: Entries, will_quantize: bool) -> tuple[Entries, list[Entry]]:
+def for_model(
+    model: Any, checkpoint: sb.Checkpoint, format: str | None
+) -> tuple[Entries, list[Entry]]:
     """The tensors, and the quantized ones that had to be decoded to be joined or split.
 
-    Experts that are or will be quantized get a layer for each matrix, in `model`.
+    Experts that are quantized, or that `format` takes, get a layer for each matrix, in `model`.
     """
-    entries, groups = _renamed(model, stored)
+    entries, groups = _renamed(model, described(checkpoint))
     for prefix, module in list(model.named_modules()):
         names = [f"{prefix}.{stack}" for stack in experts.projections(module)]
         apart = [groups[name] for name in names if name in groups and _only_stacks(groups[name])]
         whole = [entries[name] for name in names if name in entries]
         found = [entry for group in apart for entry in group.entries] + whole
-        wanted = (will_quantize and not whole) or any(entry.encoding for entry in found)
+        wanted = any(entry.encoding for entry in found) or (
+            format is not None
+            and all(selection.takes(checkpoint, str(each.former_name), format) for each in found)
+        )
         if names and wanted and len(apart) + len(whole) == len(names):
             leaves: dict[str, list[str]] = {stack: [] for stack in experts.projections(module)}
             for name, stack in zip(names, leaves, strict=True):
