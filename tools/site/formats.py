@@ -173,10 +173,9 @@ def _masking(format: spec.Format) -> str:
 
 
 def _differences(format: spec.Format, names: list[str]) -> str:
-    if format.home == _OURS:
-        return markup.section("Differences from other libraries", rules.differences(names))
-    names = [*names, *spec.load().arithmetic.rules]
+    if format.home != _OURS:
+        names = [*names, *spec.load().arithmetic.rules]
     if format.matmul:
         by_blocks = format.matmul.sum == "blocks"
         names.append("matmul.activations" if by_blocks else "matmul.whole_row_output")
-    return markup.section(f"Differences from {format.home}", rules.differences(names))
+    return rules.differences(names)

@@ -49,7 +49,7 @@ def page(operation: spec.Operation) -> str:
             markup.table(["Buffer", "Extent", "A masked load gives"], buffers),
         ),
         markup.section("Worked example", worked.of_operation(operation.name)),
-        markup.section("Differences from other libraries", rules.differences(operation.rules)),
+        rules.differences(operation.rules),
     )
 
 
@@ -64,7 +64,7 @@ def _shared(arithmetic: spec.model.Arithmetic) -> str:
         markup.section(
             "Constants", _constants(arithmetic), markup.table(["Type", "Its one NaN"], patterns)
         ),
-        markup.section("Differences from other libraries", rules.differences(arithmetic.rules)),
+        rules.differences(arithmetic.rules),
     )
 
 

@@ -45,11 +45,12 @@ def definitions(names: Iterable[str], page: str) -> str:
 
 def differences(names: Iterable[str]) -> str:
     rules = spec.load().rules
-    return "\n".join(
+    items = (
         f"- {prose(differs)} Ours is {link(name)}."
         for name in names
         if (differs := rules[name].differs)
     )
+    return markup.section("Differences from other libraries", "\n".join(items))
 
 
 def particular(operation: str, format: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from tools.site import markup
 
 _IMPORTS = "import numpy as np\nimport samebits as sb\n\n"
 _SHOWN = 8
-_LONGEST_ARRAY = 512
+_LONGEST_ARRAY = 256
+_LONGEST_LINE = 80
 _FLOATS = "x = np.array([[0.5, -1.25, 2.0, 0.1]], np.float32)\n"
 _PRINTING = {
     "quantize": _FLOATS
@@ -124,7 +126,7 @@ def _cast(name: str) -> str:
     assert isinstance(problem, Problem)
     lines = [f"{argument} = {_literal(value)}" for argument, value in problem.arguments.items()]
     call = f"sb.cast.{name}({', '.join(f'{each}={each}' for each in problem.arguments)})"
-    with np.printoptions(threshold=_LONGEST_ARRAY - 1):
+    with np.printoptions(threshold=_LONGEST_ARRAY):
         return _run("\n".join([*lines, f"print({call})"]))[1]
 
 
@@ -133,4 +135,5 @@ def _literal(value: object) -> str:
         return repr(value)
     if value.ndim == 1 and np.array_equal(value, np.arange(len(value))):
         return f"np.arange({len(value)}, dtype=np.{value.dtype})"
-    return f"np.array({np.array2string(value, separator=', ')}, np.{value.dtype})"
+    call = f"np.array({value.tolist()}, np.{value.dtype})"
+    return textwrap.fill(call, _LONGEST_LINE, subsequent_indent="    ")
