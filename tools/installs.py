@@ -74,7 +74,9 @@ class Environment:
 
 def requirement(name: str, extra: str | None, way: str, dist: Path) -> str:
     if way == "git":
-        address = f"git+{ROOT.as_uri()}#subdirectory={FOLDERS[name]}"
+        # pip 23, which Python 3.11 comes with, refuses a git URL without a host.
+        repository = ROOT.as_uri().replace("file://", "file://localhost", 1)
+        address = f"git+{repository}#subdirectory={FOLDERS[name]}"
     else:
         (file,) = dist.glob(f"{name.replace('-', '_')}-*.{'tar.gz' if way == 'sdist' else 'whl'}")
         address = file.as_uri()
@@ -85,10 +87,10 @@ def _pins(way: str, extras: dict[str, str | None]) -> list[str]:
     """torch is that of development in every way, since some builds take gigabytes."""
     lines = (ROOT / "constraints.txt").read_text("utf-8").splitlines()
     pins = [line for line in lines if line.startswith("torch==")]
+    lowest: dict[str, str] = {}
     for name, extra in extras.items() if way == "oldest" else ():
-        lowest = distributions.oldest(name, extra)
-        pins += [f"{each}=={version}" for each, version in lowest.items() if each != "torch"]
-    return pins
+        lowest |= distributions.oldest(name, extra)  # A backend may raise a bound of core's.
+    return pins + [f"{each}=={version}" for each, version in lowest.items() if each != "torch"]
 
 
 def prove(target: str, way: str, dist: Path, folder: Path) -> str:
