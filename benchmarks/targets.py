@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from results import BACKENDS, Results, Row, Shape
+from samebits import spec
 
 # ggml d99724f2's Q4_K on CUDA, and cuBLAS bf16 in the same run on an H200, in µs.
 _GGML_TOKENS = (1, 16, 4096)
@@ -14,7 +15,9 @@ _GGML_AND_CUBLAS = {
     (4096, 14336): ((17.5, 39.0, 2689), (34.0, 34.5, 591)),
     (28672, 8192): ((59.5, 125, 10429), (114, 115, 2445)),
 }
-_SEARCHED = ("q4_k", "q6_k")
+_SEARCHED = [
+    name for name, f in spec.load().formats.items() if isinstance(f.encoder, spec.SearchEncoder)
+]
 
 
 class Speedup(NamedTuple):

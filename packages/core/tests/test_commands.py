@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import samebits as sb
-from samebits import cli, demo, registry
+from samebits import cli, demo, registry, spec
 from samebits.reference import ReferenceBackend
 
 
@@ -59,7 +59,10 @@ def test_the_demo_shows_equal_digests(model, capsys):
     assert cli.main(["demo", "--model", model, "--backend", "triton"]) == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if "_proj " in line]
     rows = [line.split() for line in lines if not line.endswith("not whole blocks")]
-    assert (len(lines), len(rows)) == (22, 18)  # No K-quant fits a width of 96.
+    weights = [each for each in spec.load().formats.values() if each.encoder and each.matmul]
+    fitting = [each for each in weights if each.blocks.size != 256]  # The layers are 96 wide.
+    assert len(lines) == len(demo.LAYERS) * len(weights)
+    assert len(rows) == len(demo.LAYERS) * len(fitting)
     assert all(row[4] == row[6] and 0 < float(row[2].rstrip("%")) < 20 for row in rows)
     assert len({row[4] for row in rows}) == len(rows)
 
