@@ -22,6 +22,7 @@ DIGESTS = {
     "q5_0": "7df0cae413d6a87e6fde2b627dd207b2",
     "q8_0": "6578bef10df59648f76c6eb15b1a5706",
     "q4_k": "5f0325a59a9c2401c23d9703a0ab2cf9",
+    "q5_k": "1a71dbfe0e931038921a180b05cefc5a",
     "q6_k": "7b45765fbe995be722a6afe0d2adaccb",
 }
 

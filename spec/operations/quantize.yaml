@@ -82,4 +82,4 @@ rules:
       max(s) / S and the sub-scale round((S / max(s)) s), or 0 unless max(s) > 0. The minimum and
       sub-minimum come from -low likewise. The code is round((x + minimum * sub_minimum) / (scale *
       sub_scale)).
-    cases: ["quantize:q4_k:*"]
+    cases: ["quantize:q4_k:*", "quantize:q5_k:*"]
