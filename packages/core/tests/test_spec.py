@@ -49,6 +49,10 @@ def test_schema_and_loader_refuse_an_unknown_key_at_every_level(path, copy):
     [
         ("q4_k", "byte: 16, count: 256", "byte: 15, count: 256", "exactly once"),
         ("q4_k", "first: 4, lanes: [4]", "first: 4, lanes: [5]", "straddles"),
+        ("q4_k", "matmul: {", "decoder: {minimum: added}\nmatmul: {", "that is subtracted"),
+        ("q4_k", "range_search, first", "peak_search, first", "without a minimum"),
+        ("q4_0", "family: peak", "family: min_max", "needs a minimum that is added"),
+        ("q4_k", "float16\n    per: block", "bfloat16\n    per: block", "must be a float16"),
         ("q8_0", "name: q8_0", "name: q8", "like the file"),
         ("q8_0", "ties: away", "ties: up", "'up' is not even or away"),
         ("q8_0", "title: ggml's 8-bit blocks\n", "", "missing key 'title'"),

@@ -52,6 +52,8 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "magnitudes", _magnitudes)
         for dtype in dtypes.FLOATS:
             yield case(op, usual, "patterns", patterns, dtype=dtype)
+    for dtype in dtypes.FLOATS if isinstance(format.encoder, spec.MinMaxEncoder) else ():
+        yield case(op, usual, "minimums", _minimums, dtype=dtype)
     if usual.block_elems is None:
         for view, where in itertools.product(("dense", "transposed"), (0, 4500, 8999)):
             for value in ("nan", "inf", "1000"):
@@ -96,6 +98,9 @@ def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
     elif isinstance(encoder, spec.SymmetricEncoder):
         ends = [float(encoder.limit), -float(encoder.limit)]
         edges = [code + 0.5 for code in range(-encoder.limit, encoder.limit)]
+    elif isinstance(encoder, spec.MinMaxEncoder):
+        ends = [-6.0, encoding.largest_code - 6.0]
+        edges = [code + 0.5 for code in range(-6, encoding.largest_code - 6)]
     elif encoding.zero_code:
         ends = [-float(encoding.zero_code), encoding.zero_code - 1.0]
         edges = [code + 0.5 for code in range(-encoding.zero_code, encoding.zero_code)]
@@ -135,6 +140,26 @@ def _magnitudes(source: Source, encoding: Encoding) -> Problem:
     exponents = np.repeat(np.arange(-48, 36, dtype=np.int32), 4)
     x = np.ldexp(x[source.integers(exponents.shape, len(x))], exponents[:, None])
     return Problem("quantize", x=x, encoding=encoding)
+
+
+def _minimums(source: Source, encoding: Encoding, dtype: str) -> Problem:
+    """Blocks whose minimum is one of several zeros, too large, or too close to the maximum."""
+    size, floor, subnormal = b.block_of(encoding), spec.load().arithmetic.block_floor, 2.0**-127
+    palettes = [
+        (0.0, -0.0, 1.0, 2.0),
+        (0.0, -0.0, subnormal, -subnormal, 1.0, 2.0),
+        (subnormal, -subnormal),
+        # The step is finite where the minimum is not.
+        *((value, 1.01 * value) for value in (65504.0, 65520.0, -65000.0, -1e5)),
+        *((value,) for value in (1e5, floor, -floor)),
+        # A range on either side of the floor, and one above it in a zero block.
+        *((floor, value) for value in (*b.around(floor), *b.around(2 * floor))),
+        (0.75 * floor, -0.75 * floor),
+        # Read as zero, the subnormal is a tie.
+        (-floor / 16, -(2.0**-126) * 0.99, (encoding.largest_code - 0.5) * floor / 8),
+    ]
+    blocks = [np.array(each)[source.integers((8, size), len(each))] for each in palettes]
+    return Problem("quantize", x=cast(np.concatenate(blocks), dtype), encoding=encoding)
 
 
 # With one block per tensor the largest value decides, so such a format gets a case per ceiling.

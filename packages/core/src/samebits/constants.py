@@ -17,7 +17,7 @@ _MULTIPLIERS = {
 CHOICES = {
     "FAMILY": (
         *("none", "codebook", "nearest", "minifloat", "symmetric", "range"),
-        *("peak", "peak_search", "range_search"),
+        *("peak", "peak_search", "range_search", "min_max"),
     ),
     "MULTIPLIER": tuple(_MULTIPLIERS.values()),
 }
@@ -82,6 +82,7 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "LARGEST_CODE": encoding.largest_code,
         "ZERO_CODE": encoding.zero_code,
         "OFFSET": format.decoder.offset,
+        "ADDS_MINIMUM": encoding.adds_minimum,
         "TABLE_SIZE": len(format.decoder.table),
         "TABLE": format.decoder.table or (0.0,),
         "HAS_DIVISOR": encoding.divisor_factors is not None,

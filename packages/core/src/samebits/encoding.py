@@ -157,7 +157,11 @@ class Encoding:
     @property
     def encodes_records(self) -> bool:
         """Whether the encoder takes each sub-block in order, and fills whole records."""
-        return isinstance(self.format.encoder, spec.PeakEncoder | spec.SearchEncoder)
+        return isinstance(self.format.encoder, spec.model.RecordEncoder)
+
+    @property
+    def adds_minimum(self) -> bool:
+        return self.format.decoder.minimum == "added"
 
     @property
     def sub_scale_range(self) -> tuple[int, int]:

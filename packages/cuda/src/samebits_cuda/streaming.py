@@ -53,12 +53,9 @@ def quantize(task: Task, operands: Buffers) -> list[Launch]:
         run, records = encoding.sub_block_elems or 1, operands[encoding.fields["code"].plane]
         own = [pointer(x), *sizes, pointer(records), lines.elems // layout.block_elems]
         blocks = ceil_div(lines.number * lines.elems // run, tuning.THREADS)
-        by_peak = isinstance(encoding.format.encoder, spec.PeakEncoder)
-        return [
-            Launch(
-                kernel("quantize_peaks" if by_peak else "quantize_records", RUN=run), blocks, own
-            )
-        ]
+        searches = isinstance(encoding.format.encoder, spec.SearchEncoder)
+        name = "quantize_records" if searches else "quantize_extremes"
+        return [Launch(kernel(name, RUN=run), blocks, own)]
     if encoding.format.blocks.rows > 1:
         arguments += [layout.line_blocks, layout.sheet_lines, layout.sheet_bands]
         return [

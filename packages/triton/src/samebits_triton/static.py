@@ -75,6 +75,7 @@ class StaticFormat:
     largest_code: int
     zero_code: int
     offset: int
+    adds_minimum: bool
     sub_scale_range: tuple[int, int]
     padded: bool
     table_bits: tuple[int, ...]
@@ -156,6 +157,7 @@ def format_of(encoding: Encoding, alignment: int = 1) -> StaticFormat:
         largest_code=encoding.largest_code,
         zero_code=encoding.zero_code,
         offset=format.decoder.offset,
+        adds_minimum=encoding.adds_minimum,
         sub_scale_range=encoding.sub_scale_range,
         padded=format.blocks.tail == "padded",
         table_bits=() if large_table else tuple(table.tolist()),

@@ -62,6 +62,8 @@ def sub_block_factor(layout: Layout, fields: Fields, name: str) -> HostArray:
     is_ue8m0 = layout.encoding.format.decoder.scale == "ue8m0"
     stored = floats.from_ue8m0(fields[name]) if is_ue8m0 else fields[name]
     factor = floats.read_scale(stored, layout.encoding.scale_floor)
+    if name == "minimum" and layout.encoding.adds_minimum:
+        factor = -factor
     if (multiples := fields.get(f"sub_{name}")) is None:
         return factor
     sub_blocks = layout.block_elems // (layout.encoding.sub_block_elems or 1)

@@ -20,7 +20,7 @@ from samebits.reference.floats import NAN, ONE, ZERO
 
 class _Encoded(NamedTuple):
     fields: dict[str, HostArray]
-    zero_block: Mapping[str, float]
+    zero_block: Mapping[str, float | HostArray]
     also_zero: HostArray | bool = False
 
 
@@ -39,6 +39,8 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
         encoded = _symmetric(encoding, encoder, blocks, amax)
     elif isinstance(encoder, spec.PeakEncoder):
         encoded = _peak(encoding, blocks)
+    elif isinstance(encoder, spec.MinMaxEncoder):
+        encoded = _min_max(encoding, blocks)
     elif isinstance(encoder, spec.SearchEncoder):
         found = search.encode(encoding, encoder, blocks)
         too_large = amax > np.float32(spec.load().arithmetic.search_ceiling)
@@ -163,6 +165,22 @@ def _range(encoding: Encoding, encoder: spec.RangeEncoder, blocks: HostArray) ->
 def _peak(encoding: Encoding, blocks: HostArray) -> _Encoded:
     offset = np.float32(encoding.zero_code)
     step = search.peak(blocks) / -offset
-    code = np.trunc(blocks * (ONE / step) + (offset + np.float32(0.5)))
-    code = np.minimum(code, np.float32(encoding.largest_code))
+    code = _truncated(encoding, blocks, step)
     return _Encoded({"code": code, "scale": step}, {"code": encoding.zero_code, "scale": -0.0})
+
+
+def _min_max(encoding: Encoding, blocks: HostArray) -> _Encoded:
+    """quantize.min_max."""
+    low = np.take_along_axis(blocks, blocks.argmin(axis=-1, keepdims=True), -1)
+    extent = blocks.max(axis=-1, keepdims=True) - low
+    is_flat = extent < np.float32(spec.load().arithmetic.block_floor)
+    step = np.where(is_flat, ZERO, extent / np.float32(encoding.largest_code))
+    code = np.where(is_flat, ZERO, _truncated(encoding, blocks - low, step))
+    return _Encoded(
+        {"code": code, "scale": step, "minimum": low}, {"code": 0, "scale": 0, "minimum": low}
+    )
+
+
+def _truncated(encoding: Encoding, values: HostArray, step: HostArray) -> HostArray:
+    code = np.trunc(values * (ONE / step) + np.float32(encoding.zero_code + 0.5))
+    return np.minimum(code, np.float32(encoding.largest_code))

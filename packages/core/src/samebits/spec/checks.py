@@ -10,17 +10,21 @@ from samebits.spec.model import (
     Format,
     MinifloatEncoder,
     NearestEncoder,
-    PeakEncoder,
     Record,
-    SearchEncoder,
+    RecordEncoder,
 )
 
 _SMALLEST_NORMAL = 2.0**-126
+# The families that write a minimum, and how a decoder must take it.
+_MINIMUMS = {"min_max": "added", "range_search": "subtracted"}
 
 
 def check_format(format: Format, arithmetic: Arithmetic, formats: Mapping[str, Format]) -> None:
     for problem in itertools.chain(
-        _problems(format, arithmetic), _encoder_problems(format), _nesting_problems(format, formats)
+        _problems(format, arithmetic),
+        _encoder_problems(format),
+        _minimum_problems(format),
+        _nesting_problems(format, formats),
     ):
         raise SpecError(f"formats/{format.name}.yaml: {problem}")
 
@@ -52,6 +56,17 @@ def _problems(format: Format, arithmetic: Arithmetic) -> Iterator[str]:
         yield "blocks of several rows must have the span row, and have no matmul"
 
 
+def _minimum_problems(format: Format) -> Iterator[str]:
+    minimum, family = format.fields.get("minimum"), getattr(format.encoder, "family", None)
+    # The matmul has no floor for a minimum, and an f16 needs none.
+    if minimum is not None and (minimum.dtype or format.planes[minimum.plane].dtype) != "float16":
+        yield "a minimum must be a float16"
+    written = _MINIMUMS.get(family or "")
+    if family is not None and written != (minimum and format.decoder.minimum):
+        needed = f"a minimum that is {written}" if written else "a format without a minimum"
+        yield f"the family {family} needs {needed}"
+
+
 def _nesting_problems(format: Format, formats: Mapping[str, Format]) -> Iterator[str]:
     fields = {"nested_scale", "nested_offset"} <= format.fields.keys()
     if len({format.nesting is not None, "nested" in format.params, fields}) > 1:
@@ -78,7 +93,7 @@ def _encoder_problems(format: Format) -> Iterator[str]:
             yield "ue8m0 scales, and no others, need a bound for each choice of scale_rule"
     elif format.encoder is not None and (format.blocks.rows > 1 or format.decoder.scale != "float"):
         yield "only the family minifloat has blocks of several rows, or ue8m0 scales"
-    if isinstance(format.encoder, PeakEncoder | SearchEncoder):
+    if isinstance(format.encoder, RecordEncoder):
         records = [plane.record and plane.record.elements for plane in format.planes.values()]
         if records != [format.blocks.size] or format.blocks.tail != "refused":
             yield f"the family {format.encoder.family} needs whole blocks that are one record each"

@@ -167,6 +167,7 @@ class Decoder:
     offset: int = 0
     scale: Literal["float", "ue8m0"] = "float"
     scale_floor_log2: int | None = None
+    minimum: Literal["subtracted", "added"] = "subtracted"
 
     def __post_init__(self) -> None:
         if self.minifloat is not None:
@@ -219,6 +220,11 @@ class PeakEncoder:
 
 
 @dataclass(frozen=True)
+class MinMaxEncoder:
+    family: Literal["min_max"]
+
+
+@dataclass(frozen=True)
 class SearchEncoder:
     """Each trial moves the numerator of the inverse scale by so many tenths."""
 
@@ -234,8 +240,11 @@ Encoder: TypeAlias = (
     | SymmetricEncoder
     | RangeEncoder
     | PeakEncoder
+    | MinMaxEncoder
     | SearchEncoder
 )
+RecordEncoder: TypeAlias = PeakEncoder | MinMaxEncoder | SearchEncoder
+"""Those that take each sub-block in element order, and fill whole records."""
 
 
 @dataclass(frozen=True)

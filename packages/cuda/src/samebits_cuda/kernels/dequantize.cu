@@ -66,7 +66,8 @@ DEVICE float decode(const Chunk<RUN>& codes, int i, const Factors& f, float tabl
             : __uint_as_float(bits) - (ZeroPoint::present ? f.origin : ROUNDER + OFFSET + RAISED);
     const float value =
         HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
-    return Minimum::present ? value - f.minimum : value;
+    if constexpr (!Minimum::present) return value;
+    return ADDS_MINIMUM ? value + f.minimum : value - f.minimum;
 }
 
 struct Run {

@@ -52,7 +52,8 @@ DEVICE float weight_factor(float dw, u32 sub_scale) {
 // mw. An infinite minimum reads as NaN. The scale floor is below every f16.
 DEVICE float weight_minimum(u32 minimum, u32 sub_minimum) {
     static_assert(!Minimum::present || same<Minimum::Value, F16>);
-    const float mw = nan_unless_finite(widen<F16>(minimum));
+    const float stored = nan_unless_finite(widen<F16>(minimum)),
+                mw = ADDS_MINIMUM ? -stored : stored;
     return SubMinimum::present ? mw * widen<u8>(sub_minimum) : mw;
 }
 

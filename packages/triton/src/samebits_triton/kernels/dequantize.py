@@ -121,7 +121,8 @@ def dequantize(
         minimum = _factor(
             minimums, sub_block, in_planes, FORMAT.minimum, FORMAT.sub_minimum, FORMAT
         )
-        value -= tiles.repeat(minimum, SPAN // RUN)
+        minimum = tiles.repeat(minimum, SPAN // RUN)
+        value = value + minimum if FORMAT.adds_minimum else value - minimum
 
     result = floats.narrow(value, out.dtype.element_ty, PTX)
     tl.store(out + (line * line_elems + first)[:, None] + step, result, in_out)

@@ -1,7 +1,8 @@
 """The families of encoders. Each turns rows of f32, with their amax, into int32 codes.
 
 Subnormal inputs need no flushing here. Beside an amax above the block floor they are too small to
-move a code or a scale, and below it the block is a zero block.
+move a code or a scale, and below it the block is a zero block. The exception is min_max, which
+subtracts elements from each other.
 """
 
 import triton
@@ -125,8 +126,18 @@ def minifloat(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def peak_codes(x: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """quantize.peak."""
+def lowest_of(values: tl.tensor) -> tl.tensor:
+    """Each row's first lowest value. `tl.min` may prefer -0 to an earlier +0."""
+    if values.shape[1] == 1:
+        return tl.reshape(values, (values.shape[0],))
+    else:
+        first, second = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        return lowest_of(tl.where(second < first, second, first))
+
+
+@triton.jit
+def truncated(x: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The codes of quantize.peak and, for an x less its minimum, of quantize.min_max."""
     shifted = floats.widen(x) * floats.divide(1.0, step)[:, None] + (FORMAT.offset + 0.5)
     return tl.minimum(shifted, 1.0 * FORMAT.largest_code).to(tl.int32)
 

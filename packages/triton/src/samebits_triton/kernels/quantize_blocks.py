@@ -96,10 +96,19 @@ def quantize_blocks(
     elif FAMILY == "peak":
         peak = tl.where(is_zero, 0.0, searches.peak_of(floats.widen(x)))
         scale = floats.divide(peak, -FORMAT.offset)
+    elif FAMILY == "min_max":
+        x = floats.flush(floats.widen(x))
+        low = encoders.lowest_of(x)
+        x -= low[:, None]
+        extent = tl.max(x, 1)
+        is_zero |= extent < encoders.BLOCK_FLOOR
+        scale = tl.where(is_zero, 0.0, floats.divide(extent, FORMAT.largest_code))
     else:
         scale = tl.where(is_zero, 0.0, floats.divide(high - low, FORMAT.largest_code))
     rounded_scale = scales.widen(scales.narrow(scale, FORMAT, PTX), FORMAT)
     finite = floats.is_finite(amax) & floats.is_finite(rounded_scale)
+    if FORMAT.minimum is not None:
+        finite &= floats.is_finite(floats.round_to(low, FORMAT.minimum.dtype, PTX))
 
     block, in_planes = line * line_blocks + first // BLOCK, count > 0
     if FAMILY == "codebook":
@@ -110,8 +119,8 @@ def quantize_blocks(
         code = encoders.minifloat(x, scale[:, None], FORMAT)
     elif FAMILY == "symmetric":
         code = encoders.symmetric(x, amax, FORMAT)
-    elif FAMILY == "peak":
-        code = encoders.peak_codes(x, scale, FORMAT)
+    elif FAMILY == "peak" or FAMILY == "min_max":
+        code = encoders.truncated(x, scale, FORMAT)
     else:
         code, zero_point = encoders.range_codes(x, low, rounded_scale, finite, FORMAT)
         fields.store(
@@ -125,6 +134,9 @@ def quantize_blocks(
 
     scale = floats.nan_unless(finite, scale)
     fields.store(planes.scale, block, scales.narrow(scale, FORMAT, PTX), in_planes, FORMAT.scale)
+    if FORMAT.minimum is not None:
+        minimum = floats.narrow_with_nan(low, ~finite, FORMAT.minimum.dtype, PTX)
+        fields.store(planes.minimum, block, minimum, in_planes, FORMAT.minimum)
     if FORMAT.sum is not None:
         block_sum = floats.narrow(scale * tl.sum(code, 1).to(tl.float32), FORMAT.sum.dtype, PTX)
         fields.store(planes.sum, block, block_sum, in_planes, FORMAT.sum)

@@ -221,7 +221,8 @@ def _add_term(
     dot = tl.dot(qw, _x_codes(tile, x_column, PART, PRODUCT, RAGGED), out_dtype=tl.int32)
     term = dot.to(tl.float32) * (dw[:, None] * dx[None, :])
     if FORMAT.minimum is not None:
-        term -= mw[:, None] * x_sum[None, :]
+        shift = mw[:, None] * x_sum[None, :]
+        term = term + shift if FORMAT.adds_minimum else term - shift
     return total + term
 
 

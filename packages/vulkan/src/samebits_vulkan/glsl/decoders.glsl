@@ -85,7 +85,7 @@ float decode(uint code, uint bit, Factors f) {
     float level = level_of(code, bit, f.zero_point);
     float value =
         HAS_DIVISOR ? (level * (f.scale * DIVISOR_BEFORE)) * DIVISOR_AFTER : level * f.scale;
-    return HAS_MINIMUM ? value - f.minimum : value;
+    return !HAS_MINIMUM ? value : ADDS_MINIMUM ? value + f.minimum : value - f.minimum;
 }
 
 // An f16 scale keeps every value far from overflow.

@@ -76,7 +76,12 @@ void search(out Levels scale, out Levels minimum) {
     }
 }
 
-// quantize.peak, likewise. Gives the bits of the scale.
+// The conversion to an integer, later, is the trunc() of quantize.peak and quantize.min_max.
+void scale_elements(float inverse) {
+    EACH_ELEMENT elements[i] = min(elements[i] * inverse + (float(OFFSET) + 0.5), float(LARGEST_CODE));
+}
+
+// quantize.peak. Replaces the elements by their codes. Gives the bits of the scale.
 uint encode_by_peak(uvec2 range) {
     float amax = uintBitsToFloat(max(range.x, range.y)), peak = range.x > range.y ? amax : -amax;
     // The order matters only if both signs have the largest magnitude.
@@ -88,9 +93,29 @@ uint encode_by_peak(uvec2 range) {
         }
     }
     bool is_zero = is_below(amax, BLOCK_FLOOR);
-    float step = divide(peak, -float(OFFSET)), inverse = is_zero ? 0.0 : divide(1.0, step);
-    EACH_ELEMENT elements[i] = min(elements[i] * inverse + (float(OFFSET) + 0.5), float(LARGEST_CODE));
+    float step = divide(peak, -float(OFFSET));
+    scale_elements(is_zero ? 0.0 : divide(1.0, step));
     return narrow_number(SCALE_DTYPE, uintBitsToFloat(is_zero ? SIGN : floatBitsToUint(step)));
+}
+
+// quantize.min_max, likewise, with the bits of the minimum.
+uint encode_by_min_max(float amax, out uint minimum_bits) {
+    // Beside a small minimum, a subnormal could tip a code. A zero's sign is kept on the bits.
+    uint first_zero = 0u;
+    EACH_ELEMENT {
+        uint j = SUB_BLOCK_ELEMS - 1u - i, bits = floatBitsToUint(elements[j]);
+        first_zero = (bits & EXPONENT) == 0u ? bits & SIGN : first_zero;
+        elements[j] = flush(elements[j]);
+    }
+    float low = elements[0], high = low;
+    EACH_ELEMENT low = min(low, elements[i]), high = max(high, elements[i]);
+    minimum_bits = narrow_number(
+        MINIMUM_DTYPE, uintBitsToFloat(magnitude_bits(low) == 0u ? first_zero : floatBitsToUint(low)));
+    bool is_flat = is_below(amax, BLOCK_FLOOR) || is_below(high - low, BLOCK_FLOOR);
+    float step = divide(high - low, float(LARGEST_CODE));
+    EACH_ELEMENT elements[i] -= low;
+    scale_elements(is_flat ? 0.0 : divide(1.0, step));
+    return is_flat ? 0u : narrow_number(SCALE_DTYPE, step);
 }
 
 void main() {
@@ -108,6 +133,8 @@ void main() {
     uint scale_bits, minimum_bits = 0u;
     if (FAMILY == FAMILY_PEAK) {
         scale_bits = encode_by_peak(range);
+    } else if (FAMILY == FAMILY_MIN_MAX) {
+        scale_bits = encode_by_min_max(amax, minimum_bits);
     } else {
         finite = magnitude_bits(amax) <= floatBitsToUint(SEARCH_CEILING);
         EACH_ELEMENT elements[i] = finite ? floored(elements[i], SEARCH_FLOOR) : 0.0;

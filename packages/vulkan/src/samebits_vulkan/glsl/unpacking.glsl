@@ -30,6 +30,7 @@ float weight_factor(uint scale, uint sub_scale, uint outer_scale) {
 vec2 weight_factors(StoredFactors stored, uint row) {
     uint minimum = own_value(MINIMUM_DTYPE, stored.minimum, row);
     float mw = HAS_MINIMUM ? read_scale(MINIMUM_DTYPE, minimum, SCALE_FLOOR) : 0.0;
+    if (ADDS_MINIMUM) mw = uintBitsToFloat(floatBitsToUint(mw) ^ SIGN);
     if (HAS_SUB_MINIMUM) mw *= float(own_value(SUB_MINIMUM_DTYPE, stored.sub_minimum, row));
     return vec2(
         weight_factor(own_value(SCALE_DTYPE, stored.scale, row),
