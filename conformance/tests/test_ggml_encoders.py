@@ -19,6 +19,7 @@ from samebits_conformance.source import Source
 
 DIGESTS = {
     "q4_0": "924548860d7e45fcf300530d54dca9b3",
+    "q4_1": "f0d7887e3604c9b254da9c4174195c8a",
     "q5_0": "7df0cae413d6a87e6fde2b627dd207b2",
     "q8_0": "6578bef10df59648f76c6eb15b1a5706",
     "q4_k": "5f0325a59a9c2401c23d9703a0ab2cf9",

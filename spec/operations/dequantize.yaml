@@ -12,6 +12,11 @@ rules:
       leaving out the fields that it lacks. The level is table[code], or the code less the
       format's offset.
     cases: ["dequantize:*:codes:*"]
+  dequantize.added_minimum:
+    text: >-
+      Where the decoder says that the minimum is added, the stored one reads with the opposite sign.
+      The matmul takes the same minimum.
+    cases: ["dequantize:q4_1:*", "matmul:q4_1:*"]
   dequantize.nested:
     text: >-
       A nested scale is what its code decodes to in the format's nesting, plus the offset, which is

@@ -42,6 +42,15 @@ rules:
       min(trunc(x * (1/step) + (Z + 1/2)), the largest code). A zero block has scale -0 and code Z.
     differs: A ggml whose compiler fused multiplies and adds can write other bytes.
     cases: ["quantize:q4_0:*", "quantize:q5_0:*"]
+  quantize.min_max:
+    text: >-
+      low is the first of the lowest elements, which decides the sign of a zero, and high is the
+      highest. With Q the largest code, the step is (high - low) / Q, and the code is
+      min(trunc((x - low) * (1/step) + 1/2), Q). The scale and the minimum are the step and low,
+      rounded to their fields, and a block is not finite if either overflows. A zero block, and one
+      whose high - low is below the block floor, has scale 0 and code 0, and keeps its minimum.
+    differs: A ggml whose compiler fused multiplies and adds can write other bytes.
+    cases: ["quantize:q4_1:*"]
   quantize.search:
     text: >-
       The two searches add each sum in element order, and replace a result only by a strictly

@@ -1,0 +1,42 @@
+name: q4_1
+title: ggml's 4-bit blocks with a minimum
+home: ggml
+
+blocks: {span: row, size: 32, tail: refused}
+
+planes:
+  blocks: {dtype: uint8, record: {elements: 32, bytes: 20}}
+fields:
+  scale:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 0, count: 1, bits: 16}]
+  minimum:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 2, count: 1, bits: 16}]
+  code:
+    plane: blocks
+    dtype: uint8
+    per: element
+    pieces: [{byte: 4, count: 32, bits: 4, lanes: [0, 4], run: 16}]
+
+decoder: {minimum: added}
+encoder: {family: min_max}
+matmul: {sum: blocks}
+
+rules:
+  q4_1.packing:
+    text: A block is its f16 scale and minimum, then 16 bytes of codes as in q4_0.
+    cases: ["quantize:q4_1:values:*", "dequantize:q4_1:codes:*"]
+  q4_1.codes:
+    text: The scale, the minimum and the codes are those of quantize.min_max.
+    cases: ["quantize:q4_1:ties:*", "quantize:q4_1:patterns:*"]
+  q4_1.tail:
+    text: Rows hold whole blocks. Other widths are refused.
+    cases: ["*:q4_1:refused:ragged"]
+  q4_1.value:
+    text: A code decodes to code * scale + minimum.
+    cases: ["dequantize:q4_1:codes:*", "dequantize:q4_1:scales:*"]
