@@ -1,5 +1,7 @@
 """GGUF, against the gguf package."""
 
+import collections
+
 import gguf
 import numpy as np
 import pytest
@@ -107,6 +109,34 @@ def test_q4_k_m_mixes_and_falls_back(write_gguf, run, tmp_path):
         assert pair == (("q8_0", "q6_k") if layer in (0, 3, 6, 9, 10, 11) else ("q5_0", "q4_k"))
     run("quantize", path, "--format", "q4_k", "--include", "blk.0", "-o", tmp_path / "out.gguf")
     assert list(types(tmp_path / "out.gguf").values())[-2:] == ["Q5_0", "Q4_K"]
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "keys", "name", "counts"),
+    [
+        ("llama", 80, {"attention.head_count_kv": 2}, "attn_v", {"q5_k": 40, "q6_k": 40}),
+        ("llama", 80, {"attention.head_count_kv": 4}, "attn_v", {"q4_k": 40, "q6_k": 40}),
+        ("llama", 80, {}, "attn_v", {"q4_k": 40, "q6_k": 40}),
+        ("qwen2", 80, {"attention.head_count_kv": 4}, "attn_v", {"q5_k": 40, "q6_k": 40}),
+        ("jais2", 68, {"attention.head_count_kv": 4}, "attn_v", {"q5_k": 34, "q6_k": 34}),
+        ("llama", 12, {"expert_count": 8}, "attn_output", {"q5_k": 12}),
+        ("falcon", 32, {}, "ffn_down", {"q4_k": 16, "q5_k": 14, "q6_k": 2}),
+    ],
+)
+def test_q4_k_m_takes_q5_k_where_llama_cpp_does(tmp_path, family, layers, keys, name, counts):
+    """The counts are those of llama-quantize b9222."""
+    keys = {"block_count": layers, "attention.head_count": 4, **keys}
+    metadata = {"general.architecture": family} | {f"{family}.{k}": v for k, v in keys.items()}
+    tensors = {f"blk.{layer}.{name}.weight": floats(1, 256) for layer in range(layers)}
+    sb.save(tensors, path := tmp_path / "float.gguf", metadata=metadata)
+    mixed = sb.quantize_checkpoint(sb.load(path), "q4_k_m")
+    assert collections.Counter(tensor.format for tensor in mixed.values()) == counts
+
+
+def test_q5_k_falls_back_without_losing_precision(write_gguf, run, tmp_path):
+    path = write_gguf({"blk.0.attn_q.weight": floats(1, 96), "blk.0.ffn_up.weight": floats(1, 256)})
+    run("quantize", path, "--format", "q5_k", "-o", tmp_path / "out.gguf")
+    assert list(types(tmp_path / "out.gguf").values()) == ["Q8_0", "Q5_K"]
 
 
 def test_a_llama_folder_becomes_a_model_for_llama_cpp(llama, llama_weights, run, tmp_path):

@@ -11,13 +11,13 @@ from samebits.files.checkpoint import Checkpoint
 from samebits.files.faults import need
 
 Q4_K_M = "q4_k_m"
-# For rows that are not whole K-quant blocks.
-_FALLBACKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
-# Where llama.cpp takes q5_k, which the spec lacks, this is the next that loses no precision.
-_FOR_Q5_K = "q6_k"
+# For rows that are not whole K-quant blocks. For q5_k, llama.cpp takes Q5_1, which the spec lacks.
+_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
 _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.")
-_70B_LAYERS = 80
+_LLAMAS = ("llama", "llama-embed")
+# How llama.cpp knows a 70B model. A Llama whose heads share no values is the 65B.
+_70B_LAYERS = {**dict.fromkeys((*_LLAMAS, "qwen2", "deci", "olmo"), 80), "jais2": 68}
 
 
 def choose(
@@ -70,8 +70,8 @@ def _q4_k_m(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, str]:
     position = {name: index for index, name in enumerate(values)}
     head = "output.weight" if "output.weight" in checkpoint else "token_embd.weight"
     eight_experts, falcon = number("expert_count") == 8, family == "falcon"
-    shares_values = number("attention.head_count_kv") < number("attention.head_count")
-    is_70b = layers == _70B_LAYERS and (family == "qwen2" or (family == "llama" and shares_values))
+    shares_values = 0 < number("attention.head_count_kv") < number("attention.head_count")
+    is_70b = layers == _70B_LAYERS.get(family) and (family not in _LLAMAS or shares_values)
 
     def kind(name: str) -> str:
         if name == head:
@@ -81,11 +81,11 @@ def _q4_k_m(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, str]:
         if name in position:
             if _gets_more_bits(position[name], len(values)):
                 return "q6_k"
-            return _FOR_Q5_K if is_70b else "q4_k"
+            return "q5_k" if is_70b else "q4_k"
         if "ffn_down" in name and _gets_more_bits(_layer(name), layers):
-            return "q6_k"
+            return "q5_k" if falcon and _layer(name) >= layers // 16 else "q6_k"
         if eight_experts and not falcon and "attn_output.weight" in name:
-            return _FOR_Q5_K
+            return "q5_k"
         return "q4_k"
 
     return {name: kind(name) for name in names}
