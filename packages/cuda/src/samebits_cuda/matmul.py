@@ -10,10 +10,6 @@ from samebits_cuda import sizes, tuning
 from samebits_cuda.kernel import Constant, Kernel, Launch, cpp_type, planes, pointer, weight
 from samebits_cuda.tuning import Gpu, NarrowTile, WideTile
 
-_TILE_TOKENS = 8
-_WARP = 32
-# What one thread of make_panels or make_strips takes.
-_RUN_ELEMS = 16
 # The kernels count columns in 32 bits.
 _LONGEST_K = 2**31
 
@@ -54,7 +50,7 @@ class Matmul:
         return (
             self._tile.tokens
             if isinstance(self._tile, WideTile)
-            else self._tile.token_tiles * _TILE_TOKENS
+            else self._tile.token_tiles * sizes.TILE_TOKENS
         )
 
     @property
@@ -115,7 +111,7 @@ class Matmul:
         tokens, columns = self._padded_x
         return Launch(
             kernel,
-            ceil_div(tokens * columns // _RUN_ELEMS, tuning.THREADS),
+            ceil_div(tokens * columns // sizes.X_RUN, tuning.THREADS),
             arguments,
             dependent=True,
         )
@@ -163,5 +159,5 @@ class Matmul:
     def _expand(self, operands: Buffers) -> Launch:
         slabs, tiles, _ = operands["expanded"].shape
         arguments = [*weight(self._encoding, operands), pointer(operands["expanded"]), slabs, tiles]
-        blocks = ceil_div(slabs * tiles * _WARP, tuning.THREADS)
+        blocks = ceil_div(slabs * tiles * sizes.WARP, tuning.THREADS)
         return Launch(Kernel.of("expand_codes", self._encoding), blocks, arguments, dependent=True)

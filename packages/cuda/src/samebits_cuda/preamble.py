@@ -13,8 +13,7 @@ from samebits_cuda.kernel import Kernel, cpp_type
 
 
 def preamble(kernel: Kernel) -> str:
-    tiles = {"TILE_ROWS": sizes.TILE_ROWS, "SLAB_ELEMS": sizes.SLAB_ELEMS}
-    lines = ['#include "types.cuh"', *_declare(constants.shared() | tiles)]
+    lines = ['#include "types.cuh"', *_declare(constants.shared() | sizes.FOR_KERNELS)]
     # For each field, the buffer that holds it, or null.
     lines.append(f"struct Buffers {{ u8 {', '.join(f'*{name}' for name in FIELD_NAMES)}; }};")
     if kernel.encoding is not None:

@@ -8,8 +8,6 @@ from samebits_cuda import sizes, tuning
 from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer, tiles
 from samebits_cuda.preamble import field_type
 
-_OCTET = 8
-
 
 def _over(kernel: Kernel, count: int, *arguments: int) -> Launch:
     """One thread per item."""
@@ -26,7 +24,7 @@ def prepare(task: Task, operands: Buffers) -> list[Launch]:
             codes = count // sizes.slab_bytes(encoding) * sizes.TILE_ROWS * sizes.SLAB_ELEMS
             counts = (n, k, layout.row_codes, layout.lines * layout.line_values(name))
             kernel, columns = Kernel.of("prepare_codes", encoding), pointer(operands.get("columns"))
-            launches.append(_over(kernel, codes // _OCTET, plane, columns, tile, *counts))
+            launches.append(_over(kernel, codes // sizes.OCTET, plane, columns, tile, *counts))
         else:
             tiled, row_values = sizes.has_tiled_fields(layout), ceil_div(k, field.elems or 1)
             kernel = Kernel.of(

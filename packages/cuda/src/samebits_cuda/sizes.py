@@ -5,9 +5,24 @@ import functools
 from samebits.backend import Encoding, Extent, Layout
 from samebits.layout import ceil_div
 
+WARP = 32
 TILE_ROWS = 16
+TILE_TOKENS = 8
+OCTET = 8
 SLAB_ELEMS = 64
 PANEL_ELEMS = 2 * SLAB_ELEMS
+# The columns of one token that a thread quantizes or lays out.
+X_RUN = 16
+FOR_KERNELS = {
+    "WARP": WARP,
+    "TILE_ROWS": TILE_ROWS,
+    "TILE_TOKENS": TILE_TOKENS,
+    "OCTET": OCTET,
+    "SLAB_ELEMS": SLAB_ELEMS,
+    "PANEL_ELEMS": PANEL_ELEMS,
+    "X_RUN": X_RUN,
+}
+"""The preamble declares these."""
 
 
 def has_tiled_fields(layout: Layout) -> bool:

@@ -113,10 +113,11 @@ def narrow_tile(
     m: int, tiles: int, encoding: Encoding, gpu: Gpu, path: str | None, x_bytes: int = 0
 ) -> NarrowTile | None:
     """For M tokens and `tiles` tiles, beside `x_bytes` of shared memory. None if nothing fits."""
-    token_tiles = 1 if m <= 8 else 2 if m <= 16 else 4
+    token_tiles = 1 if m <= sizes.TILE_TOKENS else 2 if m <= 2 * sizes.TILE_TOKENS else 4
     token_tiles = {"narrow": 1, "narrow-large": max(token_tiles, 2)}.get(path or "", token_tiles)
     token_tiles = token_tiles if has_tensor_cores(gpu, path) else 1
-    token_groups, warps = ceil_div(m, 8 * token_tiles), THREADS // 32
+    tokens, warps = token_tiles * sizes.TILE_TOKENS, THREADS // sizes.WARP
+    token_groups = ceil_div(m, tokens)
 
     def tile(rows: int) -> NarrowTile:
         short = sizes.step_elems(encoding) == sizes.SLAB_ELEMS and has_tensor_cores(gpu, path)
@@ -128,7 +129,7 @@ def narrow_tile(
         )
         room = (gpu.shared_bytes - other_bytes) // stage_bytes
         stages = max(min(wanted, _MOST_STAGES, room), 2)
-        sums_bytes = warps * 8 * token_tiles * (16 * rows + 4) * 4
+        sums_bytes = warps * tokens * (rows * sizes.TILE_ROWS + 4) * 4
         # Blocks that start early go wherever there is room, and two on one multiprocessor would
         # leave another idle. Asking for over half of its shared memory prevents that.
         one_each = ceil_div(tiles, rows) * token_groups <= gpu.multiprocessors

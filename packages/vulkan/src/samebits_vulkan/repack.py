@@ -11,8 +11,6 @@ from samebits_vulkan.kernel import Kernel, Launch, Window
 from samebits_vulkan.runtime import Capabilities
 from samebits_vulkan.splitting import Axis, split
 
-_RUN = 8
-
 
 def tiles_window(buffer: Array, rows: range) -> Window:
     """Of a prepared buffer that has one line of bytes per tile."""
@@ -44,7 +42,7 @@ def plan(task: Task, operands: Buffers, device: Capabilities) -> list[Launch]:
         constants = {"UNPREPARES": back, "ONE_BY_ONE": one_by_one, "REORDERS": columns is not None}
         return Launch(
             Kernel.of("repack_codes", encoding, **constants),
-            groups(rows, ceil_div(k, CHUNK_ELEMS) * CHUNK_ELEMS // _RUN),
+            groups(rows, ceil_div(k, CHUNK_ELEMS) * CHUNK_ELEMS // tuning.REPACK_RUN_ELEMS),
             bound,
             {"n": len(rows), "k": k, "code_pitch": pitch, "code_count": stop - rows.start * pitch},
         )

@@ -120,6 +120,7 @@ def _fixed() -> Iterator[str]:
         "THREADS": tuning.THREADS,
         "DEQUANTIZE_RUN_ELEMS": tuning.DEQUANTIZE_RUN_ELEMS,
         "CENTER_RUN_ELEMS": tuning.CENTER_RUN_ELEMS,
+        "REPACK_RUN_ELEMS": tuning.REPACK_RUN_ELEMS,
         "TRANSPOSE_SIDE": tuning.TRANSPOSE_SIDE,
         "TILE_ROWS": buffers.TILE_ROWS,
         "CHUNK_ELEMS": buffers.CHUNK_ELEMS,

@@ -15,6 +15,7 @@ from samebits_vulkan.runtime import Capabilities, MatrixShape
 THREADS = 256
 DEQUANTIZE_RUN_ELEMS = 8
 CENTER_RUN_ELEMS = 4
+REPACK_RUN_ELEMS = 8
 TRANSPOSE_SIDE = math.isqrt(THREADS)
 
 # What a thread of quantize takes. No block may be shorter than the long one.

@@ -11,7 +11,7 @@ from samebits.encoding import Encoding
 from samebits.reference import floats
 from samebits.reference.floats import ONE, ZERO
 
-_TENTH = np.float32(0.1)
+_TENTH = np.float32(spec.TENTH)
 # A search makes hundreds of passes over its input, so it takes what the CPU's cache holds.
 _CHUNK_ELEMS = 1 << 16
 
@@ -114,7 +114,7 @@ def _range_search(
     best_q = _round(inverse * (x - low), 0, top)
     best = error(best_q, s, low)
     for trial in range(encoder.last_tenth - encoder.first_tenth + 1):
-        numerator = np.float32(encoder.first_tenth / 10) + _TENTH * np.float32(trial)
+        numerator = np.float32(encoder.first_trial) + _TENTH * np.float32(trial)
         q = _round((numerator + np.float32(top)) / (high - low) * (x - low), 0, top)
         wq = w * q
         sum_q, sum_qq, sum_qx = _sum(wq), _sum(wq * q), _sum(wq * x)

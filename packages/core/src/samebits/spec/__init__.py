@@ -3,6 +3,7 @@
 from samebits.spec.loader import load, read
 from samebits.spec.model import (
     FIELD_NAMES,
+    TENTH,
     CodebookEncoder,
     Encoder,
     Format,
@@ -22,6 +23,7 @@ from samebits.spec.model import (
 
 __all__ = [
     "FIELD_NAMES",
+    "TENTH",
     "CodebookEncoder",
     "Encoder",
     "Format",

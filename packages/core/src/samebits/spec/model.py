@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NewType, TypeAlias, get_args
 
+import numpy as np
+
 F32 = NewType("F32", float)
 """A float that the YAML gives as its f32 bit pattern."""
 
@@ -224,6 +226,10 @@ class MinMaxEncoder:
     family: Literal["min_max"]
 
 
+TENTH = float(np.float32(0.1))
+"""The 0.1 of quantize.search."""
+
+
 @dataclass(frozen=True)
 class SearchEncoder:
     """Each trial moves the numerator of the inverse scale by so many tenths."""
@@ -231,6 +237,11 @@ class SearchEncoder:
     family: Literal["peak_search", "range_search"]
     first_tenth: int
     last_tenth: int
+
+    @property
+    def first_trial(self) -> float:
+        """The first_tenth/10 of quantize.range_search, as an f32."""
+        return float(np.float32(self.first_tenth / 10))
 
 
 Encoder: TypeAlias = (

@@ -3,7 +3,7 @@
 #include "floats.cuh"
 #include "memory.cuh"
 
-constexpr int X_RUN = 16, X_BLOCK_THREADS = X_BLOCK_ELEMS / X_RUN;
+constexpr int X_BLOCK_THREADS = X_BLOCK_ELEMS / X_RUN;
 
 // X_RUN codes, and the stored factors of their block.
 struct QuantizedRun {

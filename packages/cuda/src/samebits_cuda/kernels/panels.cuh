@@ -9,7 +9,7 @@
 #pragma once
 #include "tiles.cuh"
 
-constexpr int PANEL_ELEMS = 2 * SLAB_ELEMS;
+static_assert(PANEL_ELEMS == 2 * SLAB_ELEMS);
 constexpr int PANEL_TERMS = X_BLOCK_ELEMS ? PANEL_ELEMS / larger(X_BLOCK_ELEMS, 1) : 0;
 constexpr int DX_AT = TOKENS * PANEL_ELEMS, SUMS_AT = DX_AT + PANEL_TERMS * TOKENS * sizeof(float);
 constexpr int PANEL_BYTES = SUMS_AT + (Minimum::present ? SUMS_AT - DX_AT : 0);

@@ -4,7 +4,6 @@
 #include "floats.cuh"
 
 using SubBlock = float[SUB_BLOCK_ELEMS];
-constexpr float TENTH = 0.1f;
 
 #define EACH_ELEMENT _Pragma("unroll") for (int i = 0; i < SUB_BLOCK_ELEMS; ++i)
 

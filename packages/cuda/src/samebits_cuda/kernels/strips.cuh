@@ -12,7 +12,6 @@
 // A step is one slab, or two where a block spans two.
 constexpr int STEP_ELEMS = larger(SLAB_ELEMS, X_BLOCK_ELEMS), STEP_SLABS = STEP_ELEMS / SLAB_ELEMS;
 constexpr int STEP_DOTS = 2 * STEP_SLABS, STEP_TERMS = SMALL_BLOCKS ? 2 : 1;
-constexpr int TILE_TOKENS = 8;
 
 using StripFactors = Chunk<2 * STEP_TERMS * sizeof(float)>;
 

@@ -17,11 +17,12 @@
 // Scales of whole rows, and of blocks that cross rows, keep their stored order.
 #pragma once
 
-constexpr int OCTET = 8, HALF_TILE = TILE_ROWS / 2;
+constexpr int HALF_TILE = TILE_ROWS / 2;
 constexpr bool NIBBLES = Code::bits <= 4;
 constexpr int TILE_SLAB_BYTES = TILE_ROWS * SLAB_ELEMS / (NIBBLES ? 2 : 1);
 constexpr bool SMALL_BLOCKS = X_BLOCK_ELEMS == SLAB_ELEMS / 2;
-static_assert(TILE_ROWS == 16 && SLAB_ELEMS == 64, "the shape of two MMAs");
+static_assert(TILE_ROWS == 16 && TILE_TOKENS == 8 && OCTET == 8 && SLAB_ELEMS == 64,
+              "the shape of two MMAs");
 
 DEVICE constexpr int octet_column(int dot, int t) {
     return SMALL_BLOCKS ? 32 * dot + OCTET * t : 16 * t + OCTET * dot;

@@ -24,7 +24,6 @@ template <class A> constexpr bool same<A, A> = true;
 
 #define DEVICE __device__ __forceinline__
 
-constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 template <class T> DEVICE constexpr T ceil_div(T a, int b) { return (a + b - 1) / b; }

@@ -13,7 +13,7 @@ _ARITHMETIC = spec.load().arithmetic
 FLOOR = tl.constexpr(_ARITHMETIC.search_floor)
 PRODUCT_FLOOR = tl.constexpr(_ARITHMETIC.search_product_floor)
 CEILING = tl.constexpr(_ARITHMETIC.search_ceiling)
-TENTH = tl.constexpr(0.1)
+TENTH = tl.constexpr(spec.TENTH)
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def range_search(x: tl.tensor, FORMAT: tl.constexpr, SCANS_IN_ORDER: tl.constexp
     scale = tl.where(has_range, floats.divide(1.0, best_inverse), 0.0)
     best = _error(x, w, levels(x, best_inverse, origin, FORMAT), (scale, low), SCANS_IN_ORDER)
     for turn in range(ENCODER.last_tenth - ENCODER.first_tenth + 1):
-        numerator = (tl.cast(turn, tl.float32) * TENTH + ENCODER.first_tenth / 10) + TOP
+        numerator = (tl.cast(turn, tl.float32) * TENTH + ENCODER.first_trial) + TOP
         inverse = floats.divide(numerator, high - low)
         q = levels(x, inverse, low, FORMAT)
         wq = w * q

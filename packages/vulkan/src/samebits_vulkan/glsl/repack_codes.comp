@@ -10,7 +10,7 @@ CONSTANT(0) bool UNPREPARES = false;
 CONSTANT(1) bool ONE_BY_ONE = false;
 CONSTANT(2) bool REORDERS = false;
 
-#define RUN 8u
+#define RUN REPACK_RUN_ELEMS
 #define EACH_INPUT(DO) DO(0, SOURCE) DO(1, COLUMNS)
 #define EACH_OUTPUT(DO) DO(2, OUT)
 // `code_count` includes the padding.

@@ -1,7 +1,6 @@
 // The K-quants' searches, over one thread's sub-block. Every product and sum here is a step of the
 // spec, in the spec's order.
 
-const float TENTH = 0.1;
 const uint TRIALS = TRIALS_BELOW + TRIALS_ABOVE + 1u;
 
 float elements[SUB_BLOCK_ELEMS];
