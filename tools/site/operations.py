@@ -53,7 +53,7 @@ def page(operation: spec.Operation) -> str:
     )
 
 
-def _shared(arithmetic: spec.model.Arithmetic) -> str:
+def _shared(arithmetic: spec.Arithmetic) -> str:
     patterns = ([dtype, f"`{bits:#x}`"] for dtype, bits in arithmetic.nan_bits.items())
     return markup.join(
         "# Shared rules",

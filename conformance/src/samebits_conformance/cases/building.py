@@ -133,7 +133,7 @@ def ones(encoding: Encoding, shape: Shape, **overrides: Any) -> sb.QuantizedTens
     """Planes that hold exact ones."""
     decoder = encoding.format.decoder
     code = (
-        decoder.table.index(spec.model.F32(1.0))
+        decoder.table.index(spec.F32(1.0))
         if decoder.table
         else decoder.divisor or 1 + decoder.offset
     )

@@ -62,7 +62,7 @@ def _known(values: Any, dtype: str) -> HostArray:
 
 
 def _code_of(encoding: Encoding, level: float) -> int:
-    return encoding.format.decoder.table.index(spec.model.F32(level))
+    return encoding.format.decoder.table.index(spec.F32(level))
 
 
 def _bytes(*runs: tuple[int, int, int]) -> HostArray:

@@ -152,12 +152,12 @@ class Encoding:
     def zero_code(self) -> int:
         """The code that pads a byte or a block: the one of the level 0."""
         table = self.format.decoder.table
-        return table.index(spec.model.F32(0.0)) if table else self.format.decoder.offset
+        return table.index(spec.F32(0.0)) if table else self.format.decoder.offset
 
     @property
     def encodes_records(self) -> bool:
         """Whether the encoder takes each sub-block in order, and fills whole records."""
-        return isinstance(self.format.encoder, spec.model.RecordEncoder)
+        return isinstance(self.format.encoder, spec.RecordEncoder)
 
     @property
     def adds_minimum(self) -> bool:
@@ -181,7 +181,7 @@ class Encoding:
         return 1 / headroom, headroom * _reciprocal(divisor)
 
     @property
-    def product(self) -> spec.model.Product:
+    def product(self) -> spec.Product:
         if self.format.matmul is None:
             raise UnsupportedError(f"a {self.format.name} tensor cannot be the weight of a matmul")
         return self.format.matmul

@@ -81,7 +81,7 @@ class StaticFormat:
     table_bits: tuple[int, ...]
     """As int32, since Triton would turn a float constant of -0 into +0. Empty if it is large."""
     large_table: bool
-    minifloat: spec.model.Minifloat | None
+    minifloat: spec.Minifloat | None
     block_rows: int
     scale_floor: float
     nested_scale_floor: float

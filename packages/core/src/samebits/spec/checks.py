@@ -4,15 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from samebits.errors import SpecError
-from samebits.spec.model import (
-    Arithmetic,
-    CodebookEncoder,
-    Format,
-    MinifloatEncoder,
-    NearestEncoder,
-    Record,
-    RecordEncoder,
-)
+from samebits.spec.encoders import CodebookEncoder, MinifloatEncoder, NearestEncoder, RecordEncoder
+from samebits.spec.format import Format, Record
+from samebits.spec.model import Arithmetic
 
 _SMALLEST_NORMAL = 2.0**-126
 # The families that write a minimum, and how a decoder must take it.

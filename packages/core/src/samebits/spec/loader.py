@@ -18,6 +18,8 @@ import yaml
 
 from samebits.errors import SpecError
 from samebits.spec import checks, model
+from samebits.spec.format import Format
+from samebits.spec.values import F32
 
 _T = TypeVar("_T")
 _OPERATIONS: dict[str, type[model.Operation]] = {
@@ -56,7 +58,7 @@ def read(folder: Path) -> model.Spec:
         return value
 
     arithmetic = parse(folder / "arithmetic.yaml", model.Arithmetic)
-    formats = {p.stem: parse(p, model.Format) for p in sorted(folder.glob("formats/*.yaml"))}
+    formats = {p.stem: parse(p, Format) for p in sorted(folder.glob("formats/*.yaml"))}
     operations = {
         path.stem: parse(path, _OPERATIONS.get(path.stem, model.Operation))
         for path in sorted(folder.glob("operations/*.yaml"))
@@ -87,7 +89,7 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         )
     if origin is tuple and isinstance(value, list) and value:
         return tuple(_convert(item, arguments[0], where) for item in value)
-    if kind is model.F32 and type(value) is int and 0 <= value < 2**32:
+    if kind is F32 and type(value) is int and 0 <= value < 2**32:
         return struct.unpack("<f", struct.pack("<I", value))[0]
     if type(value) is kind or (origin is typing.Literal and value in arguments):
         return value
