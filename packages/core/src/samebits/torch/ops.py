@@ -13,7 +13,7 @@ from torch import Tensor
 import samebits as sb
 from samebits.encoding import Encoding
 from samebits.layout import Layout
-from samebits.tensor import check_plane
+from samebits.planes import check_plane
 
 
 def _encoding(format: str, params: str) -> Encoding:
