@@ -1,7 +1,6 @@
 """The `samebits` command."""
 
 import argparse
-import os
 import signal
 import sys
 import threading
@@ -56,8 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"samebits: {getattr(interrupt, '__notes__', ['interrupted'])[0]}", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # As in `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        file_commands.discard_output()  # As in `| head`.
         return 141
 
 

@@ -13,6 +13,7 @@ from samebits.errors import printable
 from samebits.files import jsons, layouts, locate, output
 from samebits.files.checkpoint import Progress
 from samebits.files.faults import blame
+from samebits.layout import ceil_div
 
 _MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
 _LAYOUTS = ", ".join(layouts.NAMES)
@@ -138,14 +139,18 @@ def _save(checkpoint: sb.Checkpoint, options: argparse.Namespace) -> None:
         _print(f"Wrote {printable(options.out)} ({checkpoint.layout}): {counts}")
 
 
+def discard_output() -> None:
+    """Once standard output has failed. Python would fail again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _print(text: str) -> None:
     """Escapes what the stream's encoding lacks, as a redirected one on Windows lacks most."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
-        # Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         if isinstance(error, BrokenPipeError):
             raise
         raise sb.FileError("standard output", None, error.strerror or str(error)) from error
@@ -161,7 +166,7 @@ def _progress(quiet: bool) -> Iterator[Progress | None]:
         line = f"[{done + 1}/{total}] {printable(name)}"
         if live:
             print(f"\r{line:<{width}.{width}}", end="", file=sys.stderr, flush=True)
-        elif done % -(-total // _LOGGED_STEPS) == 0:
+        elif done % ceil_div(total, _LOGGED_STEPS) == 0:
             print(line, file=sys.stderr, flush=True)
 
     try:

@@ -10,7 +10,7 @@ from samebits.errors import ArgumentError, FileError
 from samebits.files import chunks, layouts, naming, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.layouts import GGUF, int4
-from samebits.files.layouts.base import CONFIG_KEY, REQUANTIZE, Floats, Packing
+from samebits.files.layouts.base import REQUANTIZE, Floats, Packing, without_config
 from samebits.files.quantize import quantize_names, quantized, resolve, transposed
 from samebits.tensor import QuantizedTensor
 
@@ -77,7 +77,7 @@ def _decoded(source: Checkpoint, backend: str | Backend | None) -> Checkpoint:
         if entry.encoding is not None:
             entry = _decoded_entry(entry, backend)
             entries[name] = transposed(entry) if selection.is_transposed(source, name) else entry
-    metadata = {key: value for key, value in source.metadata.items() if key != CONFIG_KEY}
+    metadata = without_config(source.metadata)
     return source._derive(entries, GGUF if source.layout == GGUF else Floats.name, metadata)
 
 

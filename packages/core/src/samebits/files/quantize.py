@@ -14,7 +14,7 @@ from samebits.errors import ArgumentError, FileError
 from samebits.files import chunks, jsons, layouts, mix, naming, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.layouts import GGUF, int4
-from samebits.files.layouts.base import CONFIG_KEY
+from samebits.files.layouts.base import without_config
 from samebits.files.layouts.gptq import Gptq
 from samebits.tensor import QuantizedTensor
 
@@ -89,8 +89,7 @@ def quantize_names(
             entries[name] = quantized(entry, encodings[name], layout, backend)
         elif entry.is_float:
             entries[name] = _without_nan(entry)
-    kept = {key: value for key, value in metadata.items() if key != CONFIG_KEY}
-    return source._derive(entries, layout, kept)
+    return source._derive(entries, layout, without_config(metadata))
 
 
 def _int4_defaults(entries: Sequence[Entry], layout: str) -> dict[str, Any]:

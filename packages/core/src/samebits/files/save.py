@@ -9,7 +9,7 @@ from samebits.errors import ArgumentError, FileError
 from samebits.files import companions, gguf_writer, jsons, layouts, locate, shards
 from samebits.files.checkpoint import Checkpoint, Progress
 from samebits.files.layouts import GGUF
-from samebits.files.layouts.base import CONFIG_KEY, Config
+from samebits.files.layouts.base import CONFIG_KEY, Config, without_config
 from samebits.files.output import staged
 
 
@@ -76,7 +76,7 @@ def _not_held(format: str, layout: str) -> str:
 
 
 def _write_config(checkpoint: Checkpoint, config: Config, folder: Path) -> None:
-    metadata = {key: value for key, value in checkpoint.metadata.items() if key != CONFIG_KEY}
+    metadata = without_config(checkpoint.metadata)
     if metadata := metadata | ({CONFIG_KEY: config} if config else {}):
         try:
             jsons.write(folder / companions.CONFIG, metadata)

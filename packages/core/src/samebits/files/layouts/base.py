@@ -25,6 +25,10 @@ _HEADS = {
 }
 
 
+def without_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key != CONFIG_KEY}
+
+
 class Arrays(dict[str, Stored]):
     """The arrays of a checkpoint that no quantized tensor has claimed yet."""
 
