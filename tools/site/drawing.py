@@ -6,7 +6,7 @@ from html import escape
 from samebits.encoding import Encoding
 from tools.site import bits
 
-_MARGIN, _BIT, _RULER, _LINE, _PADDING, _GAP = 84, 48, 20, 14, 12, 4
+_MARGIN, _BIT, _RULER, _LINE, _PADDING, _GAP = 84, 54, 20, 14, 12, 4
 _CHARACTER = 7.5
 _WIDTH = _MARGIN + 8 * _BIT + 1
 
