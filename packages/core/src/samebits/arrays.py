@@ -8,6 +8,7 @@ import abc
 import functools
 import importlib
 import importlib.util
+import math
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -47,7 +48,7 @@ class DeviceArray(abc.ABC):
     """In elements."""
     dtype: str
     address: int
-    """Of the first element, in bytes. Only used to tell whether two arrays overlap."""
+    """Of the first element, in bytes. It tells how an array is aligned, and whether two overlap."""
     backend: "Backend | None" = None
     """The one to use for this array where the caller names none."""
 
@@ -139,11 +140,19 @@ def signature(value: Any) -> tuple[Any, ...] | None:
         start, device = address(value), None
     elif kind is getattr(sys.modules.get("cupy"), "ndarray", None):
         start, device = value.data.ptr, value.data.device_id
+    elif isinstance(value, DeviceArray) and _is_row_major(value.shape, value.strides):
+        start, device = value.address, (value.place, value.backend)
     else:
         return None
     if start % ALIGNMENT or (hasattr(value, "flags") and not value.flags.c_contiguous):
         return None
     return kind, device, value.dtype, value.shape
+
+
+def _is_row_major(shape: tuple[int, ...], steps: tuple[int, ...]) -> bool:
+    return all(
+        step == math.prod(shape[axis + 1 :]) or shape[axis] == 1 for axis, step in enumerate(steps)
+    )
 
 
 def dtype(array: Array) -> str:

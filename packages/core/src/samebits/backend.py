@@ -14,6 +14,7 @@ from samebits import arrays
 from samebits.arrays import Array, DeviceArray, HostArray, Place
 from samebits.encoding import Encoding, Field
 from samebits.layout import Extent, Layout
+from samebits.slicing import Cut
 
 __all__ = [
     "API_VERSION",
@@ -22,6 +23,7 @@ __all__ = [
     "BoundMatmul",
     "Buffers",
     "Cast",
+    "Cut",
     "Device",
     "DeviceArray",
     "Encoding",
@@ -63,6 +65,7 @@ class Task:
     | prepare    | the planes                                | the private buffers  |
     | unprepare  | the private buffers of prepare            | the planes           |
     | matmul     | the weight, x.<plane> for x's, maybe bias | out, of M rows by N  |
+    | slice_sums | the weight, x.<plane> for x's             | out, M by slices by N|
 
     `x` is a matrix with any strides. Every other buffer is dense. Only private buffers are
     aligned beyond their element.
@@ -70,11 +73,13 @@ class Task:
     g_idx adds the input `columns`, the stable order of its groups: x arrives in that order, and
     core fills the g_idx plane of unprepare. Likewise core keeps the two planes of nested scales,
     and a matmul gets them under their own names.
+    slice_sums is a matmul by blocks on some columns of a longer one, which stops before the slices
+    are added. Its blocks never cross rows, and its `dtype` is float32.
     quantize never has nested scales. Core makes those from the plain format's f32 `scales`: center
     gives their `offset` (quantize.nested_offset) and their differences from it, to be quantized.
     """
 
-    op: Literal["quantize", "center", "dequantize", "prepare", "unprepare", "matmul"]
+    op: Literal["quantize", "center", "dequantize", "prepare", "unprepare", "matmul", "slice_sums"]
     layout: Layout
     """Of the tensor that is quantized, dequantized or prepared, or of the weight. For center, the
     layout that the scales are going to have."""
@@ -82,7 +87,13 @@ class Task:
     dtype: str | None = None
     """Of `x` in quantize, and of `out`."""
     activation: Layout | None = None
-    """Of the quantized x in matmul."""
+    """Of the quantized x in matmul and slice_sums."""
+    cut: Cut | None = None
+    """Of slice_sums: the slices that the operands' columns are."""
+
+    @property
+    def multiplies(self) -> bool:
+        return self.activation is not None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from samebits import ArgumentError, ShapeError, UnsupportedError
-from samebits.backend import Array, Backend, Buffers, Cast, Device, Extent, Place, Task
+from samebits.backend import Array, Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
 from samebits_vulkan import (
     buffers,
     casts,
@@ -56,12 +56,12 @@ class ShaderBackend(Backend):
         return self._runtime(place).capabilities
 
     def supports(self, task: Task) -> bool:
-        if task.op in ("prepare", "matmul") and task.layout.shape[1] > matmul.LONGEST_K:
+        if (task.op == "prepare" or task.multiplies) and task.layout.shape[1] > matmul.LONGEST_K:
             raise ShapeError(
                 f"w has K = {task.layout.shape[1]}; backend {self.name} allows at most "
                 f"{matmul.LONGEST_K}"
             )
-        if task.op == "matmul" and self._matmul_path is not None:
+        if task.multiplies and self._matmul_path is not None:
             paths = tuning.matmul_paths(self._capabilities(task.place))
             if self._matmul_path not in paths:
                 raise UnsupportedError(
@@ -70,7 +70,7 @@ class ShaderBackend(Backend):
                 )
         if task.op == "center":
             return center.supports(task.layout)
-        return task.op == "matmul" or task.op in _PLANNERS
+        return task.op in ("matmul", "slice_sums", *_PLANNERS)
 
     def supports_cast(self, cast: Cast) -> bool:
         return cast.name in casts.NAMES
@@ -91,11 +91,23 @@ class ShaderBackend(Backend):
         if content := lookups.of(task.op, task.layout.encoding):
             extent = Extent((len(content),), "uint8")
             operands["lookup"] = VulkanArray(self, runtime, runtime.constant(content), extent)
-        if task.op == "matmul":
+        if task.multiplies:
             launches = matmul.plan(task, operands, device, self._matmul_path)
         else:
             launches = _PLANNERS[task.op](task, operands, device)
         runtime.launch(launches)
+
+    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul | None:
+        tokens, device = quantize.layout.matrix[0], self._capabilities(matmul.place)
+        if tuning.fused_tile(tokens, matmul.layout, device, self._matmul_path) is None:
+            return None
+        weight = {name: each for name, each in inputs.items() if name not in ("x", "bias")}
+
+        def run(x: Array, bias: Array | None, out: Array, _: Array | None) -> None:
+            given = {"x": x} if bias is None else {"x": x, "bias": bias}
+            self.run(matmul, weight | given, {"out": out})
+
+        return BoundMatmul(0, run)
 
     def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
         launches = casts.plan(cast, inputs, outputs["out"], self._capabilities(cast.place))

@@ -15,7 +15,7 @@ def of(op: str, encoding: Encoding) -> bytes:
     """The content of a shader's buffer `lookup`, in whole vectors. Empty if it has none."""
     if op == "quantize" and isinstance(encoding.format.encoder, spec.NearestEncoder):
         name, dtype = "RANKS", "uint32"
-    elif op in ("dequantize", "matmul") and encoding.nested is not None:
+    elif op in ("dequantize", "matmul", "slice_sums") and encoding.nested is not None:
         name, dtype = "NESTED_TABLE", "float32"
     elif op == "dequantize" and len(encoding.format.decoder.table) > MOST_TABLE_SIZE:
         name, dtype = "TABLE", "float32"

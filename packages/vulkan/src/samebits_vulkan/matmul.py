@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits import constants
-from samebits.backend import Buffers, Encoding, Task
+from samebits.backend import Buffers, Cut, Encoding, Task
 from samebits.layout import ceil_div
 from samebits_vulkan import buffers, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
@@ -31,38 +31,52 @@ def _format_arguments(encoding: Encoding) -> Mapping[str, Scalar | Sequence[int]
 
 
 def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) -> list[Launch]:
+    """If there is a `tuning.fused_tile`, `operands` may have dense floats `x` and no planes."""
     assert task.activation is not None
     layout, encoding, (n, k) = task.layout, task.layout.encoding, task.layout.shape
     activation, bias, factors = task.activation, operands.get("bias"), operands["tile.factors"]
-    x = {name: operands[f"x.{field.plane}"] for name, field in activation.encoding.fields.items()}
+    floats, fields = operands.get("x"), activation.encoding.fields
+    x = (
+        {"code": operands["x"]}
+        if "x" in operands
+        else {name: operands[f"x.{field.plane}"] for name, field in fields.items()}
+    )
     if "minimum" not in encoding.fields:
         x.pop("sum", None)  # Nothing reads it, and the lookup may need its binding.
     outer_blocks = (encoding.nested and encoding.nested.block_elems) or 1
-    m, x_pitch, x_blocks = activation.matrix[0], activation.row_codes, activation.line_blocks
+    m, x_blocks = activation.matrix[0], activation.line_blocks
+    x_pitch = activation.row_codes if floats is None else k
+    cut, parts = (task.cut, len(task.cut.slices)) if task.cut else (Cut.whole(k), 1)
     tile, crossing, block = buffers.tile(layout), layout.blocks_cross_rows, layout.block_elems
 
-    chosen = tuning.matmul_tile(m, n, encoding, crossing, device, path)
+    chosen = (tuning.matmul_tile if floats is None else tuning.fused_tile)(m, layout, device, path)
+    assert chosen is not None
     x_whole = k % chosen.step_elems == 0 and x["code"].address % windows.VECTOR_BYTES == 0
-    out_dtype, bias_dtype = dtype_code(task.dtype), dtype_code(None if bias is None else bias.dtype)
+    dtypes = [
+        dtype_code(None if each is None else each.dtype) for each in (floats, operands["out"], bias)
+    ]
     # On a CPU each pipeline takes a second to compile, so all dtypes share one.
-    early = (LATE_DTYPE, LATE_DTYPE) if device.is_cpu else (out_dtype, bias_dtype)
+    early = [LATE_DTYPE] * len(dtypes) if device.is_cpu else dtypes
     kernel = Kernel.of(
         chosen.shader,
         encoding,
         X_WHOLE=x_whole,
-        OUT_DTYPE=early[0],
-        BIAS_DTYPE=early[1],
+        X_DTYPE=dtypes[0] if floats is None else early[0],
+        OUT_DTYPE=early[1],
+        BIAS_DTYPE=early[2],
         **chosen.constants,
     )
     common = {
         **_format_arguments(encoding),
         "k": k,
         "x_pitch": x_pitch,
-        "out_pitch": n,
+        "first_slice": cut.slices.start,
+        "units": cut.units,
+        "slice_pitch": n if task.cut else 0,
+        "out_pitch": parts * n,
         "tile_bytes": tile.factor_bytes,
         **{f"{name}_at": tile.field_at.get(name, 0) for name in _TILED_FIELDS},
-        "late_out_dtype": out_dtype,
-        "late_bias_dtype": bias_dtype,
+        "late_dtypes": int.from_bytes(dtypes, "little"),
     }
 
     def part(tokens: range, rows: range) -> Launch:
@@ -85,8 +99,11 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
             bound["factors"] = windows.of_items(factors, (rows, int(layout.lines > 1)))
         if bias is not None:
             bound["bias"] = windows.of_items(bias, (rows, 1))
-        bound["out"] = windows.of_items(operands["out"], (tokens, n), (rows, 1))
+        bound["out"] = windows.of_items(
+            operands["out"], (tokens, parts * n), (range(parts), n), (rows, 1)
+        )
         groups = ceil_div(len(tokens), chosen.tokens) * ceil_div(len(rows), chosen.rows)
+        groups *= parts if chosen.shader == "matmul_wide" else 1
         sizes = {
             "m": len(tokens),
             "n": len(rows),

@@ -30,6 +30,8 @@ class MatrixShape(NamedTuple):
     tokens: int
     elems: int
     subgroup_size: int
+    most_subgroups: int
+    """In a workgroup."""
 
 
 class Capabilities(NamedTuple):

@@ -108,10 +108,15 @@ def _fixed() -> Iterator[str]:
     fills = [name for name, value in shared.items() if name.endswith("_FILL") and value]
     assert not fills, f"the shaders mask with zeros, and the spec's {fills} are not"
     ue8m0 = spec.load().ue8m0
+    activation = Encoding.of(spec.load().matmul.block_activation, {})
+    of_x = constants.of(activation)
+    assert constants.choices_of(activation)["MULTIPLIER"] == "limit_over_amax"
+    assert not (of_x["STORES_AMAX"] or of_x["TIES_AWAY"]), "glsl/activations.glsl does neither"
     values = {
         **shared,
         "UE8M0_BIAS_DIFFERENCE": ue8m0.bias_difference,
         "UE8M0_LARGEST_EXPONENT": ue8m0.largest_exponent,
+        **{f"X_{name}": of_x[name] for name in ("LIMIT", "ZERO_BLOCK_SCALE")},
         "CELLS": codebook.CELLS,
         "MOST_PIECES": _most_pieces(),
         "MOST_TABLE_SIZE": MOST_TABLE_SIZE,

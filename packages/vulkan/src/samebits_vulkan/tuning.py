@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from samebits import spec
-from samebits.backend import Encoding
+from samebits.backend import Encoding, Layout
 from samebits.layout import ceil_div
 from samebits_vulkan.buffers import CHUNK_ELEMS, TILE_ROWS
 from samebits_vulkan.runtime import Capabilities, MatrixShape
@@ -36,8 +36,12 @@ MATMUL_PATHS = ("cooperative", "cooperative-wide", "dp4a", "plain")
 MOST_TABLE_COPIES = 16
 _TABLE_BYTES = 1024
 _MOST_NARROW_TOKENS = 32
-# A narrow workgroup fills a multiprocessor, so its tiles are as few as make one round of these.
-_NARROW_GROUPS = 132
+_MOST_FUSED_TOKENS = 4
+# A large workgroup fills one of these, so tiles are as large as still make most of one round.
+_MULTIPROCESSORS = 132
+_ENOUGH_GROUPS = 100
+# Up to this K, a workgroup of dots has little x to quantize, and so can be small.
+_SHORT_K = 4096
 
 
 def quantize_run_elems(encoding: Encoding, transposed: bool, itemsize: int) -> int:
@@ -85,45 +89,67 @@ class MatrixTile(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def matmul_tile(
-    m: int, n: int, encoding: Encoding, crossing: bool, device: Capabilities, path: str | None
-) -> MatmulTile:
+def matmul_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -> MatmulTile:
+    """For an x that is quantized already."""
+    encoding, n, shape = layout.encoding, layout.shape[0], device.matrices
     by_matrices = m > 1 if path is None else path.startswith("cooperative")
-    if by_matrices and device.matrices and not crossing:
-        wide = m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide"
-        for tile in _matrix_tiles(m, n, encoding, wide, device.is_cpu, device.matrices):
+    if by_matrices and shape and not layout.blocks_cross_rows:
+        if m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide":
+            fast = _wide_tiles(m, n, encoding)
+            least = MatrixTile(4 * shape.rows, 2 * shape.tokens, CHUNK_ELEMS, *shape[:2])
+        else:
+            fast = _narrow_tiles(m, n, encoding, shape)
+            least = MatrixTile(TILE_ROWS, shape.tokens, CHUNK_ELEMS)
+        for tile in (least,) if device.is_cpu else (*fast, least):
             if found := by_cooperative_matrices(tile, encoding, device):
                 return found
-    # On a CPU, a longer step only takes longer to compile.
-    step = CHUNK_ELEMS if device.is_cpu or crossing else 128 if encoding.integer_table else 64
-    shader = "matmul_dp4a" if device.dot_product and path != "plain" else "matmul_plain"
-    return by_dots(shader, 1 if m == 1 else 4, step, encoding, crossing, device)
+    return by_dots(m, layout, device, path, fused=False)
 
 
-def _matrix_tiles(
-    m: int, n: int, encoding: Encoding, wide: bool, is_cpu: bool, shape: MatrixShape
-) -> Iterator[MatrixTile]:
-    """The fastest first, and then one that takes the least shared memory."""
-    # Terms of one chunk need the most registers for their factors, and 8-bit codes for themselves.
-    short_terms, nibbles = (
-        encoding.activation.block_elems == CHUNK_ELEMS,
-        encoding.largest_code < 16,
-    )
-    if wide:
-        if not is_cpu and m > 64 and not short_terms:
-            yield MatrixTile(64, 128, 128, 32, 32)
-        if not is_cpu:
-            yield MatrixTile(64, 64, 128, 16, 32)
-        yield MatrixTile(4 * shape.rows, 2 * shape.tokens, CHUNK_ELEMS, shape.rows, shape.tokens)
+@functools.lru_cache(maxsize=4096)
+def fused_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -> MatmulTile | None:
+    """Of a shader that quantizes x into its shared memory, if that is quicker and there is room."""
+    encoding, block = layout.encoding, layout.encoding.activation.block_elems
+    if block is None or layout.blocks_cross_rows or m > _MOST_FUSED_TOKENS:
+        return None
+    if path is None:
+        # Past two tokens and one round of workgroups, dots cost more than a dispatch does.
+        groups = ceil_div(layout.shape[0], THREADS // spec.load().matmul.slices)
+        by_matrices = bool(device.matrices) and m > 2 and groups > _MULTIPROCESSORS
     else:
-        if not is_cpu:
-            tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, shape.tokens)
-            counts = (1, 2, 4, 7) if nibbles else (1, 2, 4)
-            count = next((each for each in counts if tiles <= each * _NARROW_GROUPS), counts[-1])
-            yield MatrixTile(
-                count * TILE_ROWS, shape.tokens, 128 if nibbles and not short_terms else 64
-            )
-        yield MatrixTile(TILE_ROWS, shape.tokens, CHUNK_ELEMS)
+        by_matrices = path.startswith("cooperative")
+    # glsl/activations.glsl sums the codes of one chunk.
+    if by_matrices or ("minimum" in encoding.fields and block > CHUNK_ELEMS):
+        return None
+    tile = by_dots(m, layout, device, path, fused=True)
+    return tile if tile.constants["TABLE_COPIES"] else None
+
+
+def _narrow_tiles(m: int, n: int, encoding: Encoding, shape: MatrixShape) -> Iterator[MatrixTile]:
+    tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, shape.tokens)
+    counts = (1, 2, 4, 7) if encoding.terms_per_block == 1 else (1, 2, 4)
+    count = next((each for each in counts if tiles <= each * _MULTIPROCESSORS), counts[-1])
+    # Short terms need registers for their factors, and a table for its lookups.
+    light = encoding.activation.block_elems is None and count <= 4
+    for step in (128, 64) if count <= 2 or light else (64,):
+        yield MatrixTile(count * TILE_ROWS, shape.tokens, step)
+
+
+def _wide_tiles(m: int, n: int, encoding: Encoding) -> Iterator[MatrixTile]:
+    """The fastest first. Large tiles read L2 the least, and that is what they wait for."""
+    if encoding.activation.block_elems is None:
+        # One integer sum leaves the registers for a large share.
+        if ceil_div(n, 128) * ceil_div(m, 128) > 2 * _MULTIPROCESSORS and m > 64:
+            yield MatrixTile(128, 128, 64, 64, 64)
+        largest = MatrixTile(128, 128, 128, 64, 32)
+    else:
+        largest = MatrixTile(128 // encoding.terms_per_block, 128, 128, 32, 32)
+    for tile in (largest, MatrixTile(128, 64, 128, 32, 32), MatrixTile(64, 64, 128, 32, 32)):
+        groups = ceil_div(n, tile.rows) * ceil_div(m, tile.tokens)
+        if groups >= _ENOUGH_GROUPS and 2 * m > tile.tokens:
+            yield tile
+    yield MatrixTile(32, 64, 256, 16, 16)
+    yield MatrixTile(32, 64, 128, 16, 16)
 
 
 def _step(least_elems: int, encoding: Encoding) -> tuple[int, int]:
@@ -143,30 +169,50 @@ def _table_copies(encoding: Encoding, device: Capabilities, used_bytes: int) -> 
 
 
 def by_dots(
-    shader: str, tokens: int, step: int, encoding: Encoding, crossing: bool, device: Capabilities
+    m: int, layout: Layout, device: Capabilities, path: str | None, fused: bool
 ) -> MatmulTile:
+    encoding, k, crossing = layout.encoding, layout.shape[1], layout.blocks_cross_rows
+    tokens, threads = _MOST_FUSED_TOKENS if m > 2 or (m > 1 and device.is_cpu) else m, THREADS
+    if device.is_cpu or crossing:  # On a CPU, a longer step only takes longer to compile.
+        step = CHUNK_ELEMS
+    elif not fused:
+        step = 128 if encoding.integer_table else 64
+    else:
+        # A thread's step is all that it has in flight.
+        step = 256 if k > _SHORT_K and encoding.largest_code < 16 else 128
+        threads //= 2 if k <= _SHORT_K and m == 1 and not encoding.integer_table else 1
     step, terms = _step(step, encoding)
+    # Similar sizes share a pipeline.
+    granule = 512 if device.is_cpu else 64
+    x_elems = tokens * ceil_div(k, step) * step if fused else 0
+    chunks = ceil_div(x_elems, granule * CHUNK_ELEMS) * granule or 1
+    # A chunk has its codes, and at most two words of factors and amaxes.
+    used_bytes = 4 * threads * tokens + chunks * (CHUNK_ELEMS + 8) + 16
     constants = {
-        "GROUP_THREADS": THREADS,
+        "GROUP_THREADS": threads,
+        "X_CHUNKS": chunks,
         "TOKENS": tokens,
         "STEP_TERMS": terms,
         "CROSSING": crossing,
-        "TABLE_COPIES": _table_copies(encoding, device, 4 * THREADS * tokens),
+        "TABLE_COPIES": _table_copies(encoding, device, used_bytes),
     }
-    return MatmulTile(shader, THREADS // spec.load().matmul.slices, tokens, step, constants)
+    shader = "matmul_dp4a" if device.dot_product and path != "plain" else "matmul_plain"
+    return MatmulTile(shader, threads // spec.load().matmul.slices, tokens, step, constants)
 
 
 def by_cooperative_matrices(
     tile: MatrixTile, encoding: Encoding, device: Capabilities
 ) -> MatmulTile | None:
-    """None if the shared memory that the shader declares for this tile is too much."""
+    """None if the tile takes more subgroups or shared memory than a workgroup can have."""
     shape, slices = device.matrices, spec.load().matmul.slices
     assert shape is not None
     step, terms = _step(tile.step_elems, encoding)
     if tile.own_rows:
         lines = factor_lines = tile.rows + tile.tokens
-        sums = slices * tile.own_rows * shape.tokens
+        subgroups = tile.rows // tile.own_rows * (tile.tokens // tile.own_tokens)
+        sums = subgroups * tile.own_rows * shape.tokens
     else:
+        subgroups = slices
         lines, factor_lines = slices * TILE_ROWS, slices * (TILE_ROWS + tile.tokens)
         sums = slices * TILE_ROWS * tile.tokens
     # With two terms to a chunk, x is staged with half a chunk of zeros between them.
@@ -180,9 +226,13 @@ def by_cooperative_matrices(
         "MMA_TOKENS": shape.tokens,
         "MMA_ELEMS": shape.elems,
         **{name.upper(): value for name, value in tile._asdict().items()},
-        "GROUP_THREADS": slices * shape.subgroup_size,
+        "GROUP_THREADS": subgroups * shape.subgroup_size,
         "STEP_TERMS": terms,
         "TABLE_COPIES": copies,
     }
     shader = "matmul_wide" if tile.own_rows else "matmul_narrow"
-    return MatmulTile(shader, tile.rows, tile.tokens, step, constants) if copies else None
+    return (
+        MatmulTile(shader, tile.rows, tile.tokens, step, constants)
+        if copies and subgroups <= shape.most_subgroups
+        else None
+    )

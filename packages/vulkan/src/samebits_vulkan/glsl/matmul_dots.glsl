@@ -13,6 +13,8 @@ CONSTANT(3) uint TOKENS = 1u;
 CONSTANT(4) uint STEP_TERMS = 1u;
 // Whether blocks cross rows (matmul.overlap).
 CONSTANT(5) bool CROSSING = false;
+// If x comes as floats, the chunks of it that shared memory has room for.
+CONSTANT(6) uint X_CHUNKS = 1u;
 
 layout(local_size_x_id = 2) in;
 
@@ -29,16 +31,28 @@ int dot16(uvec4 a, uvec4 b, int sum) {
     return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
 }
 
+#include "activations.glsl"
+
+const bool SHARES_X = X_DTYPE != ABSENT;
+
+// Of a token in shared memory.
+uint shared_elems() { return CEIL_DIV(k, STEP_ELEMS) * STEP_ELEMS; }
+
 void add_dots(inout int dots[TOKENS], uvec4 w, uint step, uint offset) {
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {
         uint at = x_offset(first_token, step) + x_offset(t, offset);
-        dots[t] = dot16(w, load_x(at, first_token + t, step + offset), dots[t]);
+        uvec4 x = SHARES_X ? shared_codes[(t * shared_elems() + step) / 16u + offset / 16u]
+                           : load_x(at, first_token + t, step + offset);
+        dots[t] = dot16(w, x, dots[t]);
     }
 }
 
 void add_term(inout float totals[TOKENS], int dots[TOKENS], vec2 w, uint step, uint offset) {
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {
-        vec2 x = x_factors(load_x_factors(x_block(first_token, step) + x_block(t, offset)));
+        vec2 x =
+            SHARES_X
+                ? shared_factors[(t * shared_elems() + step) / TERM_ELEMS + offset / TERM_ELEMS]
+                : x_factors(load_x_factors(x_block(first_token, step) + x_block(t, offset)));
         totals[t] += term_value(float(dots[t]), w, x);
     }
 }
@@ -121,6 +135,7 @@ void main() {
     cursor = cursor_at(row, start);
     if (!CROSSING && start < end) fetch();
     share_tables(GROUP_THREADS);
+    if (SHARES_X) share_x(first_token, TOKENS, shared_elems() / CHUNK_ELEMS, GROUP_THREADS);
 
     float totals[TOKENS];
     int dots[TOKENS];
@@ -135,13 +150,15 @@ void main() {
         sums[slice][t][own % ROWS] = WHOLE_ROW ? uint(dots[t]) : floatBitsToUint(totals[t]);
     }
     barrier();
-    if (own < TOKENS * ROWS / 4u) {
+    if (own >= TOKENS * ROWS / 4u) return;
+    [[dont_unroll]] for (uint part = 0u; part < stored_parts(); ++part) {
         uint t = 4u * own / ROWS, r = 4u * own % ROWS;
         uvec4 total = uvec4(0u);
         UNROLL for (uint s = 0u; s < SLICES; ++s) {
+            if (!is_in_part(s, part)) continue;
             total = add_sums(total, uvec4(sums[s][t][r], sums[s][t][r + 1u], sums[s][t][r + 2u],
                                           sums[s][t][r + 3u]));
         }
-        store_results(first_token + t, first_row + r, total);
+        store_results(first_token + t, part, first_row + r, total);
     }
 }

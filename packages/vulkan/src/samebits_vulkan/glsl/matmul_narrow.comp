@@ -3,14 +3,14 @@
 //
 // Each subgroup takes one slice of K, and synchronizes with no other until the slices meet at the
 // end. In a step it first turns x into matrices. Then its tiles of rows pass through the same
-// cells one by one, and each asks for its next step as it goes.
+// cells one by one.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #include "types.glsl"
 
-#define TEAM_THREADS SUBGROUP_THREADS
+#define TEAM_THREADS (GROUP_THREADS / SLICES)
 #define STAGE_LINES LARGER(TILE_ROWS, TOKENS)
 #define CELL_COUNT (SLICES * LARGER(STAGE_LINES * PITCH, TILE_ROWS * TOKENS / 4u))
 #define FACTOR_LINES (SLICES * (TILE_ROWS + TOKENS))
@@ -35,9 +35,13 @@ void own_barrier() {
                    gl_SemanticsAcquireRelease);
 }
 
-void fetch_tile(uint tile) {
-    UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) {
-        next_chunks[tile][turn] = fetch_chunk(tile * TILE_ROWS, turn);
+// All of a step at once. If each tile asked for its own as it went, waiting for one tile's loads
+// would also wait for the later ones of the tile before it.
+void fetch(uint step) {
+    fetch_x(step);
+    UNROLL for (uint tile = 0u; tile < TILES; ++tile) {
+        UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn)
+            next_chunks[tile][turn] = fetch_chunk(tile * TILE_ROWS, turn);
     }
 }
 
@@ -62,7 +66,10 @@ void add_step(uint step, bool more) {
     own_barrier();
     stage_x(uvec2(own_line(), token_factors()), step);
     advance_all(step);
-    if (more) fetch_x(step + STEP_ELEMS);
+    StoredChunk chunks[TILES][ROW_TURNS];
+    UNROLL for (uint i = 0u; i < TILES * ROW_TURNS; ++i)
+        chunks[i / ROW_TURNS][i % ROW_TURNS] = next_chunks[i / ROW_TURNS][i % ROW_TURNS];
+    if (more) fetch(step + STEP_ELEMS);
     own_barrier();
     UNROLL for (uint part = 0u; part < PARTS; ++part) {
         UNROLL for (uint i = 0u; i < STEP_MMAS; ++i)
@@ -72,10 +79,9 @@ void add_step(uint step, bool more) {
         own_barrier();
         UNROLL for (uint turn = 0u; turn < ROW_TURNS; ++turn) {
             if (has_item(turn, ROW_ITEMS)) {
-                stage_chunk(uvec2(own_line(), row_factors()), step, turn, next_chunks[tile][turn]);
+                stage_chunk(uvec2(own_line(), row_factors()), step, turn, chunks[tile][turn]);
             }
         }
-        if (more) fetch_tile(tile);
         own_barrier();
         multiply_tile(tile);
     }
@@ -101,23 +107,22 @@ void store_tiles(uint first) {
     [[dont_unroll]] for (uint own = gl_LocalInvocationIndex; own < count; own += GROUP_THREADS) {
         uint tile = own / SUM_CELLS, at = tile * SLICES * SUM_CELLS + own % SUM_CELLS,
              element = own % SUM_CELLS * 4u;
-        uvec4 total = cells[at];
-        UNROLL for (uint s = 1u; s < SLICES; ++s)
-            total = add_sums(total, cells[at + s * SUM_CELLS]);
-        store_results(first_token + element / TILE_ROWS,
-                      first_row + (first + tile) * TILE_ROWS + element % TILE_ROWS, total);
+        [[dont_unroll]] for (uint part = 0u; part < stored_parts(); ++part) {
+            uvec4 total = uvec4(0u);
+            UNROLL for (uint s = 0u; s < SLICES; ++s) {
+                if (is_in_part(s, part)) total = add_sums(total, cells[at + s * SUM_CELLS]);
+            }
+            store_results(first_token + element / TILE_ROWS, part,
+                          first_row + (first + tile) * TILE_ROWS + element % TILE_ROWS, total);
+        }
     }
 }
 
 void main() {
-    find_tile();
+    find_tile(gl_WorkGroupID.x);
     uint start = slice_start(gl_SubgroupID), end = slice_start(gl_SubgroupID + 1u);
     start_at(gl_SubgroupInvocationID, start);
-    if (start < end) {
-        fetch_x(start);
-        UNROLL for (uint tile = 0u; tile < TILES; ++tile)
-            fetch_tile(tile);
-    }
+    if (start < end) fetch(start);
     share_tables(GROUP_THREADS);
     UNROLL for (uint i = 0u; i < TILES * TILE_MMAS; ++i) {
         sums[i / TILE_MMAS][i % TILE_MMAS] = Sums(float)(0.0);
@@ -127,7 +132,7 @@ void main() {
         add_step(step, step + STEP_ELEMS < end);
 
     // lavapipe treats a subgroup's barrier as the workgroup's, so all must pass equally many.
-    uint most_steps = CEIL_DIV(k, SLICES * UNIT_ELEMS) * (UNIT_ELEMS / STEP_ELEMS);
+    uint most_steps = CEIL_DIV(units, SLICES) * (UNIT_ELEMS / STEP_ELEMS);
     uint spare = (most_steps - CEIL_DIV(end - start, STEP_ELEMS)) * STEP_BARRIERS;
     [[dont_unroll]] for (uint i = 0u; i < spare; ++i)
         own_barrier();

@@ -13,9 +13,10 @@ CONSTANT(9) uint OWN_ROWS = 16u;
 CONSTANT(10) uint OWN_TOKENS = 16u;
 
 #define TEAM_THREADS GROUP_THREADS
+#define SUBGROUPS (ROWS / OWN_ROWS * (TOKENS / OWN_TOKENS))
 #define FACTOR_LINES (ROWS + TOKENS)
 #define SUM_CELLS (OWN_ROWS * MMA_TOKENS / 4u)
-#define CELL_COUNT LARGER((ROWS + TOKENS) * PITCH, SLICES * SUM_CELLS)
+#define CELL_COUNT LARGER((FACTOR_LINES * PITCH), (SUBGROUPS * SUM_CELLS))
 #include "matrices.glsl"
 
 const uint ROW_MMAS = OWN_ROWS / MMA_ROWS, TOKEN_MMAS = OWN_TOKENS / MMA_TOKENS;
@@ -67,7 +68,7 @@ void multiply() {
 }
 
 // One matrix' worth of each subgroup's tokens, by way of the cells.
-void store_tokens(uint which) {
+void store_tokens(uint which, uint part) {
     barrier();
     EACH_MMA
         if (j == which) {
@@ -78,21 +79,23 @@ void store_tokens(uint which) {
                 coopMatStore(totals[i][j], cells, at, OWN_ROWS / 4u, COLUMN_MAJOR);
         }
     barrier();
-    [[dont_unroll]] for (uint at = gl_LocalInvocationIndex; at < SLICES * SUM_CELLS;
+    [[dont_unroll]] for (uint at = gl_LocalInvocationIndex; at < SUBGROUPS * SUM_CELLS;
                          at += GROUP_THREADS) {
         uint subgroup = at / SUM_CELLS, element = at % SUM_CELLS * 4u;
         store_results(first_token + own_token(subgroup) + which * MMA_TOKENS + element / OWN_ROWS,
-                      first_row + own_row(subgroup) + element % OWN_ROWS, cells[at]);
+                      part, first_row + own_row(subgroup) + element % OWN_ROWS, cells[at]);
     }
 }
 
+// Sums that are stored unadded each have a workgroup of their own.
 void main() {
-    find_tile();
-    start_at(gl_LocalInvocationIndex, 0u);
-    if (k > 0u) fetch(0u);
+    uint part = gl_WorkGroupID.x % stored_parts(), start = slice_start(part);
+    find_tile(gl_WorkGroupID.x / stored_parts());
+    start_at(gl_LocalInvocationIndex, start);
+    if (start < k) fetch(start);
     share_tables(GROUP_THREADS);
     EACH_MMA dots[i][j] = Sums(int)(0), totals[i][j] = Sums(float)(0.0);
-    [[dont_unroll]] for (uint slice = 0u; slice < SLICES; ++slice) {
+    [[dont_unroll]] for (uint slice = part; slice < SLICES && is_in_part(slice, part); ++slice) {
         EACH_MMA slice_sums[i][j] = Sums(float)(0.0);
         uint end = slice_start(slice + 1u);
         [[dont_unroll]] for (uint step = slice_start(slice); step < end; step += STEP_ELEMS) {
@@ -106,5 +109,5 @@ void main() {
         if (!WHOLE_ROW) EACH_MMA totals[i][j] += slice_sums[i][j];
     }
     [[dont_unroll]] for (uint j = 0u; j < TOKEN_MMAS; ++j)
-        store_tokens(j);
+        store_tokens(j, part);
 }

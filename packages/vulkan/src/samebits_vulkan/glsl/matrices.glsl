@@ -1,5 +1,5 @@
 // What the matmul shaders on int8 cooperative matrices share. They take whatever shape and subgroup
-// size the device has, and a workgroup has one subgroup per slice.
+// size the device has.
 //
 // Vulkan does not say which thread holds which element of a matrix. So each step of K is unpacked
 // into shared memory, a line per row or token, and matrices are loaded from there. Factors are
@@ -26,7 +26,6 @@ layout(local_size_x_id = 2) in;
 const int ROW_MAJOR = gl_CooperativeMatrixLayoutRowMajor;
 const int COLUMN_MAJOR = gl_CooperativeMatrixLayoutColumnMajor;
 
-const uint SUBGROUP_THREADS = GROUP_THREADS / SLICES;
 const uint STEP_ELEMS = STEP_TERMS * TERM_ELEMS, STEP_CHUNKS = STEP_TERMS * TERM_CHUNKS;
 const uint STEP_QUADS = STEP_ELEMS / 16u;
 
@@ -50,10 +49,10 @@ shared float factors[WHOLE_ROW ? 1u : HAS_MINIMUM ? 2u * SECOND_FACTORS : SECOND
 uint first_row, first_token;
 
 // Workgroups that share weights are neighbours, so that those are read from memory once.
-void find_tile() {
+void find_tile(uint number) {
     uint token_groups = CEIL_DIV(m, TOKENS);
-    first_row = gl_WorkGroupID.x / token_groups * ROWS;
-    first_token = gl_WorkGroupID.x % token_groups * TOKENS;
+    first_row = number / token_groups * ROWS;
+    first_token = number % token_groups * TOKENS;
 }
 
 uint cell_of(uint line, uint column) { return line * PITCH + column / CELL_ELEMS; }

@@ -5,8 +5,9 @@ CONSTANT(0) bool X_WHOLE = false;
 // Of the table in shared memory. With one to each bank, lookups never wait for each other.
 CONSTANT(1) uint TABLE_COPIES = 1u;
 
-// The dtypes of the result and the bias, or LATE_DTYPE for those in the arguments. That saves
-// pipelines, and makes each slower.
+// The dtypes of the result and the bias, and of x if it comes as floats in the place of its codes.
+// LATE_DTYPE stands for a byte of `late_dtypes`. That saves pipelines, and makes each slower.
+CONSTANT(28) uint X_DTYPE = ABSENT;
 CONSTANT(29) uint OUT_DTYPE = LATE_DTYPE;
 CONSTANT(30) uint BIAS_DTYPE = LATE_DTYPE;
 
@@ -17,11 +18,14 @@ CONSTANT(30) uint BIAS_DTYPE = LATE_DTYPE;
 // The table is here and not a constant, so that formats share pipelines. Where blocks cross rows,
 // `skipped` elements of the first lie before row 0. With nested scales, that block is number
 // `skipped_blocks` of the outer block `first_outer`.
-#define ARGUMENTS                                                                                \
-    uint m, n, k, x_pitch, out_pitch, late_out_dtype, late_bias_dtype, tile_bytes, sub_scale_at, \
-        minimum_at, sub_minimum_at, zero_point_at, skipped, scale_stride, skipped_blocks,        \
-        first_outer, last_outer;                                                                 \
-    float product_factor;                                                                        \
+//
+// The k columns start at slice `first_slice` of a K of `units`. With a `slice_pitch`, the slices'
+// sums are stored unadded, so many results apart (matmul.slice_sums).
+#define ARGUMENTS                                                                               \
+    uint m, n, k, first_slice, units, slice_pitch, x_pitch, out_pitch, late_dtypes, tile_bytes, \
+        sub_scale_at, minimum_at, sub_minimum_at, zero_point_at, skipped, scale_stride,         \
+        skipped_blocks, first_outer, last_outer;                                                \
+    float product_factor;                                                                       \
     uint table_words[4]
 #include "memory.glsl"
 #include "floats.glsl"
@@ -38,7 +42,8 @@ const uint TERM_ELEMS = LARGER(X_BLOCK_ELEMS, CHUNK_ELEMS), TERM_CHUNKS = TERM_E
 
 // matmul.order: the column at which a slice starts.
 uint slice_start(uint slice) {
-    return min(slice * CEIL_DIV(k, UNIT_ELEMS) / SLICES * UNIT_ELEMS, k);
+    uint unit = (first_slice + slice) * units / SLICES - first_slice * units / SLICES;
+    return min(unit * UNIT_ELEMS, k);
 }
 
 #include "cursors.glsl"
@@ -55,8 +60,17 @@ uvec4 add_sums(uvec4 a, uvec4 b) {
     return WHOLE_ROW ? a + b : floatBitsToUint(uintBitsToFloat(a) + uintBitsToFloat(b));
 }
 
-#define out_dtype (OUT_DTYPE == LATE_DTYPE ? late_out_dtype : OUT_DTYPE)
-#define bias_dtype (BIAS_DTYPE == LATE_DTYPE ? late_bias_dtype : BIAS_DTYPE)
+#define LATE(early, byte) (early == LATE_DTYPE ? late_dtypes >> 8u * byte & 0xffu : early)
+#define x_dtype LATE(X_DTYPE, 0u)
+#define out_dtype LATE(OUT_DTYPE, 1u)
+#define bias_dtype LATE(BIAS_DTYPE, 2u)
+
+// Only f32 results can be sums of slices, so other pipelines need no code for those.
+bool stores_slices() { return !WHOLE_ROW && out_dtype == FLOAT32 && slice_pitch > 0u; }
+
+// A token's results are one part with all the slices, or a part for each.
+uint stored_parts() { return stores_slices() ? out_pitch / slice_pitch : 1u; }
+bool is_in_part(uint slice, uint part) { return !stores_slices() || slice == part; }
 
 // From the sum of the slices. The brackets and roundings are the spec's.
 uint result_bits(uint token, uint row, uint total) {
@@ -74,7 +88,7 @@ uint result_bits(uint token, uint row, uint total) {
 }
 
 // For four rows from `row` on, as far as they and the token exist.
-void store_results(uint token, uint row, uvec4 totals) {
+void store_results(uint token, uint part, uint row, uvec4 totals) {
     if (token >= m || row >= n) return;
     uint valid = min(n - row, 4u), bytes = ITEM_BYTES(out_dtype);
     // Each result enters at the top as its total leaves at the bottom.
@@ -83,5 +97,6 @@ void store_results(uint token, uint row, uvec4 totals) {
         bits = uvec4(bits.yzw, result_bits(token, row + min(i, valid - 1u), bits.x));
     }
     if (bytes == 2u) bits.xy = bits.xz | bits.yw << 16u;
-    store_chunk(OUT, (token * out_pitch + row) * bytes, 4u * bytes, bits, valid * bytes);
+    store_chunk(OUT, (token * out_pitch + part * slice_pitch + row) * bytes, 4u * bytes, bits,
+                valid * bytes);
 }

@@ -168,14 +168,13 @@ def _matrices(handle: Any, most_threads: int) -> MatrixShape | None:
     old, new = (_query(handle, "Features", f"Vulkan1{minor}Features") for minor in (2, 3))
     sizes = _query(handle, "Properties", "Vulkan13Properties")
     subgroup_size = _query(handle, "Properties", "Vulkan11Properties").subgroupSize
-    subgroups = spec.load().matmul.slices
+    most_subgroups = min(sizes.maxComputeWorkgroupSubgroups, most_threads // subgroup_size)
     needs = (
         _query(handle, "Features", "CooperativeMatrixFeaturesKHR").cooperativeMatrix,
         *(old.shaderInt8, old.vulkanMemoryModel, old.vulkanMemoryModelDeviceScope),
         *(new.maintenance4, new.subgroupSizeControl, new.computeFullSubgroups),
         sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT,
-        subgroups <= sizes.maxComputeWorkgroupSubgroups
-        and subgroups * subgroup_size <= most_threads,
+        most_subgroups >= spec.load().matmul.slices,
     )
     if not all(needs):
         return None
@@ -194,7 +193,7 @@ def _matrices(handle: Any, most_threads: int) -> MatrixShape | None:
     ]
     float_sums = {(p.MSize, p.NSize) for p in plain if p.CType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR}
     shapes = [
-        MatrixShape(p.MSize, p.NSize, p.KSize, subgroup_size)
+        MatrixShape(p.MSize, p.NSize, p.KSize, subgroup_size, most_subgroups)
         for p in plain
         if p.AType == p.BType == vk.VK_COMPONENT_TYPE_SINT8_KHR
         and p.CType == p.ResultType == vk.VK_COMPONENT_TYPE_SINT32_KHR
