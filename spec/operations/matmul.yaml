@@ -57,6 +57,12 @@ rules:
       adds its terms in order, from +0. The slices are added in order, then the bias, and the result
       is rounded once. The order depends on K alone.
     cases: ["matmul:*:slices:*", "matmul:*:widths:*"]
+  matmul.slice_sums:
+    text: >-
+      Given only the columns of some consecutive slices of K, slice_sums gives those slices' f32 sums
+      unadded, as M x slices x N. A weight that is summed by whole rows, has g_idx, or has blocks
+      that cross rows is refused.
+    cases: ["matmul:*:slice_sums:*", "matmul:*:refused:cut"]
   matmul.batch:
     text: The result of a row does not depend on the other rows, on M, or on the run.
     cases: ["matmul:*:batch:*", "matmul:*:batch_dims:*", "matmul:*:edges:*"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import textwrap
 from typing import Any
 
@@ -12,6 +13,7 @@ from samebits import spec
 from samebits.arrays import HostArray
 from samebits.encoding import Encoding
 from samebits.reference import fields, product
+from samebits.slicing import Cut
 from samebits_conformance import select
 from samebits_conformance.case import Problem
 from samebits_conformance.cases import building
@@ -101,7 +103,7 @@ def _matmul() -> str:
     x = sb.quantize(variables["x"], activation.format.name, **activation.params)
     terms = product.Terms(w.layout, *(fields.unpack(t.layout, t.planes) for t in (w, x)))
     rows, total = [], np.float32(0)
-    for index, (start, stop) in enumerate(product.slices(w.shape[1])):
+    for index, (start, stop) in enumerate(itertools.pairwise(Cut.whole(w.shape[1]).edges)):
         partial = np.float32(0)
         for dot, factor, _ in terms.between(start, stop):
             term = (dot * factor).ravel()[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 import samebits as sb
 from samebits.arrays import HostArray
-from samebits.backend import Backend, Encoding
+from samebits.backend import Backend, Cut, Encoding
 from samebits_conformance.source import Source
 
 
@@ -30,6 +30,8 @@ class Problem:
     view: str = "dense"
     """How the operands lie in memory: one of `views.VIEWS`."""
     prepared: bool = False
+    cut: Cut | None = None
+    """If given, a matmul is the slice_sums of it."""
     known: Mapping[str, HostArray] = field(default_factory=dict)
     """Results worked out without the reference, which must give them too."""
     repeat: tuple[Literal["x", "w"], int] | None = None
@@ -73,7 +75,16 @@ class Case:
     @property
     def on_every_variant(self) -> bool:
         """Whether the case also runs on each path that the backend can force."""
-        families = ("shape", "slices", "extremes", "empty", "huge", "groups", "large_sums")
+        families = (
+            "shape",
+            "slices",
+            "slice_sums",
+            "extremes",
+            "empty",
+            "huge",
+            "groups",
+            "large_sums",
+        )
         return self.name.startswith("matmul:") and (
             self.family in families or ":bias_once" in self.name
         )

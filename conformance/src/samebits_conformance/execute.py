@@ -32,6 +32,8 @@ def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any
         return sb.quantize(x, name, backend=backend, out=out, **params)
     if problem.op == "dequantize":
         return sb.dequantize(w, problem.dtype, backend=backend, out=out)
+    if problem.cut is not None:
+        return sb.slice_sums(x, w, **problem.cut._asdict(), backend=backend)
     if problem.op == "matmul":
         return sb.matmul(x, w, bias, dtype=problem.dtype, backend=backend, out=out)
     prepared = sb.prepare(w, backend=backend)

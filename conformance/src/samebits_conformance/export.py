@@ -52,6 +52,8 @@ def _describe(problem: Problem) -> dict[str, Any]:
     tensor: Any = problem.x if problem.w is None else problem.w
     encoding = problem.encoding or tensor.layout.encoding
     described = {"op": problem.op, "format": encoding.format.name}
+    if problem.cut is not None:
+        described |= {"op": "slice_sums", "k": problem.cut.k, "slices": list(problem.cut.slices)}
     return described | {"params": dict(encoding.params), "shape": list(tensor.shape)}
 
 

@@ -99,7 +99,9 @@ class GuardedBackend(Backend):
         self.launches += 1
         for name, buffer in {**inputs, **outputs}.items():
             self._labels.setdefault(arrays.address(buffer), f"{name} of {op}")
-        for name, buffer in inputs.items() if op == "matmul" and self._guard_bytes else ():
+        for name, buffer in (
+            inputs.items() if op in ("matmul", "slice_sums") and self._guard_bytes else ()
+        ):
             if math.prod(buffer.shape) <= _LARGEST_UPLOAD_ELEMS:
                 content = self.download(buffer).copy()
                 self._watches.append(_Watch(f"the input {name}", buffer, content))

@@ -1,12 +1,13 @@
 """Cases of matmul. A shape is M x N x K."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 import samebits as sb
-from samebits import dtypes, spec
-from samebits.backend import Encoding
+from samebits import cutting, dtypes, spec
+from samebits.backend import Cut, Encoding
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
@@ -51,6 +52,12 @@ def cases(format: spec.Format) -> Iterator[Case]:
     for units in (3, slices + 1):
         sizes = shape(2, 7, units * unit - 64)
         yield case(op, usual, "slices", _random, shape=sizes, dtype="float32", bias="float32")
+    if format.matmul.sum == "blocks":
+        # Unequal slices with a short last one, where the columns alone would be cut elsewhere.
+        sizes = shape(3, 19, 19 * unit - b.block_of(usual) % unit)
+        yield case(op, usual, "slice_sums", _slice_sums, shape=sizes, slices=(5, slices))
+        # An empty slice before and between others, past the edges of tiles, and with a NaN.
+        yield case(op, usual, "slice_sums", _slice_sums, shape=(35, 70, 5 * unit), slices=(2, 7))
     for k in AWKWARD_WIDTHS:
         if b.width(usual, k) == k:
             yield case(op, usual, "widths", _random, shape=(1, 3, k), dtype="float32")
@@ -97,6 +104,20 @@ def _random(
         view=view,
         prepared=bias is None,
     )
+
+
+def _slice_sums(source: Source, encoding: Encoding, shape: Shape, slices: Shape) -> Problem:
+    """Each must be what the whole matmul gives where x is zero outside that slice."""
+    (m, n, k), cut = shape, Cut(shape[2], range(*slices))
+    x, w, columns = source.floats((m, k)), b.random_tensor(source, encoding, (n, k)), cut.columns
+    x[-1, columns.start] = np.nan
+    alone = np.zeros((m, len(cut.slices), k), np.float32)
+    for index, (start, stop) in enumerate(itertools.pairwise(cut.edges)):
+        own = slice(columns.start + start, columns.start + stop)
+        alone[:, index, own] = x[:, own]
+    known = {"out": sb.matmul(alone, w, backend="reference")}
+    x, w = x[:, columns.start : columns.stop].copy(), cutting.take_columns(w, columns)
+    return Problem("matmul", x=x, w=w, cut=cut, known=known, prepared=True)
 
 
 def _mixed(source: Source, encoding: Encoding, shape: Shape, dtype: str, bias: str) -> Problem:

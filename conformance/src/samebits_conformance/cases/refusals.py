@@ -6,7 +6,7 @@ import numpy as np
 
 import samebits as sb
 from samebits import spec
-from samebits.backend import Backend
+from samebits.backend import Backend, Encoding
 from samebits_conformance.case import Case, Refusal
 from samebits_conformance.cases import building as b
 
@@ -114,6 +114,20 @@ def cases(format: spec.Format) -> Iterator[Case]:
         str(usual.activation),
         lambda on: matmul(b.ones(other, (1, k)), w(), on),
     )
+    if format.matmul.sum == "whole_row" or format.blocks.span == "flat" or "group" in format.fields:
+        yield refusal(
+            "matmul",
+            "cut",
+            sb.UnsupportedError,
+            "cannot be cut along K",
+            lambda on: sb.slice_sums(
+                _floats(1, k - 2),
+                _uncuttable(usual, k - 2),
+                k=k - 2,
+                slices=range(7, 8),
+                backend=on,
+            ),
+        )
     if format.matmul.sum == "whole_row":
         limit = spec.load().matmul.whole_row_max_k
         yield refusal(
@@ -127,6 +141,12 @@ def cases(format: spec.Format) -> Iterator[Case]:
 
 def _floats(*shape: int) -> object:
     return np.ones(shape, np.float32)
+
+
+def _uncuttable(encoding: Encoding, k: int) -> sb.QuantizedTensor:
+    w = b.ones(encoding, (3, k))
+    has_groups = "group" in encoding.format.fields
+    return b.with_groups(w, np.arange(k) // b.block_of(encoding)) if has_groups else w
 
 
 def _shortened(w: sb.QuantizedTensor, plane: str) -> object:

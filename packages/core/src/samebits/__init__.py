@@ -4,6 +4,7 @@ from samebits import cast
 from samebits.api.matmul import matmul
 from samebits.api.prepare import prepare, unprepare
 from samebits.api.quantize import dequantize, quantize
+from samebits.api.slice_sums import slice_sums
 from samebits.api.transfer import to_device, to_host
 from samebits.errors import (
     ArgumentError,
@@ -57,6 +58,7 @@ __all__ = [
     "quantize",
     "quantize_checkpoint",
     "save",
+    "slice_sums",
     "to_device",
     "to_host",
     "unprepare",

@@ -12,7 +12,7 @@ from samebits.layout import Layout
 Part: TypeAlias = tuple[Layout, dict[str, Array]]
 
 
-def _granule(layout: Layout) -> int:
+def granule(layout: Layout) -> int:
     """The elements after which every plane starts afresh, where blocks cross rows."""
     if layout.encoding.format.blocks.span != "flat":
         return 1
@@ -21,17 +21,17 @@ def _granule(layout: Layout) -> int:
 
 def is_separable(layout: Layout) -> bool:
     """Whether there are matrices, and no block lies in two of them."""
-    return 0 not in layout.shape[:-2] and math.prod(layout.shape[-2:]) % _granule(layout) == 0
+    return 0 not in layout.shape[:-2] and math.prod(layout.shape[-2:]) % granule(layout) == 0
 
 
 def check_entries(layout: Layout) -> None:
     """Raises unless `entry` can take the tensor apart."""
     if len(layout.shape) < 3:
         raise ShapeError(f"shape is {layout.shape}; only a stack of matrices can be indexed")
-    if math.prod(layout.shape[-2:]) % _granule(layout):
+    if math.prod(layout.shape[-2:]) % granule(layout):
         raise ShapeError(
             f"shape is {layout.shape}; the matrices share scales of {layout.encoding}, so they "
-            f"cannot be taken apart unless each has a multiple of {_granule(layout)} elements"
+            f"cannot be taken apart unless each has a multiple of {granule(layout)} elements"
         )
 
 

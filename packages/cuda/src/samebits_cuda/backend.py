@@ -23,13 +23,21 @@ class CudaBackend(Backend):
         return self._runtime.devices()
 
     def supports(self, task: Task) -> bool:
-        return task.op in ("quantize", "center", "dequantize", "prepare", "unprepare", "matmul")
+        return task.op in (
+            "quantize",
+            "center",
+            "dequantize",
+            "prepare",
+            "unprepare",
+            "matmul",
+            "slice_sums",
+        )
 
     def supports_cast(self, cast: Cast) -> bool:
         return cast.name in casts.NAMES
 
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
-        return self._matmul(task).workspace if task.op == "matmul" else buffers.private(task)
+        return self._matmul(task).workspace if task.multiplies else buffers.private(task)
 
     def _matmul(self, task: Task, has_floats: bool = False) -> Matmul:
         return Matmul(task, self._runtime.gpu(task.place), self._matmul_path, has_floats)
@@ -47,7 +55,7 @@ class CudaBackend(Backend):
         self._runtime.launch(cast.place, [casts.plan(cast, {**inputs, **outputs})])
 
     def _plan(self, task: Task, operands: Buffers) -> list[Launch]:
-        if task.op == "matmul":
+        if task.multiplies:
             return self._matmul(task).launches(operands)
         planners = {
             "quantize": streaming.quantize,

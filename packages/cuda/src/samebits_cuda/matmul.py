@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from samebits import ShapeError, arrays, spec
-from samebits.backend import Buffers, Extent, Task
+from samebits.backend import Buffers, Cut, Extent, Task
 from samebits.layout import ceil_div
 from samebits.spec import FIELD_NAMES
 from samebits_cuda import sizes, tuning
@@ -94,6 +94,8 @@ class Matmul:
         }
         of_tile = {} if self._tile is None else self._tile._asdict()
         constants |= {key.upper(): value for key, value in of_tile.items()}
+        constants["UNADDED"] = self._task.cut is not None
+        cut = self._task.cut or Cut.whole(self._k)
         arguments = [
             *x,
             *weight(self._encoding, operands),
@@ -102,6 +104,7 @@ class Matmul:
             self._m,
             self._n,
             self._k,
+            *(cut.slices.start, len(cut.slices), cut.units),
         ]
         return Launch(
             Kernel.of(name, self._encoding, **types, **constants), blocks, arguments, dependent=True

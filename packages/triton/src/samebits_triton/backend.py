@@ -30,7 +30,15 @@ class TritonBackend(Backend):
         return launch.devices()
 
     def supports(self, task: Task) -> bool:
-        return task.op in ("quantize", "center", "dequantize", "prepare", "unprepare", "matmul")
+        return task.op in (
+            "quantize",
+            "center",
+            "dequantize",
+            "prepare",
+            "unprepare",
+            "matmul",
+            "slice_sums",
+        )
 
     def private_buffers(self, task: Task) -> Mapping[str, Extent]:
         return buffers.private(task, self._matmul_tile)

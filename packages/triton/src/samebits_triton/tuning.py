@@ -104,11 +104,14 @@ WHOLE_ROW_ENOUGH_TILES = 128
 def matmul_tile(task: Task, forced: str | None) -> MatmulTile:
     assert task.activation is not None
     tokens, block = task.activation.matrix[0], task.activation.encoding.block_elems
+    fitting = next(name for name, (most, _) in MATMUL_TILES.items() if tokens <= most)
+    tile = MATMUL_TILES[forced or fitting][1][block]
+    if task.cut is not None:
+        return tile._replace(split=True)
     if forced is not None:
-        return MATMUL_TILES[forced][1][block]
+        return tile
     if tokens == 1 and block is not None and not task.layout.blocks_cross_rows:
         return FOLDED_TILES[block]
-    tile = next(tiles[block] for most, tiles in MATMUL_TILES.values() if tokens <= most)
     if block is None and task.layout.shape[0] >= WHOLE_ROW_ENOUGH_TILES * tile.features:
         return tile._replace(split=False)
     return tile

@@ -70,7 +70,7 @@ def matmul(
     if isinstance(x, QuantizedTensor):
         x_planes: Buffers = call.dense_all(x.planes)
     else:
-        x_planes = _quantize_x(call, quantize, x, prepared)
+        x_planes = quantize_x(call, quantize, x, prepared)
     bias = None if bias is None else call.dense(bias)
     inputs = {**operands.prefixed("x", x_planes), **operands.present(bias=bias)}
     read = itertools.chain(inputs.values(), *(part.values() for part in prepared._parts))
@@ -84,7 +84,7 @@ def matmul(
     return result if out is None else out
 
 
-def _quantize_x(call: Call, task: Task, x: Array, w: PreparedWeight) -> Buffers:
+def quantize_x(call: Call, task: Task, x: Array, w: PreparedWeight) -> Buffers:
     matrix = call.matrix(x, task)
     if w._groups is not None and w._groups.moves_columns:
         ordered = call.alloc(arrays.extent(matrix))

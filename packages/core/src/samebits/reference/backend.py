@@ -18,7 +18,7 @@ class ReferenceBackend(Backend):
         return [Device(HOST, f"{platform.machine()} CPU", f"NumPy {np.__version__}")]
 
     def supports(self, task: Task) -> bool:
-        return task.op in ("quantize", "center", "dequantize", "matmul")
+        return task.op in ("quantize", "center", "dequantize", "matmul", "slice_sums")
 
     def supports_cast(self, cast: Cast) -> bool:
         return True
@@ -37,6 +37,8 @@ class ReferenceBackend(Backend):
                 results = center.center(task.layout, inputs["scales"])
             elif task.op == "dequantize":
                 results = {"out": decode.decode(task, inputs)}
+            elif task.op == "slice_sums":
+                results = {"out": product.slice_sums(task, inputs)}
             else:
                 results = {"out": product.matmul(task, inputs)}
         for name, result in results.items():

@@ -5,19 +5,17 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from samebits import spec
 from samebits.arrays import HostArray
-from samebits.backend import Task
-from samebits.layout import Layout, ceil_div
+from samebits.backend import Cut, Task
+from samebits.layout import Layout
 from samebits.reference import floats
 from samebits.reference.decode import sub_block_factor
 from samebits.reference.fields import Fields, unpack
 
 
 def matmul(task: Task, inputs: Mapping[str, HostArray]) -> HostArray:
-    assert task.activation is not None and task.dtype is not None
-    weight = unpack(task.layout, inputs)
-    x = unpack(task.activation, {name: inputs[f"x.{name}"] for name in task.activation.planes})
+    assert task.dtype is not None
+    weight, x = _operands(task, inputs)
     bias = floats.read(inputs["bias"]) if "bias" in inputs else None
 
     if task.layout.encoding.product.sum == "whole_row":
@@ -27,23 +25,25 @@ def matmul(task: Task, inputs: Mapping[str, HostArray]) -> HostArray:
         )
 
     if "columns" in inputs:
-        weight["code"] = weight["code"][:, inputs["columns"]]
+        weight = {**weight, "code": weight["code"][:, inputs["columns"]]}
     terms = Terms(task.layout, weight, x)
     total = np.zeros(terms.shape, np.float32)
-    for start, stop in slices(task.layout.shape[1]):
+    for start, stop in itertools.pairwise(Cut.whole(task.layout.shape[1]).edges):
         total = total + slice_sum(terms, start, stop)
     return floats.write(total if bias is None else total + bias, task.dtype)
 
 
-def slices(k: int) -> list[tuple[int, int]]:
-    """matmul.order: the columns at which each slice starts and stops."""
-    constants = spec.load().matmul
-    units = ceil_div(k, constants.unit_elems)
-    edges = [
-        min(i * units // constants.slices * constants.unit_elems, k)
-        for i in range(constants.slices + 1)
-    ]
-    return list(itertools.pairwise(edges))
+def slice_sums(task: Task, inputs: Mapping[str, HostArray]) -> HostArray:
+    assert task.cut is not None
+    terms = Terms(task.layout, *_operands(task, inputs))
+    sums = [slice_sum(terms, start, stop) for start, stop in itertools.pairwise(task.cut.edges)]
+    return floats.write(np.stack(sums, axis=1), "float32")
+
+
+def _operands(task: Task, inputs: Mapping[str, HostArray]) -> tuple[Fields, Fields]:
+    assert task.activation is not None
+    x = {name: inputs[f"x.{name}"] for name in task.activation.planes}
+    return unpack(task.layout, inputs), unpack(task.activation, x)
 
 
 def slice_sum(terms: "Terms", start: int, stop: int) -> HostArray:

@@ -12,9 +12,9 @@ DEVICE int level_of(u32 code) {
 DEVICE float slice_sum(const Arguments& a, i64 token, i64 row, int slice) {
     const i64 tiles = ceil_div(a.n, TILE_ROWS), x_blocks = ceil_div(a.k, X_BLOCK_ELEMS);
     const i8* qx = (const i8*)a.x.code + token * x_blocks * X_BLOCK_ELEMS;
-    const i64 end = slice_start(slice + 1, a.k);
+    const i64 end = slice_start(a, slice + 1);
     float sum = 0.0f;
-    for (i64 column = slice_start(slice, a.k); column < end;) {
+    for (i64 column = slice_start(a, slice); column < end;) {
         const i64 block = (row * a.k + column) / BLOCK_ELEMS, x_block = column / X_BLOCK_ELEMS;
         const i64 block_end = (block + 1) * BLOCK_ELEMS - row * a.k;
         const i64 term_end = smaller(smaller(block_end, (x_block + 1) * X_BLOCK_ELEMS), end);

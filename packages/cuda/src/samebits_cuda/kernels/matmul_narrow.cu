@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_narrow(Arguments
     const auto token_of = [&](int j) {
         return smaller(first_token + j * TILE_TOKENS + g, a.m - 1);
     };
-    const u32 start = slice_start(slice, a.k), end = slice_start(slice + 1, a.k);
+    const u32 start = slice_start(a, slice), end = slice_start(a, slice + 1);
 
     WarpMemory& own = ((WarpMemory*)shared)[slice];
     // Whether a turn that starts at `column` has this step. X_WHOLE says that K is whole turns.
@@ -224,9 +224,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_narrow(Arguments
         const i64 row = i64(first_tile) * TILE_ROWS + in_block;
         if (first + threadIdx.x >= outputs || row < i64(own_tile) * TILE_ROWS || row >= a.n)
             continue;
-        Total total = 0;
+        if constexpr (UNADDED) {
+#pragma unroll 1
+            for (int s = 0; s < a.slices; ++s)
+                store_result(a, first_token + token, row, sums[s][token][in_block], s);
+        } else {
+            Total total = 0;
 #pragma unroll
-        for (int s = 0; s < SLICES; ++s) total += sums[s][token][in_block];
-        store_result(a, first_token + token, row, total);
+            for (int s = 0; s < SLICES; ++s) total += sums[s][token][in_block];
+            store_result(a, first_token + token, row, total);
+        }
     }
 }

@@ -23,16 +23,18 @@ DEVICE int own_tile() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
 
 // A lane stores 8 neighbouring rows of one token at a time.
 DEVICE void store_tile(const Total (&sums)[SUMS], Results& results, const Arguments& a,
-                       i64 first_token, i64 first_row) {
+                       i64 first_token, i64 first_row, int slice) {
     const int lane = threadIdx.x % WARP, own_row = lane % 2 * HALF_TILE;
     const int valid = valid_items(first_row + own_row, a.n, HALF_TILE);
     RowTerms rows[HALF_TILE];
 #pragma unroll
     for (int r = 0; r < HALF_TILE; ++r)
         rows[r] = row_terms(a, smaller(first_row + own_row + r, a.n - 1));
-    u8* out = a.out + ((first_token + lane / 2) * a.n + first_row + own_row) * sizeof(Out);
+    u8* out = a.out + (result_row(a, first_token + lane / 2, slice) * a.n + first_row + own_row) *
+                          sizeof(Out);
 #pragma unroll
-    for (int group = 0; group < TOKENS / 16; ++group, out += 16 * a.n * sizeof(Out)) {
+    for (int group = 0; group < TOKENS / 16;
+         ++group, out += result_row(a, 16, 0) * a.n * sizeof(Out)) {
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < 8; ++i)
@@ -51,12 +53,32 @@ DEVICE void store_tile(const Total (&sums)[SUMS], Results& results, const Argume
     }
 }
 
+// A template, so that only the branch that is taken has to compile.
+template <class T>
+DEVICE void do_job(Shared& memory, Turn& turn, const Arguments& a, int tile, i64 first_token,
+                   i64 first_row) {
+    const i64 row = first_row + threadIdx.x % WARP / 4;
+    if constexpr (UNADDED) {
+#pragma unroll 1
+        for (u32 slice = 0, column = 0; slice < a.slices; ++slice) {
+            const u32 end = slice_start(a, slice + 1);
+            T sums[SUMS] = {};
+            if (column < end) add_slice(sums, memory.ring, turn, a, tile, row, column, end);
+            store_tile(sums, memory.results[tile], a, first_token, first_row, slice);
+        }
+    } else {
+        T sums[SUMS];
+        multiply(sums, memory.ring, turn, a, tile, row);
+        store_tile(sums, memory.results[tile], a, first_token, first_row, 0);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_wide(const Arguments a) {
     Shared& memory = *(Shared*)shared;
     const int tile = own_tile();
     if (threadIdx.x < STAGES) {
         memory.ring.filled[threadIdx.x].init(1);
-        memory.ring.emptied[threadIdx.x].init(ROW_TILES);
+        memory.ring.emptied[threadIdx.x].init(ROW_TILES * WARP);
     }
     __syncthreads();
     let_next_kernel_start();
@@ -71,9 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_wide(const Argum
         for (u32 index = blockIdx.x; index < job_count(a); index += gridDim.x) {
             const Job job = job_at(a, index);
             const i64 first_row = i64(job.first_tile + tile) * TILE_ROWS;
-            Total sums[SUMS];
-            multiply(sums, memory.ring, turn, a, tile, first_row + threadIdx.x % WARP / 4);
-            store_tile(sums, memory.results[tile], a, i64(job.token_tile) * TOKENS, first_row);
+            do_job<Total>(memory, turn, a, tile, i64(job.token_tile) * TOKENS, first_row);
         }
     }
 }

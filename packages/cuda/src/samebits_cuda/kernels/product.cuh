@@ -10,6 +10,8 @@ struct Arguments {
     const u8* bias;
     u8* out;
     i64 m, n, k;
+    // Only if UNADDED: the k columns are `slices` slices from `first_slice` on, of a K of `units`.
+    i64 first_slice, slices, units;
 };
 
 constexpr bool WHOLE_ROW = X_BLOCK_ELEMS == 0;
@@ -28,8 +30,15 @@ constexpr int TILE_BYTES =
     F::present && !WHOLE_ROW ? TILE_ROWS * SLAB_VALUES<F> * sizeof(typename F::Value) : 0;
 
 // matmul.order: the column at which a slice starts.
-DEVICE i64 slice_start(int slice, i64 k) {
-    return smaller(slice * ceil_div(k, UNIT_ELEMS) / SLICES * UNIT_ELEMS, k);
+DEVICE u32 slice_start(const Arguments& a, u32 slice) {
+    const u32 k = a.k, first = UNADDED ? a.first_slice : 0,
+              units = UNADDED ? u32(a.units) : ceil_div(k, UNIT_ELEMS);
+    return smaller(((first + slice) * units / SLICES - first * units / SLICES) * UNIT_ELEMS, k);
+}
+
+// Of the results, the row that has a token's sum: of all slices or, if UNADDED, of one.
+DEVICE i64 result_row(const Arguments& a, i64 token, int slice) {
+    return UNADDED ? token * a.slices + slice : token;
 }
 
 // Of the block that holds this element of the weight. What lies past its edges has scale 0.
@@ -88,7 +97,7 @@ DEVICE float result_of(int total, float x_absmax, RowTerms row) {
     return same<Bias, Absent> ? y : flush(round_to<Out>(y) + row.bias);
 }
 
-DEVICE void store_result(const Arguments& a, i64 token, i64 row, Total total) {
+DEVICE void store_result(const Arguments& a, i64 token, i64 row, Total total, int slice = 0) {
     const float y = result_of(total, token_term(a, token), row_terms(a, row));
-    store_bits<Out>(a.out, token * a.n + row, narrow<Out>(y));
+    store_bits<Out>(a.out, result_row(a, token, slice) * a.n + row, narrow<Out>(y));
 }

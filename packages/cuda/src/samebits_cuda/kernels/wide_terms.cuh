@@ -134,29 +134,33 @@ DEVICE void add_stage(float (&sums)[SUMS], const Arguments& a, const u8* stage, 
     }
 }
 
-DEVICE void release(Ring& ring, u32 stage) {
-    __syncwarp();
-    if (threadIdx.x % WARP == 0) ring.emptied[stage].arrive();
+// Every thread arrives for its own reads. One for its warp would do, but compute-sanitizer's
+// racecheck cannot follow that.
+DEVICE void release(Ring& ring, u32 stage) { ring.emptied[stage].arrive(); }
+
+// The stages from `column` to `end`, which are at least one.
+DEVICE void add_slice(float (&sums)[SUMS], Ring& ring, Turn& turn, const Arguments& a, int tile,
+                      i64 row, u32& column, u32 end) {
+#pragma unroll 1
+    do {
+        ring.filled[turn.stage].wait(turn.parity);
+        add_stage(sums, a, ring.stages[turn.stage], tile, row, column);
+        release(ring, turn.stage);
+        turn.advance();
+    } while ((column += PANEL_ELEMS) < end);
 }
 
 // matmul.order. An empty slice would add +0, which changes nothing.
 DEVICE void multiply(float (&totals)[SUMS], Ring& ring, Turn& turn, const Arguments& a, int tile,
                      i64 row) {
-    const u32 k = a.k, units = ceil_div(k, UNIT_ELEMS);
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) totals[i] = 0.0f;
 #pragma unroll 1
     for (u32 next_slice = 1, column = 0; next_slice <= SLICES; ++next_slice) {
-        const u32 end = smaller(next_slice * units / SLICES * UNIT_ELEMS, k);
+        const u32 end = slice_start(a, next_slice);
         if (column >= end) continue;
         float sums[SUMS] = {};
-#pragma unroll 1
-        do {
-            ring.filled[turn.stage].wait(turn.parity);
-            add_stage(sums, a, ring.stages[turn.stage], tile, row, column);
-            release(ring, turn.stage);
-            turn.advance();
-        } while ((column += PANEL_ELEMS) < end);
+        add_slice(sums, ring, turn, a, tile, row, column, end);
 #pragma unroll
         for (int i = 0; i < SUMS; ++i) totals[i] += sums[i];
     }

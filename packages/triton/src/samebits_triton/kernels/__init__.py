@@ -21,7 +21,7 @@ from samebits_triton.launch import Launch
 
 def run(launch: Launch, task: Task, operands: Buffers, forced_tile: str | None) -> None:
     by_blocks = task.layout.encoding.block_elems is not None
-    if task.op == "matmul":
+    if task.multiplies:
         tile = tuning.matmul_tile(task, forced_tile)
         matmul = matmul_folded if tile.folded else matmul_blocks if by_blocks else matmul_rows
         matmul.run(launch, task, operands, tile)

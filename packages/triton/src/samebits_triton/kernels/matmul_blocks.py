@@ -67,7 +67,7 @@ def stage_factors(
         tl.store(staged.sum + target, floats.read_factor(block_sum), block < row_blocks)
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "first_slice", "slice_count", "whole_units"])
 def matmul_blocks(
     x: static.Fields,
     weight: static.Fields,
@@ -78,6 +78,9 @@ def matmul_blocks(
     n: tl.tensor,
     k: tl.tensor,
     staged_pitch: tl.tensor,
+    first_slice: tl.tensor,
+    slice_count: tl.tensor,
+    whole_units: tl.tensor,
     FORMAT: tl.constexpr,
     PRODUCT: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -91,7 +94,11 @@ def matmul_blocks(
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """With SPLIT, `out` is the workspace of SLICES by M by N sums."""
+    """With SPLIT, `out` is the workspace of SLICES by M by N sums.
+
+    With a `slice_count` too, the k columns are so many slices from `first_slice` on, of a K of
+    `whole_units`, and `out` is their M by slices by N sums (matmul.slice_sums).
+    """
     tl.static_assert(UNIT % STEP == 0 and STEP % PRODUCT.x_block_elems == 0)
     tl.static_assert(STEP % FORMAT.slab_elems == 0)
     tl.static_assert(FORMAT.sub_block_elems * PRODUCT.terms_per_block % PRODUCT.x_block_elems == 0)
@@ -103,11 +110,17 @@ def matmul_blocks(
         program = tl.program_id(0).to(tl.uint32)
         feature_tiles = tl.cast(tl.cdiv(n, FEATURES), tl.uint32)
         sweep = program // feature_tiles
-        slice_index = (sweep % SLICES).to(tl.int32)
-        token = (sweep // SLICES).to(INDEX) * TOKENS + tl.arange(0, TOKENS)
+        if slice_count is None:
+            count, first = tl.cast(SLICES, tl.uint32), 0
+        else:
+            count, first, units = slice_count.to(tl.uint32), first_slice, whole_units
+        slice_index = (sweep % count).to(tl.int32)
+        token = (sweep // count).to(INDEX) * TOKENS + tl.arange(0, TOKENS)
         feature = (program % feature_tiles).to(INDEX) * FEATURES + tl.arange(0, FEATURES)
-        first_step = slice_index * units // SLICES * UNIT_STEPS
-        end_step = tl.minimum((slice_index + 1) * units // SLICES * UNIT_STEPS, steps)
+        skipped = first * units // SLICES
+        first_step = ((first + slice_index) * units // SLICES - skipped) * UNIT_STEPS
+        end_step = ((first + slice_index + 1) * units // SLICES - skipped) * UNIT_STEPS
+        end_step = tl.minimum(end_step, steps)
     else:
         first_step, end_step = 0, steps
         token, feature = tiles.matmul_tile(tl.program_id(0), m, n, TOKENS, FEATURES, INDEX)
@@ -135,7 +148,10 @@ def matmul_blocks(
         )
 
     in_out = (feature[:, None] < n) & (token[None, :] < m)
-    if SPLIT:
+    if slice_count is not None:
+        row = token[None, :] * slice_count + slice_index
+        store_result(out + row * n + feature[:, None], slice_sum, None, None, n, in_out, PTX)
+    elif SPLIT:
         row = slice_index.to(INDEX) * m + token[None, :]
         tl.store(out + row * n + feature[:, None], slice_sum, in_out)
     else:
@@ -196,14 +212,16 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
                 BLOCKS=blocks,
             )
         x = staged._replace(code=x.code)
+    cut, adds_later = task.cut, "partials" in operands
     launch(
         matmul_blocks,
-        tile_count * SLICES.value if tile.split else tile_count,
+        tile_count * (len(cut.slices) if cut else SLICES.value if tile.split else 1),
         x,
         static.weight_of(encoding, operands),
         tables.levels(encoding, task.place.device),
-        *((None, operands["partials"]) if tile.split else (bias, out)),
+        *((None, operands["partials"]) if adds_later else (bias, out)),
         *(m, n, k, pitch),
+        *((cut.slices.start, len(cut.slices), cut.units) if cut else (None,) * 3),
         FORMAT=static.format_of(encoding),
         PRODUCT=static.product_of(encoding),
         TOKENS=tile.tokens,
@@ -217,7 +235,7 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if tile.split:
+    if adds_later:
         features = tuning.SUM_TILE_FEATURES
         programs = m * ceil_div(n, features)
         launch(add_slices, programs, operands["partials"], bias, out, m, n, FEATURES=features)

@@ -1,0 +1,86 @@
+"""A run of a quantized matrix' rows or columns, which decodes and multiplies as it did there."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from samebits import arrays, stacks
+from samebits.arrays import HostArray
+from samebits.errors import ShapeError, UnsupportedError
+from samebits.layout import Layout
+from samebits.reference import decode, fields
+from samebits.slicing import check_cuttable
+from samebits.tensor import QuantizedTensor
+
+
+def take_rows(w: QuantizedTensor, rows: range) -> QuantizedTensor:
+    """A copy on the host. Nested scales become floats, unless whole outer blocks are taken."""
+    if len(w.shape) != 2:
+        raise ShapeError(f"w has shape {w.shape}; expected a matrix")
+    w, k = _on_host(w), w.shape[1]
+    if rows.start * k % stacks.granule(w.layout):
+        w = _unnested(w)
+    if rows.start * k % stacks.granule(w.layout) or w.layout.encoding.format.blocks.rows > 1:
+        raise UnsupportedError(
+            f"a {w.layout.encoding} weight of shape {w.shape} cannot be cut at row {rows.start}, "
+            "since a block may lie on both sides"
+        )
+    before, part = (Layout.of(w.layout.encoding, (n, k)) for n in (rows.start, len(rows)))
+    shared, planes = stacks.shared_planes(w.layout), dict(w.planes)
+    for name in planes.keys() - shared:
+        planes[name] = planes[name].ravel()[_size(before, name) :][: _size(part, name)]
+    return _of(w, part, planes)
+
+
+def take_columns(w: QuantizedTensor, columns: range) -> QuantizedTensor:
+    """A copy on the host, for `slice_sums`. Nested scales become floats."""
+    w = _without_plain_groups(_on_host(w))
+    check_cuttable(w.layout)
+    w, (n, k) = _unnested(w), w.shape
+    encoding = w.layout.encoding
+    for edge in (columns.start, columns.stop):
+        if edge < k and edge % w.layout.block_elems:
+            raise UnsupportedError(
+                f"a {encoding} weight cannot be cut at column {edge}, which is inside a block"
+            )
+    row, before, part = (Layout.of(encoding, (1, c)) for c in (k, columns.start, len(columns)))
+    planes = {
+        name: plane.reshape(n, _size(row, name))[:, _size(before, name) :][:, : _size(part, name)]
+        for name, plane in w.planes.items()
+    }
+    return _of(w, Layout.of(encoding, (n, len(columns))), planes)
+
+
+def _size(layout: Layout, plane: str) -> int:
+    return math.prod(layout.planes[plane].shape)
+
+
+def _of(w: QuantizedTensor, layout: Layout, planes: Mapping[str, HostArray]) -> QuantizedTensor:
+    own = {name: np.array(planes[name]).reshape(e.shape) for name, e in layout.planes.items()}
+    return QuantizedTensor(layout, w.dtype, own, w._groups)
+
+
+def _on_host(w: QuantizedTensor) -> QuantizedTensor:
+    planes = {name: arrays.to_numpy(plane) for name, plane in w.planes.items()}
+    return QuantizedTensor(w.layout, w.dtype, planes, w._groups)
+
+
+def _unnested(w: QuantizedTensor) -> QuantizedTensor:
+    encoding = w.layout.encoding
+    if encoding.nested is None:
+        return w
+    with np.errstate(all="ignore"):
+        scales = decode.sub_block_factor(w.layout, fields.unpack(w.layout, w.planes), "scale")
+    planes = {**w.planes, encoding.fields["scale"].plane: scales}
+    return _of(w, Layout.of(encoding.unnested, w.shape), planes)
+
+
+def _without_plain_groups(w: QuantizedTensor) -> QuantizedTensor:
+    """A g_idx that moves no column says nothing."""
+    if w._groups is None or w._groups.moves_columns:
+        return w
+    w._groups.check_equal()
+    index = w.layout.encoding.fields["group"].plane
+    planes = {name: plane for name, plane in w.planes.items() if name != index}
+    return QuantizedTensor.from_planes(w.format, w.shape, planes, dtype=w.dtype, **w.params)
