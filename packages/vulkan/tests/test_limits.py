@@ -249,7 +249,8 @@ def test_aligned_patches_of_a_transposed_input(format):
 
 
 @pytest.mark.parametrize(
-    ("format", "m"), [("nf4", 1), ("nf4", 9), ("nf4", 40), ("q6_k", 9), ("q6_k", 40)]
+    ("format", "m"),
+    [("nf4", 1), ("q4_k", 1), ("q8_0", 2), ("nf4", 9), ("nf4", 40), ("q6_k", 9), ("q6_k", 40)],
 )
 def test_the_matmul_tiles_of_a_gpu(format, m):
     x = floats((m, 2304)).astype(dtypes.numpy_dtype("bfloat16"))

@@ -40,6 +40,7 @@ _MOST_FUSED_TOKENS = 4
 # A large workgroup fills one of these, so tiles are as large as still make most of one round.
 _MULTIPROCESSORS = 132
 _ENOUGH_GROUPS = 100
+_LARGE_SHAPE = (4096, 4096)
 # Up to this K, a workgroup of dots has little x to quantize, and so can be small.
 _SHORT_K = 4096
 
@@ -95,7 +96,8 @@ def matmul_tile(m: int, layout: Layout, device: Capabilities, path: str | None) 
     by_matrices = m > 1 if path is None else path.startswith("cooperative")
     if by_matrices and shape and not layout.blocks_cross_rows:
         if m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide":
-            fast = _wide_tiles(m, n, encoding)
+            # A forced path takes the largest tile, which no small matmul would try otherwise.
+            fast = _wide_tiles(*((m, n) if path is None else _LARGE_SHAPE), encoding)
             least = MatrixTile(4 * shape.rows, 2 * shape.tokens, CHUNK_ELEMS, *shape[:2])
         else:
             fast = _narrow_tiles(m, n, encoding, shape)
@@ -129,9 +131,8 @@ def _narrow_tiles(m: int, n: int, encoding: Encoding, shape: MatrixShape) -> Ite
     tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, shape.tokens)
     counts = (1, 2, 4, 7) if encoding.terms_per_block == 1 else (1, 2, 4)
     count = next((each for each in counts if tiles <= each * _MULTIPROCESSORS), counts[-1])
-    # Short terms need registers for their factors, and a table for its lookups.
-    light = encoding.activation.block_elems is None and count <= 4
-    for step in (128, 64) if count <= 2 or light else (64,):
+    # All tiles' codes are in registers twice: this step's and the next one's.
+    for step in (128, 64) if count <= 2 else (64,):
         yield MatrixTile(count * TILE_ROWS, shape.tokens, step)
 
 
