@@ -50,6 +50,7 @@ nav:
       - api.md
       - cli.md
       - torch.md
+      - parallel.md
       - files.md
   - Formats: [All formats: formats.md]
   - Operations: [All operations: operations.md]

@@ -70,6 +70,10 @@ def _measure(model: Any, rest: str, batch: int, options: argparse.Namespace) -> 
         "low": min(rates),
         "high": max(rates),
         "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
+        # Without what the allocator adds when it does not split a free block.
+        "requested_bytes": torch.cuda.memory_stats()["requested_bytes.all.peak"]
+        if on_gpu
+        else None,
         "logits": eager,
     }
     return row if repeats else row | {"error": "the timed steps' logits differ from eager's"}

@@ -9,7 +9,15 @@ import torch
 import transformers
 
 import samebits as sb
-from samebits.torch import Linear, SwitchBackLinear, load_model, product, quantize_model
+from samebits.torch import (
+    ColumnParallelLinear,
+    Linear,
+    RowParallelLinear,
+    SwitchBackLinear,
+    load_model,
+    product,
+    quantize_model,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU, N, K = "cuda", 64, 256
@@ -203,3 +211,15 @@ def test_generate_compiles_a_static_cache(backend):
     assert counters["stats"]["unique_graphs"] >= 1
     # The compiler rounds the norms and the activation otherwise, so this is not about bits.
     assert (compiled - eager).norm() < 0.05 * eager.norm()
+
+
+def test_the_parallel_layers_run_over_nccl(backend, tmp_path):
+    """With the one rank that one GPU allows."""
+    w, x, bias = sb.quantize(floats(N, 9 * K), "nf4"), floats(3, 9 * K), floats(N)
+    x[0, 0] = torch.nan
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        for kind in (ColumnParallelLinear, RowParallelLinear):
+            assert same(kind(w, bias, backend=backend)(x), sb.matmul(x, w, bias))
+    finally:
+        torch.distributed.destroy_process_group()

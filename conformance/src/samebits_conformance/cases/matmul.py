@@ -58,6 +58,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "slice_sums", _slice_sums, shape=sizes, slices=(5, slices))
         # An empty slice before and between others, past the edges of tiles, and with a NaN.
         yield case(op, usual, "slice_sums", _slice_sums, shape=(35, 70, 5 * unit), slices=(2, 7))
+        yield case(op, usual, "slice_sums", _slice_sums, shape=(3, 5, unit), slices=(0, 2))
     for k in AWKWARD_WIDTHS:
         if b.width(usual, k) == k:
             yield case(op, usual, "widths", _random, shape=(1, 3, k), dtype="float32")

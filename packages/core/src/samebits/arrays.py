@@ -8,7 +8,6 @@ import abc
 import functools
 import importlib
 import importlib.util
-import math
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -123,36 +122,6 @@ def place(array: Array) -> Place:
 
 def _is_torch(array: Array) -> bool:
     return hasattr(array, "data_ptr")
-
-
-def signature(value: Any) -> tuple[Any, ...] | None:
-    """All about an array but its content and address, if it is plain, dense and aligned.
-
-    Every eager matmul asks, so this makes as few calls into the array's library as it can.
-    """
-    kind, torch = type(value), sys.modules.get("torch")
-    if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
-        plain = value.layout is torch.strided and not (value.is_nested or value.is_neg())
-        if not (plain and torch._C._has_storage(value) and value.is_contiguous()):
-            return None
-        start, device = value.data_ptr(), value.device
-    elif kind is np.ndarray and value.dtype.isnative:
-        start, device = address(value), None
-    elif kind is getattr(sys.modules.get("cupy"), "ndarray", None):
-        start, device = value.data.ptr, value.data.device_id
-    elif isinstance(value, DeviceArray) and _is_row_major(value.shape, value.strides):
-        start, device = value.address, (value.place, value.backend)
-    else:
-        return None
-    if start % ALIGNMENT or (hasattr(value, "flags") and not value.flags.c_contiguous):
-        return None
-    return kind, device, value.dtype, value.shape
-
-
-def _is_row_major(shape: tuple[int, ...], steps: tuple[int, ...]) -> bool:
-    return all(
-        step == math.prod(shape[axis + 1 :]) or shape[axis] == 1 for axis, step in enumerate(steps)
-    )
 
 
 def dtype(array: Array) -> str:

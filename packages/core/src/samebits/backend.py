@@ -65,7 +65,7 @@ class Task:
     | prepare    | the planes                                | the private buffers  |
     | unprepare  | the private buffers of prepare            | the planes           |
     | matmul     | the weight, x.<plane> for x's, maybe bias | out, of M rows by N  |
-    | slice_sums | the weight, x.<plane> for x's             | out, M by slices by N|
+    | slice_sums | the weight, x.<plane> for x's             | out, M x slices x N  |
 
     `x` is a matrix with any strides. Every other buffer is dense. Only private buffers are
     aligned beyond their element.

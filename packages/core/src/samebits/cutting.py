@@ -7,25 +7,39 @@ import numpy as np
 
 from samebits import arrays, stacks
 from samebits.arrays import HostArray
-from samebits.errors import ShapeError, UnsupportedError
+from samebits.errors import UnsupportedError
 from samebits.layout import Layout
 from samebits.reference import decode, fields
 from samebits.slicing import check_cuttable
 from samebits.tensor import QuantizedTensor
 
 
+def check_row(w: QuantizedTensor, row: int) -> None:
+    """Raises unless the matrix can be cut before this row."""
+    plain = Layout.of(w.layout.encoding.unnested, w.shape)
+    if row * w.shape[1] % stacks.granule(plain) or row % plain.encoding.format.blocks.rows:
+        raise UnsupportedError(
+            f"a {w.layout.encoding} weight of shape {w.shape} cannot be cut at row {row}, "
+            "which is inside a block"
+        )
+
+
+def check_column(w: QuantizedTensor, column: int) -> None:
+    """Raises unless the matrix can be cut before this column."""
+    check_cuttable(_without_plain_groups(w).layout)
+    if column < w.shape[1] and column % w.layout.block_elems:
+        raise UnsupportedError(
+            f"a {w.layout.encoding} weight cannot be cut along K at column {column}, "
+            "which is inside a block"
+        )
+
+
 def take_rows(w: QuantizedTensor, rows: range) -> QuantizedTensor:
-    """A copy on the host. Nested scales become floats, unless whole outer blocks are taken."""
-    if len(w.shape) != 2:
-        raise ShapeError(f"w has shape {w.shape}; expected a matrix")
+    """A copy on the host. Nested scales become floats, unless the rows start an outer block."""
+    check_row(w, rows.start)
     w, k = _on_host(w), w.shape[1]
     if rows.start * k % stacks.granule(w.layout):
         w = _unnested(w)
-    if rows.start * k % stacks.granule(w.layout) or w.layout.encoding.format.blocks.rows > 1:
-        raise UnsupportedError(
-            f"a {w.layout.encoding} weight of shape {w.shape} cannot be cut at row {rows.start}, "
-            "since a block may lie on both sides"
-        )
     before, part = (Layout.of(w.layout.encoding, (n, k)) for n in (rows.start, len(rows)))
     shared, planes = stacks.shared_planes(w.layout), dict(w.planes)
     for name in planes.keys() - shared:
@@ -35,15 +49,10 @@ def take_rows(w: QuantizedTensor, rows: range) -> QuantizedTensor:
 
 def take_columns(w: QuantizedTensor, columns: range) -> QuantizedTensor:
     """A copy on the host, for `slice_sums`. Nested scales become floats."""
-    w = _without_plain_groups(_on_host(w))
-    check_cuttable(w.layout)
-    w, (n, k) = _unnested(w), w.shape
-    encoding = w.layout.encoding
-    for edge in (columns.start, columns.stop):
-        if edge < k and edge % w.layout.block_elems:
-            raise UnsupportedError(
-                f"a {encoding} weight cannot be cut at column {edge}, which is inside a block"
-            )
+    check_column(w, columns.start)
+    check_column(w, columns.stop)
+    w = _unnested(_without_plain_groups(_on_host(w)))
+    encoding, (n, k) = w.layout.encoding, w.shape
     row, before, part = (Layout.of(encoding, (1, c)) for c in (k, columns.start, len(columns)))
     planes = {
         name: plane.reshape(n, _size(row, name))[:, _size(before, name) :][:, : _size(part, name)]

@@ -1,8 +1,11 @@
 """The short way through matmul, for a call that is like an earlier one on the same weight."""
 
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from samebits import arrays, strides
 from samebits.api import operands
@@ -33,12 +36,36 @@ class Bound:
 
 def signature(x: Any, bias: Any, dtype: Any, backend: Any) -> Hashable | None:
     """Equal for calls that pass the same checks and take the same kernels. None if unusual."""
-    of_x, of_bias = arrays.signature(x), bias is None or arrays.signature(bias)
+    of_x, of_bias = _of_array(x), bias is None or _of_array(bias)
     try:
         hash((dtype, backend))
     except TypeError:
         return None
     return (of_x, of_bias, dtype, backend) if of_x and of_bias else None
+
+
+def _of_array(value: Any) -> tuple[Any, ...] | None:
+    """All about an array but its content and address, if it is plain, dense and aligned.
+
+    Every eager matmul asks, so this makes as few calls into the array's library as it can.
+    """
+    kind, torch = type(value), sys.modules.get("torch")
+    if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
+        plain = value.layout is torch.strided and not (value.is_nested or value.is_neg())
+        if not (plain and torch._C._has_storage(value) and value.is_contiguous()):
+            return None
+        start, device = value.data_ptr(), value.device
+    elif kind is np.ndarray and value.dtype.isnative:
+        start, device = arrays.address(value), None
+    elif kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        start, device = value.data.ptr, value.data.device_id
+    elif isinstance(value, arrays.DeviceArray) and strides.is_dense(value):
+        start, device = value.address, (value.place, value.backend)
+    else:
+        return None
+    if start % arrays.ALIGNMENT or (hasattr(value, "flags") and not value.flags.c_contiguous):
+        return None
+    return kind, device, value.dtype, value.shape
 
 
 def bind(

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits import arrays, registry
+from samebits import arrays, registry, stacks
 from samebits.api.call import Call
 from samebits.api.quantize import dequantize, quantize
 from samebits.arrays import HostArray
@@ -38,7 +38,7 @@ def _split(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTen
 
 def _split_flat(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTensor]]:
     encoding, size = w.layout.encoding, math.prod(w.shape)
-    unit = max(field.elems or 1 for field in encoding.fields.values())
+    unit = stacks.granule(w.layout)
     step = max(elems // unit, 1) * unit
     for start in range(0, size, step):
         stop = min(start + step, size)

@@ -16,6 +16,7 @@ from torch import Tensor
 import samebits as sb
 from samebits import arrays, registry
 from samebits.api.call import Call
+from samebits.slicing import Cut
 
 _TICKETED = 0
 _numbers = itertools.count(_TICKETED + 1)
@@ -38,8 +39,7 @@ class Weight:
         return as_tensor(sb.dequantize(self.prepared, dtype)).to(self.device)
 
     def linear(self, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
-        if x.device != self.device:
-            raise sb.DeviceError(f"x is on {x.device}, and the layer on {self.device}")
+        self._check_device(x)
         if not exact:
             bias = bias if bias is None else bias.to(x.dtype)
             with _without_autocast(x):
@@ -47,6 +47,15 @@ class Weight:
         if self._direct:
             return sb.matmul(x, self.prepared, bias)
         return sb.matmul(x.cpu(), self.prepared, bias if bias is None else bias.cpu()).to(x.device)
+
+    def slice_sums(self, x: Tensor, cut: Cut) -> Tensor:
+        self._check_device(x)
+        sums = sb.slice_sums(x if self._direct else x.cpu(), self.prepared, **cut._asdict())
+        return sums.to(x.device)
+
+    def _check_device(self, x: Tensor) -> None:
+        if x.device != self.device:
+            raise sb.DeviceError(f"x is on {x.device}, and the layer on {self.device}")
 
     def input_grad(self, grad: Tensor) -> Tensor:
         with _without_autocast(grad):

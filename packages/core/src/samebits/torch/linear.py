@@ -34,6 +34,7 @@ class Linear(nn.Linear):
     ) -> None:
         start = nn.Linear(in_features, out_features, bias, device, dtype)
         w = quantize_weight(start.weight, format, backend, params)
+        check_encoding(w.layout.encoding, exact)
         self._begin(w, start.bias, backend, start.weight.device, exact)
 
     @classmethod
@@ -62,13 +63,9 @@ class Linear(nn.Linear):
         exact: bool = True,
     ) -> Self:
         """`device` defaults to that of w's planes if they are torch's, or else to the CPU."""
-        if not isinstance(w, sb.QuantizedTensor):
-            raise sb.DTypeError(f"w is a {type(w).__name__}; expected a QuantizedTensor")
-        if device is None:
-            plane = next(iter(w.planes.values()))
-            device = plane.device if isinstance(plane, Tensor) else "cpu"
+        check_operands(w, bias, exact)
         layer = cls.__new__(cls)
-        layer._begin(w, bias, backend, torch.device(device), exact)
+        layer._begin(w, bias, backend, device_of(w, device), exact)
         return layer
 
     def _begin(
@@ -80,11 +77,6 @@ class Linear(nn.Linear):
         exact: bool,
     ) -> None:
         nn.Module.__init__(self)
-        if len(w.shape) != 2:
-            raise sb.ShapeError(f"w has shape {w.shape}; expected a matrix")
-        if bias is not None and bias.shape != w.shape[:1]:
-            raise sb.ShapeError(f"bias has shape {tuple(bias.shape)}; expected {w.shape[:1]}")
-        check_encoding(w.layout.encoding, exact)
         self.out_features, self.in_features = w.shape
         self.exact, self._backend = exact, backend
         self._dtype: torch.dtype = getattr(torch, w.dtype)
@@ -167,6 +159,22 @@ class Linear(nn.Linear):
         format, shape, planes, params = state["_held"]
         w = sb.QuantizedTensor.from_planes(format, shape, planes, **params)
         self._hold(w, next(iter(planes.values())).device)
+
+
+def check_operands(w: Any, bias: Tensor | None, exact: bool) -> None:
+    if not isinstance(w, sb.QuantizedTensor):
+        raise sb.DTypeError(f"w is a {type(w).__name__}; expected a QuantizedTensor")
+    if len(w.shape) != 2:
+        raise sb.ShapeError(f"w has shape {w.shape}; expected a matrix")
+    if bias is not None and bias.shape != w.shape[:1]:
+        raise sb.ShapeError(f"bias has shape {tuple(bias.shape)}; expected {w.shape[:1]}")
+    check_encoding(w.layout.encoding, exact)
+
+
+def device_of(w: sb.QuantizedTensor, named: Any) -> torch.device:
+    plane = next(iter(w.planes.values()))
+    own = plane.device if isinstance(plane, Tensor) else "cpu"
+    return torch.device(own if named is None else named)
 
 
 def check_encoding(encoding: Encoding, exact: bool) -> None:

@@ -97,6 +97,11 @@ def _(x: Tensor, planes: Sequence[Tensor], features: int, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], features))
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """Unlike a reshape with -1, it also takes a last dimension of 0."""
+    return x[None].flatten(0, -2)
+
+
 def autocast(x: Tensor) -> Tensor:
     """x in the dtype that torch's own linear layer would compute in."""
     device = x.device.type

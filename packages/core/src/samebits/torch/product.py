@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.torch import held
+from samebits.torch import held, ops
 from samebits.torch.held import Held
 
 
@@ -73,7 +73,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     of_x, of_bias = ctx.needs_input_grad[:2]
     return (
         linear_input_grad(grad, ctx.buffers, ctx.kind, ctx.features) if of_x else None,
-        grad.reshape(-1, grad.shape[-1]).sum(0).to(ctx.bias_dtype) if of_bias else None,
+        ops.as_rows(grad).sum(0).to(ctx.bias_dtype) if of_bias else None,
         [None] * len(ctx.buffers),
         *(None,) * 3,
     )

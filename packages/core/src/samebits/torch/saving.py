@@ -14,6 +14,7 @@ from samebits.torch.embedding import Embedding
 from samebits.torch.experts import Experts
 from samebits.torch.held import with_tensors
 from samebits.torch.linear import Linear
+from samebits.torch.parallel import ParallelLinear
 
 QUANTIZED = (Linear, Embedding)
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -36,6 +37,8 @@ def save_model(
         raise sb.ArgumentError(f"model is a {type(model).__name__}; expected one of transformers")
     if has_adapters(model):
         raise sb.UnsupportedError("the model has adapters; save them through peft's model")
+    if any(isinstance(module, ParallelLinear) for module in model.modules()):
+        raise sb.UnsupportedError("the model has only this rank's shares; save it before it is cut")
     tensors = _tensors(model)
     formats = sorted({t.format for t in tensors.values() if isinstance(t, sb.QuantizedTensor)})
     layout = layouts.find(layout or (formats and layouts.holding(formats[0])) or "safetensors")

@@ -29,11 +29,11 @@ class _SwitchBack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, w), (of_x, of_w, of_bias) = ctx.saved_tensors, ctx.needs_input_grad[:3]
-        rows = grad.reshape(-1, len(w))
+        rows = ops.as_rows(grad)
         return (
             _product(grad, w.T, None, ctx.format, ctx.backend) if of_x else None,
             # This sum runs over all tokens, and int8's error grows with its length.
-            rows.T @ x.reshape(-1, w.shape[1]) if of_w else None,
+            rows.T @ ops.as_rows(x) if of_w else None,
             rows.sum(0) if of_bias else None,
             None,
             None,
