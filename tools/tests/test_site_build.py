@@ -12,7 +12,8 @@ import yaml
 from tools.site import ROOT, links
 
 BUILD = """
-import functools, pathlib, sys
+import functools, logging, pathlib, sys
+logging.basicConfig()
 from samebits import spec
 spec.load = functools.cache(lambda: spec.read(pathlib.Path(sys.argv[1])))
 from mkdocs.commands.build import build
@@ -40,7 +41,7 @@ def site(tmp_path_factory):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     command = [sys.executable, "-c", BUILD, folder / "spec", folder / "out"]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return folder / "out"
 
 
