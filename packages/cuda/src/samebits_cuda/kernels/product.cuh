@@ -44,8 +44,11 @@ DEVICE i64 result_row(const Arguments& a, i64 token, int slice) {
 // Of the block that holds this element of the weight. What lies past its edges has scale 0.
 DEVICE float block_scale(const Arguments& a, u32 bits, i64 row, i64 column) {
     if constexpr (!NestedScale::present) return widen_scale<Scale>(bits);
-    if (row >= a.n || column >= a.k) return 0.0f;
-    return nested_scale(a.weight, bits, u64(row * a.k + column) / larger(BLOCK_ELEMS, 1));
+    // Behind a branch, each tile's loads would wait for those of the tile before it.
+    const bool inside = row < a.n && column < a.k;
+    const u64 element = inside ? row * a.k + column : 0;
+    const float scale = nested_scale(a.weight, bits, element / larger(BLOCK_ELEMS, 1));
+    return inside ? scale : 0.0f;
 }
 
 // dw. The factor floor is far above the scale floor, so it alone decides what reads as zero, and no
