@@ -93,7 +93,9 @@ class MatrixTile(NamedTuple):
 def matmul_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -> MatmulTile:
     """For an x that is quantized already."""
     encoding, n, shape = layout.encoding, layout.shape[0], device.matrices
-    by_matrices = m > 1 if path is None else path.startswith("cooperative")
+    # With one token, a round of dots keeps too few of a whole row's bytes in flight.
+    starved = encoding.activation.block_elems is None and _is_one_round(n) and not device.is_cpu
+    by_matrices = m > 1 or starved if path is None else path.startswith("cooperative")
     if by_matrices and shape and not layout.blocks_cross_rows:
         if m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide":
             # A forced path takes the largest tile, which no small matmul would try otherwise.
@@ -116,8 +118,7 @@ def fused_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -
         return None
     if path is None:
         # Past two tokens and one round of workgroups, dots cost more than a dispatch does.
-        groups = ceil_div(layout.shape[0], THREADS // spec.load().matmul.slices)
-        by_matrices = bool(device.matrices) and m > 2 and groups > _MULTIPROCESSORS
+        by_matrices = bool(device.matrices) and m > 2 and not _is_one_round(layout.shape[0])
     else:
         by_matrices = path.startswith("cooperative")
     # glsl/activations.glsl sums the codes of one chunk.
@@ -127,9 +128,15 @@ def fused_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -
     return tile if tile.constants["TABLE_COPIES"] else None
 
 
+def _is_one_round(n: int) -> bool:
+    """Whether each workgroup of dots has a multiprocessor to itself."""
+    return n <= _MULTIPROCESSORS * THREADS // spec.load().matmul.slices
+
+
 def _narrow_tiles(m: int, n: int, encoding: Encoding, shape: MatrixShape) -> Iterator[MatrixTile]:
     tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, shape.tokens)
-    counts = (1, 2, 4, 7) if encoding.terms_per_block == 1 else (1, 2, 4)
+    whole_terms = encoding.activation.block_elems is not None and encoding.terms_per_block == 1
+    counts = (1, 2, 4, 7) if whole_terms else (1, 2, 4)
     count = next((each for each in counts if tiles <= each * _MULTIPROCESSORS), counts[-1])
     # All tiles' codes are in registers twice: this step's and the next one's.
     for step in (128, 64) if count <= 2 else (64,):
