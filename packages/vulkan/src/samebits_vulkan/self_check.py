@@ -10,7 +10,7 @@ from samebits import BackendUnavailableError, spec
 from samebits.arrays import HostArray
 from samebits.backend import Backend, Encoding, Extent, Layout, Task
 from samebits.layout import ceil_div
-from samebits_vulkan import buffers, matmul, repack, tuning, windows
+from samebits_vulkan import buffers, matmul, quantize, repack, tuning, windows
 from samebits_vulkan.array import VulkanArray
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.runtime import Runtime
@@ -126,3 +126,15 @@ class _Check:
             got = product(path, 1 if path == "dp4a" and device.matrices else _TOKENS)
             if got != wanted[: len(got)]:
                 yield f"its {path} matmul differs from the one in plain integer arithmetic"
+
+        if tuning.fused_tile(1, layout, device, "dp4a") is None:
+            return
+        one = Layout.of(activation.encoding, (1, _K))
+        floats = {"x": self._upload(self._random.standard_normal(one.shape, np.float32))}
+        planes = {name: operands[f"x.{name}"][:1] for name in one.planes}
+        task = Task("quantize", one, place, "float32")
+        self._runtime.launch(quantize.plan(task, floats | planes, device))
+        in_turn = product("dp4a", 1)
+        operands |= floats
+        if product("dp4a", 1) != in_turn:
+            yield "its matmul gives other bits when it quantizes x itself"
