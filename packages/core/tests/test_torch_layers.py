@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import samebits as sb
 from samebits import spec
-from samebits.torch import Linear, SwitchBackLinear, product
+from samebits.torch import Linear, SwitchBackLinear, held, product
 
 WEIGHTS = [(name, {}) for name, format in spec.load().formats.items() if format.matmul]
 WEIGHTS += [("nf4", {"nested": True})]
@@ -280,3 +280,29 @@ def test_switchback_keeps_f32_master_weights_under_autocast():
 def test_bad_input(call, message):
     with pytest.raises(sb.Error, match=message):
         call()
+
+
+def test_the_state_of_a_transposed_weight_is_refused():
+    with pytest.raises(RuntimeError, match=r"Missing.*weight\.nf4\.128x64\.codes"):
+        Linear(64, 128, False, format="nf4").load_state_dict(
+            Linear(128, 64, False, format="nf4").state_dict()
+        )
+
+
+def test_a_graphs_numbers_do_not_depend_on_the_order_of_building():
+    def kind(format, k=128):
+        return Linear(k, 8, format=format, backend="triton")._held.kind
+
+    kinds = [kind("nf4"), kind("fp4"), kind("nf4", 64)]
+    with mock.patch.dict(held._shells, clear=True):
+        assert [kind("nf4", 64), kind("fp4"), kind("nf4")] == kinds[::-1]
+    assert len(set(kinds)) == 3
+    Linear(128, 8, format="nf4", backend="reference")
+    with pytest.raises(sb.ArgumentError, match="another process"):
+        held.find([torch.tensor([1])], 0)
+
+
+def test_a_tangent_is_refused_and_not_dropped():
+    x, layer = torch.ones(1, 64), Linear(64, 8, format="nf4")
+    with pytest.raises(sb.UnsupportedError, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))

@@ -203,3 +203,37 @@ def test_a_tensor_that_the_model_has_no_use_for_is_named(tmp_path):
     sb.save(tensors, tmp_path / "model", metadata=model.config.to_diff_dict())
     with pytest.warns(UserWarning, match=r"extra\.weight"):
         assert logits(load_model(tmp_path / "model")) == logits(model)
+
+
+def narrow_llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def test_int4_keeps_its_logits_through_a_file_or_warns(tmp_path):
+    model = quantize_model(narrow_llama(), "int4_group")
+    model.save_pretrained(tmp_path)
+    assert logits(load_model(tmp_path)) == logits(model)
+    with pytest.warns(UserWarning, match="split from 128 to 64"):
+        quantize_model(narrow_llama(), "int4_group", block_size=128).save_pretrained(tmp_path)
+
+
+def test_a_layer_with_two_names_is_saved_under_both(tmp_path):
+    model = quantize_model(llama(attention_bias=True), "nf4")
+    attention = model.model.layers[0].self_attn
+    attention.k_proj = attention.q_proj
+    model.save_pretrained(tmp_path)
+    assert logits(load_model(tmp_path)) == logits(model)
+
+
+def test_the_trainer_saves_a_model_without_adapters(tmp_path):
+    model = quantize_model(llama(), "nf4")
+    settings = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    transformers.Trainer(model, settings).save_model(str(tmp_path))
+    assert logits(load_model(tmp_path)) == logits(model)
+    model.save_pretrained(tmp_path / "other", is_main_process=False)
+    assert not (tmp_path / "other").exists()
+    with pytest.raises(sb.UnsupportedError, match="variant"):
+        model.save_pretrained(tmp_path, variant="v")

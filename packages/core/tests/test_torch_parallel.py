@@ -87,6 +87,11 @@ def refusals_reach_every_rank(group):
             RowParallelLinear(w, group=group)
         with pytest.raises(sb.UnsupportedError, match="inside a block"):
             ColumnParallelLinear(weight("nf4", 9, 50), group=group)
+        # Equal shares of 6 units fit the slices of some ranks and not of others.
+        row = RowParallelLinear(weight("q8_0", 3, 1536), group=group, input_is_parallel=True)
+        if dist.get_world_size(group) > 2:
+            with pytest.raises(sb.ShapeError, match="as its `outputs`"):
+                row(torch.ones(1, 1536 // dist.get_world_size(group)))
     with pytest.raises(sb.ArgumentError, match="cover 8"):
         ColumnParallelLinear(w, group=group, outputs=range(7))
     with pytest.raises(sb.ShapeError, match="end in 256"):
@@ -95,10 +100,20 @@ def refusals_reach_every_rank(group):
 
 def a_shard_is_a_share_and_has_a_state(group):
     first, second = (weight("q8_0", N, 6144) for _ in range(2))
-    layer, other, x = RowParallelLinear(first), RowParallelLinear(second), torch.randn(2, 6144)
+    layer, other, x = (
+        *(RowParallelLinear(w, group=group) for w in (first, second)),
+        torch.randn(2, 6144),
+    )
     assert layer.shard.quantized_weight().nbytes * WORLD == first.nbytes
     other.load_state_dict(layer.state_dict())
     assert raw(copy.deepcopy(other)(x)) == raw(sb.matmul(x, first))
+    for kind in (RowParallelLinear, ColumnParallelLinear):
+        layer = kind(weight("q8_0", WORLD, 2048), group=group)
+        states = [layer.state_dict()]
+        dist.broadcast_object_list(states)
+        assert bool(layer.load_state_dict(states[0], strict=False).missing_keys) == (
+            dist.get_rank() > 0
+        )
 
 
 def rank_main(rank, folder):
@@ -113,7 +128,7 @@ def rank_main(rank, folder):
         for check in (*checks, refusals_reach_every_rank) if rank >= WORLD - size else ():
             torch.manual_seed(size)
             check(group)
-    a_shard_is_a_share_and_has_a_state(None)
+    a_shard_is_a_share_and_has_a_state(group)
     dist.barrier()
     dist.destroy_process_group()
     (folder / f"done-{rank}").touch()

@@ -1,5 +1,6 @@
 """slice_sums."""
 
+from numbers import Integral
 from typing import Any
 
 from samebits import arrays, dtypes, spec
@@ -62,11 +63,11 @@ def slice_sums(
 
 
 def _cut(k: Any, slices: Any) -> Cut:
-    if not isinstance(k, int) or isinstance(k, bool) or not 0 <= k <= _LONGEST_K:
+    if not isinstance(k, Integral) or isinstance(k, bool) or not 0 <= int(k) <= _LONGEST_K:
         raise ArgumentError(f"k is {k!r}; expected an integer from 0 to {_LONGEST_K}")
     count = spec.load().matmul.slices
     if not (
         isinstance(slices, range) and slices.step == 1 and 0 <= slices.start < slices.stop <= count
     ):
         raise ArgumentError(f"slices is {slices!r}; expected consecutive ones of {range(count)}")
-    return Cut(k, slices)
+    return Cut(int(k), slices)

@@ -5,7 +5,9 @@ graph, and as the number of its kind, a constant that all like layers share. A w
 than tensors on the layer's device, as Vulkan's is, has a ticket on the host in place of buffers.
 """
 
+import hashlib
 import itertools
+import secrets
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -19,8 +21,8 @@ from samebits.api.call import Call
 from samebits.slicing import Cut
 
 _TICKETED = 0
-_numbers = itertools.count(_TICKETED + 1)
-_kinds: dict[Hashable, int] = {}
+# A graph may be saved, and in another process its numbers must not name some other weight.
+_tickets = itertools.count(secrets.randbits(62))
 _shells: dict[int, sb.PreparedWeight] = {}
 """For each kind, a weight whose buffers have only names."""
 _living: "weakref.WeakValueDictionary[Hashable, Weight]" = weakref.WeakValueDictionary()
@@ -81,7 +83,7 @@ class Held(Weight):
             self.kind = _kind(prepared)
             _living[_key(self.buffers, self.kind)] = self
         else:
-            ticket = torch.tensor([next(_numbers)], device="cpu")
+            ticket = torch.tensor([next(_tickets)], device="cpu")
             self.kind, self.buffers = _TICKETED, [ticket]
             # A backward pass may outlive the layer, and has only the ticket.
             own = vars(ticket)["weight"] = Weight(prepared, device, direct)
@@ -93,7 +95,9 @@ def find(buffers: Sequence[Tensor], kind: int) -> Weight:
     if (weight := _living.get(_key(buffers, kind))) is not None:
         return weight
     if kind not in _shells:
-        raise sb.ArgumentError("the layer of this graph has since been moved, loaded or deleted")
+        raise sb.ArgumentError(
+            "the layer of this graph was moved, loaded or deleted, or is in another process"
+        )
     return Weight(_with_buffers(_shells[kind], buffers), buffers[0].device, direct=True)
 
 
@@ -111,8 +115,9 @@ def _key(buffers: Sequence[Tensor], kind: int) -> Hashable:
 
 
 def _kind(prepared: sb.PreparedWeight) -> int:
-    key = prepared._backend, prepared.layout, prepared.device
-    kind = _kinds.setdefault(key, next(_numbers))
+    facts = sb.__version__, prepared.backend, prepared.device, prepared.layout.encoding
+    text = " ".join(map(str, (*facts, prepared.shape)))
+    kind = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7]) + 1
     _shells.setdefault(kind, _with_buffers(prepared, [None] * len(prepared._parts[0])))
     return kind
 

@@ -19,6 +19,9 @@ class Linear(nn.Linear):
     With `exact=False` it decodes the weight at each call and uses torch's matmul.
     """
 
+    _share = ""
+    """Which part of a larger weight this is, for the keys of its state."""
+
     def __init__(
         self,
         in_features: int,
@@ -122,8 +125,9 @@ class Linear(nn.Linear):
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _key(self, prefix: str, plane: str) -> str:
-        """The format is in it, since nf4 and fp4 have planes of the same names and shapes."""
-        return f"{prefix}weight.{self.format}.{plane}"
+        """Planes alone tell neither nf4 from fp4, nor a flat weight from its transpose."""
+        shape = f"{self.out_features}x{self.in_features}{self._share}"
+        return f"{prefix}weight.{self.format}.{shape}.{plane}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         _refuse_transformers_saving()

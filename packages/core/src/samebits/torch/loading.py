@@ -49,7 +49,9 @@ def load_model(
         entries, decoded = from_gguf.for_model(model, checkpoint), list[Entry]()
     else:
         entries, decoded = renaming.for_model(model, checkpoint, format)
-    chosen = {} if format is None else models.choose(model, format, params, exact, include, exclude)
+    chosen: dict[str, Any] = {}
+    if format is not None:
+        chosen, params = models.choose(model, format, params, exact, include, exclude)
     tied = _tie(model, entries)
     chosen |= _packed_layers(model, entries)
     slots = model.state_dict()

@@ -12,6 +12,7 @@ import samebits as sb
 from samebits import dtypes
 from samebits.encoding import Encoding
 from samebits.files import selection
+from samebits.files.layouts import int4
 from samebits.files.layouts.base import is_stack
 from samebits.layout import Layout
 from samebits.torch.linear import Linear, check_encoding, quantize_weight
@@ -33,7 +34,7 @@ def quantize_model(
     """Swaps a model's linear layers in place, and returns it. Heads and tied weights stay float."""
     if has_adapters(model):
         raise sb.ArgumentError("the model has adapters; quantize it first, and add them after")
-    layers = choose(model, format, params, exact, include, exclude)
+    layers, params = choose(model, format, params, exact, include, exclude)
     for name, layer in layers.items():
         check_weight(name, layer.weight)
         if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
@@ -60,8 +61,10 @@ def choose(
     exact: bool,
     include: Sequence[str],
     exclude: Sequence[str],
-) -> dict[str, Any]:
-    """By the rules for checkpoints. It raises now if any layer cannot take the format."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The layers and the format's parameters, by the rules for checkpoints. It raises now if any
+    layer cannot take the format.
+    """
     encoding = Encoding.of(format, params)
     check_encoding(encoding, exact)
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -83,7 +86,10 @@ def choose(
             raise type(error)(f"layer {name}: {error}") from None
     if stack := next((n for n, p in parameters.items() if is_stack(n, p.shape)), None):
         warnings.warn(f"stacked experts, such as {stack}, stay float", stacklevel=3)
-    return chosen
+    if format == int4.FORMAT and params.get("block_size") is None:
+        widths = (as_rows(layer, layer.weight).shape[1] for layer in chosen.values())
+        params = {**params, "block_size": int4.fitting_block(widths)}
+    return chosen, params
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -128,9 +134,15 @@ def _save_pretrained(
     *,
     state_dict: None = None,
     safe_serialization: bool = True,
+    is_main_process: bool = True,
+    layout: str | None = None,
+    max_shard_size: int | str | None = None,
     **options: Any,
 ) -> None:
-    """Some callers, such as transformers' Trainer, pass these two defaults."""
+    """Some callers, such as transformers' Trainer, pass the first three."""
     if state_dict is not None or not safe_serialization:
         raise sb.UnsupportedError("a quantized model saves only its own state, and as safetensors")
-    save_model(model, save_directory, **options)
+    if given := [name for name, value in options.items() if value]:
+        raise sb.UnsupportedError(f"a quantized model's save_pretrained does not take {given[0]}")
+    if is_main_process:
+        save_model(model, save_directory, layout=layout, max_shard_size=max_shard_size)

@@ -3,9 +3,10 @@
 Every rank brings the whole weight and keeps a share. Any number of ranks gives `Linear`'s bits.
 """
 
+import copy
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,18 @@ class ParallelLinear(nn.Module):
         edges = (rank * count // self._ranks for rank in range(self._ranks + 1))
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy is in the same group."""
+        memo[id(self._group)] = self._group
+        new = memo[id(self)] = object.__new__(type(self))
+        vars(new).update(copy.deepcopy(vars(self), memo))
+        return new
+
+    def _from_all(self, own: object) -> list[Any]:
+        values: list[Any] = [None] * self._ranks
+        dist.all_gather_object(values, own, self._group)
+        return values
+
     def extra_repr(self) -> str:
         return f"{self.in_features} to {self.out_features}, rank {self._rank} of {self._ranks}"
 
@@ -67,10 +80,10 @@ class ColumnParallelLinear(ParallelLinear):
         self.shard = Linear.from_quantized(
             cutting.take_rows(w, self.outputs), own, backend=backend, device=device_of(w, device)
         )
+        self.shard._share = f"-from-row-{self.outputs.start}"
 
     def _agree(self, outputs: range) -> list[range]:
-        shares: list[Any] = [None] * self._ranks
-        dist.all_gather_object(shares, outputs, self._group)
+        shares = self._from_all(outputs)
         if not _cover(shares, self.out_features):
             raise sb.ArgumentError(
                 f"outputs is {shares} on the ranks; expected ranges that cover "
@@ -109,17 +122,30 @@ class RowParallelLinear(ParallelLinear):
         device = device_of(w, device)
         own = cutting.take_columns(w, self.inputs)
         self.shard = Linear.from_quantized(own, backend=backend, device=device)
+        self.shard._share, self._widths_agree = f"-from-column-{self.inputs.start}", False
         self.bias = None if bias is None else _parameter(bias.to(device), range(len(bias)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
         x = ops.autocast(input)
+        if self.input_is_parallel and not self._widths_agree:
+            self._compare_widths(x)
         width = len(self.inputs) if self.input_is_parallel else self.in_features
         if x.shape[-1:] != (width,):
             raise sb.ShapeError(f"x has shape {tuple(x.shape)}; expected it to end in {width}")
         if not self.input_is_parallel:
             x = collectives.replicated(x, self._group)[..., self.inputs.start : self.inputs.stop]
         return _RowProduct.apply(x, self.bias, self)  # type: ignore[no-untyped-call]
+
+    def _compare_widths(self, x: Tensor) -> None:
+        """Until it first passes. A rank whose width fits by chance would wait for the others."""
+        given, wanted = zip(*self._from_all((sum(x.shape[-1:]), len(self.inputs))), strict=True)
+        if given != wanted:
+            raise sb.ShapeError(
+                f"x has {given} columns on the ranks; expected {wanted}. Give the layer before "
+                "this one's `inputs` as its `outputs`"
+            )
+        self._widths_agree = True
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Each rank adds up the slices of some outputs, so that few sums have to travel."""

@@ -5,13 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.errors import UnsupportedError
 from samebits.torch import held, ops
 from samebits.torch.held import Held
 
 
 def multiply(x: Tensor, weight: Held, bias: Tensor | None, features: int, exact: bool) -> Tensor:
     """An operator's dispatch takes longer than a decode kernel, so it is only used when needed."""
-    if torch.compiler.is_compiling() or _is_observed(x, bias):
+    compiling = torch.compiler.is_compiling()
+    if not compiling and torch.autograd.forward_ad._current_level >= 0:
+        raise UnsupportedError("a quantized layer has no forward-mode derivative")
+    if compiling or _is_observed(x, bias):
         return linear(x, bias, weight.buffers, weight.kind, features, exact)
     return weight.linear(x, bias, exact)
 

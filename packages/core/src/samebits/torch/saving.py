@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ def save_model(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         new = Path(scratch, "model")
         sb.save(tensors, new, layout=layout, metadata=config, max_shard_size=max_shard_size)
+        _warn_of_split_groups(tensors, new)
         if model.can_generate():
             model.generation_config.save_pretrained(new)
         written = {file.replace(folder / file.name) for file in list(new.iterdir())}
@@ -61,13 +63,32 @@ def save_model(
         stale.unlink()
 
 
+def _warn_of_split_groups(tensors: dict[str, Any], written: Path) -> None:
+    """The weights decode as before, but x is quantized by the new block."""
+    for name, entry in sb.load(written)._entries.items():
+        w, encoding = tensors.get(name), entry.encoding
+        if isinstance(w, sb.QuantizedTensor) and encoding is not None:
+            before, after = w.layout.encoding.block_elems, encoding.block_elems
+            if before != after:
+                warnings.warn(
+                    f"the layout needs the groups of {name} split from {before} to {after}, so the "
+                    "loaded model's results will differ a little",
+                    stacklevel=3,
+                )
+                return
+
+
 def _tensors(model: torch.nn.Module) -> dict[str, Any]:
     """By the float model's names. A tied weight has only its first."""
     tensors: dict[str, Any] = {name: value.detach() for name, value in model.named_parameters()}
-    for prefix, module in model.named_modules():
+    # No file ties quantized weights, so a layer with two names is written twice.
+    for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QUANTIZED):
             w = with_tensors(module.quantized_weight(), torch.device("cpu"))
             tensors[f"{prefix}.weight"] = w
+            tensors |= {name: bias.detach() for name, bias in module.named_parameters(prefix)}
+    for prefix, module in model.named_modules():
+        if isinstance(module, QUANTIZED):
             continue
         for name, buffer in module.named_buffers(prefix, recurse=False):
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
