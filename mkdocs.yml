@@ -57,6 +57,7 @@ nav:
   - Measurements:
       - support.md
       - performance.md
+      - quality.md
   - Extending it:
       - architecture.md
       - spec.md
