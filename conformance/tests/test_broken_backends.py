@@ -6,6 +6,7 @@ import pytest
 from samebits import arrays
 from samebits.backend import Extent
 from samebits.reference import ReferenceBackend, floats, product
+from samebits.slicing import Cut
 from samebits_conformance import run_case, select
 
 
@@ -138,7 +139,7 @@ def summed_in_f32(layout, weight, x):
 
 FloatAccumulator = patched(product, "_whole_row", summed_in_f32)
 FusedMultiplyAdd = patched(product, "slice_sum", fused_slice_sum)
-OneSlice = patched(product, "slices", lambda k: [(0, k)])
+OneSlice = patched(Cut, "edges", property(lambda cut: [0, cut.k]))
 NoFactorFloor = patched(floats, "read_factor", lambda factor: factor)
 KeepsSubnormals = patched(floats, "flush", lambda values: values.copy())
 

@@ -146,18 +146,22 @@ def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):
     folder = tmp_path / "vectors"
     assert cli.main(["--export", str(folder), "*:int4_group:*"]) == 0
     cases = json.loads((folder / "index.json").read_text())["cases"]
-    assert {case["op"] for case in cases} == {"quantize", "dequantize", "matmul"}
+    assert {case["op"] for case in cases} == {"quantize", "dequantize", "matmul", "slice_sums"}
 
     def read(entry):
         element = dtypes.numpy_dtype(entry["dtype"])
         return np.fromfile(folder / entry["file"], element).reshape(entry["shape"])
 
-    for case in (case for case in cases if case["op"] == "matmul" and "x" in case["inputs"]):
+    for case in (case for case in cases if "w.codes" in case["inputs"] and "x" in case["inputs"]):
         given = {name: read(entry) for name, entry in case["inputs"].items()}
         planes = {name[2:]: array for name, array in given.items() if name.startswith("w.")}
         w = sb.QuantizedTensor.from_planes(case["format"], case["shape"], planes, **case["params"])
         expected = read(case["expected"]["out"])
-        y = sb.matmul(given["x"], w, given.get("bias"), dtype=expected.dtype)
+        if case["op"] == "slice_sums":
+            slices = range(case["slices"][0], case["slices"][-1] + 1)
+            y = sb.slice_sums(given["x"], w, k=case["k"], slices=slices)
+        else:
+            y = sb.matmul(given["x"], w, given.get("bias"), dtype=expected.dtype)
         assert y.tobytes() == expected.tobytes()
 
     assert cli.main(["--export", str(folder), "*:int4_group:*"]) == 2
