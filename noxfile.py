@@ -211,11 +211,12 @@ def conformance(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The suite, memcheck and the unit tests on an NVIDIA GPU, with reports in build/gpu."""
+    """The suite, the sanitizers and the unit tests on an NVIDIA GPU, with reports in build/gpu."""
     _install(session, *TESTERS, *WRITERS, "hatchling")
     (ROOT / "build/gpu").mkdir(parents=True, exist_ok=True)
     for backend in ("triton", "cuda", "vulkan"):
-        checks = ["suite"] if backend == "vulkan" else ["suite", "memcheck"]
+        sanitizers = {"triton": ["memcheck"], "cuda": ["memcheck", "racecheck"]}
+        checks = ["suite", *sanitizers.get(backend, [])]
         session.run("conformance/gpu_checks.sh", backend, "build/gpu", *checks, external=True)
     session.run(*_pytest(*session.posargs))
 
@@ -263,7 +264,8 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Times the kernels beside their peers, into build/bench. Needs an NVIDIA GPU."""
-    _install(session, "matplotlib", "bitsandbytes", "humming-kernels", "gemlite")
+    peers = ("bitsandbytes", "humming-kernels", "gemlite")
+    _install(session, "matplotlib", "transformers", "accelerate", *peers)
     results = "build/bench/results.json"
     options = ("--jobs", str(lanes.CORES), *session.posargs, "--output", results)
     session.run("python", "benchmarks/bench.py", *options)
@@ -271,3 +273,4 @@ def bench(session: nox.Session) -> None:
     if not session.posargs:
         session.run("python", "benchmarks/first_call.py")
         session.run("python", "benchmarks/memory.py")
+        session.run("python", "benchmarks/decode.py", "--output", "build/bench/decode.json")
