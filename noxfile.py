@@ -192,7 +192,7 @@ def shaders(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy on the source."""
-    _install(session, *CHECKERS, *WRITERS)
+    _install(session, *CHECKERS, *WRITERS, "peft")
     _lint(session)
 
 

@@ -84,13 +84,16 @@ def requirement(name: str, extra: str | None, way: str, dist: Path) -> str:
 
 
 def _pins(way: str, extras: dict[str, str | None]) -> list[str]:
-    """torch is that of development in every way, since some builds take gigabytes."""
+    """torch is that of development in every way, since some builds take gigabytes.
+
+    Triton is left to it, since the builds for a GPU each need one exact version.
+    """
     lines = (ROOT / "constraints.txt").read_text("utf-8").splitlines()
     pins = [line for line in lines if line.startswith("torch==")]
     lowest: dict[str, str] = {}
     for name, extra in extras.items() if way == "oldest" else ():
         lowest |= distributions.oldest(name, extra)  # A backend may raise a bound of core's.
-    return pins + [f"{each}=={version}" for each, version in lowest.items() if each != "torch"]
+    return pins + [f"{each}=={lowest[each]}" for each in lowest if each not in ("torch", "triton")]
 
 
 def prove(target: str, way: str, dist: Path, folder: Path) -> str:
