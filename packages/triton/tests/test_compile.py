@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 import samebits as sb
 from samebits import spec
@@ -30,11 +31,19 @@ FUSED_AMD = rf"(?!{ONE_STEP_AMD})v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix
 DIVIDING = ("quantize", "center", "prepare", "unprepare", "transpose")
 
 
+def searches_compile(target):
+    """Before 3.9, Triton fails an assertion of its own on their gather, where a warp is 64 wide."""
+    return target != "gfx942" or tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+
+
 def launch_everything(format, target):
     encoding, backend = building.default(format), CompilingBackend(target)
     x = torch.zeros((32, 512), dtype=torch.bfloat16)
     w = building.random_tensor(Source("compile"), encoding, (64, 512))
-    if format.encoder:
+    if isinstance(format.encoder, spec.SearchEncoder) and not searches_compile(target):
+        with pytest.raises(RuntimeError, match="PassManager"):
+            sb.quantize(x, format.name, backend=backend)
+    elif format.encoder:
         sb.quantize(x, format.name, backend=backend)
         sb.quantize(x.half().T.contiguous().T, format.name, backend=backend)
     sb.dequantize(w, "float16", backend=backend)
@@ -95,7 +104,9 @@ def test_every_kernel_compiles_to_exact_arithmetic(target):
     for kernel in backend.compiled:
         check(kernel, target)
         names.add(kernel.name)
-    assert names == launched_kernels()
+    assert names == launched_kernels() - (
+        set() if searches_compile(target) else {"quantize_records"}
+    )
 
 
 @pytest.mark.parametrize("target", SHARED_BYTES)
