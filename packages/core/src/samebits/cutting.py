@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from samebits import arrays, stacks
+from samebits import stacks
+from samebits.api.transfer import to_host
 from samebits.arrays import HostArray
 from samebits.errors import UnsupportedError
 from samebits.layout import Layout
@@ -37,7 +38,7 @@ def check_column(w: QuantizedTensor, column: int) -> None:
 def take_rows(w: QuantizedTensor, rows: range) -> QuantizedTensor:
     """A copy on the host. Nested scales become floats, unless the rows start an outer block."""
     check_row(w, rows.start)
-    w, k = _on_host(w), w.shape[1]
+    w, k = to_host(w), w.shape[1]
     if rows.start * k % stacks.granule(w.layout):
         w = _unnested(w)
     before, part = (Layout.of(w.layout.encoding, (n, k)) for n in (rows.start, len(rows)))
@@ -51,7 +52,7 @@ def take_columns(w: QuantizedTensor, columns: range) -> QuantizedTensor:
     """A copy on the host, for `slice_sums`. Nested scales become floats."""
     check_column(w, columns.start)
     check_column(w, columns.stop)
-    w = _unnested(_without_plain_groups(_on_host(w)))
+    w = _unnested(_without_plain_groups(to_host(w)))
     encoding, (n, k) = w.layout.encoding, w.shape
     row, before, part = (Layout.of(encoding, (1, c)) for c in (k, columns.start, len(columns)))
     planes = {
@@ -70,19 +71,14 @@ def _of(w: QuantizedTensor, layout: Layout, planes: Mapping[str, HostArray]) -> 
     return QuantizedTensor(layout, w.dtype, own, w._groups)
 
 
-def _on_host(w: QuantizedTensor) -> QuantizedTensor:
-    planes = {name: arrays.to_numpy(plane) for name, plane in w.planes.items()}
-    return QuantizedTensor(w.layout, w.dtype, planes, w._groups)
-
-
 def _unnested(w: QuantizedTensor) -> QuantizedTensor:
     encoding = w.layout.encoding
     if encoding.nested is None:
         return w
     with np.errstate(all="ignore"):
         scales = decode.sub_block_factor(w.layout, fields.unpack(w.layout, w.planes), "scale")
-    planes = {**w.planes, encoding.fields["scale"].plane: scales}
-    return _of(w, Layout.of(encoding.unnested, w.shape), planes)
+    planes = {**w.planes, encoding.fields["scale"].plane: scales.ravel()}
+    return QuantizedTensor(Layout.of(encoding.unnested, w.shape), w.dtype, planes)
 
 
 def _without_plain_groups(w: QuantizedTensor) -> QuantizedTensor:

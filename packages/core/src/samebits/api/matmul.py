@@ -47,9 +47,7 @@ def matmul(
     else:
         x = arrays.adopt(x, "x")
         x_buffers, x_dtype = {"x": x}, dtypes.float_name(x.dtype, "the dtype of x")
-    (n, k), x_shape = w.shape[-2:], tuple(x.shape)
-    if x_shape[-1:] != (k,):
-        raise ShapeError(f"x has shape {x_shape}; w of shape {w.shape} needs it to end in {k}")
+    n, x_shape = w.shape[-2], checked_shape(x, w)
     bias = None if bias is None else _check_bias(bias, w)
     is_stack = len(w.shape) > 2
     shape = stacked.result_shape(x_shape, w.shape) if is_stack else (*x_shape[:-1], n)
@@ -82,6 +80,13 @@ def matmul(
         call.run(task, {**prepared._parts[0], **inputs}, {"out": matrix})
     result = call.deliver(result, target, operands.home(x_buffers))
     return result if out is None else out
+
+
+def checked_shape(x: Any, w: _Weight) -> tuple[int, ...]:
+    shape, k = tuple(x.shape), w.shape[-1]
+    if shape[-1:] != (k,):
+        raise ShapeError(f"x has shape {shape}; w of shape {w.shape} needs it to end in {k}")
+    return shape
 
 
 def quantize_x(call: Call, task: Task, x: Array, w: PreparedWeight) -> Buffers:

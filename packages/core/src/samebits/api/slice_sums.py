@@ -6,7 +6,7 @@ from typing import Any
 from samebits import arrays, dtypes, spec
 from samebits.api import operands
 from samebits.api.call import Call
-from samebits.api.matmul import quantize_x
+from samebits.api.matmul import checked_shape, quantize_x
 from samebits.api.prepare import check_weight, prepare_on
 from samebits.arrays import Array
 from samebits.backend import Backend, Task
@@ -42,11 +42,7 @@ def slice_sums(
             f"w has shape {w.shape}; {slices} of k = {k} has {len(cut.columns)} columns"
         )
     x = arrays.adopt(x, "x")
-    x_dtype, x_shape = dtypes.float_name(x.dtype, "the dtype of x"), tuple(x.shape)
-    if x_shape[-1:] != (columns,):
-        raise ShapeError(
-            f"x has shape {x_shape}; w of shape {w.shape} needs it to end in {columns}"
-        )
+    x_dtype, x_shape = dtypes.float_name(x.dtype, "the dtype of x"), checked_shape(x, w)
 
     call = Call(backend, {"x": x, **operands.prefixed("w", weight_buffers)})
     activation = Layout.of(w.layout.encoding.activation, x_shape)
