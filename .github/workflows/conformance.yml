@@ -20,15 +20,15 @@ jobs:
         # CUDA has no emulator, so its suite is in gpu.yml.
         backend: [reference, triton, vulkan, kompute]
     steps:
-      - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/checkout@v7
+      - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
       - run: python3 run.py conformance ${{ matrix.backend }}
         if: matrix.backend != 'kompute'
       - run: python3 run.py kompute
         if: matrix.backend == 'kompute'
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: reports-${{ matrix.backend }}

@@ -20,13 +20,13 @@ jobs:
       matrix:
         backend: [vulkan, cuda12, cuda13, triton]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
       - run: python3 run.py packages ${{ matrix.backend }}
