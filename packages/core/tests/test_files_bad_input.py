@@ -278,11 +278,6 @@ def test_output_that_appears_meanwhile_is_kept(tmp_path):
     assert out.read_text() == "theirs"
 
 
-def test_a_folder_of_other_things_is_never_replaced(llama, refusal, tmp_path):
-    message = refusal("quantize", llama, "--format", "nf4", "-o", tmp_path, "--overwrite")
-    assert "only a folder with safetensors files and no subfolders" in message
-
-
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -11,11 +11,11 @@ import pytest
 
 import samebits as sb
 
-COMMIT = "1" * 40
+COMMITS = {"main": "1" * 40, "v2": "2" * 40}
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the folders `root/OWNER/MODEL`, and notes which files were fetched."""
+    """Serves `root/OWNER/MODEL`, or `MODEL@v2` for that tag, and notes which files were fetched."""
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -23,17 +23,19 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         owner, model, verb, *rest = path.removeprefix("/api/models").strip("/").split("/")
+        commit = COMMITS.get(rest[0], rest[0])
+        model += "" if commit == COMMITS["main"] else "@v2" if commit == COMMITS["v2"] else "@"
         folder, body = self.server.root / owner / model, None
         if verb == "resolve" and (file := folder.joinpath(*rest[1:])).is_file():
             body = file.read_bytes()
             self.server.fetched.add("/".join([model, *rest[1:]]))
         elif verb != "resolve" and folder.is_dir():
-            body = json.dumps(listing(folder, verb)).encode()
+            body = json.dumps(listing(folder, verb, commit)).encode()
         self.send_response(404 if body is None else 200)
         body = body or b""
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.end_headers()
         return body
 
@@ -41,10 +43,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def listing(folder, verb):
+def listing(folder, verb, commit):
     files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
     if verb != "tree":
-        return {"id": folder.name, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+        return {"id": folder.name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
     data = {name: path.read_bytes() for name, path in files.items()}
     return [
         {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
@@ -61,7 +63,26 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def test_hub_names_fetch_only_what_is_needed(hub, llama, write_gguf, tmp_path, python):
+@pytest.fixture
+def client(hub, tmp_path, python):
+    """Runs code in a process whose Hub is the stand-in, and gives the lines that it printed."""
+
+    def run(code, offline=False):
+        return python(
+            code,
+            HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
+            HF_HOME=str(tmp_path / "home"),
+            HF_HUB_CACHE=str(tmp_path / "cache"),
+            HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
+            HF_HUB_DISABLE_TELEMETRY="1",
+            HF_HUB_OFFLINE=str(int(offline)),
+            no_proxy="127.0.0.1",
+        ).splitlines()
+
+    return run
+
+
+def test_hub_names_fetch_only_what_is_needed(hub, llama, write_gguf, client):
     (owner := hub.root / "owner").mkdir(parents=True)
     sb.save(sb.load(llama), owner / "floats", max_shard_size="80KB")
     for name in ("1_Pooling", "original"):
@@ -87,16 +108,7 @@ def test_hub_names_fetch_only_what_is_needed(hub, llama, write_gguf, tmp_path, p
                 except sb.FileError as error:
                     print(error)
         """
-        return python(
-            code,
-            HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
-            HF_HOME=str(tmp_path / "home"),
-            HF_HUB_CACHE=str(tmp_path / "cache"),
-            HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
-            HF_HUB_DISABLE_TELEMETRY="1",
-            HF_HUB_OFFLINE=str(int(offline)),
-            no_proxy="127.0.0.1",
-        ).splitlines()
+        return client(code, offline)
 
     names = ("floats", "awq/4bit.safetensors", "ggml/q8/m-00002-of-00002.gguf")
     *found, only_ggufs, no_file, no_model = load(*names, "ggml", "ggml/x.gguf", "x", offline=False)
@@ -113,6 +125,43 @@ def test_hub_names_fetch_only_what_is_needed(hub, llama, write_gguf, tmp_path, p
         *(f"ggml/q8/m-0000{index}-of-00002.gguf" for index in (1, 2)),
     }
     assert load(*names, offline=True) == found
+
+
+def test_the_files_that_an_index_names_come_whatever_they_are_called(hub, client):
+    homes = {"a": "model-00001-of-00001.safetensors", "b": "mtp[1].safetensors", "c": "sub/c.st"}
+    (folder := hub.root / "owner/odd").mkdir(parents=True)
+    for name, home in {**homes, "unlisted": "consolidated.safetensors"}.items():
+        sb.save({name: np.ones(2)}, folder / home.replace(".st", ".safetensors"))
+    (folder / "sub/c.safetensors").rename(folder / homes["c"])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    for name in (f"owner/odd/{homes['a']}", "owner/odd"):
+        assert client(f"import samebits as sb; print(*sb.load({name!r}))") == ["a b c"]
+    assert "odd/consolidated.safetensors" not in hub.fetched
+
+
+def test_every_function_and_command_takes_a_revision(hub, llama, client, tmp_path):
+    sb.save(sb.load(llama), hub.root / "owner/model")
+    sb.save(sb.quantize_checkpoint(sb.load(llama), "nf4"), hub.root / "owner/model@v2")
+    printed = client(f"""
+        import contextlib, io, samebits as sb
+        from samebits import cli, torch
+        for name in ("owner/model", "owner/model/model.safetensors"):
+            print(sb.load(name).layout, sb.load(name, revision="v2").layout)
+        print(torch.load_model("owner/model", revision="v2").model.layers[0].mlp.up_proj.format)
+        for words in (
+            "inspect owner/model --against owner/model --against-revision v2",
+            "convert owner/model --revision v2 --to bitsandbytes -o {tmp_path}/a",
+            "quantize owner/model --revision v2 --format nf4 -o {tmp_path}/b",
+            "inspect owner/model --revision v3",
+        ):
+            with contextlib.redirect_stdout(io.StringIO()) as text:
+                status = cli.main([*words.split(), "-q"])
+            print(status, "9." in text.getvalue())
+    """)
+    assert printed[:3] == [*["safetensors bitsandbytes"] * 2, "nf4"]
+    assert printed[3:] == ["0 True", "0 False", "2 False", "2 False"]
+    with pytest.raises(sb.FileError, match="a local path, so it has no revision 'v2'"):
+        sb.load(llama, revision="v2")
 
 
 def test_a_files_name_is_not_taken_for_a_repository():

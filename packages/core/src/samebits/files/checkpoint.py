@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,7 @@ class Checkpoint(Mapping[str, Tensor]):
         path: Path | None = None,
         folder: Path | None = None,
         notes: Mapping[str, str] | None = None,
+        files: Sequence[Path] = (),
     ) -> None:
         self.layout = layout
         self.metadata = dict(metadata)
@@ -84,6 +85,8 @@ class Checkpoint(Mapping[str, Tensor]):
         """Where the tokenizer and the model's other files are."""
         self._notes = notes or {}
         """A safetensors header's free text, such as a licence."""
+        self._files = files
+        """The weights, the index and the configs that it was read from."""
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._entries[name]
@@ -105,7 +108,8 @@ class Checkpoint(Mapping[str, Tensor]):
     def _derive(
         self, entries: Mapping[str, Entry], layout: str, metadata: Mapping[str, Any]
     ) -> "Checkpoint":
-        return Checkpoint(entries, layout, metadata, self._path, self._folder, self._notes)
+        origin = self._path, self._folder, self._notes, self._files
+        return Checkpoint(entries, layout, metadata, *origin)
 
     def _names(self, progress: Progress | None) -> Iterator[str]:
         for done, name in enumerate(self):

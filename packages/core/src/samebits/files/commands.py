@@ -10,9 +10,9 @@ from typing import Any
 
 import samebits as sb
 from samebits.errors import printable
-from samebits.files import jsons, layouts, locate, output
+from samebits.files import jsons, layouts
 from samebits.files.checkpoint import Progress
-from samebits.files.faults import blame
+from samebits.files.output import Output
 from samebits.layout import ceil_div
 
 _MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
@@ -34,6 +34,7 @@ def add_to(commands: Any) -> None:
     add = _command(commands, inspect, "list each tensor's format, size, digest and error")
     add("model", metavar="FILE", help=_MODEL)
     add("--against", metavar="ORIGINAL", help="the checkpoint to measure errors against")
+    add("--against-revision", metavar="REVISION", help="of ORIGINAL, if that is a Hub name")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--html", metavar="PATH", help="also write a report with plots")
 
@@ -66,6 +67,7 @@ def _command(commands: Any, run: Any, text: str) -> Any:
     parser = commands.add_parser(run.__name__, help=text, description=text)
     parser.set_defaults(run=run)
     add = parser.add_argument_group("common options").add_argument
+    add("--revision", help="a branch, tag or commit of a Hub name (default: main)")
     add("--backend", metavar="NAME", help="where to compute (default: reference)")
     add("--overwrite", action="store_true", help="replace existing output")
     add("-q", "--quiet", action="store_true", help="show no progress")
@@ -77,7 +79,7 @@ def quantize(options: argparse.Namespace) -> None:
     in_gguf = jsons.word(options.format) in layouts.formats(layouts.GGUF)
     by_name = layouts.GGUF if in_gguf and options.out.lower().endswith(".gguf") else None
     checkpoint = sb.quantize_checkpoint(
-        _load(options.model, options),
+        _load(options.model, options.revision, options),
         options.format,
         layout=options.layout or by_name,
         include=options.include,
@@ -90,7 +92,7 @@ def quantize(options: argparse.Namespace) -> None:
 
 def convert(options: argparse.Namespace) -> None:
     checkpoint = sb.convert_checkpoint(
-        _load(options.model, options),
+        _load(options.model, options.revision, options),
         options.to,
         requantize=options.requantize,
         format=options.format,
@@ -101,27 +103,29 @@ def convert(options: argparse.Namespace) -> None:
 
 
 def inspect(options: argparse.Namespace) -> None:
-    page = None if options.html is None else locate.local(options.html)
-    if page is not None:
-        with blame(page):
-            output.check_free(page, overwrite=options.overwrite)
-    checkpoint = _load(options.model, options)
-    against = None if options.against is None else _load(options.against, options)
+    if options.against is None and options.against_revision is not None:
+        raise sb.ArgumentError("--against-revision needs --against")
+    checkpoint, against, page = _load(options.model, options.revision, options), None, None
+    if options.against is not None:
+        against = _load(options.against, options.against_revision, options)
+    if options.html is not None:
+        inputs = [checkpoint] if against is None else [checkpoint, against]
+        page = Output(options.html, overwrite=options.overwrite, inputs=inputs)
     with _progress(options.quiet or not sys.stderr.isatty()) as progress:
         report = sb.inspect_checkpoint(
             checkpoint, against, backend=options.backend, progress=progress
         )
     if page is not None:
-        with output.staged(page, overwrite=options.overwrite) as path:
+        with page.staged() as path:
             path.write_text(report.to_html(), encoding="utf-8")
     _print(report.to_json() if options.json else report.to_text())
 
 
-def _load(name: str, options: argparse.Namespace) -> sb.Checkpoint:
+def _load(name: str, revision: str | None, options: argparse.Namespace) -> sb.Checkpoint:
     if options.quiet or not sys.stderr.isatty():
         # Read when the Hub's client is imported, which a local path never does.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    return sb.load(name)
+    return sb.load(name, revision=revision)
 
 
 def _save(checkpoint: sb.Checkpoint, options: argparse.Namespace) -> None:

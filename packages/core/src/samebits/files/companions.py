@@ -2,13 +2,20 @@
 
 import fnmatch
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from samebits.files.faults import blame
 
 CONFIG = "config.json"
-OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""Where AutoGPTQ and AutoAWQ keep their settings."""
+GENERATION_CONFIG = "generation_config.json"
+SIDE_CONFIGS = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+"""Where AutoGPTQ, AutoAWQ and ModelOpt keep their settings."""
+CONFIGS = (CONFIG, *SIDE_CONFIGS)
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SUBFOLDERS = ("additional_chat_templates", "[0-9]_*")
 """transformers' templates and sentence-transformers' modules. Other folders are not the model."""
@@ -18,26 +25,31 @@ _WEIGHTS = (
     *(".safetensors", ".gguf", ".index.json", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot"),
     ".tflite",
 )
+# Beside this file, transformers would look for an adapter's weights, which are not copied.
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
-def is_subfolder(path: Path) -> bool:
-    return path.is_dir() and any(fnmatch.fnmatchcase(path.name, name) for name in SUBFOLDERS)
+def names(folder: Path | None) -> list[Path]:
+    """Those that go along with a model, relative to its folder."""
+    found: list[Path] = []
+    for path in sorted(folder.iterdir()) if folder else ():
+        if path.is_dir() and any(fnmatch.fnmatchcase(path.name, name) for name in SUBFOLDERS):
+            found += [Path(path.name, inner.name) for inner in path.iterdir() if _is_copied(inner)]
+        elif path.name in (*CONFIGS, _ADAPTER_CONFIG) or path.name.lower().endswith(_WEIGHTS):
+            continue
+        elif _is_copied(path):
+            found.append(Path(path.name))
+    return found
 
 
-def copy(source: Path, folder: Path) -> None:
-    for path in source.iterdir():
-        if is_subfolder(path):
-            (folder / path.name).mkdir()
-            for inner in path.iterdir():
-                _copy_file(inner, folder / path.name)
-        elif path.name not in (CONFIG, *OLD_CONFIGS) and not path.name.lower().endswith(_WEIGHTS):
-            _copy_file(path, folder)
+def _is_copied(path: Path) -> bool:
+    """A broken link, as in a pruned Hub cache, is a missing part that `copy` must find."""
+    return not path.name.startswith(".") and (path.is_file() or not path.exists())
 
 
-def _copy_file(path: Path, folder: Path) -> None:
-    """A broken link, as in a pruned Hub cache, is a missing part of the model and so an error."""
-    if path.name.startswith(".") or (path.exists() and not path.is_file()):
-        return
-    with blame(path):
-        path.open("rb").close()
-    shutil.copyfile(path, folder / path.name)
+def copy(source: Path, files: Iterable[Path], folder: Path) -> None:
+    for name in files:
+        with blame(source / name):
+            (source / name).open("rb").close()
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)

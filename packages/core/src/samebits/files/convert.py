@@ -7,11 +7,12 @@ from typing import Any
 from samebits.backend import Backend
 from samebits.encoding import Encoding
 from samebits.errors import ArgumentError, FileError
-from samebits.files import chunks, layouts, naming, selection
+from samebits.files import chunks, consistency, layouts, naming, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.layouts import GGUF, int4
-from samebits.files.layouts.base import REQUANTIZE, Floats, Packing, without_config
+from samebits.files.layouts.base import REQUANTIZE, Floats, Packing
 from samebits.files.quantize import quantize_names, quantized, resolve, transposed
+from samebits.files.settings import without_config
 from samebits.tensor import QuantizedTensor
 
 _GGUF_DEFAULT = "q8_0"
@@ -33,6 +34,8 @@ def convert_checkpoint(
     """
     source, layout = layouts.as_checkpoint(checkpoint), layouts.find(layout)
     chunks.check_backend(backend)
+    consistency.check_config(source)
+    consistency.check_layout_change(source, layout)
     held, is_chosen = layouts.formats(layout), format is not None or bool(params)
     if layout == Floats.name:
         if is_chosen:

@@ -15,7 +15,7 @@ from samebits.files import ggml_blocks, locate
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
 from samebits.files.gguf_header import Cursor
-from samebits.files.stored import Source, Stored, is_shape, shape_fault
+from samebits.files.stored import Source, Stored, check_unchanged, is_shape, shape_fault
 from samebits.layout import Extent, Layout
 from samebits.tensor import QuantizedTensor
 
@@ -54,9 +54,10 @@ def alignment_of(metadata: Mapping[str, Any]) -> int:
     )
 
 
-def load(path: Path) -> Checkpoint:
-    entries, metadata = _read(path)
-    count = metadata.get("split.count", 1)
+def load(path: Path, named: Path) -> Checkpoint:
+    """`named` is the file or its folder, as the user gave it."""
+    entries, metadata, source = _read(path)
+    count, sources = metadata.get("split.count", 1), [source]
     if isinstance(count, np.integer) and count > 1:
         files, entries = locate.shards(path), {}
         if len(files) != count:
@@ -65,7 +66,8 @@ def load(path: Path) -> Checkpoint:
         for file in files:
             if not file.exists():
                 raise FileError(file, None, "this shard is missing")
-            more, keys = _read(file)
+            more, keys, source = _read(file)
+            sources.append(source)
             for name in more.keys() & entries.keys():
                 raise FileError(file, name, "another shard holds it too")
             entries |= more
@@ -73,10 +75,11 @@ def load(path: Path) -> Checkpoint:
         if not np.array_equal(total := metadata.get("split.tensors.count", 0), len(entries)):
             raise FileError(path, None, f"its shards hold {len(entries)} tensors; expected {total}")
     kept = {key: value for key, value in metadata.items() if not key.startswith("split.")}
-    return Checkpoint(entries, LAYOUT, kept, path)
+    check_unchanged(sources)
+    return Checkpoint(entries, LAYOUT, kept, named, files=[each.path for each in sources])
 
 
-def _read(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
+def _read(path: Path) -> tuple[dict[str, Entry], dict[str, Any], Source]:
     with blame(path), path.open("rb") as file:
         source = Source.of(path, file)
         cursor = Cursor(file, source.size)
@@ -117,7 +120,7 @@ def _read(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
             )
     for array in arrays:
         array.check_present()
-    return entries, metadata
+    return entries, metadata, source
 
 
 def _entry(

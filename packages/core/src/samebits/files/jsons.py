@@ -6,7 +6,7 @@ from typing import Any
 
 from samebits.errors import FileError
 from samebits.files.faults import blame
-from samebits.files.stored import MOST_HEADER_BYTES
+from samebits.files.stored import MOST_HEADER_BYTES, Source
 
 
 def parse(text: bytes | str, path: Path, tensor: str | None = None) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def parse(text: bytes | str, path: Path, tensor: str | None = None) -> dict[str,
 
 def read(path: Path) -> dict[str, Any]:
     with blame(path):
-        if (size := path.stat().st_size) > MOST_HEADER_BYTES:
+        if (size := Source.at(path).size) > MOST_HEADER_BYTES:
             raise FileError(path, None, f"it has {size} bytes; the limit is {MOST_HEADER_BYTES}")
         return parse(path.read_bytes(), path)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits.arrays import HostArray
 from samebits.errors import ArgumentError, FileError
-from samebits.files import vocabulary
+from samebits.files import consistency, vocabulary
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
 from samebits.files.layouts import GGUF
@@ -27,8 +27,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
         except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise ArgumentError(f"its config or tokenizer is malformed: {error!r}") from error
     gguf, layers = need("gguf"), metadata[f"{_FAMILY}.block_count"]
-    if layers > len(source):
-        raise FileError(source._path, None, f"its {len(source)} tensors cannot be {layers} layers")
+    consistency.check_config(source, complete=True)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     heads = {
         "attn_q": metadata[f"{_FAMILY}.attention.head_count"],

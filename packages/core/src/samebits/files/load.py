@@ -3,43 +3,56 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from samebits.errors import FileError
-from samebits.files import gguf_file, jsons, layouts, locate, safetensors_file
+from samebits.files import gguf_file, hub, layouts, locate, replacing, safetensors_file, settings
 from samebits.files.checkpoint import Checkpoint
-from samebits.files.companions import CONFIG, OLD_CONFIGS, PICKLES
+from samebits.files.companions import CONFIG, CONFIGS, PICKLES
 from samebits.files.faults import blame
-from samebits.files.layouts.base import CONFIG_KEY, Arrays, Floats
+from samebits.files.layouts.base import Arrays, Floats
+from samebits.files.settings import CONFIG_KEY
+from samebits.files.stored import Source, check_unchanged
 
 
-def load(path: str | os.PathLike[str]) -> Checkpoint:
+def load(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
     """Opens a safetensors or GGUF file, a folder, or a Hub name such as "owner/model".
 
-    Headers are read and checked now, and each tensor when it is looked up.
+    `revision` is a branch, a tag or a commit on the Hub. Headers are read and checked now, and
+    each tensor when it is looked up.
     """
     with blame(path):
-        found = locate.resolve(path)
+        replacing.check_finished(locate.local(path))
+        found = hub.resolve(path, revision)
         file = locate.main_file(found) if found.is_dir() else found
         if _is_gguf(file):
-            return gguf_file.load(file)
-        files = locate.shards(file)
-        is_index = file.name.endswith(".index.json")
+            return gguf_file.load(file, found)
+        file = locate.index_of(file) or file
+        folder = found if found.is_dir() else file.parent
+        files = [file] if locate.is_index(file) else locate.shards(file)
         # Any other file may only happen to lie beside a config.
-        whole = found.is_dir() or is_index or len(files) > 1 or file.name == locate.WEIGHTS
-        arrays, notes = _read_indexed(file) if is_index else _read_all(files)
-        metadata = _read_config(file, notes, whole)
+        whole = (
+            found.is_dir() or locate.is_index(file) or len(files) > 1 or file.name == locate.WEIGHTS
+        )
+        described = [folder / name for name in CONFIGS] + [file] * locate.is_index(file)
+        sources = [Source.at(each) for each in described if os.path.lexists(each)]
+        arrays, notes = _read_indexed(file) if locate.is_index(file) else _read_all(files)
+        metadata = settings.read(folder, file, notes, whole)
+        sources += dict.fromkeys(array.source for array in arrays.values())
+        # Files that were read before and after a replacement would mix two models.
+        check_unchanged(sources)
+        replacing.check_finished(file)
     config = metadata.get(CONFIG_KEY) or {}
     packing = layouts.detect(arrays, config, file)
     quantized = packing.unpack(arrays, config)
     for name in quantized.keys() & arrays.keys():
         raise arrays[name].fault("it is stored both quantized and plain")
     entries = {name: array.entry() for name, array in arrays.items()} | quantized
-    folder = file.parent if whole and (file.parent / CONFIG).exists() else None
+    home = folder if whole and (folder / CONFIG).exists() else None
     layout = packing.name if quantized else Floats.name
     ordered = {name: entries[name] for name in sorted(entries, key=_by_number)}
     notes.pop(CONFIG_KEY, None)
-    return Checkpoint(ordered, layout, metadata, found, folder, notes)
+    read = (*files, *(source.path for source in sources))
+    return Checkpoint(ordered, layout, metadata, found, home, notes, read)
 
 
 def _by_number(name: str) -> str:
@@ -50,10 +63,7 @@ def _by_number(name: str) -> str:
 def _is_gguf(file: Path) -> bool:
     if file.suffix.lower() in PICKLES:
         raise FileError(file, None, locate.NO_PICKLES)
-    if not file.exists():
-        return file.suffix.lower() == ".gguf"
-    if not file.is_file():
-        raise FileError(file, None, "it is not a regular file")
+    Source.at(file)
     with file.open("rb") as stream:
         start = stream.read(64)
     if start.startswith(b"version https://git-lfs"):
@@ -78,34 +88,18 @@ def _read_all(files: list[Path]) -> tuple[Arrays, dict[str, str]]:
 
 
 def _read_indexed(index: Path) -> tuple[Arrays, dict[str, str]]:
-    homes = jsons.read(index).get("weight_map")
-    if not isinstance(homes, dict) or not homes:
-        raise FileError(index, None, "it has no weight_map")
-    files: dict[str, Path] = {}
-    for name, home in homes.items():
-        if not isinstance(home, str) or Path(home).name != home:
-            raise FileError(index, name, f"its shard is {home!r}; expected a file of this folder")
-        if home not in files and not files.setdefault(home, index.parent / home).is_file():
-            raise FileError(files[home], name, "the shard that holds it is missing")
-    arrays, notes = _read_all(list(files.values()))
-    for name, home in homes.items():
+    homes = locate.indexed(index)
+    # Each with one of its arrays, for a message.
+    files = {file: name for name, file in homes.items()}
+    for file, name in files.items():
+        if not file.is_file():
+            raise FileError(file, name, "the shard that holds it is missing")
+    for file in {file.with_name(locate.shard(file.name)): file for file in files}.values():
+        if omitted := next((each for each in locate.shards(file) if each not in files), None):
+            cause = f"it lists {file.name}, but omits {omitted.name} of the same set"
+            raise FileError(index, None, cause)
+    arrays, notes = _read_all(list(files))
+    for name, file in homes.items():
         if name not in arrays:
-            raise FileError(files[home], name, f"it is missing, though {index.name} lists it here")
+            raise FileError(file, name, f"it is missing, though {index.name} lists it here")
     return arrays, notes
-
-
-def _read_config(file: Path, notes: dict[str, str], whole: bool) -> dict[str, Any]:
-    """A lone file that `save` wrote has its settings in its header, and they come first."""
-    own = jsons.parse(notes[CONFIG_KEY], file) if CONFIG_KEY in notes else None
-    path = file.parent / CONFIG
-    metadata = jsons.read(path) if path.exists() and (whole or own is None) else {}
-    config = (metadata.get(CONFIG_KEY) if own is None else own) or {}
-    if not isinstance(config, dict):
-        raise FileError(path, None, f"its {CONFIG_KEY} is {config!r:.60}; expected an object")
-    for name, method in OLD_CONFIGS.items():
-        if own is None and (file.parent / name).exists():
-            old = {"quant_method": method, **jsons.read(file.parent / name)}
-            config = old | config
-    metadata = metadata if whole else {}
-    metadata.pop(CONFIG_KEY, None)
-    return metadata | ({CONFIG_KEY: config} if config else {})

@@ -1,25 +1,22 @@
 """From what a user names to the files of a checkpoint."""
 
-import glob
+import fnmatch
 import os
 import re
-from pathlib import Path
+from collections.abc import Collection
+from pathlib import Path, PurePath
 
 from samebits.errors import FileError
-from samebits.files.companions import CONFIG, OLD_CONFIGS, PICKLES, SUBFOLDERS
-from samebits.files.faults import need
+from samebits.files import jsons
+from samebits.files.companions import CONFIG, PICKLES
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
+WEIGHTS_KEY = "transformers_weights"
+"""By this key, a config names the file that transformers reads in place of those two."""
 NO_PICKLES = "samebits never unpickles, since that runs code; convert it to safetensors first"
 
-_SUFFIXES = (".gguf", ".safetensors")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.(?:gguf|safetensors)))?")
-_HUB_COMPANIONS = (
-    *("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"),
-    *("LICENSE*", ".gitattributes"),
-)
-_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.\w+)")
+_SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
 
 
 def local(name: str | os.PathLike[str]) -> Path:
@@ -29,73 +26,86 @@ def local(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def resolve(name: str | os.PathLike[str]) -> Path:
-    """A local file or folder. Only a string that cannot be a local path is taken to the Hub."""
-    path = local(name)
-    if path.exists():
-        return path.absolute()
-    hub = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
-    if hub is None or Path(path.parts[0]).exists() or hub[1].endswith(_SUFFIXES):
-        raise FileError(path, None, "there is no such file or folder")
-    need("huggingface_hub")
-    try:
-        found = _download_file(hub[1], hub[2]) if hub[2] else _download_folder(hub[1])
-    except Exception as error:  # The Hub's client has many ways to say no.
-        reason = " ".join(str(error).split()) or type(error).__name__
-        cause = f"there is no such file or folder, and the Hub did not give it: {reason:.400}"
-        raise FileError(name, None, cause) from error
-    if found.is_dir() and not any(found.glob("*.safetensors")):
-        cause = f"it has no safetensors file on the Hub; name a GGUF as {name}/FILE.gguf"
-        raise FileError(name, None, cause)
-    return found
+def is_index(file: Path) -> bool:
+    return file.name.endswith(".index.json")
 
 
-def _download_file(repository: str, name: str) -> Path:
-    client = need("huggingface_hub")
-    files = [client.hf_hub_download(repository, file.as_posix()) for file in shards(name)]
-    if name.endswith(".safetensors"):
-        configs = (Path(name).with_name(config).as_posix() for config in (CONFIG, *OLD_CONFIGS))
-        client.snapshot_download(repository, allow_patterns=[*map(glob.escape, (name, *configs))])
-    return Path(files[0])
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.fullmatch(name))
 
 
-def _download_folder(repository: str) -> Path:
-    """Each request repeats the earlier patterns, since the client warns if nothing matches."""
-    download = need("huggingface_hub").snapshot_download
-    wanted = [WEIGHTS, "model-*-of-*.safetensors", *_HUB_COMPANIONS]
-    folder = Path(download(repository, allow_patterns=wanted, ignore_patterns="*/*"))
-    # Repositories often hold their weights twice, so other names are only a second choice.
-    if not any(folder.glob("model*.safetensors")):
-        download(repository, allow_patterns=[*wanted, "*.safetensors"], ignore_patterns="*/*")
-    wanted = [glob.escape(path.name) for path in folder.iterdir() if path.is_file()]
-    wanted += [f"{name}/*" for name in SUBFOLDERS]
-    download(repository, allow_patterns=wanted, ignore_patterns=[f"*{end}" for end in PICKLES])
-    return folder
+def shard(name: str, number: int | str = 1) -> str:
+    """Another shard of the set that `x-00002-of-00003.gguf` belongs to. Other names stay."""
+    match = _SHARD.fullmatch(name)
+    return name if match is None else f"{match[1]}-{number:0>5}-of-{match[3]}{match[4]}"
 
 
-def shards(file: Path | str) -> list[Path]:
-    """All the files of which a name such as `x-00002-of-00003.gguf` is one."""
-    file = Path(file)
+def shards(file: Path) -> list[Path]:
+    """All the files of the set that this one belongs to, whether or not they exist."""
     if (match := _SHARD.fullmatch(file.name)) is None:
         return [file]
-    stem, count, suffix = match.groups()
-    numbers = range(1, int(count) + 1)
-    return [file.with_name(f"{stem}-{i:05}-of-{count}{suffix}") for i in numbers] or [file]
+    count = int(match[3])
+    files = [file.with_name(shard(file.name, number)) for number in range(count + 1)]
+    if int(match[2]) > count:
+        return [*files[1:], file]
+    if file != files[0] and not os.path.lexists(files[0]):
+        return files[1:]
+    # Of the sets that start at 0, gpt-oss's end at the count, and others just before it.
+    return files if file == files[-1] or os.path.lexists(files[-1]) else files[:-1]
+
+
+def indexed(index: Path) -> dict[str, Path]:
+    """The file that an index gives for each array."""
+    homes = jsons.read(index).get("weight_map")
+    if not isinstance(homes, dict) or not homes:
+        raise FileError(index, None, "it has no weight_map")
+    files: dict[str, Path] = {}
+    for name, home in homes.items():
+        if not isinstance(home, str) or (home not in files and not _stays_inside(home)):
+            raise FileError(index, name, f"its shard is {home!r}; expected a file of this folder")
+        if home not in files:
+            files[home] = index.parent / home
+    return {name: files[home] for name, home in homes.items()}
+
+
+def _stays_inside(name: str) -> bool:
+    return bool(name) and not PurePath(name).anchor and ".." not in PurePath(name).parts
+
+
+def index_of(file: Path) -> Path | None:
+    """The index that lists a numbered shard, and so knows the whole set."""
+    indexes = sorted(file.parent.glob("*.safetensors.index.json")) if is_shard(file.name) else ()
+    return next((i for i in indexes if file in indexed(i).values()), None)
+
+
+def named_weights(folder: Path) -> Path | None:
+    config = folder / CONFIG
+    name = jsons.read(config).get(WEIGHTS_KEY) if os.path.lexists(config) else None
+    if name is not None and not (isinstance(name, str) and _stays_inside(name)):
+        cause = f"its {WEIGHTS_KEY} is {name!r:.60}; expected a file of this folder"
+        raise FileError(config, None, cause)
+    return None if name is None else folder / name
+
+
+def candidates(names: Collection[str]) -> list[str]:
+    """Among a folder's files, one for each checkpoint of the kind that a reader prefers."""
+    for pattern in (WEIGHTS, INDEX, "*.safetensors.index.json", "*.safetensors", "*.gguf"):
+        if found := sorted(fnmatch.filter(names, pattern), reverse=True):
+            return sorted({shard(name): name for name in found}.values())
+    return []
 
 
 def main_file(folder: Path) -> Path:
-    """A folder's index, or else its only checkpoint file or the first shard of that."""
-    for name in (WEIGHTS, INDEX):
-        if (folder / name).exists():
-            return folder / name
-    for pattern in ("*.safetensors.index.json", "*.safetensors", "*.gguf"):
-        found = sorted({shards(path)[0] for path in folder.glob(pattern)})
-        if len(found) > 1:
-            names = ", ".join(path.name for path in found)
-            raise FileError(folder, None, f"it holds several checkpoints; name one of {names}")
-        if found:
-            return found[0]
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in PICKLES:
-            raise FileError(path, None, NO_PICKLES)
+    """A folder's index, or else its only checkpoint file or a shard of that."""
+    if (named := named_weights(folder)) and os.path.lexists(named):
+        return named
+    found = candidates(names := os.listdir(folder))
+    if len(found) > 1:
+        cause = f"it holds several checkpoints; name one of {', '.join(found)}"
+        raise FileError(folder, None, cause)
+    if found:
+        return folder / found[0]
+    for name in sorted(names):
+        if name.lower().endswith(PICKLES):
+            raise FileError(folder / name, None, NO_PICKLES)
     raise FileError(folder, None, "it holds no safetensors or GGUF file")

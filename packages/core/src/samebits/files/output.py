@@ -1,40 +1,169 @@
-"""Output that appears whole or not at all."""
+"""The one writer of every command and function: output appears whole, and nothing else changes."""
 
 import contextlib
+import hashlib
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from samebits.errors import FileError
-from samebits.files import companions
+from samebits.files import locate, protection, replacing
+from samebits.files.checkpoint import Checkpoint
+from samebits.files.companions import CONFIG
 from samebits.files.faults import blame
+
+_SCRATCH_SUFFIX = ".partial"
+# An empty mount point has this.
+_NOT_CONTENT = ("lost+found", replacing.PREFIX)
+
+
+class Output:
+    """A file, or a checkpoint's folder. Making one only resolves and checks the path.
+
+    `inputs` are being read meanwhile. `companions` will be in the folder beside the weights and
+    the config.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        folder: bool = False,
+        overwrite: bool,
+        inputs: Sequence[Checkpoint] = (),
+        companions: Collection[Path] = (),
+    ) -> None:
+        self.name = locate.local(name)
+        """For messages. All else uses the resolved path, which `build/../work` shows to differ."""
+        self._is_folder, self._overwrite = folder, overwrite
+        self._inputs, self._companions = inputs, companions
+        if not folder and os.fspath(name).endswith(("/", os.sep)):
+            raise FileError(name, None, "this names a folder, but the output is one file")
+        with blame(self.name):
+            self._path = Path(os.path.realpath(self.name))
+            if cause := self._fault_of_name() or self._fault():
+                raise FileError(self.name, None, cause)
+
+    def _fault_of_name(self) -> str | None:
+        first = Path(*self.name.parts[:1])
+        if first.name.startswith("~") and len(self.name.parts) > 1 and not first.exists():
+            return f"the folder {first} does not exist"
+        if self._path.is_symlink():
+            return "it is a loop of links"
+        # As in the Hub's cache, other links may lead to the same data, and nothing can find them.
+        if self._overwrite and self.name.is_symlink() and self._path.is_file():
+            return f"it is a link, and others may share {self._path}; name that, or remove the link"
+        return None
+
+    def _fault(self) -> str | None:
+        path, replaced, added = self._path, [self._path], [self._path]
+        if path.exists() and not (path.is_dir() if self._is_folder else path.is_file()):
+            return f"it exists and is not a {'folder' if self._is_folder else 'file'}"
+        if self._is_folder:
+            own = replacing.own_files(path, self._companions) if path.exists() else set()
+            replaced = [path / name for name in sorted(own)]
+            added = [path / locate.WEIGHTS, path / CONFIG]
+        for source in self._inputs:
+            if harm := protection.harm(source, replaced, added):
+                return harm
+        if path.exists() and not self._overwrite and not _is_empty(path):
+            return "it exists; --overwrite (overwrite=True) replaces it"
+        if self._is_folder:
+            for file in [*replaced, *(path / name for name in self._companions)]:
+                if file.is_dir() and not file.is_symlink():
+                    return f"its {file.name} is a folder, where a checkpoint has a file"
+                if file.parent != Path(os.path.realpath(file.parent)) or file.parent.is_file():
+                    return (
+                        f"its {file.parent.name} is a link or a file, and cannot take {file.name}"
+                    )
+        return None
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A path to write to. It becomes the output only if the block ends normally."""
+        with blame(self.name), _parents(self._path), self._scratch() as scratch:
+            new = scratch / "new"
+            if self._is_folder:
+                new.mkdir()
+            yield new
+            files = (
+                [file for file in new.rglob("*") if file.is_file()] if self._is_folder else [new]
+            )
+            for file in files:
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+            if cause := self._fault():
+                raise FileError(self.name, None, cause)
+            self._commit(new, [file.relative_to(new) for file in files])
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """On the output's own file system, so inside it if it is a folder, and may be a mount."""
+        prefix = f"{replacing.PREFIX}{hashlib.sha256(bytes(self._path)).hexdigest()[:8]}-"
+        left = [*self._path.parent.glob(f"{prefix}*"), *self._path.glob(f"{prefix}*")]
+        for path in (each for each in left if each.suffix == _SCRATCH_SUFFIX):
+            message = f"{path} was left by a run that was killed, unless that is still going"
+            warnings.warn(f"{message}; delete it to free its space", stacklevel=2)
+        home = self._path if self._path.is_dir() else self._path.parent
+        scratch = Path(tempfile.mkdtemp(_SCRATCH_SUFFIX, prefix, home))
+        try:
+            yield scratch
+        finally:
+            # While the marker stands, the only copies of the old files are in there.
+            if not os.path.lexists(replacing.marker_of(scratch, self._path)):
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def _commit(self, new: Path, names: Collection[Path]) -> None:
+        path = self._path
+        if not self._is_folder:
+            _keep_permissions(path, new)
+            new.replace(path)
+            return
+        if not path.exists():
+            try:
+                new.rename(path)
+                return
+            except OSError:
+                if not (self._overwrite and path.is_dir()):  # Another rank has just made it.
+                    raise
+        old_weights, new_weights = sorted(replacing.weight_files(path)), replacing.weight_files(new)
+        for name in names:
+            # Private weights stay private, in however many shards.
+            is_new_shard = old_weights and name in new_weights and not (path / name).exists()
+            _keep_permissions(path / (old_weights[0] if is_new_shard else name), new / name)
+        replacing.replace(path, replacing.own_files(path, names), new, names)
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_dir() and all(name.startswith(_NOT_CONTENT) for name in os.listdir(path))
+
+
+def _keep_permissions(old: Path, new: Path) -> None:
+    # There may be no old file, and only root can give a file away.
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+        os.utime(new)
+        if hasattr(os, "chown"):
+            os.chown(new, -1, old.stat().st_gid)
+            os.chown(new, old.stat().st_uid, -1)
 
 
 @contextlib.contextmanager
-def staged(out: Path, *, folder: bool = False, overwrite: bool) -> Iterator[Path]:
-    """A path to write to, which becomes `out` if the block ends normally and vanishes otherwise."""
-    with blame(out):
-        check_free(out, folder=folder, overwrite=overwrite)
-        target = _real(out)
-        # Beside the target, so that the rename stays on one file system.
-        with tempfile.TemporaryDirectory(".partial", ".samebits-", target.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            if folder:
-                new.mkdir()
-            yield new
-            for path in filter(Path.is_file, new.rglob("*")) if folder else [new]:
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-            check_free(out, folder=folder, overwrite=overwrite)
-            try:
-                if folder and target.exists():
-                    target.rename(old)
-                new.replace(target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.rename(target)
+def _parents(path: Path) -> Iterator[None]:
+    """Makes the missing ones, and takes them away again if they stay empty."""
+    missing = [parent for parent in path.parents if not parent.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for parent in missing:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+        raise
 
 
 @contextlib.contextmanager
@@ -47,34 +176,3 @@ def writing(file: BinaryIO) -> Iterator[BinaryIO]:
             file.close()
         raise
     file.close()
-
-
-def check_free(out: Path, *, folder: bool = False, overwrite: bool) -> None:
-    if not out.exists():
-        if not _real(out).parent.is_dir():
-            raise FileError(out, None, f"the folder {out.parent} does not exist")
-        return
-    if not (out.is_dir() if folder else out.is_file()):
-        raise FileError(out, None, f"it exists and is not a {'folder' if folder else 'file'}")
-    if folder and out.samefile(Path.cwd()):
-        raise FileError(out, None, "the current folder cannot be replaced; name a new one")
-    inside = list(out.iterdir()) if folder else []
-    if folder and not inside:
-        return
-    if not overwrite:
-        raise FileError(out, None, "it exists; --overwrite (overwrite=True) replaces it")
-    # A slip of the path must not cost anyone a tree of unrelated files.
-    has_weights = any(path.suffix == ".safetensors" for path in inside)
-    has_trees = any(path.is_dir() and not companions.is_subfolder(path) for path in inside)
-    if folder and (not has_weights or has_trees):
-        raise FileError(
-            out, None, "only a folder with safetensors files and no subfolders is overwritten"
-        )
-
-
-def _real(out: Path) -> Path:
-    """Where a link leads. Replacing the link itself would leave its target stale."""
-    target = Path(os.path.realpath(out))
-    if target.is_symlink():
-        raise FileError(out, None, "it is a loop of links")
-    return target

@@ -11,11 +11,11 @@ from samebits.arrays import HostArray
 from samebits.backend import Backend
 from samebits.encoding import Encoding
 from samebits.errors import ArgumentError, FileError
-from samebits.files import chunks, jsons, layouts, mix, naming, selection
+from samebits.files import chunks, consistency, jsons, layouts, mix, naming, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.layouts import GGUF, int4
-from samebits.files.layouts.base import without_config
 from samebits.files.layouts.gptq import Gptq
+from samebits.files.settings import without_config
 from samebits.tensor import QuantizedTensor
 
 
@@ -42,6 +42,7 @@ def quantize_checkpoint(
         if entry.encoding is not None:
             cause = f"it is {entry.format} already; convert --requantize quantizes it again"
             raise FileError(entry.file, name, cause)
+    consistency.check_config(source)
     source = naming.for_layout(source, layout)
     names = selection.select(source, format, layout, include, exclude)
     return quantize_names(source, names, format, layout, backend, params)

@@ -22,6 +22,10 @@ _TAGS = {name: tag for tag, name in DTYPES.items()}
 _ALIGNMENT = 8
 # A bound on what one array adds to a header besides its tensor's name.
 _RECORD_BYTES = 256
+# The Hub's client refuses a header of 25 MB, spaces included. More than this is worth moving the
+# data for.
+_MOST_PADDING = 1 << 20
+_MOVE_BYTES = 16 << 20
 
 
 class Writer:
@@ -62,8 +66,19 @@ class Writer:
         header = json.dumps({NOTES: notes, **self._records}, separators=(",", ":")).encode()
         if len(header) > self._room:
             raise ArgumentError(f"a header of {len(header)} bytes is too large")
+        if self._room - len(header) > _MOST_PADDING:
+            self._shrink(ceil_div(len(header), _ALIGNMENT) * _ALIGNMENT)
         self._file.seek(0)
         self._file.write(LENGTH.pack(self._room) + header.ljust(self._room))
+
+    def _shrink(self, room: int) -> None:
+        for offset in range(LENGTH.size, LENGTH.size + self._end, _MOVE_BYTES):
+            self._file.seek(self._room + offset)
+            data = self._file.read(_MOVE_BYTES)
+            self._file.seek(room + offset)
+            self._file.write(data)
+        self._file.truncate(LENGTH.size + room + self._end)
+        self._room = room
 
 
 def _write(file: BinaryIO, data: bytes | memoryview) -> None:
@@ -79,5 +94,8 @@ def record_room(name: str) -> int:
 
 @contextlib.contextmanager
 def create(path: Path, room: int) -> Iterator[Writer]:
-    with writing(path.open("wb")) as file, writing(tempfile.TemporaryFile(dir=path.parent)) as late:
+    with (
+        writing(path.open("wb+")) as file,
+        writing(tempfile.TemporaryFile(dir=path.parent)) as late,
+    ):
         yield Writer(file, late, room)

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import ArgumentError, FileError
-from samebits.files import companions, gguf_writer, jsons, layouts, locate, shards
+from samebits.files import companions, consistency, gguf_writer, jsons, layouts, locate, shards
 from samebits.files.checkpoint import Checkpoint, Progress
+from samebits.files.faults import blame
 from samebits.files.layouts import GGUF
-from samebits.files.layouts.base import CONFIG_KEY, Config, without_config
-from samebits.files.output import staged
+from samebits.files.layouts.base import Config
+from samebits.files.output import Output
+from samebits.files.settings import CONFIG_KEY, without_config
 
 
 def save(
@@ -27,7 +29,8 @@ def save(
 
     `out` is a folder, unless the layout is "gguf" or the name ends in ".safetensors". `layout` and
     `metadata` default to the checkpoint's. `max_shard_size`, in bytes or as in "5GB", spreads a
-    folder's tensors over several files.
+    folder's tensors over several files. `overwrite` replaces a checkpoint's own files, and leaves
+    the rest of its folder.
     """
     path, source = locate.local(out), layouts.as_checkpoint(checkpoint)
     suffix = path.suffix.lower()
@@ -38,34 +41,46 @@ def save(
     if suffix == (".safetensors" if layout == GGUF else ".gguf"):
         raise FileError(path, None, f"a file in the layout {layout} cannot have this suffix")
     folder = layout != GGUF and suffix != ".safetensors"
-    if not folder and os.fspath(out).endswith(("/", os.sep)):
-        raise FileError(out, None, "this names a folder, but the output is one file")
     if not folder and max_shard_size is not None:
         raise FileError(path, None, "only a folder of safetensors files can have shards")
     limit = None if max_shard_size is None else shards.parse_size(max_shard_size)
+    source = in_layout(source, layout, metadata, path)
+    with blame(source._folder):
+        copied = companions.names(source._folder) if folder else []
+    output = Output(out, folder=folder, overwrite=overwrite, inputs=[source], companions=copied)
+    with output.staged() as new:
+        if layout == GGUF:
+            gguf_writer.write(source, new, path, progress)
+        elif not folder:
+            shards.Shards(source, path, progress).write_lone(new)
+        else:
+            if source._folder is not None:
+                companions.copy(source._folder, copied, new)
+            write_folder(source, new, path, limit, progress)
+
+
+def in_layout(
+    source: Checkpoint, layout: str, metadata: Mapping[str, Any] | None, out: Path
+) -> Checkpoint:
+    """The checkpoint as it is to be written, if the layout holds it. `out` is for messages."""
+    consistency.check_layout_change(source, layout)
     if metadata is None:
         # A GGUF's keys mean nothing in a config.json, nor the reverse.
         metadata = source.metadata if (layout == GGUF) == (source.layout == GGUF) else {}
-    source = source._derive(source._entries, layout, metadata)
     for name, entry in source._entries.items():
         if entry.encoding is not None and entry.format not in layouts.formats(layout):
-            raise FileError(path, name, _not_held(entry.format, layout))
+            raise FileError(out, name, _not_held(entry.format, layout))
+    return source._derive(source._entries, layout, metadata)
 
-    with staged(path, folder=folder, overwrite=overwrite) as new:
-        if layout == GGUF:
-            gguf_writer.write(source, new, path, progress)
-            return
-        packing = layouts.PACKINGS[layout](source)
-        weights = shards.Shards(source, packing, path, progress)
-        if not folder:
-            weights.write_lone(new)
-            return
-        # These go first, so that a fault in them does not waste the long part.
-        _write_config(source, {}, new)
-        if source._folder is not None:
-            companions.copy(source._folder, new)
-        weights.write_folder(new, limit)
-        _write_config(source, packing.final_config(), new)
+
+def write_folder(
+    source: Checkpoint, folder: Path, out: Path, limit: int | None, progress: Progress | None
+) -> None:
+    # This goes first too, so that a fault in it does not waste the long part.
+    _write_config(source, {}, folder)
+    weights = shards.Shards(source, out, progress)
+    weights.write_folder(folder, limit)
+    _write_config(source, weights.packing.final_config(), folder)
 
 
 def _not_held(format: str, layout: str) -> str:
@@ -77,6 +92,7 @@ def _not_held(format: str, layout: str) -> str:
 
 def _write_config(checkpoint: Checkpoint, config: Config, folder: Path) -> None:
     metadata = without_config(checkpoint.metadata)
+    metadata.pop(locate.WEIGHTS_KEY, None)
     if metadata := metadata | ({CONFIG_KEY: config} if config else {}):
         try:
             jsons.write(folder / companions.CONFIG, metadata)

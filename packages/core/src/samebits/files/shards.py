@@ -9,10 +9,10 @@ from pathlib import Path
 
 from samebits.arrays import HostArray
 from samebits.errors import ArgumentError
-from samebits.files import jsons, locate, safetensors_writer
+from samebits.files import jsons, layouts, locate, safetensors_writer
 from samebits.files.checkpoint import Checkpoint, Progress
 from samebits.files.faults import blame
-from samebits.files.layouts.base import CONFIG_KEY, Packing
+from samebits.files.settings import CONFIG_KEY
 from samebits.tensor import QuantizedTensor
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?")
@@ -33,10 +33,9 @@ def parse_size(size: int | str) -> int:
 class Shards:
     """Packs a checkpoint's tensors in order, one at a time. `out` is the name for messages."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, packing: Packing, out: Path, progress: Progress | None
-    ) -> None:
-        self._checkpoint, self._packing, self._out = checkpoint, packing, out
+    def __init__(self, checkpoint: Checkpoint, out: Path, progress: Progress | None) -> None:
+        self._checkpoint, self._out = checkpoint, out
+        self.packing = layouts.PACKINGS[checkpoint.layout](checkpoint)
         self._names = checkpoint._names(progress)
         self._left = collections.deque(checkpoint)
         self._next: dict[str, HostArray] = {}
@@ -58,7 +57,7 @@ class Shards:
             files[0].rename(folder / locate.WEIGHTS)
             return
         first = f"model-00001-of-{len(files):05}.safetensors"
-        names = {file: new.name for file, new in zip(files, locate.shards(first), strict=True)}
+        names = {file: locate.shard(first, number) for number, file in enumerate(files, 1)}
         for file, name in names.items():
             file.rename(folder / name)
         homes = {array: names[file] for array, file in self._homes.items()}
@@ -81,15 +80,15 @@ class Shards:
                 self._total, is_empty = self._total + size, False
                 self._left.popleft()
             if lone:
-                notes[CONFIG_KEY] = json.dumps(self._packing.final_config())
+                notes[CONFIG_KEY] = json.dumps(self.packing.final_config())
             writer.finish(notes)
 
     def _pack(self, name: str) -> dict[str, HostArray]:
         tensor = self._checkpoint[name]
         if not isinstance(tensor, QuantizedTensor):
             return {name: tensor}
-        self._packing.check(tensor)
-        return self._packing.pack(name, tensor)
+        self.packing.check(tensor)
+        return self.packing.pack(name, tensor)
 
     def _flush(self, writer: safetensors_writer.Writer, path: Path) -> None:
         for name in list(self._next):
@@ -102,7 +101,7 @@ class Shards:
         """A lone file's config may name each tensor once more."""
         room = 0
         for name in self._candidates(limit):
-            arrays = self._packing.most_arrays if name in self._packing.quantized else 1
+            arrays = self.packing.most_arrays if name in self.packing.quantized else 1
             room += (arrays + lone) * safetensors_writer.record_room(name)
         return room
 

@@ -1,6 +1,7 @@
 """An array as it lies in a file."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -9,7 +10,7 @@ import numpy as np
 
 from samebits import dtypes
 from samebits.arrays import HostArray
-from samebits.errors import FileError
+from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Entry
 from samebits.files.faults import blame
 from samebits.layout import Extent
@@ -17,6 +18,7 @@ from samebits.layout import Extent
 MOST_HEADER_BYTES = 100_000_000
 MOST_DIMENSIONS = 8
 MOST_ELEMS = 2**40
+_CHANGED = "the file has changed since it was loaded"
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,29 @@ class Source:
 
     path: Path
     size: int
-    modified: int
+    stamps: tuple[int, ...]
+    """A copy can keep a file's size and mtime, but not its ctime and inode."""
 
     @staticmethod
     def of(path: Path, file: BinaryIO) -> "Source":
         status = os.fstat(file.fileno())
-        return Source(path, status.st_size, status.st_mtime_ns)
+        return Source(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+
+    @staticmethod
+    def at(path: Path) -> "Source":
+        with blame(path):
+            if not path.is_file():
+                path.lstat()  # Raises if nothing is there.
+                cause = "it is not a regular file" if path.exists() else "it is a broken link"
+                raise ArgumentError(cause)
+            with path.open("rb") as file:
+                return Source.of(path, file)
+
+
+def check_unchanged(sources: Iterable[Source]) -> None:
+    for source in sources:
+        if Source.at(source.path) != source:
+            raise FileError(source.path, None, _CHANGED)
 
 
 @dataclass(frozen=True)
@@ -72,8 +91,8 @@ class Stored:
         with blame(path, self.name), path.open("rb") as file:
             data = np.empty(self.extent.nbytes, np.uint8)
             file.seek(self.offset)
-            if Source.of(path, file) != self.source or file.readinto(data.data) != data.size:
-                raise self.fault("the file has changed since it was loaded")
+            if file.readinto(data.data) != data.size or Source.of(path, file) != self.source:
+                raise self.fault(_CHANGED)
         return data.view(dtypes.numpy_dtype(self.extent.dtype)).reshape(self.shape)
 
     def entry(self) -> Entry:

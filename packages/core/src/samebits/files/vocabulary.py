@@ -1,5 +1,6 @@
 """A tokenizer.json as a GGUF's keys."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from samebits.errors import ArgumentError
 from samebits.files import jsons
-from samebits.files.faults import need
+from samebits.files.faults import blame, need
 from samebits.files.gguf_header import MOST_STRINGS
 
 # llama.cpp knows each way to split text by a name. A wrong one loads cleanly and tokenizes
@@ -17,11 +18,11 @@ _USUAL = {"individual_digits": True, "use_regex": True, "add_prefix_space": Fals
 
 
 def metadata(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    if not (folder / "tokenizer.json").exists():
+    if not os.path.lexists(folder / "tokenizer.json"):
         raise ArgumentError("it has no tokenizer.json")
     tokenizer = jsons.read(folder / "tokenizer.json")
     path = folder / "tokenizer_config.json"
-    settings = jsons.read(path) if path.exists() else {}
+    settings = jsons.read(path) if os.path.lexists(path) else {}
     splitter = _splitter(tokenizer)
     tokens, kinds = _tokens(tokenizer, config["vocab_size"])
     merges = [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
@@ -41,7 +42,10 @@ def metadata(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
             keys[f"{theirs}_token_id"] = index
     found = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     path = folder / "chat_template.jinja"
-    template = path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
+    template = settings.get("chat_template")
+    if os.path.lexists(path):
+        with blame(path):
+            template = path.read_text("utf-8-sig")
     return found | ({"tokenizer.chat_template": template} if isinstance(template, str) else {})
 
 

@@ -1,7 +1,6 @@
 """A transformers model from a checkpoint, one tensor at a time."""
 
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from samebits import dtypes, registry
 from samebits.files import faults, layouts
 from samebits.files.checkpoint import Entry
 from samebits.layout import Layout
-from samebits.torch import embedding, from_gguf, models, renaming, skeleton
+from samebits.torch import embedding, from_gguf, models, renaming, skeleton, unused
 from samebits.torch.linear import Linear, quantize_weight
 from samebits.torch.renaming import Entries
 
@@ -29,18 +28,20 @@ def load_model(
     exact: bool = True,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    revision: str | None = None,
     **params: Any,
 ) -> Any:
     """A model of transformers, its quantized weights still packed. `format` quantizes a float one.
 
-    `dtype` is that of the tensors that stay float, and defaults to the config's.
+    `dtype` is that of the tensors that stay float, and defaults to the config's. `revision` is a
+    branch, a tag or a commit on the Hub.
     """
     if format is None and (include or exclude or params):
         raise sb.ArgumentError(f"{[*params, 'include or exclude'][0]} needs a format")
     if backend is not None:
         registry.get_backend(backend)
     dtype = None if dtype in (None, "auto") else getattr(torch, dtypes.float_name(dtype, "dtype"))
-    checkpoint, device = sb.load(path), torch.device(device)
+    checkpoint, device = sb.load(path, revision=revision), torch.device(device)
     for name, entry in checkpoint._entries.items():
         if entry.encoding is not None and format is not None:
             raise sb.FileError(path, name, "it is quantized already, so give no format")
@@ -55,7 +56,7 @@ def load_model(
     tied = _tie(model, entries)
     chosen |= _packed_layers(model, entries)
     slots = model.state_dict()
-    _warn_of_unused(model, [each for name, each in entries.items() if name not in slots])
+    unused.check(model, {name: each for name, each in entries.items() if name not in slots})
     slots = {name: slot for name, slot in slots.items() if name not in tied}
     _check(path, slots, entries, chosen)
 
@@ -133,14 +134,6 @@ def _packed_layers(model: nn.Module, entries: Entries) -> dict[str, Any]:
     return layers
 
 
-def _warn_of_unused(model: Any, unused: list[Entry]) -> None:
-    known = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", "position_ids$"]
-    names = [e.former_name for e in unused if not re.search("|".join(known), str(e.former_name))]
-    if names:
-        message = f"the model has no use for {len(names)} tensors, such as {names[0]}"
-        warnings.warn(message, stacklevel=3)
-
-
 def _check(path: Any, slots: dict[str, Tensor], entries: Entries, chosen: dict[str, Any]) -> None:
     """Before any tensor is read."""
     for name, slot in slots.items():
@@ -149,6 +142,9 @@ def _check(path: Any, slots: dict[str, Tensor], entries: Entries, chosen: dict[s
         layer = chosen.get(name.removesuffix(".weight")) if entry.encoding else None
         if entry.shape != (shape := tuple(models.as_rows(layer, slot).shape)):
             cause = f"its shape is {entry.shape}, and the config needs {shape}"
+            raise sb.FileError(path, entry.former_name, cause)
+        if slot.is_floating_point() and entry.encoding is None and "float" not in entry.dtype:
+            cause = f"it is {entry.dtype}, and no known layout says how to decode it"
             raise sb.FileError(path, entry.former_name, cause)
 
 

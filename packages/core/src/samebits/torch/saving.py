@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,10 @@ from typing import Any
 import torch
 
 import samebits as sb
-from samebits.files import layouts
+from samebits.files import layouts, shards
+from samebits.files.companions import GENERATION_CONFIG
+from samebits.files.output import Output
+from samebits.files.save import in_layout, write_folder
 from samebits.torch.embedding import Embedding
 from samebits.torch.experts import Experts
 from samebits.torch.held import with_tensors
@@ -18,7 +20,6 @@ from samebits.torch.linear import Linear
 from samebits.torch.parallel import ParallelLinear
 
 QUANTIZED = (Linear, Embedding)
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
 def has_adapters(model: torch.nn.Module) -> bool:
@@ -50,17 +51,15 @@ def save_model(
         )
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[-1]}
-    folder = Path(path)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        new = Path(scratch, "model")
-        sb.save(tensors, new, layout=layout, metadata=config, max_shard_size=max_shard_size)
-        _warn_of_split_groups(tensors, new)
-        if model.can_generate():
+    limit = None if max_shard_size is None else shards.parse_size(max_shard_size)
+    companions = [Path(GENERATION_CONFIG)] * model.can_generate()
+    output = Output(path, folder=True, overwrite=True, companions=companions)
+    checkpoint = in_layout(layouts.as_checkpoint(tensors), layout, config, output.name)
+    with output.staged() as new:
+        if companions:
             model.generation_config.save_pretrained(new)
-        written = {file.replace(folder / file.name) for file in list(new.iterdir())}
-    for stale in {file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)} - written:
-        stale.unlink()
+        write_folder(checkpoint, new, output.name, limit, None)
+        _warn_of_split_groups(tensors, new)
 
 
 def _warn_of_split_groups(tensors: dict[str, Any], written: Path) -> None:

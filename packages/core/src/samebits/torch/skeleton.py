@@ -1,14 +1,15 @@
 """A checkpoint's transformers model, before it has any weights."""
 
-import contextlib
+import os
 import re
 from typing import Any
 
 import torch
 
 import samebits as sb
-from samebits.files import layouts
-from samebits.files.layouts.base import CONFIG_KEY
+from samebits.files import jsons, layouts
+from samebits.files.companions import GENERATION_CONFIG
+from samebits.files.settings import without_config
 from samebits.torch import from_gguf
 
 
@@ -17,7 +18,7 @@ def build(checkpoint: sb.Checkpoint, name: str, dtype: torch.dtype | None) -> An
     import accelerate
     import transformers
 
-    settings = {key: value for key, value in checkpoint.metadata.items() if key != CONFIG_KEY}
+    settings = without_config(checkpoint.metadata)
     if checkpoint.layout == layouts.GGUF:
         settings = from_gguf.config(checkpoint)
     if "model_type" not in settings:
@@ -35,11 +36,13 @@ def build(checkpoint: sb.Checkpoint, name: str, dtype: torch.dtype | None) -> An
         for key, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), key) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(wider)
-    if checkpoint._folder is not None and model.can_generate():
-        with contextlib.suppress(OSError):  # The file is optional.
-            model.generation_config = transformers.GenerationConfig.from_pretrained(
-                checkpoint._folder
-            )
+    generation = checkpoint._folder and checkpoint._folder / GENERATION_CONFIG
+    if generation and os.path.lexists(generation) and model.can_generate():
+        # transformers' own reader would let a damaged file pass for an absent one.
+        model.generation_config = own = transformers.GenerationConfig.from_dict(
+            jsons.read(generation)
+        )
+        own._original_object_hash = hash(own)  # Unchanged, it may be saved with any oddity it has.
     return model
 
 

@@ -9,12 +9,13 @@ from samebits.files import gguf_file, jsons
 from samebits.files.checkpoint import Checkpoint, describe
 from samebits.files.layouts import gpt_oss
 from samebits.files.layouts.awq import Awq
-from samebits.files.layouts.base import CONFIG_KEY, Arrays, Config, Floats, Packing
+from samebits.files.layouts.base import Arrays, Config, Floats, Packing
 from samebits.files.layouts.bitsandbytes import Bitsandbytes
 from samebits.files.layouts.compressed_tensors import CompressedTensors
 from samebits.files.layouts.fp8 import Fp8
 from samebits.files.layouts.gpt_oss import GptOss
 from samebits.files.layouts.gptq import Gptq, GptqV2
+from samebits.files.settings import CONFIG_KEY
 
 GGUF = gguf_file.LAYOUT
 # A format's default layout is the first that holds it.
@@ -64,11 +65,11 @@ def detect(arrays: Arrays, config: Config, path: Path) -> type[Packing]:
     for packing in PACKINGS.values():
         if method == jsons.word(packing.name) or (not method and packing.shows_in(arrays)):
             return packing
-    if method:
-        packed = (name for name, a in arrays.items() if a.extent.dtype.startswith(_NARROW))
+    packed = next((name for name, a in arrays.items() if a.extent.dtype.startswith(_NARROW)), None)
+    # ModelOpt's file of settings often stays beside weights that were decoded.
+    if method and (packed or method != "modelopt"):
         known = ", ".join(name for name in PACKINGS if name != Floats.name)
-        cause = f"it is quantized by {method}; samebits reads {known}"
-        raise FileError(path, next(packed, None), cause)
+        raise FileError(path, packed, f"it is quantized by {method}; samebits reads {known}")
     for array in arrays.prefixes(*_INT4_MARKS).values():
         # The arrays of GPTQ's two versions look alike, and a guess would shift every weight.
         raise array.fault(f"no config.json beside the file has a {CONFIG_KEY} that explains it")

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 from samebits.arrays import HostArray
 from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Checkpoint, Entry
+from samebits.files.settings import CONFIG_KEY
 from samebits.files.stored import Stored
 from samebits.tensor import QuantizedTensor
 
 Config = Mapping[str, Any]
 """A config.json's `quantization_config`."""
-CONFIG_KEY = "quantization_config"
 REQUANTIZE = "storing it would change values, which needs convert --requantize (requantize=True)"
 WEIGHT = "weight"
 # A head that is tied to the embeddings has no tensor to give its name away.
@@ -23,10 +23,6 @@ _HEADS = {
     "moonshine": "proj_out",
     "whisper": "proj_out",
 }
-
-
-def without_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in metadata.items() if key != CONFIG_KEY}
 
 
 class Arrays(dict[str, Stored]):

@@ -1,0 +1,79 @@
+"""Refuses to rewrite a checkpoint as another model than the one that it is.
+
+`load` does not ask this, since any tensors may be saved with any config, and must open again.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from samebits.errors import FileError
+from samebits.files.checkpoint import Checkpoint
+from samebits.files.layouts.awq import Awq
+
+# Families whose blocks are a Llama's, so that the config gives every shape.
+_LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
+_BLOCK = re.compile(r"model\.layers\.([0-9]{1,9})\.")
+_SIZES = (
+    *("num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
+
+
+def check_layout_change(source: Checkpoint, layout: str) -> None:
+    """AWQ divides some activations by stored scales, and only its own loaders know that."""
+    if source.layout == Awq.name != layout:
+        for name, entry in source._entries.items():
+            if name.endswith(".scales") and entry.is_float and (entry.read() != 1).any():
+                cause = f"it scales an activation, which no loader of the layout {layout} would do"
+                raise FileError(entry.file, name, cause)
+
+
+def check_config(source: Checkpoint, *, complete: bool = False) -> None:
+    """Raises if the config contradicts the tensors. With `complete`, none may be missing."""
+    config = source.metadata
+    blocks = {int(match[1]) for match in map(_BLOCK.match, source) if match}
+    count, is_llama = config.get("num_hidden_layers"), config.get("model_type") in _LLAMAS
+    for key in _SIZES if is_llama else ():
+        if (value := config.get(key)) is not None and (type(value) is not int or value < 1):
+            cause = f"its config's {key} is {value!r:.40}; expected a positive integer"
+            raise FileError(source._path, None, cause)
+    if type(count) is int and (blocks or complete):
+        found = max(blocks, default=-1) + 1
+        # Other families store more, such as DeepSeek's block that predicts a second token.
+        if found < count or (is_llama and found > count):
+            cause = f"its config has {count} layers, and its tensors {found}"
+            raise FileError(source._path, None, cause)
+    for name, shape in _llama_shapes(config).items() if is_llama else ():
+        entry = source._entries.get(name)
+        if entry is None and complete:
+            raise FileError(source._path, name, "the model needs it, and the checkpoint lacks it")
+        if entry is not None and entry.shape != shape:
+            cause = f"its shape is {entry.shape}, and the config needs {shape}"
+            raise FileError(entry.file, name, cause)
+
+
+def _llama_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    if any(config.get(key) is None for key in _SIZES[:5]):
+        return {}
+    layers, vocabulary, hidden, inner, heads = (config[key] for key in _SIZES[:5])
+    # transformers' default for Qwen3 does not follow from the other sizes.
+    head = config.get("head_dim") or (128 if config["model_type"] == "qwen3" else hidden // heads)
+    queries, keys = heads * head, (config.get("num_key_value_heads") or heads) * head
+    block = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    shapes = {"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,)}
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head"] = (vocabulary, hidden)
+    for index in range(min(layers, 2**12)):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in block.items()}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
