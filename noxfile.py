@@ -21,7 +21,7 @@ DOWNLOADS = ROOT / ".nox" / "vulkan"
 RUN_WITHOUT_GPU = ("triton", "vulkan", "reference")
 VULKAN_PACKAGES = ("packages/core", "packages/vulkan", "conformance")
 PACKAGES = (
-    *("packages/core[demo]", "packages/triton", "packages/cuda[cuda13]"),
+    *("packages/core[demo]", "packages/triton[interpreter]", "packages/cuda[cuda13]"),
     *("packages/vulkan", "conformance"),
 )
 # The two extras of the CUDA package cannot share an environment. This one has no torch either.

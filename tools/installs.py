@@ -23,7 +23,7 @@ TARGETS = {
     "vulkan": ("vulkan", None),
     "cuda12": ("cuda", "cuda12"),
     "cuda13": ("cuda", "cuda13"),
-    "triton": ("triton", None),
+    "triton": ("triton", "interpreter"),
 }
 WAYS = ("wheel", "sdist", "git", "oldest")
 """The last is the wheels again, with the extra `files` and the lowest versions that they allow."""

@@ -1,8 +1,6 @@
 """The host side: the cache, the choice of tiles, launching, and what a missing GPU says."""
 
-import concurrent.futures
 import ctypes
-import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,7 +11,7 @@ import samebits as sb
 from samebits import arrays, spec
 from samebits.backend import Place
 from samebits_conformance.cases import building
-from samebits_cuda import cache, compiler, runtime, tuning
+from samebits_cuda import compiler, runtime, tuning
 from samebits_cuda.kernel import Kernel, LateAddress, Launch
 from samebits_cuda.offline import PlanningBackend
 from samebits_cuda.tuning import Gpu
@@ -26,42 +24,6 @@ CARDS = [Gpu(61, 28, 49152), Gpu(75, 40, 65536), Gpu(86, 82, 101376), Gpu(90, 13
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CACHE_DIR", str(tmp_path))
     return tmp_path / "cuda"
-
-
-def test_an_entry_is_built_once():
-    build = mock.Mock(return_value=b"cubin")
-    assert [cache.get("key", build), cache.get("key", build)] == [b"cubin"] * 2
-    assert build.call_count == 1
-    assert cache.get("other", lambda: b"other") == b"other"
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"]
-)
-def test_a_damaged_entry_is_rebuilt(folder, damage):
-    cache.get("key", lambda: b"cubin")
-    (entry,) = folder.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert cache.get("key", lambda: b"again") == b"again"
-    assert cache.get("key", lambda: b"never") == b"again"
-
-
-def test_a_failed_write_leaves_nothing_and_loses_nothing(folder, monkeypatch):
-    monkeypatch.setattr(os, "replace", mock.Mock(side_effect=OSError("No space left on device")))
-    assert cache.get("key", lambda: b"cubin") == b"cubin"
-    assert not list(folder.iterdir())
-
-
-def test_processes_share_a_cache(folder, python):
-    code = """
-from samebits_cuda import cache
-for i in range(150):
-    assert cache.get(str(i), lambda: bytes([i]) * 100_000) == bytes([i]) * 100_000
-"""
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(python, [code] * 3)) == [""] * 3
-    assert sorted({path.suffix for path in folder.iterdir()}) == [".bin"]
-    assert len(list(folder.iterdir())) == 150
 
 
 def test_the_key_follows_source_options_and_target(folder, monkeypatch):

@@ -1,6 +1,9 @@
 """Compiles every kernel for NVIDIA and AMD, and reads the code for what the spec forbids."""
 
+import collections
 import re
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -121,6 +124,44 @@ def test_the_check_sees_fusion(target, monkeypatch):
         assert re.search(FORBIDDEN_PTX, backend.compiled[0].asm["ptx"])
     else:
         assert re.search(FUSED_AMD, backend.compiled[0].asm["amdgcn"])
+
+
+def fused_in_machine_code(target):
+    """By kernel, for a sample that never divides, since exact division is built from FMAs."""
+    compiled = []
+    for tile, format in (("decode", "nf4"), ("prefill", "nf4"), ("batch", "q4_k")):
+        encoding, backend = building.default(FORMATS[format]), CompilingBackend(target, tile)
+        x, w = building.ones(encoding.activation, (32, 512)), building.ones(encoding, (64, 512))
+        sb.matmul(x, w, torch.zeros(64), backend=backend)
+        compiled += backend.compiled
+    backend = CompilingBackend(target)
+    sb.dequantize(sb.quantize(torch.zeros(64, 512), "nf4", nested=True), backend=backend)
+    counts = collections.Counter()
+    for kernel in (*compiled, *backend.compiled):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            code = subprocess.check_output(
+                [triton.knobs.nvidia.nvdisasm.path, file.name], text=True
+            )
+        assert "EXIT" in code
+        counts[kernel.name] += len(re.findall(r"\bFFMA", code))
+    return {name: n for name, n in counts.items() if name.startswith(("matmul", "dequantize"))}
+
+
+@pytest.mark.parametrize("capability", [90, 100, 120])
+def test_the_machine_code_fuses_only_where_the_backend_refuses_to_run(capability):
+    counts = fused_in_machine_code(f"sm_{capability}")
+    assert len(counts) >= 2
+    assert any(counts.values()) == launch.fuses_despite_the_option(capability // 10), counts
+
+
+def test_the_machine_code_would_show_fusion(monkeypatch):
+    arguments = launch.compiler_arguments
+    monkeypatch.setattr(
+        launch, "compiler_arguments", lambda *a: arguments(*a) | {"enable_fp_fusion": True}
+    )
+    assert all(fused_in_machine_code("sm_100").values())
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_calls_make_no_new_vulkan_object(runtime, monkeypatch):
     assert not [name for name in calls if name.startswith(("vkCreate", "vkAllocate"))]
 
 
-def test_dropping_arrays_frees_them_without_a_collection(runtime, monkeypatch):
+def test_the_next_call_frees_dropped_arrays_without_a_collection(runtime, monkeypatch):
     gc.collect()
     monkeypatch.setattr(runtime.heap, "most_idle_bytes", 0)
     on_device(np.zeros(20 << 20, np.uint8))  # Dropping it also lets go of all that was idle.
@@ -153,13 +153,41 @@ def test_dropping_arrays_frees_them_without_a_collection(runtime, monkeypatch):
             w = sb.quantize(large[:8], "q8_0")
             view = large[5]
             del large
+            sb.to_host(keeps_the_shared_block)
             assert runtime.heap.reserved_bytes == before + (32 << 20)
             del view
+            sb.to_host(keeps_the_shared_block)
             assert runtime.heap.reserved_bytes == before
     finally:
         gc.enable()
     assert np.allclose(sb.to_host(sb.dequantize(w)), 1, atol=1e-3)
     assert sb.to_host(keeps_the_shared_block).tobytes() == X.tobytes()
+
+
+def test_dropping_an_array_runs_no_code_that_could_swallow_ctrl_c(runtime):
+    large, calls = on_device(np.zeros(20 << 20, np.uint8)), []
+    sys.settrace(lambda frame, *_: calls.append(frame.f_code))
+    del large
+    sys.settrace(None)
+    assert calls == []
+
+
+def test_no_submission_outlasts_a_watchdog(runtime, monkeypatch):
+    most, submitted, submit = 2**19, [], runtime.queue.submit
+    monkeypatch.setattr(runtime, "capabilities", runtime.capabilities._replace(work=most))
+    monkeypatch.setattr(runtime.queue, "most_work", most)
+    monkeypatch.setattr(
+        runtime.queue,
+        "submit",
+        lambda: (submitted.append(runtime.queue.recording().work), submit()),
+    )
+    x = np.tile(X, (24, 1))
+    w = sb.quantize(x, "q8_0")
+    with sb.batch("vulkan"):
+        y = sb.matmul(on_device(x), w)
+    assert sb.to_host(y).tobytes() == sb.matmul(x, w).tobytes()
+    assert max(submitted) <= most
+    assert sum(submitted) >= x.size * len(x) // 4 > 2 * most
 
 
 def test_ctrl_c_at_any_statement_loses_no_earlier_call(runtime):
@@ -231,6 +259,7 @@ def test_the_heap_never_hands_out_a_byte_twice_and_takes_all_back():
         assert all(a + size <= b for (a, size), (b, _) in itertools.pairwise(spans))
         assert {m.block.buffer for m in held} <= live
     held.clear()
+    parts.collect()
     assert 0 < parts.reserved_bytes <= parts.most_idle_bytes
 
 

@@ -1,5 +1,7 @@
 """Choosing a device, refusing one, and every way in which one can be missing or fail."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -173,38 +175,75 @@ def test_a_forked_child_gets_an_error_and_not_a_hang(python):
     assert printed.endswith("[1. 1. 1.]\n")
 
 
-@pytest.mark.parametrize(
-    ("shader", "right", "wrong", "reason"),
-    [
-        ("self_check", spirv.F_MUL, spirv.F_ADD, "a product gave 0x"),
-        ("self_check", spirv.F_SUB, spirv.F_ADD, "two sums in order gave 0x"),
-        ("matmul_dp4a", spirv.F_SUB, spirv.F_ADD, "its dp4a matmul differs"),
-        ("matmul_narrow", spirv.F_SUB, spirv.F_ADD, "its cooperative matmul differs"),
-        ("matmul_wide", spirv.F_SUB, spirv.F_ADD, "its cooperative-wide matmul differs"),
-    ],
-)
-def test_a_device_with_other_arithmetic_is_refused(
-    shader, right, wrong, reason, fresh, monkeypatch, capsys
-):
-    if shader in shaders.COOPERATIVE and "cooperative" not in VulkanBackend().variants():
-        pytest.skip("the device has no cooperative matrices")
+@pytest.fixture
+def miscompile(fresh, monkeypatch):
+    """Makes some shaders add where they should do something else."""
     binary = shaders.Shader.binary
 
-    def miscompiled(self):
-        module = spirv.Module(binary(self))
-        if self.name == shader:
-            swapped = (
-                i._replace(opcode=wrong) if i.opcode == right else i for i in module.instructions
-            )
-            module.instructions = list(swapped)
-        return module.binary()
+    def swap(names, right):
+        def miscompiled(self):
+            module = spirv.Module(binary(self))
+            if self.name in names:
+                module.instructions = [
+                    i._replace(opcode=spirv.F_ADD) if i.opcode == right else i
+                    for i in module.instructions
+                ]
+            return module.binary()
 
-    monkeypatch.setattr(shaders.Shader, "binary", miscompiled)
+        monkeypatch.setattr(shaders.Shader, "binary", miscompiled)
+
+    return swap
+
+
+@pytest.mark.parametrize(
+    ("shader", "right", "reason"),
+    [
+        ("self_check", spirv.F_MUL, "a product gave 0x"),
+        ("self_check", spirv.F_SUB, "two sums in order gave 0x"),
+        ("matmul_plain", spirv.F_SUB, "on the plain path, a matmul of 35 tokens differs"),
+    ],
+)
+def test_a_device_with_other_arithmetic_is_refused(shader, right, reason, miscompile, capsys):
+    miscompile([shader], right)
     for _ in range(2):
         with pytest.raises(sb.BackendUnavailableError, match=f"vulkan:0 is refused.*{reason}"):
             sb.quantize(X, "nf4", backend="vulkan")
     cli.doctor()
     assert "unusable: vulkan:0 is refused" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        {"matmul_dp4a": "dp4a"},
+        {"matmul_narrow": "cooperative"},
+        {"matmul_wide": "cooperative-wide"},
+        {"matmul_narrow": "cooperative", "matmul_wide": "cooperative-wide", "matmul_dp4a": "dp4a"},
+    ],
+    ids="+".join,
+)
+def test_a_faulty_path_is_dropped_and_the_device_is_kept(faulty, miscompile, capsys):
+    if not VulkanBackend().variants().keys() >= set(faulty.values()):
+        pytest.skip("the device lacks the path")
+    miscompile(faulty, spirv.F_SUB)
+    x = np.random.default_rng(0).standard_normal((40, 256), np.float32)
+    w = sb.prepare(stored := sb.quantize(x, "q4_k"), backend="vulkan")
+    for tokens in (1, 8, 40):
+        y = sb.matmul(sb.to_device(x[:tokens], backend="vulkan"), w)
+        assert sb.to_host(y).tobytes() == sb.matmul(x[:tokens], stored).tobytes()
+    cli.doctor()
+    notes = re.findall(r"note: the (\S+) matmul is not used", capsys.readouterr().out)
+    assert sorted(notes) == sorted(faulty.values())
+
+
+def test_a_lost_sign_of_zero_is_named(fresh, monkeypatch):
+    operands, expected = self_check.float_cases()
+    operands[:2] = np.where(operands[:2] == 0, 0, np.abs(operands[:2]))
+    expected = {name: np.abs(each) for name, each in expected.items()}
+    expected["a product"][1] = -0.0
+    monkeypatch.setattr(self_check, "float_cases", lambda: (operands, expected))
+    with pytest.raises(sb.BackendUnavailableError, match="sign of a zero, as MoltenVK does"):
+        sb.quantize(X, "nf4", backend="vulkan")
 
 
 def test_the_self_check_can_tell_a_fused_sum_from_an_unfused_one():

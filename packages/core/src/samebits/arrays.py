@@ -222,6 +222,16 @@ def current_stream(where: Place) -> int:
     return int(library.cuda.get_current_stream(device_index(where)).ptr)
 
 
+def is_capturing(where: Place) -> bool:
+    """Whether the caller's stream is recording a CUDA graph, which no result can be read in."""
+    if not where.device.startswith("cuda"):
+        return False
+    library = sys.modules[where.framework]
+    if where.framework == "torch":
+        return bool(library.cuda.is_current_stream_capturing())
+    return bool(library.cuda.get_current_stream(device_index(where)).is_capturing())
+
+
 def to_numpy(array: Array) -> HostArray:
     """The array on the host, sharing its memory if it is there already."""
     if isinstance(array, np.ndarray):

@@ -176,6 +176,10 @@ class Backend(abc.ABC):
         """The content of a dense array, once the work queued for it is done."""
         return arrays.to_numpy(array)
 
+    def notes(self, device: str) -> Sequence[str]:
+        """For `samebits doctor`: what a user should know of a device that works."""
+        return ()
+
     def variants(self) -> Mapping[str, "Backend"]:
         """Copies of this backend that each force one matmul path, for conformance to run too."""
         return {}

@@ -8,10 +8,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 import samebits as sb
-from samebits import demo, spec
+from samebits import demo, registry, self_check, spec
+from samebits.backend import Backend
 from samebits.errors import printable
 from samebits.files import commands as file_commands
 
@@ -85,12 +84,21 @@ def doctor() -> int:
         for device in status.devices:
             emulated = ", emulated: the same bits, slowly" if device.emulated else ""
             print(f"{name:<10} {device.id:<7} {device.name} ({device.driver}){emulated}")
-            try:  # A backend may check a device only on its first use.
-                sb.to_device(np.zeros(1, np.float32), backend=name, device=device.id)
-            except sb.Error as error:
-                print(f"{'':<10} unusable: {error}")
+            for line in _examine(registry.get_backend(name), device.id):
+                print(f"{'':<10} {line}")
         if not status.available:
             print(f"{name:<10} unavailable: {status.reason}")
         if status.fix is not None:
             print(f"{'':<10} fix: {status.fix}")
     return 0
+
+
+def _examine(backend: Backend, device: str) -> list[str]:
+    """Launches kernels, since only that shows a missing C compiler or a faulty driver."""
+    try:
+        faults = list(self_check.faults(backend, device))
+    except sb.UnsupportedError as error:
+        return [f"note: not checked, since {error}"]
+    except Exception as error:  # Compilers and drivers raise errors of their own.
+        return [f"unusable: {error if isinstance(error, sb.Error) else repr(error)}"]
+    return [f"unusable: {each}" for each in faults] + [f"note: {n}" for n in backend.notes(device)]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits import dtypes, spec
+from samebits.caching import unique
 from samebits.errors import ArgumentError, UnsupportedError
 
 
@@ -241,7 +242,7 @@ def _choose(format: spec.Format, name: str, value: Any) -> int | str:
     return param.choices[param.choices.index(value)]
 
 
-@functools.cache
+@unique
 def _intern(
     format: spec.Format, chosen: tuple[int | str, ...], optional_planes: frozenset[str]
 ) -> Encoding:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from samebits.arrays import HOST
 from samebits.backend import API_VERSION, Backend, Device
+from samebits.caching import unique
 from samebits.errors import ArgumentError, BackendUnavailableError, DeviceError
 
 ENTRY_POINT_GROUP = "samebits.backends"
@@ -107,7 +108,21 @@ def backend_for(device: str, framework: str | None = None) -> Backend:
         for backend, found in _available(own_library):
             if found.id == device and framework in (None, *backend.frameworks):
                 return backend
-    raise DeviceError(f"no available backend runs on {device}; `samebits doctor` lists them")
+    # A backend that is installed and has refused the device knows best what to do.
+    reasons = [
+        f"; {name}: {BackendUnavailableError(status.reason, status.fix)}"
+        for name, status in backends().items()
+        if status.reason and framework and _takes(name, framework)
+    ]
+    raise DeviceError(
+        f"no available backend runs on {device}{''.join(reasons)}; `samebits doctor` lists them"
+    )
+
+
+def _takes(name: str, framework: str) -> bool:
+    with contextlib.suppress(BackendUnavailableError):
+        return framework in get_backend(name).frameworks
+    return False
 
 
 def best_backend() -> Backend:
@@ -149,7 +164,7 @@ def _import_own(name: str) -> type[Backend]:
     return found
 
 
-@functools.cache
+@unique
 def _load(name: str) -> Backend:
     try:
         backend = _factories()[name]()()

@@ -185,8 +185,7 @@ class PreparedWeight(_Quantized):
         entry._bound, entry._entries = {}, {}
         # An empty stack has one part of no rows.
         entry._parts = self._parts[first * count : (first + 1) * count] or self._parts
-        self._entries[first] = entry  # So that it keeps its bound calls.
-        return entry
+        return self._entries.setdefault(first, entry)  # So that it keeps its bound calls.
 
     @property
     def backend(self) -> str:

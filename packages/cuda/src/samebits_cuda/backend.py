@@ -1,9 +1,10 @@
 """The backend interface. CuPy and NVRTC are imported on first use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from samebits import arrays, self_check
 from samebits.backend import Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
-from samebits_cuda import binding, buffers, casts, center, repack, streaming, tuning
+from samebits_cuda import binding, buffers, casts, center, compiler, repack, streaming, tuning
 from samebits_cuda.kernel import Launch
 from samebits_cuda.matmul import Matmul
 from samebits_cuda.runtime import Runtime
@@ -46,13 +47,18 @@ class CudaBackend(Backend):
         launches, workspace_bytes = binding.plan(
             quantize, self._matmul(matmul, has_floats=True), inputs
         )
-        return BoundMatmul(workspace_bytes, self._runtime.bind(matmul.place, launches))
+        return BoundMatmul(workspace_bytes, self._bind(matmul.place, launches))
 
     def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
-        self._runtime.launch(task.place, self._plan(task, {**inputs, **outputs}))
+        self._bind(task.place, self._plan(task, {**inputs, **outputs}))()
 
     def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
-        self._runtime.launch(cast.place, [casts.plan(cast, {**inputs, **outputs})])
+        self._bind(cast.place, [casts.plan(cast, {**inputs, **outputs})])()
+
+    def _bind(self, place: Place, launches: Sequence[Launch]) -> Callable[..., None]:
+        if place.device != arrays.HOST:  # There, kernels are only planned.
+            self_check.require(CudaBackend, place, compiler.KERNELS, repr(compiler.OPTIONS))
+        return self._runtime.bind(place, launches)
 
     def _plan(self, task: Task, operands: Buffers) -> list[Launch]:
         if task.multiplies:

@@ -9,8 +9,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samebits import Error
-from samebits_cuda import cache
+from samebits import Error, caching
 from samebits_cuda.kernel import Kernel
 from samebits_cuda.preamble import preamble
 
@@ -83,7 +82,7 @@ def source(kernel: Kernel) -> str:
 def cubin(kernel: Kernel, capability: int) -> bytes:
     """From the cache, if it is there."""
     key = repr((version(), OPTIONS, capability, source(kernel), _included(source(kernel))))
-    return cache.get(key, lambda: compile_kernel(kernel, capability).cubin)
+    return caching.stored("cuda", key, lambda: compile_kernel(kernel, capability).cubin)
 
 
 def compile_kernel(kernel: Kernel, capability: int) -> Compiled:

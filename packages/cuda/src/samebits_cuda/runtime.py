@@ -78,9 +78,6 @@ class Runtime:
     def gpu(self, place: Place) -> Gpu:
         return self._gpus[place.device]
 
-    def launch(self, place: Place, launches: Sequence[Launch]) -> None:
-        self.bind(place, launches)()
-
     def bind(self, place: Place, launches: Sequence[Launch]) -> Callable[..., None]:
         """A function that launches them all, given the operands of their late addresses."""
         runtime, index = _cupy().cuda.runtime, arrays.device_index(place)

@@ -13,7 +13,7 @@ _EXTENTS_KEPT = 1024
 @functools.lru_cache(_EXTENTS_KEPT)
 def allocator(extent: Extent, place: Place) -> Callable[[], Array]:
     ordinary = functools.partial(arrays.empty, extent.shape, extent.dtype, place)
-    if place.framework != "torch" or place.device == arrays.HOST:
+    if place.framework != "torch" or not place.device.startswith("cuda"):
         return ordinary
     torch = importlib.import_module("torch")
     # What torch's own compiled code calls: the same allocator, without the dispatcher.

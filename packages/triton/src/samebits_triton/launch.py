@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +16,8 @@ from samebits_triton import interpreter, static
 
 _FIRST_WITH_INT8_DOT = (8, 0)
 _FIRST_WITH_OVERLAP = 90
+_OLDEST, _FIRST_RIGHT_ON_BLACKWELL = (3, 6), (3, 7, 1)
+_BLACKWELL = 10
 # Triton shows a kernel's launcher to other threads before its code is on the device.
 _loading = threading.Lock()
 # Triton unloads a kernel that leaves its cache, while a bound call still has the handle.
@@ -29,27 +32,59 @@ class Launch(Protocol):
 
 
 def devices() -> list[Device]:
-    if triton.knobs.runtime.interpret or not torch.cuda.is_available():
+    if _version() < _OLDEST:
+        raise BackendUnavailableError(
+            f"Triton {triton.__version__} is too old", "pip install -U torch"
+        )
+    driver = f"torch {torch.__version__}, Triton {triton.__version__}"
+    if triton.knobs.runtime.interpret or not (
+        torch.cuda.is_available() or torch.xpu.is_available()
+    ):
         return [Device(arrays.HOST, "Triton's interpreter", f"Triton {triton.__version__}", True)]
+    if not torch.cuda.is_available():
+        names = map(torch.xpu.get_device_name, range(torch.xpu.device_count()))
+        return [
+            Device(f"xpu:{i}", name, f"XPU, untested, {driver}") for i, name in enumerate(names)
+        ]
     toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    driver = f"{toolkit}, torch {torch.__version__}, Triton {triton.__version__}"
     gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-    found = [
-        Device(f"cuda:{index}", gpu.name, driver)
-        for index, gpu in enumerate(gpus)
-        if (gpu.major, gpu.minor) >= _FIRST_WITH_INT8_DOT
-    ]
+    found = {i: gpu for i, gpu in enumerate(gpus) if (gpu.major, gpu.minor) >= _FIRST_WITH_INT8_DOT}
     if not found:
         raise BackendUnavailableError(
             f"the Triton kernels need compute capability 8.0, and {gpus[0].name} has less",
             "export TRITON_INTERPRET=1",
         )
-    return found
+    # If every GPU is refused, another backend can be chosen. Otherwise a launch raises.
+    _refuse_fusing(min(found.values(), key=lambda gpu: gpu.major))
+    return [Device(f"cuda:{i}", gpu.name, f"{toolkit}, {driver}") for i, gpu in found.items()]
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", triton.__version__)[:3]))
+
+
+def fuses_despite_the_option(major: int) -> bool:
+    """Whether this Triton's ptxas contracts `mul.rn.f32x2` and `add.rn.f32x2` for such a GPU."""
+    return major >= _BLACKWELL and _version() < _FIRST_RIGHT_ON_BLACKWELL
+
+
+def _refuse_fusing(gpu: Any) -> None:
+    if not torch.version.hip and fuses_despite_the_option(gpu.major):
+        raise BackendUnavailableError(
+            f"Triton {triton.__version__} fuses products with sums on {gpu.name}, which changes "
+            "the bits; use the CUDA backend, or a torch whose Triton is 3.7.1 or later",
+            "pip install -U torch",
+        )
 
 
 def launcher(place: Place) -> Launch:
-    if place.device == arrays.HOST:
-        return interpreter.Interpreter()
+    return interpreter.Interpreter() if place.device == arrays.HOST else _gpu(place)
+
+
+@functools.cache
+def _gpu(place: Place) -> "Gpu":
+    if place.device.startswith("cuda"):
+        _refuse_fusing(torch.cuda.get_device_properties(place.device))
     return Gpu(place)
 
 
@@ -101,16 +136,19 @@ class Gpu:
 
     def __init__(self, place: Place) -> None:
         self.place, self.index = place, arrays.device_index(place)
+        self._selected = functools.partial(torch.get_device_module(place.device).device, self.index)
+        with self._selected():
+            self._target = triton.runtime.driver.active.get_current_target()
 
     def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        constants = compiler_arguments(kernel, constants, _target(self.index))
-        with torch.cuda.device(self.index), self._callers_stream():
+        constants = compiler_arguments(kernel, constants, self._target)
+        with self._selected(), self._callers_stream():
             kernel[(programs,)](*map_arguments(_as_tensor, args), **constants)
 
     def load(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> Loaded:
         """Compiles a launch, for any buffers that are as aligned as these."""
-        constants = compiler_arguments(kernel, constants, _target(self.index))
-        with _loading, torch.cuda.device(self.index):
+        constants = compiler_arguments(kernel, constants, self._target)
+        with _loading, self._selected():
             tensors = map_arguments(_as_tensor, args)
             compiled = kernel.run(*tensors, grid=(programs,), warmup=True, **constants)
             start = functools.partial(compiled.run, programs, 1, 1)  # Loads it onto the device.
@@ -126,12 +164,6 @@ class Gpu:
         external: Any = torch.cuda.ExternalStream
         stream = external(handle, self.index) if handle else torch.cuda.default_stream()
         return torch.cuda.stream(stream)
-
-
-@functools.cache
-def _target(index: int) -> Any:
-    with torch.cuda.device(index):
-        return triton.runtime.driver.active.get_current_target()
 
 
 def _as_tensor(buffer: Any) -> Any:

@@ -10,7 +10,10 @@ from samebits.backend import Place
 from samebits_triton import launch
 from samebits_triton.backend import TritonBackend
 
-TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+TARGETS = {
+    **{f"sm_{capability}": GPUTarget("cuda", capability, 32) for capability in (90, 100, 120)},
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
 
 
 class _Compiler:

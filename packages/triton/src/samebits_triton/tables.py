@@ -1,17 +1,16 @@
 """The tables that are too large to be constants of a kernel. Each goes to a device once."""
 
-import functools
-
 import numpy as np
 import torch
 
 from samebits import codebook
 from samebits.backend import Encoding
+from samebits.caching import unique
 
 MOST_CONSTANT_LEVELS = 16
 
 
-@functools.cache
+@unique
 def levels(encoding: Encoding, device: str) -> torch.Tensor | None:
     """The table of the nested scales or, if it is large, the format's own."""
     table = (encoding.nested or encoding).format.decoder.table
@@ -20,7 +19,7 @@ def levels(encoding: Encoding, device: str) -> torch.Tensor | None:
     return torch.from_numpy(np.array(table, np.float32)).to(device)
 
 
-@functools.cache
+@unique
 def ranks(encoding: Encoding, device: str) -> torch.Tensor | None:
     """The entries of `samebits.codebook.ranks`, for the family nearest."""
     if getattr(encoding.format.encoder, "family", None) != "nearest":

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 
 from samebits import ArgumentError, ShapeError, UnsupportedError
@@ -49,8 +50,16 @@ class ShaderBackend(Backend):
 
     def _runtime(self, place: Place) -> Runtime:
         runtime = self._open(place)
-        self_check.require_passed(self, runtime)
+        self_check.require_passed(self._forcing, runtime)
         return runtime
+
+    def _forcing(self, matmul_path: str) -> Backend:
+        forced = copy.copy(self)
+        forced._matmul_path = matmul_path
+        return forced
+
+    def notes(self, device: str) -> Sequence[str]:
+        return self._runtime(Place(self.frameworks[0], device)).notes
 
     def _capabilities(self, place: Place) -> Capabilities:
         return self._runtime(place).capabilities
@@ -129,5 +138,6 @@ class VulkanBackend(ShaderBackend):
         return devices.batch()
 
     def variants(self) -> Mapping[str, Backend]:
+        # A path that the self-check has dropped stays here, so that conformance shows it.
         paths = tuning.matmul_paths(adapters.preferred()[0].capabilities)
         return {path: VulkanBackend(path) for path in paths}

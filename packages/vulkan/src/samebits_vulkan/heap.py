@@ -7,6 +7,7 @@ import bisect
 import collections
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -54,16 +55,12 @@ class Block:
 
 
 class Memory:
-    """A part of a block, which goes back to its heap with the last array that views it."""
+    """A part of a block. Its heap takes it back once the last array that views it is gone."""
 
-    def __init__(self, heap: "Heap", block: Block, offset: int, nbytes: int) -> None:
-        self._heap = heap
+    def __init__(self, block: Block, offset: int, nbytes: int) -> None:
         self.block = block
         self.offset = offset
         self.nbytes = nbytes
-
-    def __del__(self) -> None:
-        self._heap.release(self.block, self.offset, self.offset + self.nbytes)
 
 
 class Heap:
@@ -80,7 +77,8 @@ class Heap:
         self._create, self._destroy, self._lock = create, destroy, lock
         self._blocks: list[Block] = []
         self._clock = itertools.count()
-        self._released: collections.deque[tuple[Block, int, int]] = collections.deque()
+        self._lent: dict[weakref.ref[Memory], tuple[Block, int, int]] = {}
+        self._released: collections.deque[weakref.ref[Memory]] = collections.deque()
 
     @property
     def reserved_bytes(self) -> int:
@@ -90,20 +88,20 @@ class Heap:
         nbytes = max(ceil_div(nbytes, BINDING_ALIGNMENT), 1) * BINDING_ALIGNMENT
         shared = nbytes <= _LARGEST_PART
         with self._lock:
-            self._collect()
+            self.collect()
             for block in self._blocks:
                 suits = (
                     block.shared if shared else not block.shared and block.nbytes <= 1.25 * nbytes
                 )
                 if suits and (offset := block.take(nbytes)) is not None:
-                    return Memory(self, block, offset, nbytes)
+                    return self._lend(block, offset, nbytes)
             block = self._new_block(BLOCK_BYTES if shared else nbytes, shared)
             block.take(nbytes)
-            return Memory(self, block, 0, nbytes)
+            return self._lend(block, 0, nbytes)
 
     def adopt(self, buffer: Any, nbytes: int) -> Memory:
         """Somebody else's buffer, which `destroy` hears of once nothing views it."""
-        return Memory(self, Block(buffer, nbytes), 0, nbytes)
+        return self._lend(Block(buffer, nbytes), 0, nbytes)
 
     def _new_block(self, nbytes: int, shared: bool) -> Block:
         try:
@@ -114,17 +112,16 @@ class Heap:
         self._blocks.append(Block(buffer, nbytes, shared))
         return self._blocks[-1]
 
-    def release(self, block: Block, start: int, stop: int) -> None:
-        # The garbage collector may call this at any point, even while this thread holds the lock.
-        # The next allocation or release then collects it.
-        self._released.append((block, start, stop))
-        if not self._lock.locked():
-            with self._lock:
-                self._collect()
+    def _lend(self, block: Block, offset: int, nbytes: int) -> Memory:
+        # Python would swallow a Ctrl-C that landed in a `__del__`, so dropping runs no Python code.
+        memory = Memory(block, offset, nbytes)
+        self._lent[weakref.ref(memory, self._released.append)] = block, offset, offset + nbytes
+        return memory
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
+        """Takes back what has been dropped. The lock must be held."""
         while self._released:
-            block, start, stop = self._released.popleft()
+            block, start, stop = self._lent.pop(self._released.popleft())
             if block not in self._blocks:
                 self._destroy(block.buffer)
                 continue

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samebits.backend import Encoding
+from samebits.caching import unique
 from samebits_vulkan import shaders, specialization
 from samebits_vulkan.heap import Memory
 from samebits_vulkan.shaders import Shader
@@ -38,7 +39,7 @@ class Kernel:
         return _intern(shader, tuple(_word(values[name]) for name in names))
 
 
-@functools.cache
+@unique
 def _intern(shader: str, constants: tuple[int, ...]) -> Kernel:
     return Kernel(shaders.all_shaders()[shader], constants)
 
@@ -62,6 +63,12 @@ class Launch(NamedTuple):
     """By the shader's name for the buffer. Those that it does not touch may be left out."""
     arguments: Mapping[str, Scalar | Sequence[int]]
     """A pitch that does not fit 32 bits is never used: the window then holds one row."""
+    group_work: int = 2**18
+    """Roughly the multiply-adds of a workgroup. The default is a streaming shader's."""
+
+    @property
+    def work(self) -> int:
+        return self.groups * self.group_work
 
     def bound(self) -> list[Window]:
         """By binding. Each needs something, so an unused one repeats an output."""

@@ -11,6 +11,7 @@ from samebits_vulkan import buffers, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.repack import tiles_window
 from samebits_vulkan.runtime import Capabilities
+from samebits_vulkan.shaders import COOPERATIVE
 from samebits_vulkan.specialization import LATE_DTYPE, Scalar, dtype_code
 from samebits_vulkan.splitting import Axis, split
 
@@ -66,6 +67,8 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
         BIAS_DTYPE=early[2],
         **chosen.constants,
     )
+    # Matrices multiply at least four times as fast as dots.
+    group_work = chosen.rows * chosen.tokens * k // (4 if chosen.shader in COOPERATIVE else 1)
     common = {
         **_format_arguments(encoding),
         "k": k,
@@ -112,6 +115,6 @@ def plan(task: Task, operands: Buffers, device: Capabilities, path: str | None) 
             "first_outer": outer.start,
             "last_outer": outer.stop - 1,
         }
-        return Launch(kernel, groups, bound, common | sizes)
+        return Launch(kernel, groups, bound, common | sizes, group_work)
 
     return split(part, device, Axis(m), Axis(n, buffers.TILE_ROWS))

@@ -13,6 +13,9 @@ from samebits_vulkan.runtime import Capabilities
 from samebits_vulkan.specialization import dtype_code
 from samebits_vulkan.splitting import Axis, split
 
+# A search tries some twenty scales on each element.
+_SEARCH_WORK = 2**22
+
 
 def reads_in_place(task: Task, x: Array, device: Capabilities) -> bool:
     """Not where blocks wrap around rows with gaps between, or one block outgrows a binding."""
@@ -115,7 +118,8 @@ def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
         aligned = q.aligned(bound, rows, device)
         if staged and "scale" in bound:
             aligned = aligned and windows.aligned(device, bound["scale"])
-        return Launch(q.kernel(shader, STAGED=staged, ALIGNED=aligned), groups, bound, arguments)
+        launch = Launch(q.kernel(shader, STAGED=staged, ALIGNED=aligned), groups, bound, arguments)
+        return launch._replace(group_work=_SEARCH_WORK) if encoding.encodes_records else launch
 
     return split(part, device, Axis(q.lines.number), Axis(q.lines.elems, block))
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from samebits import DeviceLostError
+from samebits import DeviceLostError, Error
 from samebits.arrays import HostArray
 from samebits.backend import Place
+from samebits.self_check import Verdict
 
 if TYPE_CHECKING:
     from samebits_vulkan.heap import Memory
@@ -21,6 +22,14 @@ _LARGEST_WINDOW = 2**30
 BINDING_ALIGNMENT = 256
 # All that Vulkan guarantees in one dimension.
 MOST_GROUPS = 65535
+
+# A system resets a GPU whose submission runs for some seconds. In multiply-adds, these take the
+# slowest discrete and integrated GPUs about a third of a second.
+MOST_WORK, MOST_INTEGRATED_WORK = 2**38, 2**35
+
+
+class DriverError(Error):
+    """A Vulkan call failed for a reason other than memory or a lost device."""
 
 
 class MatrixShape(NamedTuple):
@@ -41,6 +50,10 @@ class Capabilities(NamedTuple):
     dot_product: bool = False
     matrices: MatrixShape | None = None
     groups: int = MOST_GROUPS
+    work: int = MOST_WORK
+    """The most `Launch.work` in one submission."""
+    dropped: frozenset[str] = frozenset()
+    """The matmul paths that failed the self-check."""
 
     @property
     def window_bytes(self) -> int:
@@ -55,13 +68,19 @@ class Runtime(abc.ABC):
         self.place, self.capabilities = place, capabilities
         self._process = os.getpid()
         self._constants: dict[bytes, Memory] = {}
+        self.verdict = Verdict(place.device)
+        self.notes: list[str] = []
+
+    def drop(self, path: str, fault: str) -> None:
+        self.capabilities = self.capabilities._replace(dropped=self.capabilities.dropped | {path})
+        self.notes.append(f"the {path} matmul is not used, since {fault}")
 
     def constant(self, content: bytes) -> "Memory":
         """Memory that holds `content`, uploaded on first use and kept."""
         if content not in self._constants:
             memory = self.allocate(len(content))
             self.write(memory, 0, np.frombuffer(content, np.uint8))
-            self._constants[content] = memory
+            self._constants.setdefault(content, memory)
         return self._constants[content]
 
     def _check_process(self) -> None:

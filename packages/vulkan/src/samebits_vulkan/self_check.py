@@ -1,38 +1,54 @@
 """Tries, on first use, the arithmetic that the shaders rely on. Most drivers are never tested."""
 
-import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from samebits import BackendUnavailableError, spec
+import samebits as sb
+from samebits import self_check, spec
 from samebits.arrays import HostArray
-from samebits.backend import Backend, Encoding, Extent, Layout, Task
+from samebits.backend import Backend, Extent
 from samebits.layout import ceil_div
-from samebits_vulkan import buffers, matmul, quantize, repack, tuning, windows
-from samebits_vulkan.array import VulkanArray
+from samebits_vulkan import tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
-from samebits_vulkan.runtime import Runtime
+from samebits_vulkan.runtime import DriverError, Runtime
 
 _COUNT = 4096
 _SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 3e38, 2.0**-20], np.float32)
-# A minimum makes the longest chain of float steps. The sizes leave every tile a ragged edge.
-_FORMAT, _ROWS, _TOKENS, _K = "q4_k", 70, 35, 512
-
-_faults: "weakref.WeakKeyDictionary[Runtime, str | None]" = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+# A minimum makes the longest chain of float steps.
+_FORMAT, _TOKENS = "q4_k", 35
+_NEGATIVE_ZERO = 0x80000000
 
 
-def require_passed(backend: Backend, runtime: Runtime) -> None:
-    if runtime not in _faults:
-        with _lock:
-            if runtime not in _faults:
-                _faults[runtime] = next(_Check(backend, runtime).faults(), None)
-    if fault := _faults[runtime]:
-        raise BackendUnavailableError(
-            f"{runtime.place.device} is refused, since it would not give the spec's bits: {fault}"
-        )
+def require_passed(forcing: Callable[[str], Backend], runtime: Runtime) -> None:
+    """`forcing` gives the runtime's backend with one matmul path forced."""
+    runtime.verdict.require(lambda: _check(forcing, runtime))
+
+
+def _check(forcing: Callable[[str], Backend], runtime: Runtime) -> str | None:
+    """Drops each faster path that is wrong. The device is refused only if the plain one is."""
+
+    def product_fault(path: str, tokens: int) -> str | None:
+        device = runtime.place.device
+        return next(self_check.product_faults(forcing(path), device, _FORMAT, tokens), None)
+
+    if fault := next(_float_faults(forcing("plain"), runtime), None):
+        return fault
+    if fault := product_fault("plain", _TOKENS):
+        return f"on the plain path, {fault}"
+    *faster, _ = tuning.matmul_paths(runtime.capabilities)
+    for path in (*faster, tuning.FUSED):
+        # With one token, the last of the paths that are left quantizes x itself.
+        by_dots = [
+            each for each in tuning.matmul_paths(runtime.capabilities) if each in tuning.DOTS
+        ]
+        try:
+            fault = product_fault(*((by_dots[0], 1) if path == tuning.FUSED else (path, _TOKENS)))
+        except DriverError as error:
+            fault = str(error)
+        if fault:
+            runtime.drop(path, fault)
+    return None
 
 
 def _bits(values: HostArray) -> HostArray:
@@ -65,76 +81,16 @@ def float_cases() -> tuple[HostArray, dict[str, HostArray]]:
     return operands, expected
 
 
-class _Check:
-    def __init__(self, backend: Backend, runtime: Runtime) -> None:
-        self._backend, self._runtime = backend, runtime
-        self._random = np.random.default_rng(0)
-
-    def faults(self) -> Iterator[str]:
-        yield from self._float_faults()
-        yield from self._product_faults()
-
-    def _empty(self, extent: Extent) -> VulkanArray:
-        memory = self._runtime.allocate(extent.nbytes)
-        return VulkanArray(self._backend, self._runtime, memory, extent)
-
-    def _upload(self, host: HostArray) -> VulkanArray:
-        array = self._empty(Extent(host.shape, host.dtype.name))
-        array.copy_from(host, None)
-        return array
-
-    def _float_faults(self) -> Iterator[str]:
-        operands, expected = float_cases()
-        given, out = self._upload(operands), self._empty(Extent((len(expected), _COUNT), "uint32"))
-        bound = {"operands": windows.whole(given), "results": windows.whole(out)}
-        groups = ceil_div(_COUNT, tuning.THREADS)
-        self._runtime.launch(
-            [Launch(Kernel.of("self_check", None), groups, bound, {"count": _COUNT})]
-        )
-        for (what, wanted), got in zip(expected.items(), out.to_numpy(), strict=True):
-            for at in np.flatnonzero(got != _bits(wanted))[:1]:
-                yield f"{what} gave {got[at]:#010x} where IEEE 754 gives {_bits(wanted)[at]:#010x}"
-
-    def _product_faults(self) -> Iterator[str]:
-        """The paths that use a device feature must equal the one that uses none."""
-        device, place = self._runtime.capabilities, self._runtime.place
-        *featured, plain = tuning.matmul_paths(device)
-        if not featured:
-            return
-        layout = Layout.of(Encoding.of(_FORMAT, {}), (_ROWS, _K))
-        activation = Layout.of(layout.encoding.activation, (_TOKENS, _K))
-        prepare, out = Task("prepare", layout, place), Extent((_TOKENS, _ROWS), "float32")
-        operands = {name: self._empty(each) for name, each in buffers.private(prepare).items()}
-        # Without the bit above an f16's exponent bias, every scale is finite.
-        for name, (shape, _) in layout.planes.items():
-            operands[name] = self._upload(self._random.integers(0, 256, shape, np.uint8) & 0xBF)
-        for name, (shape, dtype) in activation.planes.items():
-            operands[f"x.{name}"] = self._upload(
-                self._random.uniform(-127, 127, shape).astype(dtype)
-            )
-        self._runtime.launch(repack.plan(prepare, operands, device))
-
-        def product(path: str, tokens: int) -> bytes:
-            x, result = Layout.of(activation.encoding, (tokens, _K)), self._empty(out)[:tokens]
-            task = Task("matmul", layout, place, out.dtype, x)
-            self._runtime.launch(matmul.plan(task, {**operands, "out": result}, device, path))
-            return result.to_numpy().tobytes()
-
-        wanted = product(plain, _TOKENS)
-        for path in featured:
-            # Beside matrices, dp4a serves only single tokens.
-            got = product(path, 1 if path == "dp4a" and device.matrices else _TOKENS)
-            if got != wanted[: len(got)]:
-                yield f"its {path} matmul differs from the one in plain integer arithmetic"
-
-        if tuning.fused_tile(1, layout, device, "dp4a") is None:
-            return
-        one = Layout.of(activation.encoding, (1, _K))
-        floats = {"x": self._upload(self._random.standard_normal(one.shape, np.float32))}
-        planes = {name: operands[f"x.{name}"][:1] for name in one.planes}
-        task = Task("quantize", one, place, "float32")
-        self._runtime.launch(quantize.plan(task, floats | planes, device))
-        in_turn = product("dp4a", 1)
-        operands |= floats
-        if product("dp4a", 1) != in_turn:
-            yield "its matmul gives other bits when it quantizes x itself"
+def _float_faults(backend: Backend, runtime: Runtime) -> Iterator[str]:
+    operands, expected = float_cases()
+    given = sb.to_device(operands, backend=backend, device=runtime.place.device)
+    out = backend.alloc(Extent((len(expected), _COUNT), "uint32"), runtime.place)
+    bound = {"operands": windows.whole(given), "results": windows.whole(out)}
+    groups = ceil_div(_COUNT, tuning.THREADS)
+    runtime.launch([Launch(Kernel.of("self_check", None), groups, bound, {"count": _COUNT})])
+    for (what, values), got in zip(expected.items(), sb.to_host(out), strict=True):
+        wanted = _bits(values)
+        for at in np.flatnonzero(got != wanted)[:1]:
+            fault = f"{what} gave {got[at]:#010x} where IEEE 754 gives {wanted[at]:#010x}"
+            loses_sign = (got[at], wanted[at]) == (0, _NEGATIVE_ZERO)
+            yield fault + "; it loses the sign of a zero, as MoltenVK does" * loses_sign

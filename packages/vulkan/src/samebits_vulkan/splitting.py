@@ -1,4 +1,4 @@
-"""Cuts work into launches that each fit a device's bindings and its grid."""
+"""Cuts work into launches that each fit a device's bindings, its grid and its watchdog."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -26,7 +26,8 @@ def split(plan: Callable[..., Launch], device: Capabilities, *axes: Axis) -> lis
 
     def excess(launch: Launch) -> float:
         shares = [window.nbytes / device.window_bytes for window in launch.windows.values()]
-        return sum(max(share - 1, 0) for share in (*shares, launch.groups / device.groups))
+        shares += [launch.groups / device.groups, launch.work / device.work]
+        return sum(max(share - 1, 0) for share in shares)
 
     def halves(box: _Box) -> Iterator[tuple[_Box, _Box]]:
         for index, (part, axis) in enumerate(zip(box, axes, strict=True)):

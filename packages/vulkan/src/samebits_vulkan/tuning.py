@@ -32,6 +32,9 @@ CAST_CHUNKS = 4
 
 MATMUL_PATHS = ("cooperative", "cooperative-wide", "dp4a", "plain")
 """The first is the shader for few tokens, and the second that for many."""
+DOTS = MATMUL_PATHS[2:]
+FUSED = "fused"
+"""The form of those two that quantizes x itself."""
 
 MOST_TABLE_COPIES = 16
 _TABLE_BYTES = 1024
@@ -67,7 +70,11 @@ def patch_rows(encoding: Encoding, block_threads: int, device: Capabilities) -> 
 
 def matmul_paths(device: Capabilities) -> tuple[str, ...]:
     has = (device.matrices, device.matrices, device.dot_product, True)
-    return tuple(path for path, present in zip(MATMUL_PATHS, has, strict=True) if present)
+    return tuple(
+        path
+        for path, present in zip(MATMUL_PATHS, has, strict=True)
+        if present and path not in device.dropped
+    )
 
 
 class MatmulTile(NamedTuple):
@@ -96,8 +103,11 @@ def matmul_tile(m: int, layout: Layout, device: Capabilities, path: str | None) 
     # With one token, a round of dots keeps too few of a whole row's bytes in flight.
     starved = encoding.activation.block_elems is None and _is_one_round(n) and not device.is_cpu
     by_matrices = m > 1 or starved if path is None else path.startswith("cooperative")
+    is_wide = m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide"
+    is_wide = is_wide and "cooperative-wide" not in device.dropped
+    by_matrices = by_matrices and (is_wide or "cooperative" not in device.dropped)
     if by_matrices and shape and not layout.blocks_cross_rows:
-        if m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide":
+        if is_wide:
             # A forced path takes the largest tile, which no small matmul would try otherwise.
             fast = _wide_tiles(*((m, n) if path is None else _LARGE_SHAPE), encoding)
             least = MatrixTile(4 * shape.rows, 2 * shape.tokens, CHUNK_ELEMS, *shape[:2])
@@ -115,6 +125,8 @@ def fused_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -
     """Of a shader that quantizes x into its shared memory, if that is quicker and there is room."""
     encoding, block = layout.encoding, layout.encoding.activation.block_elems
     if block is None or layout.blocks_cross_rows or m > _MOST_FUSED_TOKENS:
+        return None
+    if FUSED in device.dropped:
         return None
     if path is None:
         # Past two tokens and one round of workgroups, dots cost more than a dispatch does.
@@ -204,7 +216,7 @@ def by_dots(
         "CROSSING": crossing,
         "TABLE_COPIES": _table_copies(encoding, device, used_bytes),
     }
-    shader = "matmul_dp4a" if device.dot_product and path != "plain" else "matmul_plain"
+    shader = "matmul_dp4a" if "dp4a" in matmul_paths(device) and path != "plain" else "matmul_plain"
     return MatmulTile(shader, threads // spec.load().matmul.slices, tokens, step, constants)
 
 

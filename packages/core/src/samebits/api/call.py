@@ -1,5 +1,6 @@
 """Where one public call runs, and how its operands get there and its results back."""
 
+import importlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -153,4 +154,6 @@ def _device_id(device: Any) -> int | str:
         return device
     if isinstance(getattr(device, "id", None), int):
         return f"cuda:{device.id}"
+    if str(device) == "xpu":
+        return f"xpu:{importlib.import_module('torch').xpu.current_device()}"
     return arrays.current_gpu() if str(device) == "cuda" else str(device)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from samebits.caching import unique
 from samebits.errors import SpecError
 from samebits.spec import checks, model
 from samebits.spec.format import Format
@@ -30,7 +31,7 @@ _OPERATIONS: dict[str, type[model.Operation]] = {
 _type_hints = functools.cache(typing.get_type_hints)
 
 
-@functools.cache
+@unique
 def load() -> model.Spec:
     """The spec inside the installed package or, in a source tree, the repository's."""
     here = Path(__file__).resolve().parent

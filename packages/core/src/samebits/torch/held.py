@@ -70,8 +70,8 @@ class Held(Weight):
     def __init__(self, w: sb.QuantizedTensor, backend: str | None, device: torch.device) -> None:
         if device.type == "meta":
             raise sb.DeviceError("device is meta; a quantized layer always has its values")
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        if device.type in ("cuda", "xpu") and device.index is None:
+            device = torch.device(device.type, torch.get_device_module(device).current_device())
         direct = runs_on(backend, device)
         where = device if direct else torch.device("cpu")
         prepared = _prepare(with_tensors(w, where), backend)

@@ -162,6 +162,7 @@ class KomputeRuntime(Runtime):
 
         with self._lock:
             self._check_alive(*tensors)
+            self.heap.collect()
             try:
                 self._sequences.get((tensors, kernel, launch.groups, words), sequence).eval()
             except RuntimeError as error:

@@ -1,15 +1,15 @@
 """The machine's physical devices, and what each can do. Listing them opens none."""
 
 import dataclasses
-import functools
 import os
 from typing import Any, NamedTuple
 
 from samebits import BackendUnavailableError, Error, spec
 from samebits.backend import Device
+from samebits.caching import unique
 from samebits_vulkan import tuning
 from samebits_vulkan.native import api
-from samebits_vulkan.runtime import Capabilities, MatrixShape
+from samebits_vulkan.runtime import MOST_INTEGRATED_WORK, MOST_WORK, Capabilities, MatrixShape
 from samebits_vulkan.specialization import BINDINGS
 
 DEVICE_VARIABLE = "SAMEBITS_VULKAN_DEVICE"
@@ -43,7 +43,7 @@ def _version(major: int, minor: int) -> int:
     return major << 22 | minor << 12
 
 
-@functools.cache
+@unique
 def instance() -> Any:
     vk = api.binding()
     offered = {each.extensionName for each in vk.vkEnumerateInstanceExtensionProperties(None)}
@@ -63,7 +63,7 @@ def instance() -> Any:
     return handle[0]
 
 
-@functools.cache
+@unique
 def listed() -> tuple[Adapter, ...]:
     vk = api.binding()
     try:
@@ -75,7 +75,7 @@ def listed() -> tuple[Adapter, ...]:
     return tuple(_describe(handle, number) for number, handle in enumerate(handles))
 
 
-@functools.cache
+@unique
 def preferred() -> tuple[Adapter, ...]:
     """Those that can run the shaders, the default first. Their ids count in this order."""
     usable = sorted((a for a in listed() if not a.lacks), key=lambda a: _PREFERENCE.index(a.kind))
@@ -124,8 +124,12 @@ def _describe(handle: Any, number: int) -> Adapter:
         f"{BINDINGS} storage buffers": limits.maxPerStageDescriptorStorageBuffers >= BINDINGS,
     }
     is_cpu = properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+    is_discrete = properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
     capabilities = Capabilities(
-        limits.maxStorageBufferRange, limits.maxComputeSharedMemorySize, is_cpu
+        limits.maxStorageBufferRange,
+        limits.maxComputeSharedMemorySize,
+        is_cpu,
+        work=MOST_WORK if is_discrete or is_cpu else MOST_INTEGRATED_WORK,
     )
     driver, modes = f"Vulkan {version >> 22}.{version >> 12 & 0x3FF}", []
     if version >= _version(1, 2):

@@ -5,13 +5,10 @@ import importlib
 import itertools
 from typing import Any
 
-from samebits import BackendUnavailableError, DeviceLostError, Error, OutOfMemoryError
+from samebits import BackendUnavailableError, DeviceLostError, OutOfMemoryError
+from samebits_vulkan.runtime import DriverError
 
 DRIVER_FIX = "sudo apt-get install libvulkan1 mesa-vulkan-drivers  # or your GPU's own driver"
-
-
-class DriverError(Error):
-    """A Vulkan call failed for a reason other than memory or a lost device."""
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from samebits_vulkan.native import adapters, api
 from samebits_vulkan.native.adapters import Adapter
 from samebits_vulkan.native.memory import Allocator, Buffer
 from samebits_vulkan.native.queue import Queue
-from samebits_vulkan.runtime import Runtime
+from samebits_vulkan.runtime import DriverError, Runtime
 
 _STAGING_BYTES = 16 << 20
 
@@ -38,7 +38,7 @@ def open_device(id: str) -> "NativeRuntime":
                 (adapter,) = (each for each in adapters.preferred() if each.device.id == id)
                 try:
                     _opened[id] = NativeRuntime(adapter)
-                except api.DriverError as error:
+                except DriverError as error:
                     raise BackendUnavailableError(f"{adapter.device.name}: {error}") from None
     return _opened[id]
 
@@ -105,6 +105,7 @@ class NativeRuntime(Runtime):
         self._check_alive()
         with self._lock:
             try:
+                self.heap.collect()
                 record(self.queue)
                 if not _batches.depth:
                     self.queue.submit()
@@ -119,7 +120,7 @@ class NativeRuntime(Runtime):
         return self.heap.allocate(nbytes)
 
     def _destroy(self, buffer: Buffer) -> None:
-        # This runs when an array is dropped, where nobody could catch an error. The next call will.
+        # The block is gone from the heap either way, and the next call raises.
         try:
             self._check_alive()
             self.queue.finish()

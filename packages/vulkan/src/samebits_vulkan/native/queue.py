@@ -43,14 +43,14 @@ class _Submission:
         info = vk.VkDescriptorPoolCreateInfo(maxSets=MOST_DISPATCHES, pPoolSizes=sizes)
         self._descriptors = api.create("DescriptorPool", device, info)
         self._sets: list[Any] = []
-        self.dispatches = 0
+        self.dispatches = self.work = 0
         self.ended: list[int] = []
         self.submitted: list[int] = []
 
     def begin(self, info: Any) -> None:
         api.call("vkResetFences", self._device, 1, self.fence)
         api.call("vkResetCommandPool", self._device, self.pool, 0)
-        self.dispatches, self.ended, self.submitted = 0, [], []
+        self.dispatches, self.work, self.ended, self.submitted = 0, 0, [], []
         api.call("vkBeginCommandBuffer", self.commands[0], api.pointer(info))
 
     def next_set(self) -> Any:
@@ -74,6 +74,7 @@ class Queue:
         self._device, self._family = device, adapter.queue_family
         self._queue = vk.vkGetDeviceQueue(device, self._family, 0)
         self.pipelines = Pipelines(adapter, device)
+        self.most_work = adapter.capabilities.work
         self.submissions = 0
         """How many were made so far."""
         self._recording: _Submission | None = None
@@ -150,8 +151,10 @@ class Queue:
 
     def dispatch(self, launch: Launch) -> None:
         vk, pipeline, layout = self._vk, self.pipelines.of(launch.kernel), self.pipelines.layout
-        if self.recording().dispatches == MOST_DISPATCHES:
+        own = self.recording()
+        if own.dispatches == MOST_DISPATCHES or own.work + launch.work > self.most_work:
             self.submit()
+        self.recording().work += launch.work
         starts, bound = [], launch.bound()
         for slot, (memory, start, stop) in enumerate(bound):
             first = start // BINDING_ALIGNMENT * BINDING_ALIGNMENT
