@@ -17,7 +17,8 @@ import peers
 import sweep
 import timing
 from results import BACKENDS, Row
-from samebits import registry, spec
+from samebits import spec
+from samebits.backend import registry
 from samebits_conformance.report import source_digest
 from sweep import Job
 

@@ -16,8 +16,8 @@ import ml_dtypes
 import numpy as np
 
 import samebits as sb
-from samebits.files.layouts import GGUF
 from samebits.files.quantize import resolve
+from samebits.files.schemes import GGUF
 
 LARGEST = (16384, 1024)
 LAYER = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import samebits as sb
-from samebits import registry
+from samebits.backend import registry
 from samebits_vulkan.native import api, devices
 
 _REPORTS = 5

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import samebits as sb
-from samebits import dtypes
+from samebits.arrays import dtypes
 from samebits.backend import Encoding
 from samebits_conformance import compare
 from timing import Call, Multiplier, copies_for

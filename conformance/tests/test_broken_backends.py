@@ -5,8 +5,8 @@ import pytest
 
 from samebits import arrays
 from samebits.backend import Extent
+from samebits.formats.slicing import Cut
 from samebits.reference import ReferenceBackend, floats, product
-from samebits.slicing import Cut
 from samebits_conformance import run_case, select
 
 

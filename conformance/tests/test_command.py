@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import dtypes, spec
+from samebits import spec
+from samebits.arrays import dtypes
 from samebits_conformance import cli, digests, rules
 from samebits_conformance.cases import all_cases
 

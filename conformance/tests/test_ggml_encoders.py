@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import dtypes
+from samebits.arrays import dtypes
 from samebits.backend import Encoding
 from samebits_conformance.cases.quantize import patterns
 from samebits_conformance.source import Source

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from samebits.encoding import Encoding, Field
+from samebits.formats.encoding import Encoding, Field
 
 
 @dataclass(frozen=True)

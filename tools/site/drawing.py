@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from html import escape
 
-from samebits.encoding import Encoding
+from samebits.formats.encoding import Encoding
 from tools.site import bits
 
 _MARGIN, _BIT, _RULER, _LINE, _PADDING, _GAP = 84, 54, 20, 14, 12, 4

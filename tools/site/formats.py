@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits import spec
-from samebits.encoding import Encoding
-from samebits.layout import Layout
+from samebits.formats.encoding import Encoding
+from samebits.formats.layout import Layout
 from tools.site import drawing, markup, rules, worked
 
 _OURS = "samebits"

@@ -11,9 +11,9 @@ import numpy as np
 import samebits as sb
 from samebits import spec
 from samebits.arrays import HostArray
-from samebits.encoding import Encoding
+from samebits.formats.encoding import Encoding
+from samebits.formats.slicing import Cut
 from samebits.reference import fields, product
-from samebits.slicing import Cut
 from samebits_conformance import select
 from samebits_conformance.case import Problem
 from samebits_conformance.cases import building

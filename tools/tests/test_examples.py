@@ -13,7 +13,7 @@ import pytest
 
 import samebits as sb
 from samebits import cli
-from samebits.demo import MODEL
+from samebits.cli.demo import MODEL
 from samebits_conformance import cli as conformance
 from tools import distributions
 from tools.distributions import FOLDERS, ROOT

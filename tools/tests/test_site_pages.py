@@ -9,7 +9,7 @@ import pytest
 
 import samebits as sb
 from samebits import spec
-from samebits.encoding import Encoding
+from samebits.formats.encoding import Encoding
 from samebits.reference import fields
 from samebits_conformance.cases import building
 from samebits_conformance.source import Source

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import samebits as sb
-from samebits import registry, spec
+from samebits import spec
+from samebits.backend import registry
 from samebits_conformance import digests, execute, export, pool, report, rules
 from samebits_conformance.case import Case, Problem
 from samebits_conformance.cases import all_cases, select

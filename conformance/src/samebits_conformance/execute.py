@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import samebits as sb
-from samebits import arrays, registry, spec
+from samebits import arrays, spec
 from samebits.arrays import Array, HostArray
-from samebits.backend import Backend, Extent, Layout, Place
+from samebits.backend import Backend, Extent, Layout, Place, registry
 from samebits_conformance.case import Problem
 from samebits_conformance.guard import GuardedBackend
 

@@ -11,10 +11,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits import arrays, dtypes, registry, strides
-from samebits.arrays import Array, HostArray
-from samebits.backend import Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
-from samebits.layout import ceil_div
+from samebits import arrays
+from samebits.arrays import Array, HostArray, dtypes, striding
+from samebits.backend import (
+    Backend,
+    BoundMatmul,
+    Buffers,
+    Cast,
+    Device,
+    Extent,
+    Place,
+    Task,
+    registry,
+)
+from samebits.formats.layout import ceil_div
 from samebits_conformance.source import as_bits
 from samebits_conformance.views import VIEWS
 
@@ -113,7 +123,7 @@ class GuardedBackend(Backend):
             return self.inner.alloc(extent, place)
         memory = self.inner.alloc(Extent((count + 2 * guard,), extent.dtype), place)
         self.fill(memory, self._poisoned(1, extent.dtype))
-        buffer = arrays.view(memory, extent.shape, strides.dense_strides(extent.shape), guard)
+        buffer = arrays.view(memory, extent.shape, striding.dense_strides(extent.shape), guard)
         for side, start in (("before", 0), ("after", guard + count)):
             sentinels = arrays.view(memory, (guard,), (1,), start)
             content, address = self._poisoned(guard, extent.dtype), arrays.address(buffer)

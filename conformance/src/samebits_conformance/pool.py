@@ -9,8 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import samebits as sb
-from samebits import registry
-from samebits.backend import Backend
+from samebits.backend import Backend, registry
 from samebits_conformance.case import Case
 from samebits_conformance.cases import all_cases
 from samebits_conformance.runner import Outcome, run_case

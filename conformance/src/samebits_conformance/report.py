@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import samebits as sb
-from samebits import registry, spec
-from samebits.backend import Backend
+from samebits import spec
+from samebits.backend import Backend, registry
 from samebits_conformance import digests, rules
 from samebits_conformance.runner import Outcome
 

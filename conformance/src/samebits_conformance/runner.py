@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import samebits as sb
-from samebits import arrays, registry
+from samebits import arrays
 from samebits.arrays import HostArray
-from samebits.backend import Backend
+from samebits.backend import Backend, registry
 from samebits_conformance import compare, digests, execute, graphs
 from samebits_conformance.case import Case, Problem, Refusal
 from samebits_conformance.guard import GUARD_BYTES, POISONS, GuardedBackend

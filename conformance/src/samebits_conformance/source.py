@@ -11,8 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from samebits import dtypes
-from samebits.arrays import HostArray
+from samebits.arrays import HostArray, dtypes
 
 _T = TypeVar("_T")
 Shape = tuple[int, ...]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from samebits.strides import dense_strides
+from samebits.arrays.striding import dense_strides
 
 Shape = tuple[int, ...]
 

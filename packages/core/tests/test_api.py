@@ -8,7 +8,7 @@ import torch
 
 import samebits as sb
 from samebits import arrays
-from samebits.api import bound
+from samebits.ops import bound
 
 BACKENDS = ["reference", "triton"]
 RANDOM = np.random.default_rng(0)

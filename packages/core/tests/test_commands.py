@@ -5,7 +5,9 @@ import pytest
 import safetensors.numpy
 
 import samebits as sb
-from samebits import cli, demo, registry, spec
+from samebits import cli, spec
+from samebits.backend import registry
+from samebits.cli import demo
 from samebits.reference import ReferenceBackend
 
 

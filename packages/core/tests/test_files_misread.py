@@ -11,7 +11,8 @@ import pytest
 import safetensors.numpy
 
 import samebits as sb
-from samebits.files import locate, safetensors_file
+from samebits.files.folders import locate
+from samebits.files.safetensors import reader
 
 X = np.linspace(-1, 1, 512, dtype=np.float16).reshape(8, 64)
 INDEX = "model.safetensors.index.json"
@@ -113,7 +114,7 @@ def test_a_file_replaced_by_one_of_its_size_and_age(suffix, tmp_path):
 
 @pytest.mark.parametrize("name", ["config.json", INDEX, "model-00001-of-00002.safetensors"])
 def test_a_file_replaced_between_two_headers(name, tmp_path, monkeypatch):
-    shards, read = write_shards(tmp_path, (1, 2), 2, indexed=True), safetensors_file.read
+    shards, read = write_shards(tmp_path, (1, 2), 2, indexed=True), reader.read
     (tmp_path / "config.json").write_text("{}")
 
     def replacing(path):
@@ -121,7 +122,7 @@ def test_a_file_replaced_between_two_headers(name, tmp_path, monkeypatch):
             os.replace(shutil.copy2(tmp_path / name, tmp_path / "copy"), tmp_path / name)
         return read(path)
 
-    monkeypatch.setattr(safetensors_file, "read", replacing)
+    monkeypatch.setattr(reader, "read", replacing)
     with pytest.raises(sb.FileError, match=f"{name}: the file has changed"):
         sb.load(tmp_path)
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import cutting, spec
-from samebits.slicing import Cut
+from samebits import spec
+from samebits.formats.slicing import Cut
+from samebits.ops import cutting
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = [(name, {}) for name, format in spec.load().formats.items() if format.matmul]

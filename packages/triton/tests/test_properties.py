@@ -15,7 +15,8 @@ from hypothesis.extra import numpy as npst
 from triton.runtime import interpreter
 
 import samebits as sb
-from samebits import dtypes, spec, strides
+from samebits import spec
+from samebits.arrays import dtypes, striding
 from samebits_conformance import execute, runner, select, views
 from samebits_conformance.case import Problem
 from samebits_conformance.cases import building
@@ -36,9 +37,9 @@ seeded = hypothesis.settings(
 
 @contextlib.contextmanager
 def bounds_checked(task, inputs, outputs):
-    writable = [strides.address_range(array) for array in outputs]
+    writable = [striding.address_range(array) for array in outputs]
     own = (table(task.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
-    readable = writable + [strides.address_range(a) for a in (*inputs, *own) if a is not None]
+    readable = writable + [striding.address_range(a) for a in (*inputs, *own) if a is not None]
     builder = type(interpreter.interpreter_builder)
 
     def checked(name, ranges, mask_position):

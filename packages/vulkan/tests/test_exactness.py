@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import arrays, dtypes
+from samebits import arrays
+from samebits.arrays import dtypes
 from samebits.backend import Encoding, Extent, Layout, Task
-from samebits.codebook import midpoints
+from samebits.formats.codebook import midpoints
 from samebits.reference.backend import ReferenceBackend
 from samebits_conformance import compare
 from samebits_vulkan import VulkanBackend, tuning

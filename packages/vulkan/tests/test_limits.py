@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import dtypes
+from samebits.arrays import dtypes
 from samebits.backend import Encoding
 from samebits_conformance import compare, execute, select
 from samebits_conformance.case import Problem

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from samebits import constants
+from samebits.formats import constants
 from samebits_vulkan import build, shaders, spirv
 
 needs_compiler = pytest.mark.skipif(

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import samebits as sb
-from samebits import dtypes, spec
-from samebits.arrays import HostArray
+from samebits import spec
+from samebits.arrays import HostArray, dtypes
 from samebits.backend import Encoding, Layout
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits.reference import fields
 from samebits.reference.floats import to_ue8m0
 from samebits_conformance.source import Shape, Source, cast

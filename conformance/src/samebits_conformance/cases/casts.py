@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from samebits import dtypes
-from samebits.layout import ceil_div
+from samebits.arrays import dtypes
+from samebits.formats.layout import ceil_div
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, parameters_text
 from samebits_conformance.cases import building as b

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from samebits import spec
 from samebits.backend import Encoding
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
 from samebits_conformance.cases.seeded import operations

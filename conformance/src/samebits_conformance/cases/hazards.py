@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import samebits as sb
-from samebits import dtypes, spec
-from samebits.arrays import HostArray
+from samebits import spec
+from samebits.arrays import HostArray, dtypes
 from samebits.backend import Encoding
 from samebits_conformance.case import Case, Problem
 from samebits_conformance.cases import building as b

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 import samebits as sb
-from samebits import cutting, dtypes, spec
+from samebits import spec
+from samebits.arrays import dtypes
 from samebits.backend import Cut, Encoding
+from samebits.ops import cutting
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samebits import dtypes, spec
+from samebits import spec
+from samebits.arrays import dtypes
 from samebits.backend import Encoding
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samebits import codebook, dtypes, spec
+from samebits import spec
+from samebits.arrays import dtypes
 from samebits.backend import Encoding
-from samebits.layout import ceil_div
+from samebits.formats import codebook
+from samebits.formats.layout import ceil_div
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b

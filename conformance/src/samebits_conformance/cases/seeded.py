@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samebits import dtypes, spec
-from samebits.arrays import HostArray
+from samebits import spec
+from samebits.arrays import HostArray, dtypes
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem
 from samebits_conformance.cases import building as b

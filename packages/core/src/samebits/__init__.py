@@ -1,11 +1,7 @@
 """Quantization kernels that give the same bits on every backend."""
 
-from samebits import cast
-from samebits.api.matmul import matmul
-from samebits.api.prepare import prepare, unprepare
-from samebits.api.quantize import dequantize, quantize
-from samebits.api.slice_sums import slice_sums
-from samebits.api.transfer import to_device, to_host
+from samebits import cast, moved
+from samebits.backend.registry import BackendStatus, backends, batch
 from samebits.errors import (
     ArgumentError,
     BackendUnavailableError,
@@ -21,14 +17,20 @@ from samebits.errors import (
 )
 from samebits.files.checkpoint import Checkpoint
 from samebits.files.convert import convert_checkpoint
-from samebits.files.inspect import inspect_checkpoint
+from samebits.files.inspect.compare import inspect_checkpoint
 from samebits.files.load import load
 from samebits.files.quantize import quantize_checkpoint
 from samebits.files.save import save
-from samebits.registry import BackendStatus, backends, batch
-from samebits.tensor import PreparedWeight, QuantizedTensor
+from samebits.ops.matmul import matmul
+from samebits.ops.prepare import prepare, unprepare
+from samebits.ops.quantize import dequantize, quantize
+from samebits.ops.slice_sums import slice_sums
+from samebits.ops.tensor import PreparedWeight, QuantizedTensor
+from samebits.ops.transfer import to_device, to_host
 
 __version__ = "0.1.0"
+
+moved.keep_old_names()
 
 __all__ = [
     "ArgumentError",

@@ -9,13 +9,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samebits import arrays, dtypes
-from samebits.api import operands
-from samebits.api.call import Call
-from samebits.arrays import Array
+from samebits import arrays
+from samebits.arrays import Array, Extent, dtypes
 from samebits.backend import Backend, Cast
 from samebits.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from samebits.layout import Extent, ceil_div
+from samebits.formats.layout import ceil_div
+from samebits.ops import operands
+from samebits.ops.call import Call
 
 __all__ = [
     "adjust_ue8m0_scale_for_half",

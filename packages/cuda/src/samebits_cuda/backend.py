@@ -2,8 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from samebits import arrays, self_check
-from samebits.backend import Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
+from samebits import arrays
+from samebits.backend import (
+    Backend,
+    BoundMatmul,
+    Buffers,
+    Cast,
+    Device,
+    Extent,
+    Place,
+    Task,
+    self_check,
+)
 from samebits_cuda import binding, buffers, casts, center, compiler, repack, streaming, tuning
 from samebits_cuda.kernel import Launch
 from samebits_cuda.matmul import Matmul

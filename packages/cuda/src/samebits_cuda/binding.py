@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from samebits import arrays, strides
+from samebits import arrays
+from samebits.arrays import striding
 from samebits.backend import Buffers, DeviceArray, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_cuda import streaming
 from samebits_cuda.kernel import LateAddress, Launch
 from samebits_cuda.matmul import Matmul
@@ -26,7 +27,7 @@ class _Placeholder:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return strides.dense_strides(self.shape)
+        return striding.dense_strides(self.shape)
 
 
 def plan(quantize: Task, matmul: Matmul, inputs: Buffers) -> tuple[list[Launch], int]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from samebits import geometry
 from samebits.backend import Extent, Layout, Task
+from samebits.formats import geometry
 from samebits_cuda import sizes, tuning
 
 

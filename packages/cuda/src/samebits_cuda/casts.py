@@ -4,7 +4,7 @@ import math
 
 from samebits import arrays, spec
 from samebits.backend import Buffers, Cast
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_cuda import tuning
 from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer
 

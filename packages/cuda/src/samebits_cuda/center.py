@@ -1,7 +1,7 @@
 """The launches of center."""
 
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_cuda import buffers, tuning
 from samebits_cuda.kernel import Kernel, Launch, pointer
 

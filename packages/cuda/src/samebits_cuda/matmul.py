@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from samebits import ShapeError, arrays, spec
 from samebits.backend import Buffers, Cut, Extent, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits.spec import FIELD_NAMES
 from samebits_cuda import sizes, tuning
 from samebits_cuda.kernel import Constant, Kernel, Launch, cpp_type, planes, pointer, weight

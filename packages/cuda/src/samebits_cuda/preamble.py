@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from samebits import constants
 from samebits.backend import Encoding, Field
+from samebits.formats import constants
 from samebits.spec import FIELD_NAMES
 from samebits_cuda import sizes
 from samebits_cuda.kernel import Kernel, cpp_type

@@ -3,7 +3,7 @@
 import math
 
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_cuda import sizes, tuning
 from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer, tiles
 from samebits_cuda.preamble import field_type

@@ -3,7 +3,7 @@
 import functools
 
 from samebits.backend import Encoding, Extent, Layout
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 
 WARP = 32
 TILE_ROWS = 16

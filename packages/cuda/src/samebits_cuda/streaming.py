@@ -1,9 +1,11 @@
 """The launches of quantize and dequantize."""
 
-from samebits import arrays, dtypes, geometry, spec
+from samebits import arrays, spec
+from samebits.arrays import dtypes
 from samebits.backend import Buffers, Layout, Task
-from samebits.geometry import FloatLines
-from samebits.layout import ceil_div
+from samebits.formats import geometry
+from samebits.formats.geometry import FloatLines
+from samebits.formats.layout import ceil_div
 from samebits_cuda import tuning
 from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer
 

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from samebits.backend import Encoding
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_cuda import sizes
 
 THREADS = 256

@@ -4,7 +4,8 @@ import functools
 import importlib
 from collections.abc import Callable
 
-from samebits import arrays, strides
+from samebits import arrays
+from samebits.arrays import striding
 from samebits.backend import Array, Extent, Place
 
 _EXTENTS_KEPT = 1024
@@ -23,5 +24,5 @@ def allocator(extent: Extent, place: Place) -> Callable[[], Array]:
     torch.cuda.init()
     selected, index = torch._C._cuda_getDevice, arrays.device_index(place)
     shape = tuple(map(int, extent.shape))
-    steps, dtype = strides.dense_strides(shape), getattr(torch, extent.dtype)
+    steps, dtype = striding.dense_strides(shape), getattr(torch, extent.dtype)
     return lambda: direct(shape, steps, dtype) if selected() == index else ordinary()

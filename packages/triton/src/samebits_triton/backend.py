@@ -6,8 +6,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from samebits import BackendUnavailableError, self_check
-from samebits.backend import Array, Backend, BoundMatmul, Buffers, Cast, Device, Extent, Place, Task
+from samebits import BackendUnavailableError
+from samebits.backend import (
+    Array,
+    Backend,
+    BoundMatmul,
+    Buffers,
+    Cast,
+    Device,
+    Extent,
+    Place,
+    Task,
+    self_check,
+)
 from samebits_triton import allocation, buffers, tuning
 
 if TYPE_CHECKING:

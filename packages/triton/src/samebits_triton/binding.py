@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits import arrays, dtypes
+from samebits import arrays
+from samebits.arrays import dtypes
 from samebits.backend import Array, BoundMatmul, Buffers, Extent, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_triton import buffers, kernels
 from samebits_triton.launch import Gpu, Launch, Pointer, map_arguments
 

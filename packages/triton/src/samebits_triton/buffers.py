@@ -13,9 +13,10 @@ A weight summed by whole rows is already an operand of a dot, and is used as it 
 
 from collections.abc import Mapping
 
-from samebits import geometry, spec
+from samebits import spec
 from samebits.backend import Extent, Layout, Task
-from samebits.layout import ceil_div
+from samebits.formats import geometry
+from samebits.formats.layout import ceil_div
 from samebits_triton import tuning
 
 SLAB_BYTES = 32

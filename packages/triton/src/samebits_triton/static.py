@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton.language as tl
 
-from samebits import codebook, spec
+from samebits import spec
 from samebits.backend import Array, Buffers, Encoding, Field
+from samebits.formats import codebook
 from samebits_triton import buffers, tables
 
 

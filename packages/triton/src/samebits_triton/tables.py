@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from samebits import codebook
 from samebits.backend import Encoding
 from samebits.caching import unique
+from samebits.formats import codebook
 
 MOST_CONSTANT_LEVELS = 16
 

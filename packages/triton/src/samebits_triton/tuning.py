@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from samebits.backend import Encoding, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 
 STREAM_TILE_ELEMS = 4096
 STREAM_WARPS = 4

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from samebits import ArgumentError, DeviceError, ShapeError, arrays, dtypes, strides
-from samebits.arrays import HostArray
+from samebits import ArgumentError, DeviceError, ShapeError, arrays
+from samebits.arrays import HostArray, dtypes, striding
 from samebits.backend import Backend, DeviceArray, Extent
 from samebits_vulkan import copying
 from samebits_vulkan.heap import Memory
@@ -33,7 +33,7 @@ class VulkanArray(DeviceArray):
     ) -> None:
         self.backend, self.place = backend, runtime.place
         self.shape, self.dtype = extent
-        self.strides = strides.dense_strides(self.shape) if steps is None else steps
+        self.strides = striding.dense_strides(self.shape) if steps is None else steps
         self.itemsize = dtypes.numpy_dtype(self.dtype).itemsize
         self.address = memory.block.address + memory.offset + offset_bytes
         self._runtime, self._memory, self._offset = runtime, memory, offset_bytes
@@ -84,7 +84,7 @@ class VulkanArray(DeviceArray):
             sizes = np.broadcast_to(np.uint8(0), self.shape).reshape(*shape).shape
         except (TypeError, ValueError) as error:
             raise ShapeError(f"an array of shape {self.shape}: {error}") from None
-        return self._dense().view(sizes, strides.dense_strides(sizes), 0)
+        return self._dense().view(sizes, striding.dense_strides(sizes), 0)
 
     def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> "VulkanArray":
         start = self._offset + offset * self.itemsize
@@ -101,7 +101,7 @@ class VulkanArray(DeviceArray):
             if columns is not None and source._whole_rows_bytes() > device.window_bytes:
                 source = source._dense()
             self._runtime.launch(copying.plan(source, self, columns, device))
-        elif strides.is_dense(self):
+        elif striding.is_dense(self):
             data = np.ascontiguousarray(arrays.as_integers(source)).reshape(-1).view(np.uint8)
             self._runtime.write(self._memory, self._offset, data)
         else:
@@ -126,7 +126,7 @@ class VulkanArray(DeviceArray):
         return VulkanArray(self.backend, self._runtime, memory, Extent(self.shape, self.dtype))
 
     def _dense(self) -> "VulkanArray":
-        if strides.is_dense(self):
+        if striding.is_dense(self):
             return self
         dense = self._empty()
         dense.copy_from(self, None)

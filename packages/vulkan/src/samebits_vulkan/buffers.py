@@ -4,9 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from samebits import dtypes
+from samebits.arrays import dtypes
 from samebits.backend import Extent, Layout, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 
 TILE_ROWS = 16
 CHUNK_ELEMS = 32

@@ -4,7 +4,7 @@ import functools
 import math
 
 from samebits.backend import Array, Buffers, Cast
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import specialization, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch, Window
 from samebits_vulkan.runtime import Capabilities

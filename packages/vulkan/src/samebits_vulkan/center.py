@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from samebits.backend import Array, Buffers, Extent, Layout, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.runtime import Capabilities

@@ -3,9 +3,9 @@
 import functools
 import itertools
 
-from samebits import strides
+from samebits.arrays import striding
 from samebits.backend import Array
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import casts, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch, Window
 from samebits_vulkan.runtime import Capabilities
@@ -19,7 +19,7 @@ def plan(source: Array, into: Array, columns: Array | None, device: Capabilities
     """For `into[...] = source`, or `source[:, columns]`."""
     if not into.nbytes:
         return []
-    if columns is None and strides.is_dense(source) and strides.is_dense(into):
+    if columns is None and striding.is_dense(source) and striding.is_dense(into):
         return casts.copy_bytes(windows.whole(source), windows.whole(into), device)
     # Each dimension as its size and its two strides. An 8-byte element is two words.
     item = min(into.itemsize, _WORD_BYTES)

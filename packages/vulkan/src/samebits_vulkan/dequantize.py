@@ -1,8 +1,8 @@
 """The launches of dequantize."""
 
-from samebits import geometry
 from samebits.backend import Buffers, Layout, Task
-from samebits.layout import ceil_div
+from samebits.formats import geometry
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.runtime import Capabilities

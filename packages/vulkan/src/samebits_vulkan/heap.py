@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits import OutOfMemoryError
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan.runtime import BINDING_ALIGNMENT
 
 BLOCK_BYTES = 64 << 20

@@ -4,8 +4,9 @@ import functools
 
 import numpy as np
 
-from samebits import constants, spec
+from samebits import spec
 from samebits.backend import Encoding
+from samebits.formats import constants
 from samebits_vulkan.specialization import MOST_TABLE_SIZE
 from samebits_vulkan.windows import VECTOR_BYTES
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samebits import constants
 from samebits.backend import Buffers, Cut, Encoding, Task
-from samebits.layout import ceil_div
+from samebits.formats import constants
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import buffers, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.repack import tiles_window

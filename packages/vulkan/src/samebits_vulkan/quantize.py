@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Mapping
 
-from samebits import geometry
 from samebits.backend import Array, Buffers, Task
-from samebits.geometry import FloatLines
-from samebits.layout import ceil_div
+from samebits.formats import geometry
+from samebits.formats.geometry import FloatLines
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch, Window
 from samebits_vulkan.runtime import Capabilities

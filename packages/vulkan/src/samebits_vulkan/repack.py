@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from samebits.backend import Array, Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import buffers, casts, specialization, tuning, windows
 from samebits_vulkan.buffers import CHUNK_ELEMS, TILE_ROWS
 from samebits_vulkan.kernel import Kernel, Launch, Window

@@ -10,7 +10,7 @@ import numpy as np
 from samebits import DeviceLostError, Error
 from samebits.arrays import HostArray
 from samebits.backend import Place
-from samebits.self_check import Verdict
+from samebits.backend.self_check import Verdict
 
 if TYPE_CHECKING:
     from samebits_vulkan.heap import Memory

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import samebits as sb
-from samebits import self_check, spec
+from samebits import spec
 from samebits.arrays import HostArray
-from samebits.backend import Backend, Extent
-from samebits.layout import ceil_div
+from samebits.backend import Backend, Extent, self_check
+from samebits.formats.layout import ceil_div
 from samebits_vulkan import tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.runtime import DriverError, Runtime

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from samebits import codebook, constants, spec
+from samebits import spec
 from samebits.backend import Encoding, Field
+from samebits.formats import codebook, constants
 from samebits_vulkan import buffers, tuning
 
 Scalar: TypeAlias = bool | int | float

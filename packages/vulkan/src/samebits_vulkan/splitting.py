@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from samebits import UnsupportedError
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan.kernel import Launch
 from samebits_vulkan.runtime import Capabilities
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from samebits import spec
 from samebits.backend import Encoding, Layout
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan.buffers import CHUNK_ELEMS, TILE_ROWS
 from samebits_vulkan.runtime import Capabilities, MatrixShape
 

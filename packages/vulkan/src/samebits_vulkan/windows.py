@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from samebits.backend import Array, Field
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan.kernel import Window
 from samebits_vulkan.runtime import Capabilities
 

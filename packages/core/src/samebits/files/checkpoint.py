@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samebits import dtypes
-from samebits.api.transfer import to_host
-from samebits.arrays import HostArray
-from samebits.encoding import Encoding
+from samebits.arrays import Extent, HostArray, dtypes
 from samebits.errors import DTypeError
 from samebits.files.faults import blame
-from samebits.layout import Extent, Layout
-from samebits.tensor import QuantizedTensor
+from samebits.formats.encoding import Encoding
+from samebits.formats.layout import Layout
+from samebits.ops.tensor import QuantizedTensor
+from samebits.ops.transfer import to_host
 
 Tensor = QuantizedTensor | HostArray
 Progress = Callable[[int, int, str], None]

@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from samebits import arrays, registry, stacks
-from samebits.api.call import Call
-from samebits.api.quantize import dequantize, quantize
-from samebits.arrays import HostArray
-from samebits.backend import Backend, Task
-from samebits.encoding import Encoding
+from samebits import arrays
+from samebits.arrays import Extent, HostArray
+from samebits.backend import Backend, Task, registry
 from samebits.errors import ArgumentError
 from samebits.files.checkpoint import Tensor
-from samebits.layout import Extent, Layout, ceil_div
-from samebits.tensor import QuantizedTensor
+from samebits.formats import stacks
+from samebits.formats.encoding import Encoding
+from samebits.formats.layout import Layout, ceil_div
+from samebits.ops.call import Call
+from samebits.ops.quantize import dequantize, quantize
+from samebits.ops.tensor import QuantizedTensor
 
 HOST_ELEMS = 2**19
 DEVICE_ELEMS = 2**24

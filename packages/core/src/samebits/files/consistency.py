@@ -9,7 +9,7 @@ from typing import Any
 
 from samebits.errors import FileError
 from samebits.files.checkpoint import Checkpoint
-from samebits.files.layouts.awq import Awq
+from samebits.files.schemes.awq import Awq
 
 # Families whose blocks are a Llama's, so that the config gives every shape.
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3")

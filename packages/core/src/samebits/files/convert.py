@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.backend import Backend
-from samebits.encoding import Encoding
 from samebits.errors import ArgumentError, FileError
-from samebits.files import chunks, consistency, layouts, naming, selection
+from samebits.files import chunks, consistency, schemes, selection
 from samebits.files.checkpoint import Checkpoint, Entry
-from samebits.files.layouts import GGUF, int4
-from samebits.files.layouts.base import REQUANTIZE, Floats, Packing
+from samebits.files.folders.settings import without_config
+from samebits.files.gguf import naming
 from samebits.files.quantize import quantize_names, quantized, resolve, transposed
-from samebits.files.settings import without_config
-from samebits.tensor import QuantizedTensor
+from samebits.files.schemes import GGUF, int4
+from samebits.files.schemes.base import REQUANTIZE, Floats, Packing
+from samebits.formats.encoding import Encoding
+from samebits.ops.tensor import QuantizedTensor
 
 _GGUF_DEFAULT = "q8_0"
 
@@ -32,11 +33,11 @@ def convert_checkpoint(
     No value changes unless `requantize` is set. Then what the layout cannot hold is decoded and
     quantized again, to `format` with its `params`, or else to the layout's usual format.
     """
-    source, layout = layouts.as_checkpoint(checkpoint), layouts.find(layout)
+    source, layout = schemes.as_checkpoint(checkpoint), schemes.find(layout)
     chunks.check_backend(backend)
     consistency.check_config(source)
     consistency.check_layout_change(source, layout)
-    held, is_chosen = layouts.formats(layout), format is not None or bool(params)
+    held, is_chosen = schemes.formats(layout), format is not None or bool(params)
     if layout == Floats.name:
         if is_chosen:
             raise ArgumentError(f"the layout {layout} holds floats, and takes no format")
@@ -88,7 +89,7 @@ def _repacked(source: Checkpoint, requantize: bool, backend: str | Backend | Non
     """The format fits, but whether a tensor's values do shows only when it is read."""
     if source.layout == GGUF:
         return source
-    packing = layouts.PACKINGS[source.layout](source)
+    packing = schemes.PACKINGS[source.layout](source)
     entries = dict(source._entries)
     for name, entry in packing.quantized.items():
         entries[name] = _checked(entry, packing, requantize, backend)

@@ -5,12 +5,16 @@ import re
 from pathlib import Path
 
 from samebits.errors import FileError
-from samebits.files import gguf_file, hub, layouts, locate, replacing, safetensors_file, settings
+from samebits.files import schemes
 from samebits.files.checkpoint import Checkpoint
-from samebits.files.companions import CONFIG, CONFIGS, PICKLES
 from samebits.files.faults import blame
-from samebits.files.layouts.base import Arrays, Floats
-from samebits.files.settings import CONFIG_KEY
+from samebits.files.folders import hub, locate, settings
+from samebits.files.folders.companions import CONFIG, CONFIGS, PICKLES
+from samebits.files.folders.settings import CONFIG_KEY
+from samebits.files.gguf import reader as gguf_reader
+from samebits.files.output import replacing
+from samebits.files.safetensors import reader as safetensors_reader
+from samebits.files.schemes.base import Arrays, Floats
 from samebits.files.stored import Source, check_unchanged
 
 
@@ -25,7 +29,7 @@ def load(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkp
         found = hub.resolve(path, revision)
         file = locate.main_file(found) if found.is_dir() else found
         if _is_gguf(file):
-            return gguf_file.load(file, found)
+            return gguf_reader.load(file, found)
         file = locate.index_of(file) or file
         folder = found if found.is_dir() else file.parent
         files = [file] if locate.is_index(file) else locate.shards(file)
@@ -42,7 +46,7 @@ def load(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkp
         check_unchanged(sources)
         replacing.check_finished(file)
     config = metadata.get(CONFIG_KEY) or {}
-    packing = layouts.detect(arrays, config, file)
+    packing = schemes.detect(arrays, config, file)
     quantized = packing.unpack(arrays, config)
     for name in quantized.keys() & arrays.keys():
         raise arrays[name].fault("it is stored both quantized and plain")
@@ -70,7 +74,7 @@ def _is_gguf(file: Path) -> bool:
         raise FileError(file, None, "it is a Git LFS pointer; run: git lfs pull")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise FileError(file, None, "it is a web page, as a failed download leaves")
-    return start.startswith(gguf_file.MAGIC) or file.suffix.lower() == ".gguf"
+    return start.startswith(gguf_reader.MAGIC) or file.suffix.lower() == ".gguf"
 
 
 def _read_all(files: list[Path]) -> tuple[Arrays, dict[str, str]]:
@@ -79,7 +83,7 @@ def _read_all(files: list[Path]) -> tuple[Arrays, dict[str, str]]:
     for file in files:
         if not file.exists():
             raise FileError(file, None, "this shard is missing")
-        more, own = safetensors_file.read(file)
+        more, own = safetensors_reader.read(file)
         for name in more.keys() & arrays.keys():
             raise FileError(file, name, f"{arrays[name].source.path.name} holds it too")
         arrays |= more

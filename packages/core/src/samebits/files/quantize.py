@@ -9,14 +9,15 @@ import numpy as np
 from samebits import spec
 from samebits.arrays import HostArray
 from samebits.backend import Backend
-from samebits.encoding import Encoding
 from samebits.errors import ArgumentError, FileError
-from samebits.files import chunks, consistency, jsons, layouts, mix, naming, selection
+from samebits.files import chunks, consistency, jsons, schemes, selection
 from samebits.files.checkpoint import Checkpoint, Entry
-from samebits.files.layouts import GGUF, int4
-from samebits.files.layouts.gptq import Gptq
-from samebits.files.settings import without_config
-from samebits.tensor import QuantizedTensor
+from samebits.files.folders.settings import without_config
+from samebits.files.gguf import mix, naming
+from samebits.files.schemes import GGUF, int4
+from samebits.files.schemes.gptq import Gptq
+from samebits.formats.encoding import Encoding
+from samebits.ops.tensor import QuantizedTensor
 
 
 def quantize_checkpoint(
@@ -34,8 +35,8 @@ def quantize_checkpoint(
     `format` may also be "q4_k_m", llama.cpp's mix. `include` and `exclude` are shell patterns that
     narrow the choice of tensors. `params` are the format's, such as `block_size`.
     """
-    source = layouts.as_checkpoint(checkpoint)
-    if layout is None and source.layout == GGUF and jsons.word(format) in layouts.formats(GGUF):
+    source = schemes.as_checkpoint(checkpoint)
+    if layout is None and source.layout == GGUF and jsons.word(format) in schemes.formats(GGUF):
         layout = GGUF
     format, layout = resolve(format, layout)
     for name, entry in source._entries.items():
@@ -50,10 +51,10 @@ def quantize_checkpoint(
 
 def resolve(format: str, layout: str | None) -> tuple[str, str]:
     """Checks a caller's format and layout, and finds the default layout."""
-    format, layout = jsons.word(format), None if layout is None else layouts.find(layout)
+    format, layout = jsons.word(format), None if layout is None else schemes.find(layout)
     homes: dict[str, str] = {}
-    for home in layouts.NAMES if layout is None else [layout]:
-        names = [name for name in layouts.formats(home) if spec.load().formats[name].encoder]
+    for home in schemes.NAMES if layout is None else [layout]:
+        names = [name for name in schemes.formats(home) if spec.load().formats[name].encoder]
         for name in names + [mix.Q4_K_M] * ("q4_k" in names):
             homes.setdefault(name, home)
     if format not in homes:

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import ArgumentError, FileError
-from samebits.files import companions, consistency, gguf_writer, jsons, layouts, locate, shards
+from samebits.files import consistency, jsons, schemes
 from samebits.files.checkpoint import Checkpoint, Progress
 from samebits.files.faults import blame
-from samebits.files.layouts import GGUF
-from samebits.files.layouts.base import Config
-from samebits.files.output import Output
-from samebits.files.settings import CONFIG_KEY, without_config
+from samebits.files.folders import companions, locate
+from samebits.files.folders.settings import CONFIG_KEY, without_config
+from samebits.files.gguf import writer as gguf_writer
+from samebits.files.output.staging import Output
+from samebits.files.safetensors import shards
+from samebits.files.schemes import GGUF
+from samebits.files.schemes.base import Config
 
 
 def save(
@@ -32,12 +35,12 @@ def save(
     folder's tensors over several files. `overwrite` replaces a checkpoint's own files, and leaves
     the rest of its folder.
     """
-    path, source = locate.local(out), layouts.as_checkpoint(checkpoint)
+    path, source = locate.local(out), schemes.as_checkpoint(checkpoint)
     suffix = path.suffix.lower()
     if layout is None:
         plain_gguf = suffix == ".gguf" and not isinstance(checkpoint, Checkpoint)
         layout = GGUF if plain_gguf else source.layout
-    layout = layouts.find(layout)
+    layout = schemes.find(layout)
     if suffix == (".safetensors" if layout == GGUF else ".gguf"):
         raise FileError(path, None, f"a file in the layout {layout} cannot have this suffix")
     folder = layout != GGUF and suffix != ".safetensors"
@@ -68,7 +71,7 @@ def in_layout(
         # A GGUF's keys mean nothing in a config.json, nor the reverse.
         metadata = source.metadata if (layout == GGUF) == (source.layout == GGUF) else {}
     for name, entry in source._entries.items():
-        if entry.encoding is not None and entry.format not in layouts.formats(layout):
+        if entry.encoding is not None and entry.format not in schemes.formats(layout):
             raise FileError(out, name, _not_held(entry.format, layout))
     return source._derive(source._entries, layout, metadata)
 
@@ -84,9 +87,9 @@ def write_folder(
 
 
 def _not_held(format: str, layout: str) -> str:
-    if layouts.holding(format) is None:
+    if schemes.holding(format) is None:
         return f"it is {format}, which no checkpoint layout holds"
-    held = ", ".join(layouts.formats(layout)) or "only floats"
+    held = ", ".join(schemes.formats(layout)) or "only floats"
     return f"it is {format}, and {layout} holds {held}"
 
 

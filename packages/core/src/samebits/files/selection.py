@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Checkpoint
 from samebits.files.faults import blame
-from samebits.files.layouts import GGUF
-from samebits.files.layouts.base import is_stack
-from samebits.files.layouts.gpt_oss import GptOss
+from samebits.files.schemes import GGUF
+from samebits.files.schemes.base import is_stack
+from samebits.files.schemes.gpt_oss import GptOss
 
 # transformers can load only linear layers quantized, and its quantizers leave heads and routers.
 # T5 overflows in half precision unless its `wo` stays float, so transformers insists on that.

@@ -8,12 +8,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from samebits import dtypes
-from samebits.arrays import HostArray
+from samebits.arrays import Extent, HostArray, dtypes
 from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Entry
 from samebits.files.faults import blame
-from samebits.layout import Extent
 
 MOST_HEADER_BYTES = 100_000_000
 MOST_DIMENSIONS = 8

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from samebits import dtypes, spec
-from samebits.arrays import HostArray
+from samebits import spec
+from samebits.arrays import HostArray, dtypes
 from samebits.backend import Cast
 from samebits.reference import floats
 

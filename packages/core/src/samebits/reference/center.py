@@ -4,7 +4,7 @@ import numpy as np
 
 from samebits import spec
 from samebits.arrays import HostArray
-from samebits.layout import Layout
+from samebits.formats.layout import Layout
 from samebits.reference import blocks, floats
 
 

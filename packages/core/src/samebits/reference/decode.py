@@ -6,7 +6,7 @@ import numpy as np
 
 from samebits.arrays import HostArray
 from samebits.backend import Task
-from samebits.layout import Layout
+from samebits.formats.layout import Layout
 from samebits.reference import floats
 from samebits.reference.fields import Fields, unpack
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebits import codebook, dtypes, spec
-from samebits.arrays import HostArray
-from samebits.encoding import Encoding
-from samebits.layout import Layout
+from samebits import spec
+from samebits.arrays import HostArray, dtypes
+from samebits.formats import codebook
+from samebits.formats.encoding import Encoding
+from samebits.formats.layout import Layout
 from samebits.reference import floats, search
 from samebits.reference.blocks import cut, join
 from samebits.reference.floats import NAN, ONE, ZERO

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from samebits import dtypes
-from samebits.arrays import HostArray
-from samebits.encoding import Field
-from samebits.layout import Layout
+from samebits.arrays import HostArray, dtypes
+from samebits.formats.encoding import Field
+from samebits.formats.layout import Layout
 
 Fields = Mapping[str, HostArray]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from samebits import dtypes, spec
-from samebits.arrays import HostArray
+from samebits import spec
+from samebits.arrays import HostArray, dtypes
 
 ZERO, ONE, NAN = np.float32(0), np.float32(1), np.float32("nan")
 

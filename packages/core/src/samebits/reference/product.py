@@ -7,7 +7,7 @@ import numpy as np
 
 from samebits.arrays import HostArray
 from samebits.backend import Cut, Task
-from samebits.layout import Layout
+from samebits.formats.layout import Layout
 from samebits.reference import floats
 from samebits.reference.decode import sub_block_factor
 from samebits.reference.fields import Fields, unpack

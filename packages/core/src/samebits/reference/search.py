@@ -7,7 +7,7 @@ import numpy as np
 
 from samebits import spec
 from samebits.arrays import HostArray
-from samebits.encoding import Encoding
+from samebits.formats.encoding import Encoding
 from samebits.reference import floats
 from samebits.reference.floats import ONE, ZERO
 

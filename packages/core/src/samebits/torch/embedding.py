@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits.layout import Layout
+from samebits.formats.layout import Layout
 from samebits.torch import ops, placeholder
 from samebits.torch.held import as_tensor
 

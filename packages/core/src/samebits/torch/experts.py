@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits import stacks
-from samebits.layout import Layout
+from samebits.formats import stacks
+from samebits.formats.layout import Layout
 
 
 def projections(module: Any) -> tuple[str, ...]:

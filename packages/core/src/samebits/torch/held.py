@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 import samebits as sb
-from samebits import arrays, registry
-from samebits.api.call import Call
-from samebits.slicing import Cut
+from samebits import arrays
+from samebits.backend import registry
+from samebits.formats.slicing import Cut
+from samebits.ops.call import Call
 
 _TICKETED = 0
 # A graph may be saved, and in another process its numbers must not name some other weight.

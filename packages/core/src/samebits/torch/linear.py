@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits.encoding import Encoding
+from samebits.formats.encoding import Encoding
 from samebits.torch import held, ops, placeholder, product
 from samebits.torch.held import Held
 

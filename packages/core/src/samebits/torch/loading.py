@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits import dtypes, registry
-from samebits.files import faults, layouts
+from samebits.arrays import dtypes
+from samebits.backend import registry
+from samebits.files import faults, schemes
 from samebits.files.checkpoint import Entry
-from samebits.layout import Layout
+from samebits.formats.layout import Layout
 from samebits.torch import embedding, from_gguf, models, renaming, skeleton, unused
 from samebits.torch.linear import Linear, quantize_weight
 from samebits.torch.renaming import Entries
@@ -46,7 +47,7 @@ def load_model(
         if entry.encoding is not None and format is not None:
             raise sb.FileError(path, name, "it is quantized already, so give no format")
     model = skeleton.build(checkpoint, os.fspath(path), dtype)
-    if checkpoint.layout == layouts.GGUF:
+    if checkpoint.layout == schemes.GGUF:
         entries, decoded = from_gguf.for_model(model, checkpoint), list[Entry]()
     else:
         entries, decoded = renaming.for_model(model, checkpoint, format)

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits import dtypes
-from samebits.encoding import Encoding
+from samebits.arrays import dtypes
 from samebits.files import selection
-from samebits.files.layouts import int4
-from samebits.files.layouts.base import is_stack
-from samebits.layout import Layout
+from samebits.files.schemes import int4
+from samebits.files.schemes.base import is_stack
+from samebits.formats.encoding import Encoding
+from samebits.formats.layout import Layout
 from samebits.torch.linear import Linear, check_encoding, quantize_weight
 from samebits.torch.saving import QUANTIZED, has_adapters, save_model
 

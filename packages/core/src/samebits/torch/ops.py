@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 import samebits as sb
-from samebits.encoding import Encoding
-from samebits.layout import Layout
-from samebits.planes import check_plane
+from samebits.formats.encoding import Encoding
+from samebits.formats.layout import Layout
+from samebits.formats.planes import check_plane
 
 
 def _encoding(format: str, params: str) -> Encoding:

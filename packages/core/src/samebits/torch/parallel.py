@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits import cutting, dtypes, spec
-from samebits.slicing import Cut
+from samebits import spec
+from samebits.arrays import dtypes
+from samebits.formats.slicing import Cut
+from samebits.ops import cutting
 from samebits.torch import collectives, ops
 from samebits.torch.collectives import Group
 from samebits.torch.linear import Linear, check_operands, device_of

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 import samebits as sb
-from samebits.files import layouts, shards
-from samebits.files.companions import GENERATION_CONFIG
-from samebits.files.output import Output
+from samebits.files import schemes
+from samebits.files.folders.companions import GENERATION_CONFIG
+from samebits.files.output.staging import Output
+from samebits.files.safetensors import shards
 from samebits.files.save import in_layout, write_folder
 from samebits.torch.embedding import Embedding
 from samebits.torch.experts import Experts
@@ -43,8 +44,8 @@ def save_model(
         raise sb.UnsupportedError("the model has only this rank's shares; save it before it is cut")
     tensors = _tensors(model)
     formats = sorted({t.format for t in tensors.values() if isinstance(t, sb.QuantizedTensor)})
-    layout = layouts.find(layout or (formats and layouts.holding(formats[0])) or "safetensors")
-    if layout == layouts.GGUF:
+    layout = schemes.find(layout or (formats and schemes.holding(formats[0])) or "safetensors")
+    if layout == schemes.GGUF:
         raise sb.UnsupportedError(
             "the layers would need a GGUF, which is no transformers folder; use the command "
             "`samebits quantize` on the float model, or save the state_dict"
@@ -54,7 +55,7 @@ def save_model(
     limit = None if max_shard_size is None else shards.parse_size(max_shard_size)
     companions = [Path(GENERATION_CONFIG)] * model.can_generate()
     output = Output(path, folder=True, overwrite=True, companions=companions)
-    checkpoint = in_layout(layouts.as_checkpoint(tensors), layout, config, output.name)
+    checkpoint = in_layout(schemes.as_checkpoint(tensors), layout, config, output.name)
     with output.staged() as new:
         if companions:
             model.generation_config.save_pretrained(new)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import samebits as sb
-from samebits.files import jsons, layouts
-from samebits.files.companions import GENERATION_CONFIG
-from samebits.files.settings import without_config
+from samebits.files import jsons, schemes
+from samebits.files.folders.companions import GENERATION_CONFIG
+from samebits.files.folders.settings import without_config
 from samebits.torch import from_gguf
 
 
@@ -19,7 +19,7 @@ def build(checkpoint: sb.Checkpoint, name: str, dtype: torch.dtype | None) -> An
     import transformers
 
     settings = without_config(checkpoint.metadata)
-    if checkpoint.layout == layouts.GGUF:
+    if checkpoint.layout == schemes.GGUF:
         settings = from_gguf.config(checkpoint)
     if "model_type" not in settings:
         raise sb.FileError(name, None, "it has no config.json that names a model_type")

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_triton import buffers, tuning
 from samebits_triton.kernels import encoders, floats
 from samebits_triton.kernels.prepare import tile_index

@@ -9,8 +9,9 @@ import math
 import triton
 import triton.language as tl
 
-from samebits import arrays, geometry
+from samebits import arrays
 from samebits.backend import Buffers, Task
+from samebits.formats import geometry
 from samebits_triton import static, tables, tuning
 from samebits_triton.kernels import fields, floats, lookups, scales, tiles
 from samebits_triton.launch import Launch

@@ -8,8 +8,8 @@ subtracts elements from each other.
 import triton
 import triton.language as tl
 
-from samebits import codebook as codebook_cells
 from samebits import spec
+from samebits.formats import codebook as codebook_cells
 from samebits_triton.kernels import floats, lookups
 
 _ARITHMETIC = spec.load().arithmetic

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from samebits import spec
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_triton import buffers, static, tables, tuning
 from samebits_triton.kernels import floats, overlap, terms, tiles
 from samebits_triton.launch import Launch

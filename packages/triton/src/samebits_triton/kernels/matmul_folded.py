@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_triton import static, tables, tuning
 from samebits_triton.kernels import overlap, searches, terms
 from samebits_triton.kernels.matmul_blocks import SLICES, UNIT, is_regular, store_result

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_triton import static, tuning
 from samebits_triton.kernels import floats, overlap, tiles
 from samebits_triton.kernels.matmul_blocks import BIAS_FILL, WORKSPACE_FILL

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_triton import buffers, static, tuning
 from samebits_triton.kernels import fields
 from samebits_triton.launch import Launch

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from samebits import geometry
 from samebits.backend import Buffers, Task
+from samebits.formats import geometry
 from samebits_triton import static, tuning
 from samebits_triton.kernels import encoders, floats, scales
 from samebits_triton.kernels.quantize_blocks import X_FILL

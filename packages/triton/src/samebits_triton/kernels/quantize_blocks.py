@@ -7,8 +7,9 @@ tall, and a thread takes a line, so that neighbouring threads load neighbouring 
 import triton
 import triton.language as tl
 
-from samebits import geometry, spec
+from samebits import spec
 from samebits.backend import Buffers, Task
+from samebits.formats import geometry
 from samebits_triton import static, tables, tuning
 from samebits_triton.kernels import encoders, fields, floats, overlap, scales, searches, tiles
 from samebits_triton.launch import Launch

@@ -6,9 +6,9 @@ A program takes BLOCKS blocks, as a matrix with a row per sub-block.
 import triton
 import triton.language as tl
 
-from samebits import geometry
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats import geometry
+from samebits.formats.layout import ceil_div
 from samebits_triton import static, tuning
 from samebits_triton.kernels import fields, floats, searches
 from samebits_triton.kernels.quantize_blocks import load_blocks

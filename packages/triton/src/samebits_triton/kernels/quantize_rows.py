@@ -7,9 +7,9 @@ second read runs backward, so it starts with what is surely still in the cache.
 import triton
 import triton.language as tl
 
-from samebits import geometry
 from samebits.backend import Buffers, Task
-from samebits.layout import ceil_div
+from samebits.formats import geometry
+from samebits.formats.layout import ceil_div
 from samebits_triton import static, tuning
 from samebits_triton.kernels import encoders, floats, overlap
 from samebits_triton.kernels.quantize_blocks import X_FILL

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from samebits import spec
 from samebits.backend import Array
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_triton import tuning
 from samebits_triton.kernels.prepare import launch_over, tile_index
 from samebits_triton.launch import Launch

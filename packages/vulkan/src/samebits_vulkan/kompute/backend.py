@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from samebits import ArgumentError, BackendUnavailableError, DTypeError, ShapeError, dtypes
+from samebits import ArgumentError, BackendUnavailableError, DTypeError, ShapeError
+from samebits.arrays import dtypes
 from samebits.backend import Device, Extent, Place
-from samebits.layout import check_shape
+from samebits.formats.layout import check_shape
 from samebits_vulkan.array import VulkanArray
 from samebits_vulkan.backend import ShaderBackend
 from samebits_vulkan.heap import Memory

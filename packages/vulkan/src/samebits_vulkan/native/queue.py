@@ -7,7 +7,7 @@ up where it stopped, since the commands that are recorded belong to calls that h
 import collections
 from typing import Any
 
-from samebits.layout import ceil_div
+from samebits.formats.layout import ceil_div
 from samebits_vulkan.kernel import PUSH_WORDS, Launch
 from samebits_vulkan.native import api
 from samebits_vulkan.native.adapters import Adapter

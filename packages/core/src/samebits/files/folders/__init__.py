@@ -1,0 +1,1 @@
+"""A model's folder, here or on the Hub: which files it has, and its settings."""

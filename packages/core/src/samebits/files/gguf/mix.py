@@ -1,0 +1,91 @@
+"""The type of each tensor of a GGUF, as llama.cpp's quantizer chooses it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits.files.checkpoint import Checkpoint
+from samebits.files.faults import need
+from samebits.formats.encoding import Encoding
+
+Q4_K_M = "q4_k_m"
+# For rows that are not whole K-quant blocks. For q5_k, llama.cpp takes Q5_1, which the spec lacks.
+_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
+_VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
+_LAYER = re.compile(r"blk\.(\d+)\.")
+_LLAMAS = ("llama", "llama-embed")
+# How llama.cpp knows a 70B model. A Llama whose heads share no values is the 65B.
+_70B_LAYERS = {**dict.fromkeys((*_LLAMAS, "qwen2", "deci", "olmo"), 80), "jais2": 68}
+
+
+def choose(
+    checkpoint: Checkpoint, names: Sequence[str], format: str, params: Mapping[str, Any]
+) -> dict[str, Encoding]:
+    """A tensor whose rows fit no type is left out, and so stays float."""
+    wanted = _q4_k_m(checkpoint, names) if format == Q4_K_M else dict.fromkeys(names, format)
+    chosen = {}
+    for name, first in wanted.items():
+        for kind in (first, _FALLBACKS.get(first, first)):
+            encoding = Encoding.of(kind, params)
+            if checkpoint._entries[name].shape[-1] % (encoding.block_elems or 1) == 0:
+                chosen[name] = encoding
+                break
+    return chosen
+
+
+def stamp(metadata: Mapping[str, Any], format: str) -> dict[str, Any]:
+    """The metadata with the two keys that say how a file was quantized."""
+    gguf, name = need("gguf"), f"MOSTLY_{format.upper()}"
+    kinds = gguf.LlamaFileType.__members__
+    # A format without a code of its own takes that of the nearest mix.
+    code = next(kinds[name + mix] for mix in ("", "_S", "_MOE") if name + mix in kinds)
+    return {
+        **metadata,
+        "general.quantization_version": np.uint32(gguf.GGML_QUANT_VERSION),
+        "general.file_type": np.uint32(code),
+    }
+
+
+def _gets_more_bits(index: int, count: int) -> bool:
+    """The first and the last eighth of the layers, and every third between them."""
+    eighth = count // 8
+    return not eighth <= index < 7 * count // 8 or (index - eighth) % 3 == 2
+
+
+def _layer(name: str) -> int:
+    return int(match[1]) if (match := _LAYER.match(name)) else -1
+
+
+def _q4_k_m(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, str]:
+    family = str(checkpoint.metadata.get("general.architecture"))
+
+    def number(key: str) -> int:
+        value = checkpoint.metadata.get(f"{family}.{key}")
+        return int(value) if isinstance(value, int | np.integer) else 0
+
+    layers = number("block_count") or 1 + max(map(_layer, checkpoint), default=0)
+    values = sorted(filter(_VALUES.search, checkpoint), key=lambda name: (_layer(name), name))
+    position = {name: index for index, name in enumerate(values)}
+    head = "output.weight" if "output.weight" in checkpoint else "token_embd.weight"
+    eight_experts, falcon = number("expert_count") == 8, family == "falcon"
+    shares_values = 0 < number("attention.head_count_kv") < number("attention.head_count")
+    is_70b = layers == _70B_LAYERS.get(family) and (family not in _LLAMAS or shares_values)
+
+    def kind(name: str) -> str:
+        if name == head:
+            return "q8_0" if falcon else "q6_k"
+        if eight_experts and (name in position or "attn_k.weight" in name):
+            return "q8_0"
+        if name in position:
+            if _gets_more_bits(position[name], len(values)):
+                return "q6_k"
+            return "q5_k" if is_70b else "q4_k"
+        if "ffn_down" in name and _gets_more_bits(_layer(name), layers):
+            return "q5_k" if falcon and _layer(name) >= layers // 16 else "q6_k"
+        if eight_experts and not falcon and "attn_output.weight" in name:
+            return "q5_k"
+        return "q4_k"
+
+    return {name: kind(name) for name in names}

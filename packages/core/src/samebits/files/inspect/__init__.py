@@ -1,0 +1,1 @@
+"""What `inspect_checkpoint` measures and shows."""

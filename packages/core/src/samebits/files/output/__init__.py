@@ -1,0 +1,1 @@
+"""Writing, so that no file is lost."""

@@ -1,0 +1,86 @@
+"""Replaces a checkpoint's own files in a folder that stays, with all else that it holds.
+
+No file system renames several files at once. So all the old files leave before a new one arrives,
+and a marker tells readers of it meanwhile. Other libraries do not know the marker, but they start
+from the config and the index, which leave first and arrive last.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from samebits.errors import FileError
+from samebits.files.folders import locate
+from samebits.files.folders.companions import CONFIG, CONFIGS
+
+PREFIX = ".samebits-"
+MARKER_SUFFIX = ".unfinished"
+
+_SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_LAST = (locate.WEIGHTS, locate.INDEX, CONFIG)
+
+
+def weight_files(folder: Path) -> set[Path]:
+    """Those of the checkpoint that stands there, relative to the folder."""
+    names = {Path(n) for n in os.listdir(folder) if n in _LAST[:2] or _SHARD.fullmatch(n)}
+    with contextlib.suppress(FileError):  # No index, or a damaged one, which names nothing.
+        listed = set(locate.indexed(folder / locate.INDEX).values())
+        names |= {file.relative_to(folder) for file in listed if file.suffix == ".safetensors"}
+    return names
+
+
+def own_files(folder: Path, companions: Iterable[Path]) -> set[Path]:
+    """All that exists, and that a new checkpoint with these companions would replace."""
+    names = {*weight_files(folder), *map(Path, CONFIGS), *companions}
+    return {name for name in names if os.path.lexists(folder / name)}
+
+
+def check_finished(path: Path) -> None:
+    """Raises if `path` is a folder whose files are being replaced, or is one of those files."""
+    is_own = path.name in _LAST or _SHARD.fullmatch(path.name)
+    folder = path if path.is_dir() else path.parent if is_own else None
+    for marker in _markers(folder) if folder else ():
+        raise FileError(
+            folder,
+            None,
+            f"a save was interrupted or is under way, so the model is incomplete; save it again, "
+            f"or move the files of {marker.stem}.partial/old back and delete {marker.name}",
+        )
+
+
+def _markers(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{PREFIX}*{MARKER_SUFFIX}"))
+
+
+def marker_of(scratch: Path, folder: Path) -> Path:
+    return folder / scratch.with_suffix(MARKER_SUFFIX).name
+
+
+def replace(folder: Path, leaving: Collection[Path], new: Path, arriving: Collection[Path]) -> None:
+    """The old files go to a folder beside `new`. Any error, or Ctrl-C, brings them back."""
+
+    def rank(name: Path) -> tuple[int, Path]:
+        return _LAST.index(str(name)) if str(name) in _LAST else -1, name
+
+    old, marker = new.with_name("old"), marker_of(new.parent, folder)
+    moves = [(folder / name, old / name) for name in sorted(leaving, key=rank, reverse=True)]
+    moves += [(new / name, folder / name) for name in sorted(arriving, key=rank)]
+    begun = []
+    try:
+        marker.touch()
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            begun.append((source, target))
+            # Every rank of a training job may save the same model here at once.
+            with contextlib.suppress(*[FileNotFoundError] * (old in target.parents)):
+                source.replace(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if os.path.lexists(target) and not os.path.lexists(source):
+                target.replace(source)
+        marker.unlink(missing_ok=True)
+        raise
+    for each in _markers(folder):
+        each.unlink(missing_ok=True)

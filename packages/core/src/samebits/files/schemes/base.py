@@ -1,0 +1,124 @@
+"""What the layouts inside safetensors files have in common."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from samebits.arrays import HostArray
+from samebits.errors import ArgumentError, FileError
+from samebits.files.checkpoint import Checkpoint, Entry
+from samebits.files.folders.settings import CONFIG_KEY
+from samebits.files.stored import Stored
+from samebits.ops.tensor import QuantizedTensor
+
+Config = Mapping[str, Any]
+"""A config.json's `quantization_config`."""
+REQUANTIZE = "storing it would change values, which needs convert --requantize (requantize=True)"
+WEIGHT = "weight"
+# A head that is tied to the embeddings has no tensor to give its name away.
+_HEADS = {
+    "bert": "cls.predictions.decoder",
+    "biogpt": "output_projection",
+    "distilbert": "vocab_projector",
+    "modernbert": "decoder",
+    "moonshine": "proj_out",
+    "whisper": "proj_out",
+}
+
+
+class Arrays(dict[str, Stored]):
+    """The arrays of a checkpoint that no quantized tensor has claimed yet."""
+
+    def prefixes(self, *suffixes: str) -> dict[str, Stored]:
+        """What comes before any of these last parts of a name, with an array that shows it."""
+        return {
+            name.removesuffix(suffix): array
+            for name, array in self.items()
+            for suffix in suffixes
+            if f".{name}".endswith(f".{suffix}")
+        }
+
+    def claim(self, name: str, sibling: Stored) -> Stored:
+        if name not in self:
+            cause = f"this plane is missing; {sibling.name} needs it"
+            raise FileError(sibling.source.path, name, cause)
+        return self.pop(name)
+
+
+class Packing:
+    """One ecosystem's way to store quantized tensors. An instance writes one checkpoint."""
+
+    name: ClassVar[str]
+    formats: ClassVar[tuple[str, ...]] = ()
+    """The first is the default."""
+    most_arrays: ClassVar[int] = 4
+    """For one tensor."""
+
+    @classmethod
+    def shows_in(cls, arrays: Arrays) -> bool:
+        """Whether the arrays alone give this layout away, so that it needs no config."""
+        return False
+
+    @classmethod
+    def unpack(cls, arrays: Arrays, config: Config) -> dict[str, Entry]:
+        """Takes the arrays of the quantized tensors out of `arrays`, and describes the tensors."""
+        return {}
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.entries, self.metadata = checkpoint._entries, checkpoint.metadata
+        self.quantized = {name: e for name, e in self.entries.items() if e.encoding is not None}
+
+    def obstacle(self, w: QuantizedTensor) -> str | None:
+        """Why these values cannot be stored unchanged, though their format can."""
+        return None
+
+    def check(self, w: QuantizedTensor) -> None:
+        if obstacle := self.obstacle(w):
+            raise ArgumentError(f"{obstacle}; {REQUANTIZE}")
+
+    def pack(self, name: str, w: QuantizedTensor) -> dict[str, HostArray]:
+        raise ArgumentError(f"it is {w.format}, and the layout {self.name} holds only floats")
+
+    def config(self, old: Config) -> Config:
+        """The config of what was packed. `old` is the source's, which may be another layout's."""
+        return {}
+
+    def final_config(self) -> Config:
+        return self.config(self.metadata.get(CONFIG_KEY) or {}) if self.quantized else {}
+
+    def float_modules(self) -> list[str]:
+        """The layers that a loader must leave alone."""
+        floats = (n for n, e in self.entries.items() if e.is_float and len(e.shape) == 2)
+        head = _HEADS.get(str(self.metadata.get("model_type")), "lm_head")
+        return modules(floats) + [head] * (f"{head}.{WEIGHT}" not in self.entries)
+
+    def float_experts(self) -> list[str]:
+        stacks = (n for n, e in self.entries.items() if e.is_float and is_stack(n, e.shape))
+        return list(dict.fromkeys(name.rpartition(".")[0] for name in stacks))
+
+
+def is_stack(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether it is the stacked matrices of experts. A convolution has such a shape too."""
+    return len(shape) > 2 and ("experts" in name or "_exps" in name)
+
+
+def modules(names: Iterable[str]) -> list[str]:
+    return [name.removesuffix(f".{WEIGHT}") for name in names if name.endswith(f".{WEIGHT}")]
+
+
+def prefix_of(name: str, shape: tuple[int, ...]) -> str:
+    """A linear layer's name with its final dot, which the names of its arrays start with."""
+    if len(shape) != 2 or not f".{name}".endswith(f".{WEIGHT}"):
+        raise ArgumentError(
+            f"it has shape {shape}; this layout holds only matrices whose names end in .{WEIGHT}"
+        )
+    return name.removesuffix(WEIGHT)
+
+
+def matrix_shape(array: Stored) -> tuple[int, int]:
+    if len(array.shape) != 2:
+        raise array.fault(f"it has shape {array.shape}; expected a matrix")
+    return array.shape[0], array.shape[1]
+
+
+class Floats(Packing):
+    name = "safetensors"

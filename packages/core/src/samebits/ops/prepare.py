@@ -1,0 +1,86 @@
+"""prepare and unprepare."""
+
+from typing import Any
+
+from samebits import arrays, spec
+from samebits.backend import Backend, Task
+from samebits.errors import DTypeError, ShapeError
+from samebits.formats import stacks
+from samebits.formats.encoding import Encoding
+from samebits.ops import operands
+from samebits.ops.call import Call
+from samebits.ops.tensor import PreparedWeight, QuantizedTensor
+
+
+def prepare(
+    w: QuantizedTensor, *, backend: str | Backend | None = None, device: Any = None
+) -> PreparedWeight:
+    """Repacks a weight once for a backend's matmul. The result shares no memory with `w`."""
+    if not isinstance(w, QuantizedTensor):
+        raise DTypeError(f"w is a {type(w).__name__}; expected a QuantizedTensor")
+    check_weight(w)
+    call = Call(backend, operands.prefixed("w", w.planes), device)
+    return prepare_on(call, w, share=False)
+
+
+def check_weight(w: QuantizedTensor | PreparedWeight) -> None:
+    whole_row = w.layout.encoding.product.sum == "whole_row"
+    if len(w.shape) < 2:
+        raise ShapeError(
+            f"w has shape {w.shape}; expected a matrix of N rows by K, or a stack of them"
+        )
+    if whole_row and w.shape[-1] > (limit := spec.load().matmul.whole_row_max_k):
+        raise ShapeError(
+            f"w has K = {w.shape[-1]}; {w.format} allows at most {limit}, since its int32 sum "
+            "could overflow beyond that"
+        )
+    if w._groups is not None:
+        w._groups.check_equal()
+
+
+def prepare_on(call: Call, w: QuantizedTensor, *, share: bool) -> PreparedWeight:
+    """With `share`, a backend that multiplies the planes as they are gets them uncopied."""
+    task = Task("prepare", stacks.weight_layout(w.layout), call.place)
+    tiles = call.backend.private_buffers(task)
+    if tiles:
+        call.require(task)
+    columns = {} if w._groups is None else {"columns": call.clone(w._groups.columns)}
+    kept = _kept_planes(w.layout.encoding) if tiles else w.planes.keys()
+    planes = {
+        name: call.clone(plane) if name in kept and not share else call.dense(plane)
+        for name, plane in w.planes.items()
+    }
+    parts = []
+    for part in stacks.weights(w.layout, planes):
+        buffers = call.alloc_all(tiles)
+        if tiles:
+            call.run(task, {**part, **columns}, buffers)
+        parts.append({**buffers, **{name: part[name] for name in kept}, **columns})
+    return PreparedWeight(w, call.backend, parts, repacked=bool(tiles))
+
+
+def _kept_planes(encoding: Encoding) -> list[str]:
+    """Those that stay as they are beside a backend's own layout."""
+    return [name for name, plane in encoding.planes.items() if plane.is_nested]
+
+
+def unprepare(p: PreparedWeight, *, backend: str | Backend | None = None) -> QuantizedTensor:
+    """The planes that `p` was prepared from, byte for byte, on its device."""
+    if not isinstance(p, PreparedWeight):
+        raise DTypeError(f"p is a {type(p).__name__}; expected a PreparedWeight")
+    backend, buffers = operands.weight(p, backend)
+    call = Call(backend, buffers)
+    task = Task("unprepare", stacks.weight_layout(p.layout), call.place)
+    if p._repacked:
+        call.require(task)
+    kept = _kept_planes(p.layout.encoding) if p._repacked else p.layout.planes.keys()
+    planes = call.alloc_all(p.layout.planes)
+    for part, views in zip(p._parts, stacks.weights(p.layout, planes), strict=True):
+        if p._repacked:
+            call.run(task, part, {name: view for name, view in views.items() if name not in kept})
+        for name in kept:
+            arrays.copy(part[name], views[name])
+    if p._repacked and p._groups is not None:
+        call.backend.upload(p._groups.index, planes[p.layout.encoding.fields["group"].plane])
+    planes = {name: call.deliver(plane, None, p._home) for name, plane in planes.items()}
+    return QuantizedTensor(p.layout, p.dtype, planes, p._groups)
