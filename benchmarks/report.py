@@ -1,4 +1,4 @@
-"""Turns the results of bench.py into the tables and plots of a performance page."""
+"""Turns the results of bench.py into the tables of a performance page. The site draws its plots."""
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
@@ -117,20 +117,13 @@ def tables(results: Results) -> str:
 
 
 def main() -> None:
-    import plots  # It needs matplotlib, and the tables do not.
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("page", type=Path, help="what it has before the marker is kept")
     options = parser.parse_args()
-    results, folder = Results(options.results), options.page.parent / "plots"
-    folder.mkdir(parents=True, exist_ok=True)
+    results = Results(options.results)
     kept = options.page.read_text("utf-8").partition(MARKER)[0] if options.page.exists() else ""
     options.page.write_text(f"{kept}{MARKER}\n\n{tables(results)}", "utf-8")
-    if results.rows("matmul"):
-        plots.matmul(results, folder / "matmul.svg")
-    if results.copy_bytes_per_us:
-        plots.streaming(results, folder / "streaming.svg")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def write_shards(folder, numbers, count, indexed):
 
 
 @pytest.mark.parametrize("indexed", [False, True])
-@pytest.mark.parametrize(("first", "count"), [(0, 2), (0, 3), (1, 3)])
+@pytest.mark.parametrize(("first", "count"), [(0, 2), (0, 3), (1, 3), (1, 2)])
 def test_shards_are_one_model_whichever_is_named(first, count, indexed, tmp_path):
     shards = write_shards(tmp_path, range(first, first + 3), count, indexed)
     assert [len(sb.load(path)) for path in (tmp_path, *shards)] == [3] * 4
@@ -112,6 +112,13 @@ def test_a_file_replaced_by_one_of_its_size_and_age(suffix, tmp_path):
         checkpoint["a"]
 
 
+def test_a_backup_or_a_chmod_is_no_change(write_model, tmp_path):
+    checkpoint = sb.load(path := write_model({"a": X}) / "model.safetensors")
+    for touch in (lambda: os.link(path, tmp_path / "backup"), lambda: path.chmod(0o400)):
+        touch()
+        assert (checkpoint["a"] == X).all()
+
+
 @pytest.mark.parametrize("name", ["config.json", INDEX, "model-00001-of-00002.safetensors"])
 def test_a_file_replaced_between_two_headers(name, tmp_path, monkeypatch):
     shards, read = write_shards(tmp_path, (1, 2), 2, indexed=True), reader.read
@@ -133,13 +140,16 @@ def test_a_file_replaced_between_two_headers(name, tmp_path, monkeypatch):
         lambda settings: {"text_config": {"quantization_config": settings}},
         lambda settings: {"decoder": {"quantization_config": settings}},
         lambda settings: {"compression_config": settings},
-        lambda settings: {"configuration_files": ["config.4.9.0.json", "config.4.10.0.json"]},
+        lambda settings: {
+            "configuration_files": ["config.4.9.0.json", "config.4.10.0.json", "config.99.0.json"]
+        },
     ],
 )
 def test_settings_are_found_wherever_transformers_looks(place, tmp_path):
     w, folder = sb.quantize(X, "int4_group", block_size=32), tmp_path / "model"
     sb.save({"a.weight": w}, folder, layout="gptq_v2")
     (folder / "config.4.10.0.json").write_bytes((folder / "config.json").read_bytes())
+    (folder / "config.99.0.json").write_text("{}")
     edit(folder / "config.json", lambda config: place(config["quantization_config"]))
     assert (sb.dequantize(sb.load(folder)["a.weight"]) == sb.dequantize(w)).all()
     decoded = sb.convert_checkpoint(sb.load(folder), "safetensors").metadata
@@ -217,6 +227,25 @@ def test_a_tensor_that_would_change_the_result_is_an_error(name, value, load_wit
 def test_one_that_would_not_is_a_warning(name, value, load_with):
     with pytest.warns(UserWarning, match=f"no use for 1 tensors, such as {name}"):
         load_with({name: value})
+
+
+def test_a_family_that_transformers_renames_is_judged_alike(tmp_path):
+    import transformers
+
+    from samebits.torch import load_model
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=1, image_size=32)
+    text = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=8)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder := tmp_path / "m")
+    load_model(folder)
+    fewer = {"text_config": text.to_dict() | {"num_hidden_layers": 1}}
+    edit(folder / "config.json", lambda old: old | fewer)
+    with pytest.raises(sb.FileError, match=r"layers\.1\..* would not apply it"):
+        load_model(folder)
+    with pytest.raises(sb.FileError, match="has 1 layers"):
+        sb.quantize_checkpoint(sb.load(folder), "nf4")
 
 
 def test_a_generation_config_is_read_or_refused(llama, load_with):

@@ -90,6 +90,19 @@ def test_overwriting_takes_only_a_checkpoints_own_files(write, sharded):
     assert sb.load(sharded).layout == "bitsandbytes"
 
 
+def test_an_old_template_goes_with_its_tokenizer_and_a_strangers_config_stays(
+    llama, sharded, tmp_path
+):
+    old = plant(sharded, ["chat_template.jinja", "generation_config.json"])
+    sb.save(dict(sb.load(llama)), sharded, overwrite=True)
+    assert files(sharded).items() >= old.items()
+    sb.save(sb.load(llama), sharded, overwrite=True)
+    assert files(sharded).keys() == files(llama).keys()
+    mine = plant(tmp_path / "work", ["config.json"])
+    sb.save({"a": np.ones(2)}, tmp_path / "work", overwrite=True)
+    assert files(tmp_path / "work").items() >= mine.items()
+
+
 def test_every_entry_point_treats_a_path_alike(write, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (here := tmp_path / "here").mkdir()

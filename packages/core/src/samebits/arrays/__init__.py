@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,7 @@ def _named(framework: str) -> Adapter:
     return _LIBRARIES.get(framework, Own)()
 
 
-@functools.cache
-def _find(kind: type) -> Adapter | None:
+def _search(kind: type) -> Adapter | None:
     if issubclass(kind, DeviceArray):
         return _named("own")
     if issubclass(kind, np.ndarray | np.generic):
@@ -64,6 +64,9 @@ def _find(kind: type) -> Adapter | None:
         if issubclass(kind, getattr(sys.modules.get(library), name, ())):
             return _named(library)
     return None
+
+
+_find: Callable[[type], Adapter | None] = functools.cache(_search)
 
 
 def _of(array: Array) -> Adapter:

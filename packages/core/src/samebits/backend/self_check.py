@@ -35,7 +35,8 @@ class Verdict:
                 if not (self.is_known or self._under_way):
                     try:
                         self._under_way = True
-                        self._fault, self.is_known = check(), True
+                        with np.errstate(all="ignore"):
+                            self._fault, self.is_known = check(), True
                     finally:
                         self._under_way = False
         if self._fault:

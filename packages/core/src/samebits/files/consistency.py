@@ -13,7 +13,9 @@ from samebits.files.schemes.awq import Awq
 
 # Families whose blocks are a Llama's, so that the config gives every shape.
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
-_BLOCK = re.compile(r"model\.layers\.([0-9]{1,9})\.")
+_BLOCK = re.compile(
+    r"(?:model|language_model(?:\.model)?|model\.language_model)\.layers\.([0-9]{1,9})\."
+)
 _SIZES = (
     *("num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
@@ -31,7 +33,8 @@ def check_layout_change(source: Checkpoint, layout: str) -> None:
 
 def check_config(source: Checkpoint, *, complete: bool = False) -> None:
     """Raises if the config contradicts the tensors. With `complete`, none may be missing."""
-    config = source.metadata
+    text = source.metadata.get("text_config")
+    config = text if isinstance(text, dict) and not complete else source.metadata
     blocks = {int(match[1]) for match in map(_BLOCK.match, source) if match}
     count, is_llama = config.get("num_hidden_layers"), config.get("model_type") in _LLAMAS
     for key in _SIZES if is_llama else ():
@@ -44,7 +47,7 @@ def check_config(source: Checkpoint, *, complete: bool = False) -> None:
         if found < count or (is_llama and found > count):
             cause = f"its config has {count} layers, and its tensors {found}"
             raise FileError(source._path, None, cause)
-    for name, shape in _llama_shapes(config).items() if is_llama else ():
+    for name, shape in _llama_shapes(config).items() if is_llama and config is not text else ():
         entry = source._entries.get(name)
         if entry is None and complete:
             raise FileError(source._path, name, "the model needs it, and the checkpoint lacks it")

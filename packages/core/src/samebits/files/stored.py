@@ -25,13 +25,22 @@ class Source:
 
     path: Path
     size: int
-    stamps: tuple[int, ...]
-    """A copy can keep a file's size and mtime, but not its ctime and inode."""
+    identity: tuple[int, int]
+    """Its inode and mtime."""
+    changed: int
+    """Its ctime, which no copy can keep."""
+    access: tuple[int, ...]
+    """Its mode, owner and count of links. Changing those moves the ctime too."""
 
     @staticmethod
     def of(path: Path, file: BinaryIO) -> "Source":
-        status = os.fstat(file.fileno())
-        return Source(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+        s = os.fstat(file.fileno())
+        access = s.st_mode, s.st_uid, s.st_gid, s.st_nlink
+        return Source(path, s.st_size, (s.st_ino, s.st_mtime_ns), s.st_ctime_ns, access)
+
+    def has_content_of(self, earlier: "Source") -> bool:
+        same_file = (self.size, self.identity) == (earlier.size, earlier.identity)
+        return same_file and (self.changed == earlier.changed or self.access != earlier.access)
 
     @staticmethod
     def at(path: Path) -> "Source":
@@ -46,7 +55,7 @@ class Source:
 
 def check_unchanged(sources: Iterable[Source]) -> None:
     for source in sources:
-        if Source.at(source.path) != source:
+        if not Source.at(source.path).has_content_of(source):
             raise FileError(source.path, None, _CHANGED)
 
 
@@ -89,7 +98,8 @@ class Stored:
         with blame(path, self.name), path.open("rb") as file:
             data = np.empty(self.extent.nbytes, np.uint8)
             file.seek(self.offset)
-            if file.readinto(data.data) != data.size or Source.of(path, file) != self.source:
+            is_whole = file.readinto(data.data) == data.size
+            if not (is_whole and Source.of(path, file).has_content_of(self.source)):
                 raise self.fault(_CHANGED)
         return data.view(dtypes.numpy_dtype(self.extent.dtype)).reshape(self.shape)
 

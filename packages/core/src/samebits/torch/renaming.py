@@ -92,7 +92,8 @@ def _renamed(model: Any, stored: Entries) -> tuple[Entries, dict[str, _Group]]:
             name, renamings, converters, model.base_model_prefix, wanted
         )
         if new not in wanted:
-            new, pattern = name, None
+            # One that the model lacks keeps its new name, by which `unused` judges it.
+            new, pattern = name if name in wanted or pattern else new, None
         if pattern is not None:
             group = groups.setdefault(new, _Group(owners[pattern], {}))
             group.sources.setdefault(pattern, []).append(entry)

@@ -13,23 +13,25 @@ from samebits.torch.renaming import Entries, floats
 # Older checkpoints store these, and the model now computes them.
 _COMPUTED = (
     r"(inv_freq|position_ids|token_type_ids|(cos|sin)_cached|causal_mask|masked_bias)$",
+    r"(relative_position_index|relative_coords_table|num_batches_tracked)$",
     r"(^|\.)(attn|attention)\.bias$",
 )
 # These say how to quantize x or the cache, and x has samebits' own scales.
 _ACTIVATION_SCALES = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale$")
 # By the last part of a name. AutoGPTQ stores a bias of zeros for a layer that has none.
-_NEUTRAL = {"bias": 0, "scales": 1}
+_NEUTRAL = {"bias": 0, "scales": 1, "input_zero_point": 0}
 
 
 def check(model: Any, unused: Entries) -> None:
     """Refuses one that would change the result, and warns of others, such as a second head."""
     known = re.compile("|".join([*(model._keys_to_ignore_on_load_unexpected or ()), *_COMPUTED]))
     modules, names = dict(model.named_modules(remove_duplicate=False)), []
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     # Some families store blocks after the last, which only draft tokens for speculative decoding.
     count = getattr(model.config, "num_nextn_predict_layers", None) or 0
     drafts = tuple(f"model.layers.{model.config.num_hidden_layers + i}." for i in range(count))
     for name, entry in unused.items():
-        if known.search(str(entry.former_name)):
+        if known.search(str(entry.former_name)) or known.search(name) or name in buffers:
             continue
         applies = _is_in_a_layer(model, modules, name) and not name.startswith(drafts)
         if applies and not _changes_nothing(name, entry):
@@ -50,6 +52,9 @@ def _is_in_a_layer(model: Any, modules: dict[str, nn.Module], name: str) -> bool
     for parts in (each.split(".") for each in (name, prefix + name, name.removeprefix(prefix))):
         owners = [modules.get(".".join(parts[:end])) for end in range(1, len(parts))]
         if any(isinstance(m, nn.ModuleList) or (m is not None and not m._modules) for m in owners):
+            return True
+        # A norm that the config has switched off, unlike a pooler, changes every result.
+        if len(parts) > 2 and owners[-2] is not None and "norm" in parts[-2]:
             return True
     return False
 

@@ -16,6 +16,11 @@ SIDE_CONFIGS = {
 }
 """Where AutoGPTQ, AutoAWQ and ModelOpt keep their settings."""
 CONFIGS = (CONFIG, *SIDE_CONFIGS)
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SUBFOLDERS = ("additional_chat_templates", "[0-9]_*")
 """transformers' templates and sentence-transformers' modules. Other folders are not the model."""

@@ -46,8 +46,11 @@ def shards(file: Path) -> list[Path]:
         return [file]
     count = int(match[3])
     files = [file.with_name(shard(file.name, number)) for number in range(count + 1)]
-    if int(match[2]) > count:
-        return [*files[1:], file]
+    # Some sets have more shards than their names say.
+    while len(files) <= int(match[2]) or os.path.lexists(
+        file.with_name(shard(file.name, len(files)))
+    ):
+        files.append(file.with_name(shard(file.name, len(files))))
     if file != files[0] and not os.path.lexists(files[0]):
         return files[1:]
     # Of the sets that start at 0, gpt-oss's end at the count, and others just before it.

@@ -16,6 +16,7 @@ _KEYS = (CONFIG_KEY, "compression_config")
 # Where transformers looks for the language model of a model that has several parts.
 _TEXT_CONFIGS = ("decoder", "generator", "text_config")
 _VERSIONS_KEY = "configuration_files"
+_TRANSFORMERS_MAJOR = 5
 
 
 def read(folder: Path, file: Path, notes: Mapping[str, str], whole: bool) -> dict[str, Any]:
@@ -38,12 +39,15 @@ def read(folder: Path, file: Path, notes: Mapping[str, str], whole: bool) -> dic
 
 
 def _config(path: Path) -> dict[str, Any]:
-    """A config may leave its settings to files such as config.4.0.0.json. The newest counts."""
+    """A config may leave its settings to a file for each version, such as config.4.0.0.json."""
     config = jsons.read(path)
-    listed = config.pop(_VERSIONS_KEY, None)
-    names = re.findall(r"\bconfig(?:\.[0-9]{1,9})+\.json", str(listed))
-    newest = max(names, key=lambda name: [*map(int, name.split(".")[1:-1])], default=None)
-    return config if newest is None else config | jsons.read(path.with_name(newest))
+    names = re.findall(r"\bconfig(?:\.[0-9]{1,9})+\.json", str(config.get(_VERSIONS_KEY)))
+    versions = {tuple(map(int, name.split(".")[1:-1])): path.with_name(name) for name in names}
+    usable = [v for v in versions if v[0] <= _TRANSFORMERS_MAJOR and os.path.lexists(versions[v])]
+    if usable:
+        config |= jsons.read(versions[max(usable)])
+        del config[_VERSIONS_KEY]
+    return config
 
 
 def _find(config: Mapping[str, Any]) -> Any:

@@ -21,8 +21,9 @@ def harm(source: Checkpoint, replaced: Iterable[Path], added: Iterable[Path]) ->
         files += [source._folder / name for name in names if name.suffix != ".html"]
     needed = {_identity(step): file for file in files for step in _links_from(file)}
     for path in replaced:
-        if os.path.lexists(path) and (file := needed.get(_identity(path))):
-            return f"it would replace {file}, which is a file of the input"
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if file := needed.get(_identity(path)):
+                return f"it would replace {file}, which is a file of the input"
     for path in added:
         if _hides(path, source):
             return f"{path.name} would change what is read from {source._path}, which is the input"

@@ -8,12 +8,12 @@ from the config and the index, which leave first and arrive last.
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from samebits.errors import FileError
 from samebits.files.folders import locate
-from samebits.files.folders.companions import CONFIG, CONFIGS
+from samebits.files.folders.companions import CONFIG, CONFIGS, GENERATION_CONFIG, TOKENIZER_FILES
 
 PREFIX = ".samebits-"
 MARKER_SUFFIX = ".unfinished"
@@ -31,10 +31,14 @@ def weight_files(folder: Path) -> set[Path]:
     return names
 
 
-def own_files(folder: Path, companions: Iterable[Path]) -> set[Path]:
+def own_files(folder: Path, companions: Collection[Path]) -> set[Path]:
     """All that exists, and that a new checkpoint with these companions would replace."""
-    names = {*weight_files(folder), *map(Path, CONFIGS), *companions}
-    return {name for name in names if os.path.lexists(folder / name)}
+    names = weight_files(folder)
+    if names or _markers(folder):
+        # The old model's template or special tokens would change the new one's tokenizer.
+        brings_tokenizer = any(str(name) in TOKENIZER_FILES for name in companions)
+        names |= set(map(Path, CONFIGS + (*TOKENIZER_FILES, GENERATION_CONFIG) * brings_tokenizer))
+    return {name for name in (*names, *companions) if os.path.lexists(folder / name)}
 
 
 def check_finished(path: Path) -> None:
@@ -45,8 +49,8 @@ def check_finished(path: Path) -> None:
         raise FileError(
             folder,
             None,
-            f"a save was interrupted or is under way, so the model is incomplete; save it again, "
-            f"or move the files of {marker.stem}.partial/old back and delete {marker.name}",
+            f"a save was interrupted or is under way, so the model is incomplete; save it again. "
+            f"The files that it had replaced are in {marker.stem}.partial/old",
         )
 
 

@@ -65,7 +65,11 @@ class Output:
         if path.exists() and not (path.is_dir() if self._is_folder else path.is_file()):
             return f"it exists and is not a {'folder' if self._is_folder else 'file'}"
         if self._is_folder:
-            own = replacing.own_files(path, self._companions) if path.exists() else set()
+            own = (
+                replacing.own_files(path, [*self._companions, Path(CONFIG)])
+                if path.exists()
+                else set()
+            )
             replaced = [path / name for name in sorted(own)]
             added = [path / locate.WEIGHTS, path / CONFIG]
         for source in self._inputs:
