@@ -15,7 +15,7 @@ nox.options.sessions = ["tests"]
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
 
-from tools import distributions, kompute, lanes, lavapipe  # noqa: E402
+from tools import distributions, kompute, lavapipe, workers  # noqa: E402
 
 DOWNLOADS = ROOT / ".nox" / "vulkan"
 RUN_WITHOUT_GPU = ("triton", "vulkan", "reference")
@@ -98,11 +98,11 @@ def _validated(session: nox.Session, driver: lavapipe.Driver, *command: str) -> 
 
 
 def _suite(backend: str, report: str) -> tuple[str, ...]:
-    options = ("--complete", "--jobs", str(lanes.WIDTH), "--report", f"{REPORTS}/{report}.json")
+    options = ("--complete", "--jobs", str(workers.WIDTH), "--report", f"{REPORTS}/{report}.json")
     return "samebits-conformance", "--backend", backend, *options
 
 
-def _suites(session: nox.Session, backend: str) -> dict[str, lanes.Job]:
+def _suites(session: nox.Session, backend: str) -> dict[str, workers.Job]:
     """By the name of the report. Vulkan has one for each driver, the newest first."""
     if backend != "vulkan":
         return {backend: partial(_run, session, *_suite(backend, backend))}
@@ -113,14 +113,14 @@ def _suites(session: nox.Session, backend: str) -> dict[str, lanes.Job]:
     }
 
 
-def _other_session(session: nox.Session, name: str) -> dict[str, lanes.Job]:
+def _other_session(session: nox.Session, name: str) -> dict[str, workers.Job]:
     command = (sys.executable, "-m", "nox", "-f", __file__, "-s", name)
     return {name: lambda: print(session.run(*command, silent=True, external=True), flush=True)}
 
 
 def _pytest(*arguments: str) -> tuple[str, ...]:
     # A few tests compile for minutes, and would otherwise queue up on one worker.
-    spread = ("-n", str(lanes.WIDTH), "--dist", "worksteal") if lanes.WIDTH > 1 else ()
+    spread = ("-n", str(workers.WIDTH), "--dist", "worksteal") if workers.WIDTH > 1 else ()
     return "pytest", "-q", *spread, *arguments
 
 
@@ -133,8 +133,8 @@ def _lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """All that CI checks: lint, types, conformance, unit tests, compiling the kernels, the docs."""
-    session.env.update(lanes.ONE_THREAD)
-    with lanes.Lanes() as pool:
+    session.env.update(workers.ONE_THREAD)
+    with workers.Workers() as pool:
         (installed,) = pool.start(
             {"install": partial(_install, session, *CHECKERS, *TESTERS, *WRITERS)}
         )
@@ -142,7 +142,7 @@ def tests(session: nox.Session) -> None:
         pool.start(_other_session(session, "kompute"))
         installed.result()
         unit_tests = _pytest(*session.posargs)
-        # After the one that fails soonest, the longest go first, so that the lanes end together.
+        # After the one that fails soonest, the longest go first, so that the workers end together.
         pool.start(
             {"lint": partial(_lint, session)}
             | {"pytest": partial(_run, session, *unit_tests, env=COMPILED | newest.environment())}
@@ -203,8 +203,8 @@ def conformance(session: nox.Session) -> None:
     if not set(session.posargs) <= set(RUN_WITHOUT_GPU):
         session.run("samebits-conformance", *session.posargs, env=_some_driver(session))
         return
-    session.env.update(lanes.ONE_THREAD)
-    with lanes.Lanes() as pool:
+    session.env.update(workers.ONE_THREAD)
+    with workers.Workers() as pool:
         for backend in session.posargs or RUN_WITHOUT_GPU:
             pool.start(_suites(session, backend))
 
@@ -267,7 +267,7 @@ def bench(session: nox.Session) -> None:
     peers = ("bitsandbytes", "humming-kernels", "gemlite")
     _install(session, "matplotlib", "transformers", "accelerate", *peers)
     results = "build/bench/results.json"
-    options = ("--jobs", str(lanes.CORES), *session.posargs, "--output", results)
+    options = ("--jobs", str(workers.CORES), *session.posargs, "--output", results)
     session.run("python", "benchmarks/bench.py", *options)
     session.run("python", "benchmarks/report.py", results, "build/bench/performance.md")
     if not session.posargs:

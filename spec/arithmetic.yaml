@@ -7,6 +7,8 @@ reciprocal_prescale_log2: -2
 search_floor_log2: -40
 search_product_floor_log2: -120
 search_ceiling_log2: 30
+elems_limit_log2: 60
+workspace_fill: 0
 nan_bits: {float32: 0x7fc00000, float16: 0x7e00, bfloat16: 0x7fc0}
 
 rules:
@@ -59,7 +61,8 @@ rules:
   memory.extent:
     text: >-
       No load or store leaves the extent of its buffer, at any size. Every element of an output is
-      written, and its earlier content has no effect. Inputs are not changed.
+      written, and its earlier content has no effect. An operand is changed only if the operation
+      says that it mutates it. A masked load gives the operand's fill.
     cases: ["*:tail:*", "matmul:*:shape:*", "*:empty:*"]
   memory.strides:
     text: >-
@@ -70,7 +73,9 @@ rules:
     text: These rules hold together, for any parameters, shapes, dtypes, strides and values.
     cases: ["*:random:*"]
   memory.offsets:
-    text: Offsets are right past 2^31 elements, and grids past 65,535 workgroups.
+    text: >-
+      Offsets are right past 2^31 elements, and grids past 65,535 workgroups. A tensor has fewer
+      elements than the elems limit.
     cases: ["*:huge:*"]
   memory.stream:
     text: Work is queued on the caller's current stream and can be captured in a graph.

@@ -1,13 +1,15 @@
 name: adjust_ue8m0_scale_for_half
 title: UE8M0 scales as f16 exponents
+function: cast.adjust_ue8m0_scale_for_half
 
-buffers:
-  scales: {extent: "n bytes", fill: 0}
-  out: {extent: "n bytes"}
+operands:
+  scales: {shape: [...], dtype: uint8, fill: 0}
+results:
+  out: {shape: [...], dtype: uint8}
 
 constants:
-  bias_difference: 112
-  largest_exponent: 30
+  bias_difference: {value: 112, text: "The bias of a UE8M0 exponent, less that of an f16's."}
+  largest_exponent: {value: 30, text: That of the largest finite f16.}
 
 rules:
   adjust_ue8m0_scale_for_half.value:

@@ -1,9 +1,14 @@
 name: blockscale_to_groupscale
 title: One scale per block to one per column
+function: cast.blockscale_to_groupscale
 
-buffers:
-  scales: {extent: "R x C f32, f16 or bf16 elements", fill: 0}
-  out: {extent: "R x C * block_size f16 or bf16 elements"}
+operands:
+  scales: {shape: [..., C], dtype: floats, scalar: true, fill: 0}
+attributes:
+  dtype: {type: dtype, choices: [float16, bfloat16]}
+  block_size: {type: int, least: 1}
+results:
+  out: {shape: [..., C * block_size], dtype: dtype}
 
 rules:
   blockscale_to_groupscale.value:

@@ -1,9 +1,11 @@
 name: compact_to_u4
 title: Bytes to 4-bit codes
+function: cast.compact_to_u4
 
-buffers:
-  codes: {extent: "n bytes", fill: 0}
-  out: {extent: "ceil(n/2) bytes"}
+operands:
+  codes: {shape: [...], dtype: uint8, fill: 0}
+results:
+  out: {shape: ["ceil_div(size(codes), 2)"], dtype: uint8}
 
 rules:
   compact_to_u4.value:

@@ -1,9 +1,13 @@
 name: dequantize
 title: A format's planes to floats
+function: dequantize
 
-buffers:
-  planes: {extent: "the shape that the format gives each plane, dense", fill: 0}
-  out: {extent: "the tensor's shape, dense"}
+operands:
+  w: {shape: [...], forms: [planes], fill: 0}
+attributes:
+  dtype: {type: dtype}
+results:
+  out: {shape: [...], dtype: dtype}
 
 rules:
   dequantize.value:

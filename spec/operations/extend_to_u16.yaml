@@ -1,9 +1,17 @@
 name: extend_to_u16
 title: 4-bit or 8-bit codes to uint16
+function: cast.extend_to_u16
 
-buffers:
-  src: {extent: "ceil(count * bits/8) bytes", fill: 0}
-  out: {extent: "count elements"}
+operands:
+  src: {shape: [...], dtype: uint8, fill: 0}
+attributes:
+  count: {type: int, least: 0}
+  bits: {type: int, choices: [4, 8]}
+requires:
+  - test: size(src) >= ceil_div(count * bits, 8)
+    otherwise: src has {size(src)} bytes; count = {count} needs {ceil_div(count * bits, 8)}
+results:
+  out: {shape: [count], dtype: uint16}
 
 rules:
   extend_to_u16.value:

@@ -1,9 +1,16 @@
 name: extend_to_u8
 title: 4-bit codes to bytes
+function: cast.extend_to_u8
 
-buffers:
-  packed: {extent: "ceil(count/2) bytes", fill: 0}
-  out: {extent: "count bytes"}
+operands:
+  packed: {shape: [...], dtype: uint8, fill: 0}
+attributes:
+  count: {type: int, least: 0}
+requires:
+  - test: size(packed) >= ceil_div(count, 2)
+    otherwise: packed has {size(packed)} bytes; count = {count} needs {ceil_div(count, 2)}
+results:
+  out: {shape: [count], dtype: uint8}
 
 rules:
   extend_to_u8.value:

@@ -1,10 +1,12 @@
 name: fuse_scales_and_zeros
 title: Scales and zero points as f16 pairs
+function: cast.fuse_scales_and_zeros
 
-buffers:
-  scales: {extent: "n f16 elements", fill: 0}
-  zeros: {extent: "n f16 or uint8 elements, or none", fill: 0}
-  out: {extent: "2n f16 elements"}
+operands:
+  scales: {shape: [..., C], dtype: float16, scalar: true, fill: 0}
+  zeros: {shape: [..., C], dtype: [float16, uint8], scalar: true, optional: true, fill: 0}
+results:
+  out: {shape: [..., 2 * C], dtype: float16}
 
 rules:
   fuse_scales_and_zeros.value:

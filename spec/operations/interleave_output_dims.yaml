@@ -1,10 +1,17 @@
 name: interleave_output_dims
 title: Two matrices with their columns alternating
+function: cast.interleave_output_dims
 
-buffers:
-  a: {extent: "k x m elements of 1, 2 or 4 bytes", fill: 0}
-  b: {extent: "the same as a", fill: 0}
-  out: {extent: "k x 2m elements"}
+operands:
+  a:
+    shape: [..., C]
+    dtype: [float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu,
+            uint8, uint16, uint32, int8, int16, int32, bool]
+    scalar: true
+    fill: 0
+  b: {shape: [..., C], dtype: a, scalar: true, fill: 0}
+results:
+  out: {shape: [..., 2 * C], dtype: a}
 
 rules:
   interleave_output_dims.value:

@@ -1,20 +1,30 @@
 name: matmul
 title: x @ W.T + bias, on integers
+function: matmul
 
-buffers:
-  x.codes: {extent: "M rows of K codes, without their padding", fill: 0}
-  x.scales: {extent: "one scale or sum per block of each of M rows", fill: 0}
-  weight: {extent: "the planes or prepared buffers of an N x K weight", fill: 0}
-  bias: {extent: "N elements", fill: 0}
-  workspace: {extent: "the shapes that the backend declares, dense", fill: 0}
-  out: {extent: "M x N elements, dense"}
+operands:
+  w: {shape: [N, K], forms: [prepared], fill: 0}
+  x: {shape: [..., K], dtype: floats, forms: [array, planes], fill: 0}
+  bias: {shape: [N], dtype: floats, optional: true, fill: 0}
+attributes:
+  dtype: {type: dtype}
+results:
+  out: {shape: [..., N], dtype: dtype}
 
 constants:
-  block_activation: q8_act
-  unit_elems: 256
-  slices: 8
-  factor_floor_log2: -50
-  whole_row_max_k: 131071
+  block_activation: {value: q8_act, text: "The format of x, for a weight that is summed by blocks."}
+  unit_elems: {value: 256, text: The columns of a unit of K.}
+  slices: {value: 8, text: How many slices K is cut into.}
+  factor_floor: {log2: -50, text: A smaller factor of a term reads as zero.}
+  whole_row_max_k: {value: 131071, text: The longest row whose int32 sum cannot overflow.}
+
+limits:
+  - {size: K, most: whole_row_max_k, sum: whole_row, reason: its int32 sum could overflow beyond that}
+  - {size: K, most: 2**31, backends: [cuda], reason: its kernels count columns in 32 bits}
+  - size: K
+    most: 2**20
+    backends: [vulkan, kompute]
+    reason: a tile's rows must fit the smallest binding, and lavapipe ends a loop after 65,535 turns
 
 rules:
   matmul.activations:
@@ -57,12 +67,6 @@ rules:
       adds its terms in order, from +0. The slices are added in order, then the bias, and the result
       is rounded once. The order depends on K alone.
     cases: ["matmul:*:slices:*", "matmul:*:widths:*"]
-  matmul.slice_sums:
-    text: >-
-      Given only the columns of some consecutive slices of K, slice_sums gives those slices' f32 sums
-      unadded, as M x slices x N. A weight that is summed by whole rows, has g_idx, or has blocks
-      that cross rows is refused.
-    cases: ["matmul:*:slice_sums:*", "matmul:*:refused:cut"]
   matmul.batch:
     text: The result of a row does not depend on the other rows, on M, or on the run.
     cases: ["matmul:*:batch:*", "matmul:*:batch_dims:*", "matmul:*:edges:*"]

@@ -1,18 +1,18 @@
 name: prepare
-title: A weight's planes to a backend's own layout, and back
+title: A weight's planes to a backend's own layout
+function: prepare
+inherits: matmul
 
-buffers:
-  planes: {extent: "the shape that the format gives each plane, dense", fill: 0}
-  tiles: {extent: "the shapes that the backend declares, dense", fill: 0}
+operands:
+  w: {shape: [N, K], forms: [planes], fill: 0}
+results:
+  out: {shape: [N, K], forms: [prepared]}
 
 constants:
-  size_limit_percent: 110
-  size_limit_min_side: 1024
+  size_limit_percent: {value: 110, text: "The most that a prepared weight takes, of its stored size."}
+  size_limit_min_side: {value: 1024, text: The least N and K for which that holds.}
 
 rules:
-  prepare.reversible:
-    text: unprepare gives back every byte of every plane, padding and NaN payloads included.
-    cases: ["prepare:*:tail:*", "prepare:*:groups:*"]
   prepare.size:
     text: >-
       A prepared weight of 4- or 8-bit codes takes at most the size limit of its stored size, when both its sides are at

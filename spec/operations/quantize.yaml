@@ -1,10 +1,13 @@
 name: quantize
 title: Floats to a format's planes
+function: quantize
 
-buffers:
-  x: {extent: "rows x columns elements, at its own strides", fill: 0}
-  planes: {extent: "the shape that the format gives each plane, dense"}
-  scales: {extent: "with nested scales, one f32 per block in a workspace", fill: 0}
+operands:
+  x: {shape: [...], dtype: floats, strided: true, fill: 0}
+attributes:
+  format: {type: format}
+results:
+  out: {shape: [...], forms: [planes]}
 
 rules:
   quantize.fill:
@@ -20,16 +23,6 @@ rules:
       outer block with one NaN scale stores a NaN and zero codes for its scales, and all of it
       decodes to NaN.
     cases: ["quantize:*nested=True*", "quantize:*:hazard:one_nan_nested"]
-  quantize.nested_offset:
-    text: >-
-      The offset is the mean of the scales, without the outer blocks that hold a NaN. Those count as
-      +0, and more +0 pad the scales to a power of two. Neighbours are added in pairs, and the sums
-      likewise, until one is left, which is divided by f32(how many scales were kept). The offset is
-      +0 if none was, if the sum overflows, or if the quotient is below the block floor.
-    differs: >-
-      For the offset of nested scales, bitsandbytes takes torch's mean, whose last bit varies with
-      the device.
-    cases: ["quantize:*:mean:*", "quantize:*:hazard:mean_order"]
   quantize.minifloat:
     text: >-
       x / scale, with the stored scale, is clamped to the largest level and rounded once to the

@@ -1,9 +1,18 @@
 name: transpose_u4
 title: The transpose of a 4-bit matrix
+function: cast.transpose_u4
 
-buffers:
-  packed: {extent: "ceil(rows * cols/2) bytes", fill: 0}
-  out: {extent: "ceil(rows * cols/2) bytes"}
+operands:
+  packed: {shape: [...], dtype: uint8, fill: 0}
+attributes:
+  rows: {type: int, least: 0}
+  cols: {type: int, least: 0}
+requires:
+  - test: size(packed) == ceil_div(rows * cols, 2)
+    otherwise: >-
+      packed has {size(packed)} bytes; {rows} rows by {cols} cols need {ceil_div(rows * cols, 2)}
+results:
+  out: {shape: [size(packed)], dtype: uint8}
 
 rules:
   transpose_u4.value:

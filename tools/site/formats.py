@@ -166,7 +166,7 @@ def _masking(format: spec.Format) -> str:
     return markup.join(
         f"No load or store may leave a plane ({rules.link('memory.extent')}). A masked load gives "
         f"{loaded.fill('quantize', 'x')} for an element of x, and "
-        f"{loaded.fill('dequantize', 'planes')} for one of a plane. The exact extents for a tensor "
+        f"{loaded.fill('dequantize', 'w')} for one of a plane. The exact extents for a tensor "
         f"of `{list(shape)}`{', with the default parameters' if format.params else ''}:",
         markup.table(["Plane", *encodings], rows),
     )

@@ -2,11 +2,15 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import samebits as sb
 from samebits import spec
+from samebits.backend import signatures
+from samebits.spec import expressions
+from samebits.spec.operation import Limit, Result
 from tools.site import markup, rules, worked
 
 
@@ -25,6 +29,7 @@ def overview() -> str:
     rows = (
         [f"[`{_qualified(each)}`]({_path(each)})", markup.escape(each.title)]
         for each in _in_order()
+        if each.function
     )
     every = f"All of them follow [the shared rules]({rules.SHARED_PAGE})."
     return markup.join(markup.table(["Operation", "What it does"], rows), every)
@@ -32,25 +37,67 @@ def overview() -> str:
 
 def page(operation: spec.Operation) -> str:
     source = f"spec/operations/{operation.name}.yaml"
-    buffers = (
-        [f"`{name}`", markup.escape(m.extent), "It is only written." if m.fill is None else m.fill]
-        for name, m in operation.buffers.items()
+    loaded, name = spec.load(), operation.name
+    constants = (
+        [f"`{key}`", each.value if each.log2 is None else f"2<sup>{each.log2}</sup>", each.text]
+        for key, each in operation.constants.items()
     )
+    limits = (_limit(limit, vars(loaded.constants(name))) for limit in loaded.limits(name))
     return markup.join(
-        f"# {operation.name}",
+        f"# {name}",
         f"{markup.escape(operation.title)}. Defined in [`{source}`](../../{source}).",
-        markup.fenced(f"{_qualified(operation)}{_signature(_function(operation))}", "python"),
-        inspect.getdoc(_function(operation)) or "",
+        *_call(operation),
+        markup.section("Signature", *_signature_tables(operation)),
+        markup.section("Limits", *limits),
         markup.section("Rules", rules.definitions(operation.rules, _path(operation))),
-        markup.section("Constants", _constants(getattr(operation, "constants", None))),
-        markup.section(
-            "Masking",
-            f"No load or store may leave a buffer's extent ({rules.link('memory.extent')}).",
-            markup.table(["Buffer", "Extent", "A masked load gives"], buffers),
-        ),
-        markup.section("Worked example", worked.of_operation(operation.name)),
+        markup.section("Constants", _table(["Constant", "Value", "Meaning"], constants)),
+        markup.section("Worked example", worked.of_operation(name)),
         rules.differences(operation.rules),
     )
+
+
+def _table(header: list[str], rows: Any) -> str:
+    return markup.table(header, rows) if (rows := list(rows)) else ""
+
+
+def _call(operation: spec.Operation) -> list[str]:
+    if operation.function is None:
+        return ["It has no public function. Other operations ask a backend for it."]
+    function = operator.attrgetter(operation.function)(sb)
+    heading = markup.fenced(f"{_qualified(operation)}{_signature(function)}", "python")
+    return [heading, inspect.getdoc(function) or ""]
+
+
+def _signature_tables(operation: spec.Operation) -> list[str]:
+    def described(name: str, each: Result, note: str = "") -> list[Any]:
+        dtype = each.dtype if isinstance(each.dtype, str) else ", ".join(each.dtype)
+        dtype = f"that of `{dtype}`" if dtype in operation.operands else dtype
+        kinds = [dtype if form == "array" else form for form in each.forms]
+        return [f"`{name}`{note}", f"`[{', '.join(map(str, each.shape))}]`", ", or ".join(kinds)]
+
+    buffers = [
+        [
+            *described(name, each, ", optional" * each.optional),
+            f"`{each.fill}`" + ". It is changed in place." * (name in operation.mutates),
+        ]
+        for name, each in operation.operands.items()
+    ]
+    buffers += [[*described(*each), "It is only written."] for each in operation.results.items()]
+    attributes = ([f"`{n}`", signatures.expected(kind)] for n, kind in operation.attributes.items())
+    return [
+        f"No load or store may leave a buffer's extent ({rules.link('memory.extent')}).",
+        markup.table(["Buffer", "Shape", "Holds", "A masked load gives"], buffers),
+        _table(["Attribute", "Values"], attributes),
+        *(f"A call is refused unless `{each.test}`." for each in operation.requires),
+    ]
+
+
+def _limit(limit: Limit, constants: Mapping[str, Any]) -> str:
+    where = f" on {' and '.join(limit.backends)}" if limit.backends else ""
+    where += " for a weight that is summed by whole rows" * (limit.sum == "whole_row")
+    where += " for a weight that is summed by blocks" * (limit.sum == "blocks")
+    most = expressions.evaluate(limit.most, constants)
+    return f"{limit.size} is at most {most:,}{where}, since {markup.escape(limit.reason)}."
 
 
 def _shared(arithmetic: spec.Arithmetic) -> str:
@@ -70,7 +117,7 @@ def _shared(arithmetic: spec.Arithmetic) -> str:
 
 def _in_order() -> list[spec.Operation]:
     loaded = spec.load()
-    return sorted(loaded.operations.values(), key=lambda each: each.name in loaded.casts)
+    return sorted(loaded.operations.values(), key=lambda each: each.namespace == "cast")
 
 
 def _path(operation: spec.Operation) -> str:
@@ -78,11 +125,7 @@ def _path(operation: spec.Operation) -> str:
 
 
 def _qualified(operation: spec.Operation) -> str:
-    return f"sb.{'cast.' * (operation.name in spec.load().casts)}{operation.name}"
-
-
-def _function(operation: spec.Operation) -> Callable[..., Any]:
-    return getattr(sb.cast if operation.name in spec.load().casts else sb, operation.name)
+    return f"sb.{operation.function}"
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -91,9 +134,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 
 
-def _constants(owner: Any) -> str:
-    if owner is None:
-        return ""
+def _constants(owner: spec.Arithmetic) -> str:
     values = {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
     rows = (
         [

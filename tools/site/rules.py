@@ -58,8 +58,10 @@ def particular(operation: str, format: str) -> list[str]:
     everyone = _formats_checked_by(f"{operation}:*:tail:*")
     return [
         name
-        for name, rule in spec.load().operations[operation].rules.items()
-        if format in (checked := _formats_checked_by(*rule.cases)) and not checked >= everyone
+        for name, rule in spec.load().rules.items()
+        if name.startswith(f"{operation}.")
+        and format in (checked := _formats_checked_by(*rule.cases))
+        and not checked >= everyone
     ]
 
 

@@ -91,9 +91,11 @@ def of_format(encoding: Encoding) -> str:
 
 
 def of_operation(name: str) -> str:
-    if name in spec.load().casts:
-        return _cast(name)
-    return _matmul() if name == "matmul" else _run(_PRINTING[name])[1]
+    if spec.load().operations[name].namespace:
+        return _known(spec.load().operations[name])
+    if name == "matmul":
+        return _matmul()
+    return _run(_PRINTING[name])[1] if name in _PRINTING else ""
 
 
 def _matmul() -> str:
@@ -122,12 +124,12 @@ def _matmul() -> str:
     )
 
 
-def _cast(name: str) -> str:
+def _known(operation: spec.Operation) -> str:
     """From the first of the suite's cases with a known answer."""
-    problem = select([f"cast:{name}:known:*"])[0].build()
+    problem = select([f"{operation.namespace}:{operation.name}:known:*"])[0].build()
     assert isinstance(problem, Problem)
     lines = [f"{argument} = {_literal(value)}" for argument, value in problem.arguments.items()]
-    call = f"sb.cast.{name}({', '.join(f'{each}={each}' for each in problem.arguments)})"
+    call = f"sb.{operation.function}({', '.join(f'{each}={each}' for each in problem.arguments)})"
     with np.printoptions(threshold=_LONGEST_ARRAY):
         return _run("\n".join([*lines, f"print({call})"]))[1]
 

@@ -42,7 +42,10 @@ def test_every_package_of_the_checkout_is_listed():
 
 
 def test_the_oldest_versions_are_the_lower_bounds():
-    assert distributions.oldest("samebits-triton") == {"torch": "2.11", "triton": "3.6"}
+    assert distributions.oldest("samebits-triton", "interpreter") == {
+        "torch": "2.11",
+        "triton": "3.6",
+    }
     assert distributions.oldest("samebits-cuda", "cuda12")["cuda-bindings"] == "12.8"
 
 

@@ -5,8 +5,9 @@ sentinel; a stray load, or an element left unwritten, changes the result. Two po
 turn, since a maximum may skip a NaN and a stray byte may equal one sentinel.
 """
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,15 +16,17 @@ from samebits import arrays
 from samebits.arrays import Array, HostArray, dtypes, striding
 from samebits.backend import (
     Backend,
-    BoundMatmul,
     Buffers,
-    Cast,
     Device,
     Extent,
     Place,
-    Task,
+    Plan,
+    Request,
+    adapters,
     registry,
 )
+from samebits.backend.plans import Table
+from samebits.backend.request import PRODUCTS
 from samebits.formats.layout import ceil_div
 from samebits_conformance.source import as_bits
 from samebits_conformance.views import VIEWS
@@ -46,6 +49,27 @@ class _Watch:
     """For sentinels, the address of their buffer."""
 
 
+class _WatchedTable(Table):
+    """Another backend's, whose plans first show their buffers to `watch`."""
+
+    def __init__(self, inner: Table, watch: Callable[[str, Buffers, Buffers], None]) -> None:
+        self._inner, self._watch = inner, watch
+
+    def takes(self, request: Request) -> bool:
+        return self._inner.takes(request)
+
+    def plan(self, request: Request, inputs: Buffers, outputs: Buffers) -> Plan | None:
+        if (plan := self._inner.plan(request, inputs, outputs)) is None:
+            return None
+        read = tuple(inputs)
+
+        def run(buffers: Buffers) -> None:
+            self._watch(request.op, {name: buffers[name] for name in read}, buffers)
+            plan.run(buffers)
+
+        return dataclasses.replace(plan, run=run)
+
+
 class GuardedBackend(Backend):
     """`inner`, with `alloc` wrapped.
 
@@ -54,7 +78,8 @@ class GuardedBackend(Backend):
     """
 
     def __init__(self, inner: Backend, poison: int, guard_bytes: int = GUARD_BYTES) -> None:
-        self.name, self.api_version, self.frameworks = inner.name, 1, inner.frameworks
+        self.name, self.api_version, self.frameworks = inner.name, 2, inner.frameworks
+        adapters.set_table(self, _WatchedTable(adapters.table_of(inner), self._before_launch))
         self.launches = 0
         self.inner = inner
         self._poison = poison
@@ -65,53 +90,18 @@ class GuardedBackend(Backend):
     def probe(self) -> Sequence[Device]:
         return registry.devices(self.inner)
 
-    def supports(self, task: Task) -> bool:
-        return self.inner.supports(task)
-
-    def private_buffers(self, task: Task) -> Mapping[str, Extent]:
-        return self.inner.private_buffers(task)
-
-    def reads_in_place(self, task: Task, x: Array) -> bool:
-        return self.inner.reads_in_place(task, x)
-
     def upload(self, host: HostArray, into: Array) -> None:
         self.inner.upload(host, into)
 
     def download(self, array: Array) -> HostArray:
         return self.inner.download(array)
 
-    def supports_cast(self, cast: Cast) -> bool:
-        return self.inner.supports_cast(cast)
-
-    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
-        self._before_launch(task.op, inputs, outputs)
-        self.inner.run(task, inputs, outputs)
-
-    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul | None:
-        bound = self.inner.bind_matmul(quantize, matmul, inputs)
-        if bound is None:
-            return None
-
-        def run(x: Array, bias: Array | None, out: Array, workspace: Array | None) -> None:
-            weight = {name: each for name, each in inputs.items() if name not in ("x", "bias")}
-            written = {"out": out} if workspace is None else {"out": out, "workspace": workspace}
-            self._before_launch("matmul", weight, written)
-            bound.run(x, bias, out, workspace)
-
-        return bound._replace(run=run)
-
-    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
-        self._before_launch(cast.name, inputs, outputs)
-        self.inner.run_cast(cast, inputs, outputs)
-
-    def _before_launch(self, op: str, inputs: Buffers, outputs: Buffers) -> None:
+    def _before_launch(self, op: str, inputs: Buffers, buffers: Buffers) -> None:
         """A matmul's inputs include buffers that only the backend has seen, so watch them too."""
         self.launches += 1
-        for name, buffer in {**inputs, **outputs}.items():
+        for name, buffer in buffers.items():
             self._labels.setdefault(arrays.address(buffer), f"{name} of {op}")
-        for name, buffer in (
-            inputs.items() if op in ("matmul", "slice_sums") and self._guard_bytes else ()
-        ):
+        for name, buffer in inputs.items() if op in PRODUCTS and self._guard_bytes else ():
             if math.prod(buffer.shape) <= _LARGEST_UPLOAD_ELEMS:
                 content = self.download(buffer).copy()
                 self._watches.append(_Watch(f"the input {name}", buffer, content))

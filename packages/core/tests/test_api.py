@@ -8,7 +8,7 @@ import torch
 
 import samebits as sb
 from samebits import arrays
-from samebits.ops import bound
+from samebits.ops import shortcuts
 
 BACKENDS = ["reference", "triton"]
 RANDOM = np.random.default_rng(0)
@@ -278,5 +278,5 @@ def test_bad_input_is_named(call, error, message):
 
 def test_an_array_that_must_be_converted_is_never_taken_for_a_plain_one():
     plain = arrays.empty((4, 64), "float32", arrays.place(np.empty(0)))
-    assert bound.signature(plain, None, None, None) is not None
-    assert bound.signature(plain.view(plain.dtype.newbyteorder()), None, None, None) is None
+    assert shortcuts.key(plain, None, None, None) is not None
+    assert shortcuts.key(plain.view(plain.dtype.newbyteorder()), None, None, None) is None

@@ -103,7 +103,7 @@ def test_an_unsupported_call_raises_before_any_work(backend):
     assert backend.allocations == 0
 
 
-@pytest.mark.parametrize("version", [2, None])
+@pytest.mark.parametrize("version", [3, None])
 def test_an_unknown_interface_version_is_refused(backend, version):
     backend.api_version = version
     with pytest.raises(sb.BackendUnavailableError, match=f"interface version {version}"):

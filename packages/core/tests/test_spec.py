@@ -8,6 +8,7 @@ import yaml
 
 import samebits as sb
 from samebits import spec
+from tools import schema
 
 SPEC = Path(__file__).parents[3] / "spec"
 FILES = sorted(SPEC.rglob("*.yaml"))
@@ -27,6 +28,10 @@ def mappings(node):
             yield from mappings(child)
 
 
+def test_the_schema_is_that_of_the_dataclasses():
+    assert schema.FILE.read_text() == schema.text(), "run `python3 run.py generate`"
+
+
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_schema_accepts_the_spec(path):
     SCHEMA.validate(yaml.safe_load(path.read_text()))
@@ -36,7 +41,7 @@ def test_schema_accepts_the_spec(path):
 def test_schema_and_loader_refuse_an_unknown_key_at_every_level(path, copy):
     document = yaml.safe_load(path.read_text())
     for mapping in list(mappings(document)):
-        mapping["surprise"] = 1
+        mapping["surprise"] = [{}]
         assert not SCHEMA.is_valid(document)
         (copy / path.relative_to(SPEC)).write_text(json.dumps(document))
         with pytest.raises(sb.SpecError, match=rf"{path.name}.*surprise"):
@@ -67,6 +72,30 @@ def test_a_faulty_format_is_refused_with_its_cause(copy, name, old, new, message
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(sb.SpecError, match=message):
+        spec.read(copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("extend_to_u8", "operands:", "buffers:", "unknown key 'buffers'"),
+        ("extend_to_u16", "shape: [count]", "shape: [length]", "uses length"),
+        ("extend_to_u16", "shape: [count]", "shape: [src.shape]", "only arithmetic"),
+        ("extend_to_u16", "{count} needs", "{total} needs", "uses total"),
+        ("extend_to_u16", "dtype: uint16", "dtype: uint17", "the dtype of out"),
+        ("extend_to_u16", "results:", "mutates: [cache]\nresults:", "cache, which is not an"),
+        ("extend_to_u16", ", fill: 0", "", "missing key 'fill'"),
+        ("fuse_scales_and_zeros", "[..., C], dtype: f", "[C, ...], dtype: f", "must come first"),
+        ("matmul", "size: K, most: 2**31", "size: M, most: 2**31", "M, which is not a size"),
+        ("matmul", "{value: 8,", "{value: 8, log2: 3,", "either value or log2"),
+        ("prepare", "inherits: matmul", "inherits: product", "not an operation"),
+    ],
+)
+def test_a_faulty_operation_is_refused_with_its_cause(copy, name, old, new, message):
+    path = copy / "operations" / f"{name}.yaml"
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(sb.SpecError, match=f"{name}.yaml.*{message}"):
         spec.read(copy)
 
 

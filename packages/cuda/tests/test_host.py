@@ -9,10 +9,10 @@ import pytest
 
 import samebits as sb
 from samebits import arrays, spec
-from samebits.backend import Place
+from samebits.backend import LateAddress, Place
 from samebits_conformance.cases import building
 from samebits_cuda import compiler, runtime, tuning
-from samebits_cuda.kernel import Kernel, LateAddress, Launch
+from samebits_cuda.kernel import Kernel, Launch
 from samebits_cuda.offline import PlanningBackend
 from samebits_cuda.tuning import Gpu
 
@@ -46,10 +46,10 @@ def test_every_tile_fits_the_card_and_the_weight(gpu):
     for encoding in WEIGHTS:
         for m, tiles in ((1, 1), (9, 3), (16, 896), (4096, 896)):
             for path in (None, *tuning.matmul_paths(gpu)):
-                if tuning.is_wide(m, 16 * tiles, 256, gpu, path):
-                    tile = tuning.wide_tile(m, 16 * tiles, encoding, gpu, path)
+                if tuning.is_prefill(m, 16 * tiles, 256, gpu, path):
+                    tile = tuning.prefill_tile(m, 16 * tiles, encoding, gpu, path)
                 else:
-                    tile = tuning.narrow_tile(m, tiles, encoding, gpu, path)
+                    tile = tuning.decode_tile(m, tiles, encoding, gpu, path)
                     assert tile.row_tiles <= tiles
                 assert tile.shared_bytes <= gpu.shared_bytes
                 assert tile.stages >= 2
@@ -59,7 +59,7 @@ def test_no_matmul_follows_the_kernel_that_wrote_its_weight():
     backend, x = PlanningBackend(CARDS[-1]), np.ones((1, 64), np.float32)
     sb.matmul(sb.quantize(x, "q8_act", block_size=64), sb.quantize(x, "nf4"), backend=backend)
     *_, before, last = backend.launches
-    assert (last.kernel.name, last.dependent) == ("matmul_narrow", True)
+    assert (last.kernel.name, last.dependent) == ("matmul_decode", True)
     assert (before.kernel.name, before.dependent) == ("fence", False)
 
 
@@ -79,30 +79,31 @@ def test_a_launch_goes_to_the_operands_device_and_the_callers_stream(monkeypatch
     monkeypatch.setattr(runtime, "_cupy", lambda: SimpleNamespace(cuda=cuda))
     launcher, kernel = runtime.Runtime(), Kernel.of("invert_columns", None)
     launcher._gpus["cuda:1"] = CARDS[1]
-    arguments = [2**47, -1, LateAddress(1, 32)]
+    arguments = [2**47, -1, LateAddress("x", 32, skew=4)]
     launches = [Launch(kernel, blocks, arguments, dependent=True) for blocks in (5, 0, 6)]
     launch = launcher.bind(Place("cupy", "cuda:1"), launches)
     for stream in (77, 0):
         monkeypatch.setattr(arrays, "current_stream", lambda place, stream=stream: stream)
         operand = np.empty(64)
         seen.clear()
-        launch(None, operand)
+        launch({"x": operand})
         expected = [2**47, -1, arrays.address(operand) + 32]
         assert seen == [(1, stream, blocks, 0, expected) for blocks in (5, 6)]
     assert cuda.runtime.setDevice.call_args.args == (0,)
     assert cuda.driver.moduleLoadData.call_count == 1
 
 
-def test_a_prepared_weight_plans_each_kind_of_call_once():
+def test_each_kind_of_call_is_planned_once_for_all_weights():
     backend, x = PlanningBackend(CARDS[-1]), np.ones((40, 64), np.float32)
-    w = sb.prepare(sb.quantize(x, "nf4"), backend=backend)
+    weights = [sb.prepare(sb.quantize(x, "nf4"), backend=backend) for _ in range(2)]
     kinds = [(x,), (x[:2],), (x.astype(np.float16),), (x, x[0, :40]), (x.reshape(2, 20, 64),)]
-    with mock.patch.object(backend, "bind_matmul", wraps=backend.bind_matmul) as bind:
-        for first, *rest in kinds * 2:
-            y = sb.matmul(first.copy(), w, *rest)
-            assert (y.shape, y.dtype) == ((*first.shape[:-1], 40), first.dtype)
-        sb.matmul(x[::2], w)  # Strided, so it takes the long way.
-    assert bind.call_count == len(kinds)
+    with mock.patch.object(backend, "_bind", wraps=backend._bind) as bind:
+        for w in weights * 2:
+            for first, *rest in kinds:
+                y = sb.matmul(first.copy(), w, *rest)
+                assert (y.shape, y.dtype) == ((*first.shape[:-1], 40), first.dtype)
+            sb.quantize(x[::2], "nf4", backend=backend)
+    assert bind.call_count == len(kinds) + 1
     with pytest.raises(sb.ShapeError):
         sb.matmul(x[:, :32].copy(), w)
 

@@ -62,16 +62,16 @@ ONCE = [
 def test_every_kernel_compiles_to_exact_arithmetic(capability):
     kernels = kernels_for(capability)
     names = {path.stem for path in compiler.KERNELS.glob("*.cu")}
-    hoppers = set() if capability == 90 else {"matmul_wide", "make_panels", "expand_codes"}
+    hoppers = set() if capability == 90 else {"matmul_prefill", "make_x_tiles", "expand_codes"}
     assert {kernel.name for kernel in kernels} == names - hoppers
     for kernel in kernels:
         cubin, ptx = compiler.compile_kernel(kernel, capability)
         assert cubin.startswith(b"\x7fELF")
         assert f".target {compiler.architecture(capability)}" in ptx
         assert not re.search(FORBIDDEN, ptx), kernel
-        if kernel.name == "matmul_narrow":
+        if kernel.name == "matmul_decode":
             assert ("mma.sync" if capability >= 80 else "dp4a") in ptx, kernel
-        if kernel.name == "matmul_wide":
+        if kernel.name == "matmul_prefill":
             assert "wgmma.mma_async" in ptx, kernel
 
     if folder := os.environ.get("SAMEBITS_COMPILE_REPORT"):

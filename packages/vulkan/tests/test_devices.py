@@ -7,7 +7,8 @@ import pytest
 
 import samebits as sb
 from samebits import cli
-from samebits.backend import Device, Extent
+from samebits.backend import Device, Extent, registry
+from samebits.backend.plans import Table
 from samebits_vulkan import VulkanBackend, self_check, shaders, spirv, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.native import adapters, api, devices
@@ -114,6 +115,8 @@ def test_a_second_device_is_picked_by_index_and_not_mixed_with_the_first(python)
 def fresh(monkeypatch):
     """The next call opens the device anew, as a new process would."""
     monkeypatch.setattr(devices, "_opened", {})
+    backend = registry.get_backend("vulkan")
+    monkeypatch.setitem(vars(backend), "_samebits_table", Table(backend.planners, {}))
 
 
 def test_running_out_of_memory_is_an_error_that_passes():
@@ -216,9 +219,13 @@ def test_a_device_with_other_arithmetic_is_refused(shader, right, reason, miscom
     "faulty",
     [
         {"matmul_dp4a": "dp4a"},
-        {"matmul_narrow": "cooperative"},
-        {"matmul_wide": "cooperative-wide"},
-        {"matmul_narrow": "cooperative", "matmul_wide": "cooperative-wide", "matmul_dp4a": "dp4a"},
+        {"matmul_decode": "cooperative"},
+        {"matmul_prefill": "cooperative-wide"},
+        {
+            "matmul_decode": "cooperative",
+            "matmul_prefill": "cooperative-wide",
+            "matmul_dp4a": "dp4a",
+        },
     ],
     ids="+".join,
 )

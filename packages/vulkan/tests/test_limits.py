@@ -12,8 +12,10 @@ from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from samebits_conformance.runner import check_problem, run_case
 from samebits_conformance.source import Source
-from samebits_vulkan import VulkanBackend, matmul
+from samebits_vulkan import VulkanBackend
 from samebits_vulkan.native import devices, queue
+
+LONGEST_K = 2**20
 
 
 class Pretending(VulkanBackend):
@@ -21,11 +23,14 @@ class Pretending(VulkanBackend):
         super().__init__(matmul_path)
         self.capabilities = capabilities
 
-    def _capabilities(self, place):
-        return super()._capabilities(place)._replace(**self.capabilities)
+    def _bind(self, function, request, work):
+        def pretending(request, work, device):
+            return function(request, work, device._replace(**self.capabilities))
 
-    def variants(self):
-        return {}
+        return super()._bind(pretending, request, work)
+
+    def paths(self, op):
+        return ()
 
 
 @pytest.fixture
@@ -161,7 +166,7 @@ def test_lower_limits_change_no_bit(name, limit, launches):
 def test_blocks_of_several_rows_are_split_between_them(view, limit, launches):
     shape = (3, 260, 150) if view == "dense" else (390, 300)
     check(quantizing("fp8_block", shape, view), Pretending(**limit))
-    own = [each for each in launches if each[0] == "quantize_bands"]
+    own = [each for each in launches if each[0] == "quantize_2d"]
     assert len(own) > 1
     assert max(groups for _, groups, _ in own) <= limit.get("groups", 65535)
     assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)
@@ -193,7 +198,7 @@ def test_more_workgroups_than_vulkan_guarantees(launches):
     assert [groups for _, groups, _ in launches] == [33_000, 33_000]
 
 
-@pytest.mark.parametrize("k", [matmul.LONGEST_K, matmul.LONGEST_K - 1])
+@pytest.mark.parametrize("k", [LONGEST_K, LONGEST_K - 1])
 @pytest.mark.parametrize("path", ["plain", "cooperative", "cooperative-wide"])
 def test_the_longest_row(k, path):
     if path not in VulkanBackend().variants():
@@ -203,22 +208,19 @@ def test_the_longest_row(k, path):
         "q8_act",
         (1, k),
         {
-            "codes": np.ones((1, matmul.LONGEST_K), np.int8),
-            **{
-                name: np.ones((1, matmul.LONGEST_K // 32), np.float32)
-                for name in ("scales", "sums")
-            },
+            "codes": np.ones((1, LONGEST_K), np.int8),
+            **{name: np.ones((1, LONGEST_K // 32), np.float32) for name in ("scales", "sums")},
         },
     )
-    codes = np.full((2, matmul.LONGEST_K // 2), 0x11, np.uint8)
-    scales = np.ones((2, matmul.LONGEST_K // 32), np.float16)
+    codes = np.full((2, LONGEST_K // 2), 0x11, np.uint8)
+    scales = np.ones((2, LONGEST_K // 32), np.float16)
     planes = {"codes": codes, "scales": scales, "zeros": np.zeros(scales.shape, np.uint8)}
     w = sb.QuantizedTensor.from_planes("int4_group", (2, k), planes, block_size=32)
     assert sb.matmul(x, w, backend=VulkanBackend(path)).tolist() == [[k, k]]
 
 
 def test_a_longer_row_is_refused_before_any_launch(launches):
-    w = sb.QuantizedTensor.empty("q8_0", (1, matmul.LONGEST_K + 32))
+    w = sb.QuantizedTensor.empty("q8_0", (1, LONGEST_K + 32))
     with pytest.raises(sb.ShapeError, match="at most 1048576"):
         sb.matmul(np.zeros(w.shape, np.float32), w, backend="vulkan")
     assert not launches

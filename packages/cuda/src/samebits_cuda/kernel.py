@@ -45,25 +45,14 @@ class Kernel:
         return int(dict(self.constants).get("SHARED_BYTES", 0))
 
 
-class LateAddress(int):
-    """So many bytes into an operand whose address is only known at launch."""
-
-    operand: int
-
-    def __new__(cls, operand: int, offset: int) -> "LateAddress":
-        address = super().__new__(cls, offset)
-        address.operand = operand
-        return address
-
-    def resolve(self, operands: Sequence[Array]) -> int:
-        return arrays.address(operands[self.operand]) + self
-
-
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
     arguments: Sequence[int]
-    """The members of the kernel's struct `Arguments`, all of which are 8 bytes wide."""
+    """The members of the kernel's struct `Arguments`, all of which are 8 bytes wide.
+
+    A pointer is a `LateAddress`, which each call fills in.
+    """
     dependent: bool = False
     """Whether the kernel waits for the one ahead of it by itself, and so may start early."""
 

@@ -1,9 +1,10 @@
 """Plans launches for a GPU that is not there, so that the kernels can be compiled and read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from samebits import arrays
 from samebits.backend import Device, Place
+from samebits.backend.collected import Run
 from samebits_cuda.backend import CudaBackend
 from samebits_cuda.kernel import Launch
 from samebits_cuda.runtime import Runtime
@@ -21,7 +22,7 @@ class _AbsentRuntime(Runtime):
     def gpu(self, place: Place) -> Gpu:
         return self._gpu
 
-    def bind(self, place: Place, launches: Sequence[Launch]) -> Callable[..., None]:
+    def bind(self, place: Place, launches: Sequence[Launch]) -> Run:
         return lambda *_: self.launches.extend(launch for launch in launches if launch.blocks)
 
 

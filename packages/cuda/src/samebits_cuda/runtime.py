@@ -5,13 +5,14 @@ import functools
 import importlib
 import importlib.metadata
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from samebits import BackendUnavailableError, DeviceError, arrays
-from samebits.backend import Array, Device, Place
+from samebits.backend import Buffers, Device, LateAddress, Place
+from samebits.backend.collected import Run
 from samebits_cuda import compiler, tuning
-from samebits_cuda.kernel import Kernel, LateAddress, Launch
+from samebits_cuda.kernel import Kernel, Launch
 from samebits_cuda.tuning import Gpu
 
 _INSTALL = "pip install ./packages/core './packages/cuda[cuda13]'  # or cuda12"
@@ -78,8 +79,8 @@ class Runtime:
     def gpu(self, place: Place) -> Gpu:
         return self._gpus[place.device]
 
-    def bind(self, place: Place, launches: Sequence[Launch]) -> Callable[..., None]:
-        """A function that launches them all, given the operands of their late addresses."""
+    def bind(self, place: Place, launches: Sequence[Launch]) -> Run:
+        """A function that launches them all."""
         runtime, index = _cupy().cuda.runtime, arrays.device_index(place)
         early = self.gpu(place).capability >= tuning.FIRST_WITH_DEPENDENT_LAUNCH
         with _cupy().cuda.Device(index):
@@ -91,13 +92,13 @@ class Runtime:
             ]
         one_at_a_time = threading.Lock()
 
-        def launch(*operands: Array) -> None:
+        def launch(buffers: Buffers) -> None:
             stream, previous = arrays.current_stream(place), runtime.getDevice()
             runtime.setDevice(index)
             try:
                 with one_at_a_time:
                     for each in ready:
-                        each.launch(stream, operands)
+                        each.launch(stream, buffers)
             finally:
                 if previous != index:
                     runtime.setDevice(previous)
@@ -131,7 +132,11 @@ class _Ready:
         self._struct = (ctypes.c_int64 * len(launch.arguments))(*launch.arguments)
         self._pointer = ctypes.c_void_p(ctypes.addressof(self._struct))
         self._parameters = ctypes.addressof(self._pointer)
-        self._late = [(i, a) for i, a in enumerate(launch.arguments) if isinstance(a, LateAddress)]
+        self._late = [
+            (index, each.buffer, each.offset)
+            for index, each in enumerate(launch.arguments)
+            if isinstance(each, LateAddress)
+        ]
         config = self._config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
@@ -144,9 +149,9 @@ class _Ready:
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
 
-    def launch(self, stream: int, operands: Sequence[Array]) -> None:
-        for index, late in self._late:
-            self._struct[index] = late.resolve(operands)
+    def launch(self, stream: int, buffers: Buffers) -> None:
+        for index, name, offset in self._late:
+            self._struct[index] = arrays.address(buffers[name]) + offset
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         (status,) = _driver().cuLaunchKernelEx(self._config, self._function, self._parameters, 0)

@@ -1,4 +1,4 @@
-"""The sizes of a prepared weight (kernels/tiles.cuh), and of x's panels (kernels/panels.cuh)."""
+"""The sizes of a prepared weight (kernels/tiles.cuh), and of x's tiles (kernels/x_tiles.cuh)."""
 
 import functools
 
@@ -9,8 +9,8 @@ WARP = 32
 TILE_ROWS = 16
 TILE_TOKENS = 8
 OCTET = 8
-SLAB_ELEMS = 64
-PANEL_ELEMS = 2 * SLAB_ELEMS
+K_TILE_ELEMS = 64
+X_TILE_ELEMS = 2 * K_TILE_ELEMS
 # The columns of one token that a thread quantizes or lays out.
 X_RUN = 16
 FOR_KERNELS = {
@@ -18,8 +18,8 @@ FOR_KERNELS = {
     "TILE_ROWS": TILE_ROWS,
     "TILE_TOKENS": TILE_TOKENS,
     "OCTET": OCTET,
-    "SLAB_ELEMS": SLAB_ELEMS,
-    "PANEL_ELEMS": PANEL_ELEMS,
+    "K_TILE_ELEMS": K_TILE_ELEMS,
+    "X_TILE_ELEMS": X_TILE_ELEMS,
     "X_RUN": X_RUN,
 }
 """The preamble declares these."""
@@ -30,21 +30,21 @@ def has_tiled_fields(layout: Layout) -> bool:
     return layout.encoding.block_elems is not None and not layout.blocks_cross_rows
 
 
-def slab_bytes(encoding: Encoding) -> int:
+def k_tile_bytes(encoding: Encoding) -> int:
     """Of one tile's codes."""
-    return TILE_ROWS * SLAB_ELEMS // (2 if encoding.fields["code"].bits <= 4 else 1)
+    return TILE_ROWS * K_TILE_ELEMS // (2 if encoding.fields["code"].bits <= 4 else 1)
 
 
 def step_elems(encoding: Encoding) -> int:
-    """The narrow matmul's step along K."""
-    return max(encoding.activation.block_elems or 0, SLAB_ELEMS)
+    """The decode matmul's step along K."""
+    return max(encoding.activation.block_elems or 0, K_TILE_ELEMS)
 
 
 @functools.cache
 def step_bytes(encoding: Encoding, elems: int | None = None) -> int:
     """Of one tile's codes and other fields in so many columns, by default those of a step."""
     elems = elems or step_elems(encoding)
-    total = elems // SLAB_ELEMS * slab_bytes(encoding)
+    total = elems // K_TILE_ELEMS * k_tile_bytes(encoding)
     for field in encoding.repacked_fields.values():
         if field.elems is not None and field.elems > 1:
             total += Extent((TILE_ROWS, ceil_div(elems, field.elems)), field.dtype).nbytes
@@ -64,9 +64,9 @@ def tiles(layout: Layout) -> dict[str, Extent]:
     for name, field in layout.encoding.repacked_fields.items():
         shape: tuple[int, ...]
         if name == "code":
-            shape = (ceil_div(k, SLAB_ELEMS), tile_count, slab_bytes(layout.encoding))
+            shape = (ceil_div(k, K_TILE_ELEMS), tile_count, k_tile_bytes(layout.encoding))
         elif field.elems is not None and has_tiled_fields(layout):
-            span = max(field.elems, SLAB_ELEMS)
+            span = max(field.elems, K_TILE_ELEMS)
             shape = (ceil_div(k, span), tile_count, TILE_ROWS * span // field.elems)
         else:
             shape = (layout.lines * layout.line_values(name),)

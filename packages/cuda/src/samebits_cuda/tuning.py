@@ -15,7 +15,7 @@ TENSOR_AMAX_BLOCKS = 2048
 SUM_RUN = 16
 DEQUANTIZE_RUN_ELEMS = 8
 DEQUANTIZE_RUNS = 4
-BAND_THREADS = 512
+BLOCK_2D_THREADS = 512
 CAST_CHUNKS = 4
 TRANSPOSE_TILE = 256
 
@@ -34,33 +34,40 @@ class Gpu(NamedTuple):
     """The most that one thread block can ask for."""
 
 
-MATMUL_PATHS = ("narrow", "narrow-large", "dp4a", "wide", "wide-large")
+MATMUL_PATHS = ("decode", "decode-large", "dp4a", "prefill", "prefill-large")
 """What conformance forces: either kernel's smallest tile and its largest, and older cards' way."""
+RELEASED_PATHS = {
+    "decode": "narrow",
+    "decode-large": "narrow-large",
+    "prefill": "wide",
+    "prefill-large": "wide-large",
+}
+"""Other names of four of those, which `CudaBackend` takes and its `variants` has."""
 
-# By how many tiles of 8 tokens a block of the narrow kernel takes: its choices of tiles of 16 rows.
+# By how many tiles of 8 tokens a block of the decode kernel takes: its choices of tiles of 16 rows.
 _ROW_TILES = {1: (1, 2, 4, 7), 2: (1, 2, 4, 7), 4: (1, 2, 4)}
 # Per multiprocessor, to cover the latency of memory. More only delays the first step.
 _BYTES_IN_FLIGHT = 28 * 1024
 _MOST_STAGES = 6
 # A short step of few tiles is mostly waiting, so a turn takes two.
 _MOST_TILES_WITH_TWO_STEPS = 4
-# Up to here, each block of the narrow kernel quantizes x for itself.
+# Up to here, each block of the decode kernel quantizes x for itself.
 _MOST_FUSED_TOKENS = 2
 _LEAST_FUSED_ELEMS = 1 << 13
 _MOST_FUSED_ELEMS = 1 << 15
-# Between these, the wide kernel is used if the weight gives it enough jobs.
-_MOST_NARROW_TOKENS = 16
+# Between these, the prefill kernel is used if the weight gives it enough jobs.
+_MOST_DECODE_TOKENS = 16
 _MOST_EITHER_TOKENS = 128
 # From here on, unpacking a weight's codes once beats unpacking them for each tile of tokens.
 _LEAST_EXPANDING_TOKENS = 2048
-WIDE_ROWS = 128
-_MOST_WIDE_STAGES = 8
+PREFILL_ROWS = 128
+_MOST_PREFILL_STAGES = 8
 # The kernels assert at compile time that their shared memory is as large as they need.
 _TILE_FACTORS_BYTES = 256
 _RESULTS_BYTES = 1280
 
 
-class NarrowTile(NamedTuple):
+class DecodeTile(NamedTuple):
     row_tiles: int
     """Of 16 weight rows each."""
     token_tiles: int
@@ -71,14 +78,14 @@ class NarrowTile(NamedTuple):
     shared_bytes: int
 
 
-class WideTile(NamedTuple):
+class PrefillTile(NamedTuple):
     tokens: int
     expanded: bool
     """Whether the codes are first unpacked into a workspace."""
     stages: int
     shared_bytes: int
-    band_tiles: int = 4
-    warpgroups: int = WIDE_ROWS // 64
+    group_m: int = 4
+    warpgroups: int = PREFILL_ROWS // 64
     threads: int = 384
     # A multiprocessor has 512 registers for each thread of a warpgroup.
     filling_registers: int = 24
@@ -86,7 +93,7 @@ class WideTile(NamedTuple):
 
 
 def matmul_paths(gpu: Gpu) -> tuple[str, ...]:
-    return tuple(p for p in MATMUL_PATHS if gpu.capability == HOPPER or not p.startswith("wide"))
+    return tuple(p for p in MATMUL_PATHS if gpu.capability == HOPPER or not p.startswith("prefill"))
 
 
 def has_tensor_cores(gpu: Gpu, path: str | None) -> bool:
@@ -94,33 +101,35 @@ def has_tensor_cores(gpu: Gpu, path: str | None) -> bool:
 
 
 def fused_elems(m: int, row_elems: int) -> int:
-    """The room for x in a narrow kernel that quantizes it, or 0. Few sizes, so few kernels."""
+    """The room for x in a decode kernel that quantizes it, or 0. Few sizes, so few kernels."""
     room = max(1 << (m * row_elems - 1).bit_length(), _LEAST_FUSED_ELEMS)
     return room if m <= _MOST_FUSED_TOKENS and room <= _MOST_FUSED_ELEMS else 0
 
 
-def is_wide(m: int, n: int, k: int, gpu: Gpu, path: str | None) -> bool:
-    """The wide kernel does not split K, so a small result leaves it too few jobs."""
-    enough_jobs = 2 * ceil_div(n, WIDE_ROWS) * ceil_div(m, 64) > gpu.multiprocessors
-    wanted = m > _MOST_EITHER_TOKENS or (m > _MOST_NARROW_TOKENS and enough_jobs)
+def is_prefill(m: int, n: int, k: int, gpu: Gpu, path: str | None) -> bool:
+    """The prefill kernel does not split K, so a small result leaves it too few jobs."""
+    enough_jobs = 2 * ceil_div(n, PREFILL_ROWS) * ceil_div(m, 64) > gpu.multiprocessors
+    wanted = m > _MOST_EITHER_TOKENS or (m > _MOST_DECODE_TOKENS and enough_jobs)
     return (
-        gpu.capability == HOPPER and k > 0 and (wanted if path is None else path.startswith("wide"))
+        gpu.capability == HOPPER
+        and k > 0
+        and (wanted if path is None else path.startswith("prefill"))
     )
 
 
 @functools.lru_cache(maxsize=4096)
-def narrow_tile(
+def decode_tile(
     m: int, tiles: int, encoding: Encoding, gpu: Gpu, path: str | None, x_bytes: int = 0
-) -> NarrowTile | None:
+) -> DecodeTile | None:
     """For M tokens and `tiles` tiles, beside `x_bytes` of shared memory. None if nothing fits."""
     token_tiles = 1 if m <= sizes.TILE_TOKENS else 2 if m <= 2 * sizes.TILE_TOKENS else 4
-    token_tiles = {"narrow": 1, "narrow-large": max(token_tiles, 2)}.get(path or "", token_tiles)
+    token_tiles = {"decode": 1, "decode-large": max(token_tiles, 2)}.get(path or "", token_tiles)
     token_tiles = token_tiles if has_tensor_cores(gpu, path) else 1
     tokens, warps = token_tiles * sizes.TILE_TOKENS, THREADS // sizes.WARP
     token_groups = ceil_div(m, tokens)
 
-    def tile(rows: int) -> NarrowTile:
-        short = sizes.step_elems(encoding) == sizes.SLAB_ELEMS and has_tensor_cores(gpu, path)
+    def tile(rows: int) -> DecodeTile:
+        short = sizes.step_elems(encoding) == sizes.K_TILE_ELEMS and has_tensor_cores(gpu, path)
         steps = 2 if short and rows * token_tiles <= _MOST_TILES_WITH_TWO_STEPS else 1
         stage_bytes = warps * rows * steps * sizes.step_bytes(encoding)
         wanted = 1 + ceil_div(_BYTES_IN_FLIGHT, stage_bytes)
@@ -135,9 +144,9 @@ def narrow_tile(
         one_each = ceil_div(tiles, rows) * token_groups <= gpu.multiprocessors
         least = gpu.shared_bytes // 2 + 1024 if one_each else 0
         shared_bytes = max(stages * stage_bytes + other_bytes, sums_bytes, least)
-        return NarrowTile(rows, token_tiles, steps, stages, shared_bytes)
+        return DecodeTile(rows, token_tiles, steps, stages, shared_bytes)
 
-    def cost(tile: NarrowTile) -> int:
+    def cost(tile: DecodeTile) -> int:
         """The busiest multiprocessor's work. Loading x costs a block about one more tile."""
         blocks = ceil_div(tiles, tile.row_tiles) * token_groups
         return ceil_div(blocks, gpu.multiprocessors) * (tile.row_tiles + 1)
@@ -146,33 +155,35 @@ def narrow_tile(
     fitting = [each for each in candidates if each.shared_bytes <= gpu.shared_bytes]
     if path is None or not fitting:
         return min(fitting, key=cost, default=None)
-    return fitting[0 if path == "narrow" else -1]
+    return fitting[0 if path == "decode" else -1]
 
 
 @functools.lru_cache(maxsize=4096)
-def wide_tile(m: int, n: int, encoding: Encoding, gpu: Gpu, path: str | None) -> WideTile:
-    by_blocks, warps = encoding.activation.block_elems is not None, WIDE_ROWS // sizes.TILE_ROWS
+def prefill_tile(m: int, n: int, encoding: Encoding, gpu: Gpu, path: str | None) -> PrefillTile:
+    by_blocks, warps = encoding.activation.block_elems is not None, PREFILL_ROWS // sizes.TILE_ROWS
     choices = (32, 64, 128) if by_blocks else (32, 64, 128, 256)
 
     def cost(tokens: int) -> int:
         """The busiest multiprocessor's work. Unpacking costs a job as much as 64 more tokens."""
-        jobs = ceil_div(m, tokens) * ceil_div(n, WIDE_ROWS)
+        jobs = ceil_div(m, tokens) * ceil_div(n, PREFILL_ROWS)
         return ceil_div(jobs, gpu.multiprocessors) * (tokens + 64)
 
-    tokens = min(choices, key=cost) if path is None else choices[0 if path == "wide" else -1]
+    tokens = min(choices, key=cost) if path is None else choices[0 if path == "prefill" else -1]
     # With short terms, unpacking is too small a share to pay for that.
-    dear = encoding.largest_code < 16 and (encoding.activation.block_elems or 0) >= sizes.SLAB_ELEMS
+    dear = (
+        encoding.largest_code < 16 and (encoding.activation.block_elems or 0) >= sizes.K_TILE_ELEMS
+    )
     expanded = (
-        dear and tokens == choices[-1] and (m >= _LEAST_EXPANDING_TOKENS or path == "wide-large")
+        dear and tokens == choices[-1] and (m >= _LEAST_EXPANDING_TOKENS or path == "prefill-large")
     )
     weight_bytes = (
-        warps * sizes.step_bytes(encoding, sizes.PANEL_ELEMS)
-        + expanded * WIDE_ROWS * sizes.SLAB_ELEMS
+        warps * sizes.step_bytes(encoding, sizes.X_TILE_ELEMS)
+        + expanded * PREFILL_ROWS * sizes.K_TILE_ELEMS
     )
     stage_bytes = (
-        ceil_div(sizes.x_bytes(encoding, tokens * sizes.PANEL_ELEMS) + weight_bytes, 1024) * 1024
+        ceil_div(sizes.x_bytes(encoding, tokens * sizes.X_TILE_ELEMS) + weight_bytes, 1024) * 1024
     )
     # Each warp's results, and the barriers.
     other_bytes = (warps + 1) * _RESULTS_BYTES
-    stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_WIDE_STAGES)
-    return WideTile(tokens, expanded, stages, stages * stage_bytes + other_bytes)
+    stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_PREFILL_STAGES)
+    return PrefillTile(tokens, expanded, stages, stages * stage_bytes + other_bytes)

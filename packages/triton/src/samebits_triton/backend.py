@@ -2,24 +2,15 @@
 
 import importlib.util
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samebits import BackendUnavailableError
-from samebits.backend import (
-    Array,
-    Backend,
-    BoundMatmul,
-    Buffers,
-    Cast,
-    Device,
-    Extent,
-    Place,
-    Task,
-    self_check,
-)
-from samebits_triton import allocation, buffers, tuning
+from samebits.backend import Array, Device, Extent, Place, Request, Workspace, self_check
+from samebits.backend.collected import CollectedBackend, Run
+from samebits.backend.request import PRODUCTS
+from samebits_triton import allocation
 
 if TYPE_CHECKING:
     from samebits_triton.launch import Launch
@@ -40,14 +31,14 @@ _COMPILER = repr(
 )
 
 
-class TritonBackend(Backend):
+class TritonBackend(CollectedBackend):
     name = "triton"
-    api_version = 1
     frameworks = ("torch", "cupy")
+    _package = "samebits_triton.kernels"
 
     def __init__(self, matmul_tile: str | None = None) -> None:
         """`matmul_tile` forces one entry of the tuning tables, whatever the shape."""
-        self._matmul_tile = matmul_tile
+        self.forced = dict.fromkeys(PRODUCTS, matmul_tile) if matmul_tile else {}
 
     def probe(self) -> Sequence[Device]:
         for module, (reason, fix) in _NEEDED.items():
@@ -57,41 +48,13 @@ class TritonBackend(Backend):
 
         return launch.devices()
 
-    def supports(self, task: Task) -> bool:
-        return task.op in (
-            "quantize",
-            "center",
-            "dequantize",
-            "prepare",
-            "unprepare",
-            "matmul",
-            "slice_sums",
-        )
+    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run:
+        from samebits_triton import replay
 
-    def private_buffers(self, task: Task) -> Mapping[str, Extent]:
-        return buffers.private(task, self._matmul_tile)
-
-    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
-        from samebits_triton import kernels
-
-        operands = {**inputs, **outputs}
-        kernels.run(self.launcher(task.place), task, operands, self._matmul_tile)
-
-    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul | None:
-        if matmul.place.device.startswith("xpu"):
-            return None  # A bound call passes bare addresses, the way CUDA's launcher takes them.
-        from samebits_triton import binding
-
-        launch = self.launcher(matmul.place)
-        return binding.bind_matmul(launch, quantize, matmul, inputs, self._matmul_tile)
-
-    def supports_cast(self, cast: Cast) -> bool:
-        return True
-
-    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
-        from samebits_triton.kernels import casts
-
-        casts.run(self.launcher(cast.place), cast, {**inputs, **outputs})
+        launch = self.launcher(request.place)
+        notes = replay.Notes(launch.interpreted)
+        function(request, work, notes)
+        return replay.bind(launch, notes.steps)
 
     def alloc(self, extent: Extent, place: Place) -> Array:
         return allocation.allocator(extent, place)()
@@ -102,6 +65,3 @@ class TritonBackend(Backend):
         launcher = launch.launcher(place)
         self_check.require(TritonBackend, place, _KERNELS, _COMPILER)
         return launcher
-
-    def variants(self) -> Mapping[str, Backend]:
-        return {tile: type(self)(tile) for tile in tuning.MATMUL_TILES}

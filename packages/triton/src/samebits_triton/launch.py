@@ -1,6 +1,5 @@
 """Devices, and launching a kernel on the caller's device and stream."""
 
-import contextlib
 import functools
 import re
 import threading
@@ -20,7 +19,7 @@ _OLDEST, _FIRST_RIGHT_ON_BLACKWELL = (3, 6), (3, 7, 1)
 _BLACKWELL = 10
 # Triton shows a kernel's launcher to other threads before its code is on the device.
 _loading = threading.Lock()
-# Triton unloads a kernel that leaves its cache, while a bound call still has the handle.
+# Triton unloads a kernel that leaves its cache, while a plan still has the handle.
 _loaded: set[Any] = set()
 
 
@@ -120,7 +119,7 @@ def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
     """Replaces each buffer among a kernel's arguments."""
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map_arguments(function, item) for item in value)
-    return value if value is None or isinstance(value, int) else function(value)
+    return value if value is None or isinstance(value, int | float) else function(value)
 
 
 class Loaded(NamedTuple):
@@ -142,7 +141,7 @@ class Gpu:
 
     def __call__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         constants = compiler_arguments(kernel, constants, self._target)
-        with self._selected(), self._callers_stream():
+        with self._selected():
             kernel[(programs,)](*map_arguments(_as_tensor, args), **constants)
 
     def load(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> Loaded:
@@ -156,17 +155,8 @@ class Gpu:
         no_hooks, compiled_in = (None,) * 3, (None,) * (len(kernel.arg_names) - len(args))
         return Loaded(start, (compiled.function, compiled.packed_metadata, *no_hooks), compiled_in)
 
-    def _callers_stream(self) -> contextlib.AbstractContextManager[Any]:
-        """Triton launches on torch's current stream."""
-        if self.place.framework == "torch":
-            return contextlib.nullcontext()
-        handle = arrays.current_stream(self.place)
-        external: Any = torch.cuda.ExternalStream
-        stream = external(handle, self.index) if handle else torch.cuda.default_stream()
-        return torch.cuda.stream(stream)
-
 
 def _as_tensor(buffer: Any) -> Any:
     if hasattr(buffer, "data_ptr"):
         return buffer
-    return Pointer(arrays.address(buffer), getattr(torch, arrays.dtype(buffer)))
+    return Pointer(int(arrays.address(buffer)), getattr(torch, arrays.dtype(buffer)))

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from samebits import spec
 from samebits.backend import Array, Buffers, Encoding, Field
-from samebits.formats import codebook
+from samebits.formats import constants
 from samebits_triton import buffers, tables
 
 
@@ -59,61 +59,14 @@ class StaticField:
     """The widest load to which each of its pieces is aligned, in every record."""
 
 
-@dataclass(frozen=True, eq=False)
-class StaticFormat:
-    code: StaticField
-    scale: StaticField
-    sub_scale: StaticField | None
-    minimum: StaticField | None
-    sub_minimum: StaticField | None
-    zero_point: StaticField | None
-    sum: StaticField | None
-    group: StaticField | None
-    nested_scale: StaticField | None
-    nested_offset: StaticField | None
-    block_elems: int | None
-    sub_block_elems: int | None
-    largest_code: int
-    zero_code: int
-    offset: int
-    adds_minimum: bool
-    sub_scale_range: tuple[int, int]
-    padded: bool
-    table_bits: tuple[int, ...]
-    """As int32, since Triton would turn a float constant of -0 into +0. Empty if it is large."""
-    large_table: bool
-    minifloat: spec.Minifloat | None
-    block_rows: int
-    scale_floor: float
-    nested_scale_floor: float
-    ue8m0_scales: bool
-    scale_carry: int
-    rank_shift: int
-    first_rank: int
-    divisor_factors: tuple[float, float] | None
-    encoder: spec.Encoder | None
-    threshold_cells: tuple[int, ...]
-    codes: tuple[int, ...]
-    """The code below the first threshold, then the one above each."""
-    reordered: bool
-    """Whether those are anything but 0, 1, 2 and so on."""
-    slab_elems: int
+class Static:
+    """Compared and hashed by identity, which is all that a launch has time for."""
 
+    def __init__(self, **members: Any) -> None:
+        vars(self).update(members)
 
-@dataclass(frozen=True, eq=False)
-class StaticPlane:
-    fields: tuple[StaticField, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class StaticProduct:
-    x_block_elems: int | None
-    factor: float
-    terms_per_block: int
-    scale_stride: int
-    """From the scale of one whole row to that of the next."""
-    table_words: tuple[int, ...]
-    """The table's int8 image, four entries to a little-endian int32."""
+    def __repr__(self) -> str:
+        return repr(vars(self))
 
 
 _DTYPES: Mapping[str, Any] = {
@@ -136,75 +89,43 @@ def _field(field: Field | None, alignment: int) -> StaticField | None:
 
 
 @functools.cache
-def format_of(encoding: Encoding, alignment: int = 1) -> StaticFormat:
-    """`alignment` is that of the plane of records in bytes, up to 4."""
-    format = encoding.format
-    fields: dict[str, Any] = {
-        name: _field(encoding.fields.get(name), alignment) for name in Fields._fields
+def format_of(encoding: Encoding, alignment: int = 1) -> Static:
+    """The scalars of `samebits.formats.constants` in lower case, and each field or None.
+
+    `alignment` is that of the plane of records in bytes, up to 4.
+    """
+    flat: dict[str, Any] = constants.of(encoding) | constants.choices_of(encoding)
+    return Static(
+        **{name.lower(): value for name, value in flat.items() if not isinstance(value, tuple)},
+        **{name: _field(encoding.fields.get(name), alignment) for name in Fields._fields},
+        **_tables(flat),
+        k_tile_elems=buffers.k_tile_elems(encoding.fields["code"].bits),
+    )
+
+
+def _tables(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The short tables, in the forms from which a kernel builds them in registers."""
+    is_large = flat["TABLE_SIZE"] > tables.MOST_CONSTANT_LEVELS
+    levels = () if is_large else flat["TABLE"][: flat["TABLE_SIZE"]]
+    above, below = zip(*(divmod(pair, 256) for pair in flat["CELL_CODES"]), strict=True)
+    split = [cell for cell in range(len(above)) if above[cell] != below[cell]]
+    # The code below the first threshold, then the one above each.
+    codes = (below[0], *(above[cell] for cell in split))
+    return {
+        "large_table": is_large,
+        # As int32, since Triton would turn a float constant of -0 into +0.
+        "table_bits": tuple(np.array(levels, np.float32).view(np.int32).tolist()),
+        "table_words": tuple(word for name, word in flat.items() if name.startswith("TABLE_WORD")),
+        "threshold_cells": tuple(split),
+        "thresholds": tuple(flat["CELL_THRESHOLDS"][cell] for cell in split),
+        "codes": codes,
+        "reordered": codes != tuple(range(len(codes))),
     }
-    cells = (
-        codebook.cells(format.encoder) if isinstance(format.encoder, spec.CodebookEncoder) else ()
-    )
-    split = [index for index, cell in enumerate(cells) if cell.below != cell.above]
-    codes = [cell.below for cell in cells[:1]] + [cells[index].above for index in split]
-    table = np.array(format.decoder.table, np.float32).view(np.int32)
-    large_table = len(table) > tables.MOST_CONSTANT_LEVELS
-    nearest = isinstance(format.encoder, spec.NearestEncoder)
-    ranks = codebook.ranks(format.decoder.table) if nearest else codebook.Ranks(0, 0, ())
-    return StaticFormat(
-        **fields,
-        block_elems=encoding.block_elems,
-        sub_block_elems=encoding.sub_block_elems,
-        largest_code=encoding.largest_code,
-        zero_code=encoding.zero_code,
-        offset=format.decoder.offset,
-        adds_minimum=encoding.adds_minimum,
-        sub_scale_range=encoding.sub_scale_range,
-        padded=format.blocks.tail == "padded",
-        table_bits=() if large_table else tuple(table.tolist()),
-        large_table=large_table,
-        minifloat=format.decoder.minifloat,
-        block_rows=format.blocks.rows,
-        scale_floor=encoding.scale_floor,
-        nested_scale_floor=(encoding.nested or encoding).scale_floor,
-        ue8m0_scales=format.decoder.scale == "ue8m0",
-        scale_carry=encoding.scale_carry,
-        rank_shift=ranks.shift,
-        first_rank=ranks.first,
-        divisor_factors=encoding.divisor_factors,
-        encoder=format.encoder,
-        threshold_cells=tuple(split),
-        codes=tuple(codes),
-        reordered=codes != list(range(len(codes))),
-        slab_elems=buffers.slab_elems(encoding.fields["code"].bits),
-    )
 
 
 @functools.cache
-def plane_of(encoding: Encoding, field_names: tuple[str, ...]) -> StaticPlane:
-    return StaticPlane(tuple(getattr(format_of(encoding), name) for name in field_names))
-
-
-@functools.cache
-def product_of(encoding: Encoding) -> StaticProduct:
-    words = np.array(encoding.integer_table, np.int8).view("<i4")
-    return StaticProduct(
-        x_block_elems=encoding.activation.block_elems,
-        factor=encoding.product_factor,
-        terms_per_block=encoding.terms_per_block,
-        scale_stride=int(encoding.format.blocks.size != "tensor"),
-        table_words=tuple(words.tolist()),
-    )
-
-
-class _Members:
-    """Compared and hashed by identity, which is all that a launch has time for."""
-
-    def __init__(self, **members: Any) -> None:
-        vars(self).update(members)
-
-    def __repr__(self) -> str:
-        return repr(vars(self))
+def plane_of(encoding: Encoding, field_names: tuple[str, ...]) -> Static:
+    return Static(fields=tuple(getattr(format_of(encoding), name) for name in field_names))
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -216,8 +137,7 @@ def for_compiler(value: Any) -> Any:
 def _wrap_members(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(tl.constexpr(_wrap_members(item)) for item in value)
-    if not dataclasses.is_dataclass(value):
+    if not (isinstance(value, Static) or dataclasses.is_dataclass(value)):
         return value
-    names = [field.name for field in dataclasses.fields(value)]
-    names += [name for name, member in vars(type(value)).items() if isinstance(member, property)]
-    return _Members(**{name: tl.constexpr(_wrap_members(getattr(value, name))) for name in names})
+    names = [*vars(value), *(n for n, m in vars(type(value)).items() if isinstance(m, property))]
+    return Static(**{name: tl.constexpr(_wrap_members(getattr(value, name))) for name in names})

@@ -21,7 +21,7 @@ def levels(encoding: Encoding, device: str) -> torch.Tensor | None:
 
 @unique
 def ranks(encoding: Encoding, device: str) -> torch.Tensor | None:
-    """The entries of `samebits.codebook.ranks`, for the family nearest."""
+    """The entries of `samebits.formats.codebook.ranks`, for the family nearest."""
     if getattr(encoding.format.encoder, "family", None) != "nearest":
         return None
     entries = codebook.ranks(encoding.format.decoder.table).entries

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from samebits.backend import Encoding, Task
+from samebits.backend import Encoding, Request
 from samebits.formats.layout import ceil_div
 
 STREAM_TILE_ELEMS = 4096
@@ -12,7 +12,7 @@ RUN_ELEMS = 8
 # A tile of a transposed matrix is this many rows high, so that its loads fill whole cache lines.
 TRANSPOSED_TILE_ROWS = 128
 # Where a program takes whole rows of a transposed matrix: rows, columns per step, and warps.
-TRANSPOSED_BAND = (32, 256, 8)
+TRANSPOSED_ROW_TILE = (32, 256, 8)
 # Of transpose_u4, in squares of 2 by 2 nibbles: height, width, and warps.
 TRANSPOSE_TILE = (128, 64, 8)
 # Where ragged rows cannot be treated as one line, a tile spans several of them.
@@ -22,7 +22,7 @@ SMALL_TILE_ELEMS = 512
 SMALL_BELOW_TILES = 128
 TENSOR_AMAX_PROGRAMS = 1024
 ROW_WARPS = 8
-BAND_WARPS = 8
+BLOCK_2D_WARPS = 8
 CENTER_TILE_ELEMS = 1024
 # One to each thread, which adds its sums in order.
 RECORD_SUB_BLOCKS = 32 * STREAM_WARPS
@@ -44,7 +44,7 @@ class MatmulTile(NamedTuple):
     stages: int
     split: bool
     """Whether K is shared among programs, whose sums a second kernel adds."""
-    folded: bool = False
+    one_token: bool = False
     """For one token: whether the tile holds all slices of K, in place of more rows of each side."""
 
 
@@ -89,30 +89,30 @@ MATMUL_TILES: dict[str, tuple[float, dict[int | None, MatmulTile]]] = {
     ),
 }
 # For one token, by the activation's block. `features` counts each slice of a row.
-FOLDED_TILES = {
+ONE_TOKEN_TILES = {
     32: MatmulTile(8, 64, 64, 2, 3, False, True),
     64: MatmulTile(8, 128, 64, 4, 4, False, True),
     128: MatmulTile(8, 128, 128, 4, 3, False, True),
 }
-# Programs take tiles in bands of this many tiles of tokens, so that a band's operands stay in L2.
-BAND_TILES = 16
+# Programs take tiles in groups of this many tiles of tokens, so that a group's operands stay in L2.
+GROUP_M = 16
 WHOLE_ROW_SPLITS = 4
 # From this many tiles on, whole rows keep memory busy without a split of K.
 WHOLE_ROW_ENOUGH_TILES = 128
 
 
-def matmul_tile(task: Task, forced: str | None) -> MatmulTile:
-    assert task.activation is not None
-    tokens, block = task.activation.matrix[0], task.activation.encoding.block_elems
+def matmul_tile(request: Request) -> MatmulTile:
+    activation, forced = request.activation, request.path
+    tokens, block = activation.matrix[0], activation.encoding.block_elems
     fitting = next(name for name, (most, _) in MATMUL_TILES.items() if tokens <= most)
     tile = MATMUL_TILES[forced or fitting][1][block]
-    if task.cut is not None:
+    if request.cut is not None:
         return tile._replace(split=True)
     if forced is not None:
         return tile
-    if tokens == 1 and block is not None and not task.layout.blocks_cross_rows:
-        return FOLDED_TILES[block]
-    if block is None and task.layout.shape[0] >= WHOLE_ROW_ENOUGH_TILES * tile.features:
+    if tokens == 1 and block is not None and not request.layout.blocks_cross_rows:
+        return ONE_TOKEN_TILES[block]
+    if block is None and request.layout.shape[0] >= WHOLE_ROW_ENOUGH_TILES * tile.features:
         return tile._replace(split=False)
     return tile
 
@@ -165,6 +165,6 @@ def row_tile(rows: int, columns: int, transposed: bool, interpreted: bool) -> tu
     """The rows, columns and warps of a tile, for a program that takes whole rows."""
     tile_rows = STREAM_TILE_ELEMS // SMALL_TILE_ELEMS if columns <= 2 * SMALL_TILE_ELEMS else 1
     plain = (tile_rows, STREAM_TILE_ELEMS // tile_rows, ROW_WARPS)
-    tile_rows, elems, warps = TRANSPOSED_BAND if transposed else plain
+    tile_rows, elems, warps = TRANSPOSED_ROW_TILE if transposed else plain
     taller = interpreted_tile_elems(rows * columns) // (tile_rows * elems) if interpreted else 1
     return tile_rows * max(taller, 1), elems, warps

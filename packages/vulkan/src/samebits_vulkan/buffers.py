@@ -1,11 +1,11 @@
-"""The extents of the prepared layout, which glsl/tiles.glsl describes, and of the workspaces."""
+"""The extents of the prepared layout, which glsl/tiles.glsl describes."""
 
 import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
-from samebits.backend import Extent, Layout, Task
+from samebits.backend import Extent, Layout
 from samebits.formats.layout import ceil_div
 
 TILE_ROWS = 16
@@ -35,12 +35,7 @@ def tile(layout: Layout) -> Tile:
     return Tile(TILE_ROWS * ceil_div(k, CHUNK_ELEMS) * chunk_bytes, factor_bytes, field_at)
 
 
-def private(task: Task) -> Mapping[str, Extent]:
-    layout = task.layout
-    if task.op == "quantize" and layout.encoding.block_elems is None:
-        return {"amax": Extent((layout.lines,), "float32")}
-    if task.op != "prepare":
-        return {}
+def prepared(layout: Layout) -> Mapping[str, Extent]:
     sizes, tiles = tile(layout), ceil_div(layout.shape[0], TILE_ROWS)
     factors = Extent((tiles, sizes.factor_bytes), "uint8")
     found = {

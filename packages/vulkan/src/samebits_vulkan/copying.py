@@ -6,12 +6,12 @@ import itertools
 from samebits.arrays import striding
 from samebits.backend import Array
 from samebits.formats.layout import ceil_div
-from samebits_vulkan import casts, tuning, windows
+from samebits_vulkan import mapping, tuning, windows
+from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Kernel, Launch, Window
-from samebits_vulkan.runtime import Capabilities
 from samebits_vulkan.splitting import Axis, split
 
-_NAMES = ("sheet", "row", "column")
+_NAMES = ("layer", "row", "column")
 _WORD_BYTES = 4
 
 
@@ -20,7 +20,7 @@ def plan(source: Array, into: Array, columns: Array | None, device: Capabilities
     if not into.nbytes:
         return []
     if columns is None and striding.is_dense(source) and striding.is_dense(into):
-        return casts.copy_bytes(windows.whole(source), windows.whole(into), device)
+        return mapping.copy_bytes(windows.whole(source), windows.whole(into), device)
     # Each dimension as its size and its two strides. An 8-byte element is two words.
     item = min(into.itemsize, _WORD_BYTES)
     words = into.itemsize // item

@@ -13,7 +13,7 @@ from typing import Any
 
 from samebits import OutOfMemoryError
 from samebits.formats.layout import ceil_div
-from samebits_vulkan.runtime import BINDING_ALIGNMENT
+from samebits_vulkan.capabilities import BINDING_ALIGNMENT
 
 BLOCK_BYTES = 64 << 20
 # Larger requests get a block to themselves, so that no small array keeps a large block alive.

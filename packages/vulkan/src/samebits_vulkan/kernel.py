@@ -4,12 +4,11 @@ import functools
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samebits.backend import Encoding
 from samebits.caching import unique
 from samebits_vulkan import shaders, specialization
-from samebits_vulkan.heap import Memory
 from samebits_vulkan.shaders import Shader
 from samebits_vulkan.specialization import BINDINGS, Scalar
 
@@ -47,7 +46,8 @@ def _intern(shader: str, constants: tuple[int, ...]) -> Kernel:
 class Window(NamedTuple):
     """The bytes of an allocation that one binding of a launch may touch."""
 
-    memory: Memory
+    memory: Any
+    """A `heap.Memory` or, while a call is planned, the name of a buffer."""
     start: int
     stop: int
 

@@ -1,19 +1,24 @@
-"""The tables that are too long to be specialization constants. A task needs at most one."""
+"""The tables that are too long to be specialization constants. A request needs at most one."""
 
 import functools
 
 import numpy as np
 
 from samebits import spec
-from samebits.backend import Encoding
+from samebits.backend import Encoding, Request
 from samebits.formats import constants
 from samebits_vulkan.specialization import MOST_TABLE_SIZE
 from samebits_vulkan.windows import VECTOR_BYTES
 
 
-@functools.cache
-def of(op: str, encoding: Encoding) -> bytes:
+def of(request: Request) -> bytes:
     """The content of a shader's buffer `lookup`, in whole vectors. Empty if it has none."""
+    is_plain = spec.load().operations[request.op].namespace
+    return b"" if is_plain else _content(request.op, request.layout.encoding)
+
+
+@functools.cache
+def _content(op: str, encoding: Encoding) -> bytes:
     if op == "quantize" and isinstance(encoding.format.encoder, spec.NearestEncoder):
         name, dtype = "RANKS", "uint32"
     elif op in ("dequantize", "matmul", "slice_sums") and encoding.nested is not None:

@@ -1,6 +1,6 @@
 """Tries, on first use, the arithmetic that the shaders rely on. Most drivers are never tested."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -20,19 +20,18 @@ _FORMAT, _TOKENS = "q4_k", 35
 _NEGATIVE_ZERO = 0x80000000
 
 
-def require_passed(forcing: Callable[[str], Backend], runtime: Runtime) -> None:
-    """`forcing` gives the runtime's backend with one matmul path forced."""
-    runtime.verdict.require(lambda: _check(forcing, runtime))
+def require_passed(backend: Backend, runtime: Runtime) -> None:
+    runtime.verdict.require(lambda: _check(backend, runtime))
 
 
-def _check(forcing: Callable[[str], Backend], runtime: Runtime) -> str | None:
+def _check(backend: Backend, runtime: Runtime) -> str | None:
     """Drops each faster path that is wrong. The device is refused only if the plain one is."""
 
     def product_fault(path: str, tokens: int) -> str | None:
-        device = runtime.place.device
-        return next(self_check.product_faults(forcing(path), device, _FORMAT, tokens), None)
+        forced, device = backend.forcing(path, "matmul"), runtime.place.device
+        return next(self_check.product_faults(forced, device, _FORMAT, tokens), None)
 
-    if fault := next(_float_faults(forcing("plain"), runtime), None):
+    if fault := next(_float_faults(backend, runtime), None):
         return fault
     if fault := product_fault("plain", _TOKENS):
         return f"on the plain path, {fault}"

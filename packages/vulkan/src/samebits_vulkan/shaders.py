@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 SPIRV = Path(__file__).with_name("spirv")
 MANIFEST = SPIRV / "manifest.json"
-COOPERATIVE = ("matmul_narrow", "matmul_wide")
+COOPERATIVE = ("matmul_decode", "matmul_prefill")
 
 
 class Shader(NamedTuple):

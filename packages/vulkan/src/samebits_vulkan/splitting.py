@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from samebits import UnsupportedError
 from samebits.formats.layout import ceil_div
+from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Launch
-from samebits_vulkan.runtime import Capabilities
 
 _Box = tuple[range, ...]
 

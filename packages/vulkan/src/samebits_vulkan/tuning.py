@@ -9,7 +9,7 @@ from samebits import spec
 from samebits.backend import Encoding, Layout
 from samebits.formats.layout import ceil_div
 from samebits_vulkan.buffers import CHUNK_ELEMS, TILE_ROWS
-from samebits_vulkan.runtime import Capabilities, MatrixShape
+from samebits_vulkan.capabilities import Capabilities, MatrixShape
 
 # These four are compiled into the shaders.
 THREADS = 256
@@ -38,7 +38,7 @@ FUSED = "fused"
 
 MOST_TABLE_COPIES = 16
 _TABLE_BYTES = 1024
-_MOST_NARROW_TOKENS = 32
+_MOST_DECODE_TOKENS = 32
 _MOST_FUSED_TOKENS = 4
 # A large workgroup fills one of these, so tiles are as large as still make most of one round.
 _MULTIPROCESSORS = 132
@@ -51,7 +51,7 @@ _SHORT_K = 4096
 def quantize_run_elems(encoding: Encoding, transposed: bool, itemsize: int) -> int:
     """RUN of the quantize shaders. A long one halves the work on a block's scale, per element."""
     if encoding.format.blocks.rows > 1 or "sum" in encoding.fields:
-        # Bands fill the registers as it is, and few activations need all the threads they can get.
+        # 2-D blocks fill the registers as it is, and few activations need every thread.
         return SHORT_RUN_ELEMS
     if transposed:
         # A long patch of f32 would not fit _PATCH_SHARED_BYTES.
@@ -87,7 +87,7 @@ class MatmulTile(NamedTuple):
 
 
 class MatrixTile(NamedTuple):
-    """For a shader on cooperative matrices. Only the wide one has a subgroup's own share."""
+    """For a shader on cooperative matrices. Only the prefill one has a subgroup's own share."""
 
     rows: int
     tokens: int
@@ -103,16 +103,16 @@ def matmul_tile(m: int, layout: Layout, device: Capabilities, path: str | None) 
     # With one token, a round of dots keeps too few of a whole row's bytes in flight.
     starved = encoding.activation.block_elems is None and _is_one_round(n) and not device.is_cpu
     by_matrices = m > 1 or starved if path is None else path.startswith("cooperative")
-    is_wide = m > _MOST_NARROW_TOKENS if path is None else path == "cooperative-wide"
-    is_wide = is_wide and "cooperative-wide" not in device.dropped
-    by_matrices = by_matrices and (is_wide or "cooperative" not in device.dropped)
+    is_prefill = m > _MOST_DECODE_TOKENS if path is None else path == "cooperative-wide"
+    is_prefill = is_prefill and "cooperative-wide" not in device.dropped
+    by_matrices = by_matrices and (is_prefill or "cooperative" not in device.dropped)
     if by_matrices and shape and not layout.blocks_cross_rows:
-        if is_wide:
+        if is_prefill:
             # A forced path takes the largest tile, which no small matmul would try otherwise.
-            fast = _wide_tiles(*((m, n) if path is None else _LARGE_SHAPE), encoding)
+            fast = _prefill_tiles(*((m, n) if path is None else _LARGE_SHAPE), encoding)
             least = MatrixTile(4 * shape.rows, 2 * shape.tokens, CHUNK_ELEMS, *shape[:2])
         else:
-            fast = _narrow_tiles(m, n, encoding, shape)
+            fast = _decode_tiles(m, n, encoding, shape)
             least = MatrixTile(TILE_ROWS, shape.tokens, CHUNK_ELEMS)
         for tile in (least,) if device.is_cpu else (*fast, least):
             if found := by_cooperative_matrices(tile, encoding, device):
@@ -145,7 +145,7 @@ def _is_one_round(n: int) -> bool:
     return n <= _MULTIPROCESSORS * THREADS // spec.load().matmul.slices
 
 
-def _narrow_tiles(m: int, n: int, encoding: Encoding, shape: MatrixShape) -> Iterator[MatrixTile]:
+def _decode_tiles(m: int, n: int, encoding: Encoding, shape: MatrixShape) -> Iterator[MatrixTile]:
     tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, shape.tokens)
     whole_terms = encoding.activation.block_elems is not None and encoding.terms_per_block == 1
     counts = (1, 2, 4, 7) if whole_terms else (1, 2, 4)
@@ -155,7 +155,7 @@ def _narrow_tiles(m: int, n: int, encoding: Encoding, shape: MatrixShape) -> Ite
         yield MatrixTile(count * TILE_ROWS, shape.tokens, step)
 
 
-def _wide_tiles(m: int, n: int, encoding: Encoding) -> Iterator[MatrixTile]:
+def _prefill_tiles(m: int, n: int, encoding: Encoding) -> Iterator[MatrixTile]:
     """The fastest first. Large tiles read L2 the least, and that is what they wait for."""
     if encoding.activation.block_elems is None:
         # One integer sum leaves the registers for a large share.
@@ -250,7 +250,7 @@ def by_cooperative_matrices(
         "STEP_TERMS": terms,
         "TABLE_COPIES": copies,
     }
-    shader = "matmul_wide" if tile.own_rows else "matmul_narrow"
+    shader = "matmul_prefill" if tile.own_rows else "matmul_decode"
     return (
         MatmulTile(shader, tile.rows, tile.tokens, step, constants)
         if copies and subgroups <= shape.most_subgroups

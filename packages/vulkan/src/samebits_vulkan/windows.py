@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from samebits.backend import Array, Field
+from samebits.arrays import ALIGNMENT
+from samebits.backend import Array, Buffers, Field, Slot
 from samebits.formats.layout import ceil_div
-from samebits_vulkan.kernel import Window
-from samebits_vulkan.runtime import Capabilities
+from samebits_vulkan.capabilities import Capabilities
+from samebits_vulkan.kernel import Launch, Window
 
 VECTOR_BYTES = 16
 
@@ -19,6 +20,9 @@ def _ends(*parts: tuple[range, int]) -> tuple[int, int]:
 
 
 def of_bytes(array: Array, start: int, stop: int) -> Window:
+    if isinstance(array, Slot):
+        # Counted from the aligned address at or before the buffer, so that alignment shows.
+        return Window(array.address.buffer, array.address + start, array.address + stop)
     window: Window = array._window(start, stop)
     return window
 
@@ -50,3 +54,12 @@ def aligned(device: Capabilities, *windows: Window, pitch_bytes: Sequence[int] =
     """The constant ALIGNED of glsl/memory.glsl. A CPU does without, to compile fewer pipelines."""
     sizes = (*pitch_bytes, *(end for window in windows for end in (window.start, window.stop)))
     return not device.is_cpu and all(size % VECTOR_BYTES == 0 for size in sizes)
+
+
+def placed(launch: Launch, buffers: Buffers) -> Launch:
+    """A planned launch, on the memory of one call."""
+    bound = {}
+    for name, (buffer, start, stop) in launch.windows.items():
+        skew = (array := buffers[buffer]).address % ALIGNMENT
+        bound[name] = array._window(start - skew, stop - skew)
+    return launch._replace(windows=bound)

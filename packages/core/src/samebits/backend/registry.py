@@ -81,7 +81,7 @@ def devices(backend: Backend) -> Sequence[Device]:
         if version not in range(1, API_VERSION + 1):
             raise BackendUnavailableError(
                 f"backend {backend.name} is written for interface version {version}, and this "
-                f"samebits has version {API_VERSION}"
+                f"samebits knows versions 1 to {API_VERSION}"
             )
         try:
             found = tuple(backend.probe())

@@ -13,12 +13,13 @@ import numpy as np
 
 from samebits import arrays
 from samebits.arrays import Extent, HostArray
-from samebits.backend import Backend, Task, registry
+from samebits.backend import Backend, registry
 from samebits.errors import ArgumentError
 from samebits.files.checkpoint import Tensor
 from samebits.formats import stacks
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout, ceil_div
+from samebits.ops import nesting
 from samebits.ops.call import Call
 from samebits.ops.quantize import dequantize, quantize
 from samebits.ops.tensor import QuantizedTensor
@@ -56,17 +57,17 @@ def _split_flat(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, Quantiz
 def _split_rows(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTensor]]:
     """Blocks that span rows start afresh in each matrix of a stack, so no run leaves one."""
     encoding, (rows, columns) = w.layout.encoding, w.layout.matrix
-    band = encoding.format.blocks.rows
-    sheet = w.shape[-2] if band > 1 else rows
-    step = max(elems // (columns * band), 1) * band
-    for index, start in itertools.product(range(rows // sheet), range(0, sheet, step)):
-        stop, planes = min(start + step, sheet), dict(w.planes)
+    block_rows = encoding.format.blocks.rows
+    height = w.shape[-2] if block_rows > 1 else rows
+    step = max(elems // (columns * block_rows), 1) * block_rows
+    for index, start in itertools.product(range(rows // height), range(0, height, step)):
+        stop, planes = min(start + step, height), dict(w.planes)
         for name, plane in encoding.planes.items():
             if plane.per != "column":
-                unit = band if plane.per == "block" else 1
-                by_sheet = planes[name].reshape(rows // sheet, ceil_div(sheet, unit), -1)
-                planes[name] = by_sheet[index, start // unit : ceil_div(stop, unit)]
-        first = (index * sheet + start) * columns
+                unit = block_rows if plane.per == "block" else 1
+                by_matrix = planes[name].reshape(rows // height, ceil_div(height, unit), -1)
+                planes[name] = by_matrix[index, start // unit : ceil_div(stop, unit)]
+        first = (index * height + start) * columns
         part = _view(w, (stop - start, columns), planes)
         yield slice(first, first + math.prod(part.shape)), part
 
@@ -110,15 +111,12 @@ def encode(x: HostArray, encoding: Encoding, backend: str | Backend | None) -> Q
 def _nest(w: QuantizedTensor, encoding: Encoding, backend: str | Backend | None) -> QuantizedTensor:
     """The rest of quantize.nested. Its offset is a mean of all scales, so it follows the runs."""
     layout, call = Layout.of(encoding, w.shape), Call(backend, {})
-    assert layout.nested is not None
-    task = Task("center", layout.nested, call.place)
-    call.require(task)
-    found = call.alloc_all(
-        {"centered": Extent(task.layout.shape, "float32"), "offset": layout.planes["nested_offset"]}
-    )
-    call.run(task, {"scales": call.dense(w.planes["absmax"])}, found)
+    request = nesting.steps(call, Extent(w.shape, w.dtype), layout)[1]
+    call.require(request)
+    found = call.alloc_all({name: request.operands[name] for name in ("centered", "offset")})
+    call.run(request, {"scales": call.dense(w.planes["absmax"])}, found)
     centered, offset = (call.deliver(array, None, arrays.NUMPY) for array in found.values())
-    scales = encode(centered, task.layout.encoding, backend).planes
+    scales = encode(centered, request.layout.encoding, backend).planes
     planes = {"codes": w.planes["codes"], "absmax": scales["codes"], "nested_offset": offset}
     return QuantizedTensor(layout, w.dtype, {**planes, "nested_absmax": scales["absmax"]})
 

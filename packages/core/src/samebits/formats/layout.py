@@ -6,12 +6,11 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from samebits import spec
 from samebits.arrays import Extent
 from samebits.arrays.striding import as_matrix
 from samebits.errors import ShapeError
 from samebits.formats.encoding import Encoding
-
-_MOST_ELEMS = 2**60
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -51,8 +50,8 @@ class Layout:
                 f"shape is {shape}; {name} needs a last dimension that is a multiple of "
                 f"{encoding.block_elems}"
             )
-        if math.prod(shape) >= _MOST_ELEMS:
-            raise ShapeError(f"shape is {shape}; expected fewer than {_MOST_ELEMS} elements")
+        if math.prod(shape) >= (limit := 2 ** spec.load().arithmetic.elems_limit_log2):
+            raise ShapeError(f"shape is {shape}; expected fewer than {limit} elements")
         return Layout(encoding, shape)
 
     @functools.cached_property
@@ -83,18 +82,21 @@ class Layout:
         return ceil_div(self.line_elems, self.encoding.block_elems)
 
     @property
-    def sheet_lines(self) -> int:
-        """The rows of one block make a band. Bands start afresh after so many lines."""
+    def matrix_rows(self) -> int:
+        """The rows of a 2-D block share a row of scales. Blocks start afresh after so many rows."""
         return self.shape[-2] if self.encoding.format.blocks.rows > 1 else 1
 
     @property
-    def sheet_bands(self) -> int:
-        return ceil_div(self.sheet_lines, self.encoding.format.blocks.rows)
+    def matrix_scale_rows(self) -> int:
+        return ceil_div(self.matrix_rows, self.encoding.format.blocks.rows)
 
     @property
-    def bands(self) -> int:
+    def scale_rows(self) -> int:
         """How many runs of `line_blocks` blocks there are."""
-        return self.lines // max(self.sheet_lines, 1) * self.sheet_bands
+        return self.lines // max(self.matrix_rows, 1) * self.matrix_scale_rows
+
+    # Their names in version 1 of the backend interface.
+    sheet_lines, sheet_bands, bands = matrix_rows, matrix_scale_rows, scale_rows
 
     @property
     def nested(self) -> "Layout | None":
@@ -131,8 +133,8 @@ class Layout:
         return ceil_div(count, found.record_values) * found.record_values
 
     def field_shape(self, field: str) -> tuple[int, int]:
-        """All of a field's values, as lines or bands."""
-        return self.lines if field == "code" else self.bands, self.line_values(field)
+        """All of a field's values, as lines or scale rows."""
+        return self.lines if field == "code" else self.scale_rows, self.line_values(field)
 
     def _stored_elems(self, elems: int) -> int:
         if self.encoding.format.blocks.tail == "padded":
@@ -148,7 +150,7 @@ class Layout:
         if plane.per == "outer_block":
             return (self.line_values("nested_scale"),)
         if plane.per == "block" and blocks.rows > 1:
-            return (*self.shape[:-2], self.sheet_bands, self.line_blocks)
+            return (*self.shape[:-2], self.matrix_scale_rows, self.line_blocks)
         if plane.per == "block" and self.encoding.block_elems is None:
             return (1,) if blocks.size == "tensor" else self.shape[:-1]
         *leading, elems = (self.line_elems,) if blocks.span == "flat" else self.shape

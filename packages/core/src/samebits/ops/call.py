@@ -1,13 +1,17 @@
 """Where one public call runs, and how its operands get there and its results back."""
 
+import functools
 import importlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from samebits import arrays
+from samebits import arrays, spec
 from samebits.arrays import HOST, Array, Extent, Place, striding
-from samebits.backend import Backend, Buffers, Task, registry
+from samebits.backend import Backend, Buffers, Plan, Request, adapters, registry, signatures
+from samebits.backend.signatures import Described
 from samebits.errors import DeviceError, UnsupportedError
+
+_REQUESTS_KEPT = 1024
 
 
 class Call:
@@ -44,6 +48,7 @@ class Call:
                     "not take; move it with samebits.to_host"
                 )
         self.place = first or Place(self.backend.frameworks[0], chosen)
+        self.table = adapters.table_of(self.backend)
 
     def _find_device(self, device: int | str | None) -> str:
         ids = [found.id for found in registry.devices(self.backend)]
@@ -59,13 +64,22 @@ class Call:
             "samebits.to_host and samebits.to_device move data"
         )
 
-    def require(self, *tasks: Task) -> None:
-        for task in tasks:
-            if not self.backend.supports(task):
-                raise UnsupportedError(
-                    f"backend {self.backend.name} does not support {task.op} for "
-                    f"{task.layout.encoding} of shape {task.layout.shape}"
-                )
+    def request(self, op: str, operands: Mapping[str, Described], **attributes: Any) -> Request:
+        """It raises unless they fit the operation's signature and limits."""
+        request = Request.of(op, self.place, operands, **attributes)
+        _check_limits(request, self.backend.name)
+        return request
+
+    def require(self, *requests: Request) -> None:
+        for request in requests:
+            if not self.table.takes(request):
+                raise self._unsupported(request)
+
+    def _unsupported(self, request: Request) -> UnsupportedError:
+        what = request.op
+        if not spec.load().operations[what].namespace:
+            what += f" for {request.layout.encoding} of shape {request.layout.shape}"
+        return UnsupportedError(f"backend {self.backend.name} does not support {what}")
 
     def alloc(self, extent: Extent) -> Array:
         return self.backend.alloc(extent, self.place)
@@ -73,13 +87,19 @@ class Call:
     def alloc_all(self, extents: Mapping[str, Extent]) -> dict[str, Array]:
         return {name: self.alloc(extent) for name, extent in extents.items()}
 
-    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
-        """Runs a task with its workspace, unless it has nothing to write."""
+    def plan(self, request: Request, inputs: Buffers, outputs: Buffers) -> Plan:
+        if (plan := self.table.plan(request, inputs, outputs)) is None:
+            raise self._unsupported(request)
+        return plan
+
+    def run(self, request: Request, inputs: Buffers, outputs: Buffers) -> None:
+        """Runs a request with its workspace, unless it has nothing to write."""
         if all(0 in output.shape for output in outputs.values()):
             return
-        if task.op != "prepare":
-            outputs = {**outputs, **self.alloc_all(self.backend.private_buffers(task))}
-        self.backend.run(task, inputs, outputs)
+        if (plan := self.table.plan(request, inputs, outputs)) is None:
+            inputs = self.dense_all(inputs)  # A backend may decline strides.
+            plan = self.plan(request, inputs, outputs)
+        plan.run({**inputs, **outputs, **self.alloc_all(plan.workspace)})
 
     def _in_place(self, array: Array) -> Array | None:
         """The array as the backend can use it without a copy, if it can."""
@@ -113,13 +133,11 @@ class Call:
     def dense_all(self, buffers: Buffers) -> dict[str, Array]:
         return {name: self.dense(buffer) for name, buffer in buffers.items()}
 
-    def matrix(self, array: Array, quantize: Task) -> Array:
+    def matrix(self, array: Array) -> Array:
         """The array on the device as rows by columns, with its strides where that is possible."""
         resident = self.resident(array)
         matrix = striding.matrix_view(resident)
-        if matrix is None or not self.backend.reads_in_place(quantize, matrix):
-            return striding.matrix_view(self.clone(resident))
-        return matrix
+        return striding.matrix_view(self.clone(resident)) if matrix is None else matrix
 
     def target(self, extent: Extent, out: Array | None, inputs: Iterable[Array]) -> Array:
         """Where a kernel writes a result: `out` itself, if it can do so safely."""
@@ -145,6 +163,11 @@ class Call:
             arrays.copy(result, resident)
         arrays.mark_written(out)
         return out
+
+
+@functools.lru_cache(_REQUESTS_KEPT)
+def _check_limits(request: Request, backend: str) -> None:
+    signatures.check_limits(request.op, request.operands, request.sizes, backend)
 
 
 def _device_id(device: Any) -> int | str:

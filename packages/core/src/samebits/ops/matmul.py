@@ -1,16 +1,13 @@
 """matmul."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 from samebits import arrays
-from samebits.arrays import Array, dtypes, striding
-from samebits.backend import Backend, Buffers, Task
-from samebits.errors import ArgumentError, ShapeError
-from samebits.formats import stacks
-from samebits.formats.layout import Layout
-from samebits.ops import bound, operands, stacked
+from samebits.arrays import Array, Extent, dtypes, striding
+from samebits.backend import Backend, Buffers, Request
+from samebits.errors import ArgumentError
+from samebits.ops import operands, shortcuts, stacked
 from samebits.ops.call import Call
 from samebits.ops.prepare import check_weight, prepare_on
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
@@ -34,70 +31,71 @@ def matmul(
     repacked on every call. The leading dimensions of a stack of weights broadcast against x's, as
     in NumPy's matmul.
     """
-    known: Callable[[Any, Any], Array] | None
-    key = bound.signature(x, bias, dtype, backend) if out is None else None
-    if isinstance(w, PreparedWeight) and (known := w._bound.get(key)):
+    key = shortcuts.key(x, bias, dtype, backend) if out is None else None
+    if isinstance(w, PreparedWeight) and (known := w._shortcuts.get(key)):
         return known(x, bias)
 
     backend, weight_buffers = operands.weight(w, backend)
     check_weight(w)
-    x_buffers: Buffers
-    if isinstance(x, QuantizedTensor):
+    others = operands.adopted(bias=bias, out=out)
+    bias, is_quantized = others.get("bias"), isinstance(x, QuantizedTensor)
+    described: dict[str, Any] = {"w": w.layout}
+    if is_quantized:
         _check_quantized_x(x, w)
-        x_buffers, x_dtype = operands.prefixed("x", x.planes), x.dtype
+        x_buffers, x_dtype, described["x"] = operands.prefixed("x", x.planes), x.dtype, x.layout
     else:
         x = arrays.adopt(x, "x")
-        x_buffers, x_dtype = {"x": x}, dtypes.float_name(x.dtype, "the dtype of x")
-    n, x_shape = w.shape[-2], checked_shape(x, w)
-    bias = None if bias is None else _check_bias(bias, w)
-    is_stack = len(w.shape) > 2
-    shape = stacked.result_shape(x_shape, w.shape) if is_stack else (*x_shape[:-1], n)
-    extent, target = operands.float_result(shape, dtype, x_dtype, out)
+        x_buffers, described["x"] = {"x": x}, arrays.extent(x)
+        x_dtype = dtypes.float_name(x.dtype, "the dtype of x")
+    if bias is not None:
+        described["bias"] = arrays.extent(bias)
 
-    others = operands.present(bias=bias, out=target)
     call = Call(backend, {**x_buffers, **operands.prefixed("w", weight_buffers), **others})
-    activation = Layout.of(w.layout.encoding.activation, x_shape)
-    each_x = Layout.of(activation.encoding, x_shape[-2:]) if is_stack else activation
-    task = Task("matmul", stacks.weight_layout(w.layout), call.place, extent.dtype, each_x)
-    quantize = Task("quantize", activation, call.place, x_dtype)
-    call.require(*([task] if isinstance(x, QuantizedTensor) else [task, quantize]))
+    is_stack, dtype = len(w.shape) > 2, operands.result_dtype(dtype, x_dtype, out)
+    request = call.request(
+        "matmul", stacked.one_matrix(described) if is_stack else described, dtype=dtype
+    )
+    extent = request.operands["out"]
+    if is_stack:
+        extent = Extent(stacked.result_shape(tuple(x.shape), w.shape), extent.dtype)
+    target = operands.checked_out(out, extent)
+    call.require(request)
+    quantize = None if is_quantized else x_request(call, x, w)
 
     prepared = w if isinstance(w, PreparedWeight) else prepare_on(call, w, share=True)
-    if key is not None and (known := bound.bind(call, (quantize, task), x, prepared, bias, extent)):
-        bound.keep(prepared, key, known)
+    if key is not None and (known := shortcuts.make(call, request, x, prepared, bias)):
+        shortcuts.keep(prepared, key, known)
         return known(x, bias)
-    if isinstance(x, QuantizedTensor):
-        x_planes: Buffers = call.dense_all(x.planes)
-    else:
-        x_planes = quantize_x(call, quantize, x, prepared)
+    planes = quantize_x(call, quantize, x, prepared) if quantize else call.dense_all(x.planes)
     bias = None if bias is None else call.dense(bias)
-    inputs = {**operands.prefixed("x", x_planes), **operands.present(bias=bias)}
+    inputs = {**operands.prefixed("x", planes), **operands.present(bias=bias)}
     read = itertools.chain(inputs.values(), *(part.values() for part in prepared._parts))
     result = call.target(extent, target, read)
     if is_stack:
-        stacked.multiply(call, task, (activation, dict(x_planes)), prepared, bias, result)
+        layout = quantize.layout if quantize else x.layout
+        stacked.multiply(call, request, (layout, dict(planes)), prepared, bias, result)
     else:
-        matrix = striding.reshape(result, (activation.matrix[0], n))
-        call.run(task, {**prepared._parts[0], **inputs}, {"out": matrix})
+        matrix = striding.reshape(result, striding.as_matrix(extent.shape))
+        call.run(request, {**prepared._parts[0], **inputs}, {"out": matrix})
     result = call.deliver(result, target, operands.home(x_buffers))
     return result if out is None else out
 
 
-def checked_shape(x: Any, w: _Weight) -> tuple[int, ...]:
-    shape, k = tuple(x.shape), w.shape[-1]
-    if shape[-1:] != (k,):
-        raise ShapeError(f"x has shape {shape}; w of shape {w.shape} needs it to end in {k}")
-    return shape
+def x_request(call: Call, x: Array, w: _Weight) -> Request:
+    """To quantize x for this weight, which the backend must support."""
+    request = call.request("quantize", {"x": arrays.extent(x)}, format=w.layout.encoding.activation)
+    call.require(request)
+    return request
 
 
-def quantize_x(call: Call, task: Task, x: Array, w: PreparedWeight) -> Buffers:
-    matrix = call.matrix(x, task)
+def quantize_x(call: Call, request: Request, x: Array, w: PreparedWeight) -> Buffers:
+    matrix = call.matrix(x)
     if w._groups is not None and w._groups.moves_columns:
         ordered = call.alloc(arrays.extent(matrix))
         arrays.copy(matrix, ordered, w._parts[0]["columns"])
         matrix = ordered
-    planes = call.alloc_all(task.layout.planes)
-    call.run(task, {"x": matrix}, planes)
+    planes = call.alloc_all(request.layout.planes)
+    call.run(request, {"x": matrix}, planes)
     return planes
 
 
@@ -111,13 +109,3 @@ def _check_quantized_x(x: QuantizedTensor, w: _Weight) -> None:
         raise ArgumentError(
             "x is quantized; the g_idx of w reorders the columns first, so it needs floats"
         )
-
-
-def _check_bias(bias: Any, w: _Weight) -> Array:
-    bias = arrays.adopt(bias, "bias")
-    dtypes.float_name(bias.dtype, "the dtype of bias")
-    allowed = dict.fromkeys([w.shape[-2:-1], w.shape[:-1]])
-    if tuple(bias.shape) not in allowed:
-        expected = " or ".join(map(str, allowed))
-        raise ShapeError(f"bias has shape {tuple(bias.shape)}; expected {expected}")
-    return bias

@@ -19,6 +19,10 @@ def present(**buffers: Array | None) -> dict[str, Array]:
     return {name: buffer for name, buffer in buffers.items() if buffer is not None}
 
 
+def adopted(**values: Any) -> dict[str, Array]:
+    return {name: arrays.adopt(value, name) for name, value in present(**values).items()}
+
+
 def home(buffers: Buffers) -> Place:
     """Where a tensor lives: on the device, if any of its buffers is on one."""
     places = [arrays.place(buffer) for buffer in buffers.values()]
@@ -44,18 +48,14 @@ def weight(w: Any, backend: str | Backend | None) -> tuple[str | Backend | None,
     return named, w._parts[0]
 
 
-def float_result(
-    shape: tuple[int, ...], dtype: Any, default: str, out: Any
-) -> tuple[Extent, Array | None]:
-    """The extent of a float result, and the caller's array for it, if any."""
-    if dtype is not None:
-        name = dtypes.float_name(dtype, "dtype")
-    elif out is not None:
-        name = dtypes.float_name(arrays.adopt(out, "out").dtype, "the dtype of out")
-    else:
-        name = default
-    extent = Extent(shape, name)
-    return extent, None if out is None else check_out(out, extent, "out")
+def result_dtype(dtype: Any, default: str, out: Any) -> Any:
+    if dtype is None and out is not None:
+        return dtypes.float_name(arrays.adopt(out, "out").dtype, "the dtype of out")
+    return default if dtype is None else dtype
+
+
+def checked_out(out: Any, extent: Any) -> Array | None:
+    return None if out is None else check_out(out, extent, "out")
 
 
 def check_out(out: Any, extent: Extent, argument: str) -> Array:

@@ -1,9 +1,12 @@
 """prepare and unprepare."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from samebits import arrays, spec
-from samebits.backend import Backend, Task
+from samebits import arrays
+from samebits.arrays import Extent
+from samebits.backend import Backend
+from samebits.backend.slots import dense_slots
 from samebits.errors import DTypeError, ShapeError
 from samebits.formats import stacks
 from samebits.formats.encoding import Encoding
@@ -24,15 +27,10 @@ def prepare(
 
 
 def check_weight(w: QuantizedTensor | PreparedWeight) -> None:
-    whole_row = w.layout.encoding.product.sum == "whole_row"
+    _ = w.layout.encoding.product  # It raises for a format that has no matmul.
     if len(w.shape) < 2:
         raise ShapeError(
             f"w has shape {w.shape}; expected a matrix of N rows by K, or a stack of them"
-        )
-    if whole_row and w.shape[-1] > (limit := spec.load().matmul.whole_row_max_k):
-        raise ShapeError(
-            f"w has K = {w.shape[-1]}; {w.format} allows at most {limit}, since its int32 sum "
-            "could overflow beyond that"
         )
     if w._groups is not None:
         w._groups.check_equal()
@@ -40,10 +38,12 @@ def check_weight(w: QuantizedTensor | PreparedWeight) -> None:
 
 def prepare_on(call: Call, w: QuantizedTensor, *, share: bool) -> PreparedWeight:
     """With `share`, a backend that multiplies the planes as they are gets them uncopied."""
-    task = Task("prepare", stacks.weight_layout(w.layout), call.place)
-    tiles = call.backend.private_buffers(task)
-    if tiles:
-        call.require(task)
+    request = call.request("prepare", {"w": stacks.weight_layout(w.layout)})
+    tiles: Mapping[str, Extent] = {}
+    if call.table.takes(request):
+        read = dict(request.layout.planes)
+        read |= {} if w._groups is None else {"columns": arrays.extent(w._groups.columns)}
+        tiles = call.plan(request, dense_slots(read), {}).prepared
     columns = {} if w._groups is None else {"columns": call.clone(w._groups.columns)}
     kept = _kept_planes(w.layout.encoding) if tiles else w.planes.keys()
     planes = {
@@ -54,7 +54,7 @@ def prepare_on(call: Call, w: QuantizedTensor, *, share: bool) -> PreparedWeight
     for part in stacks.weights(w.layout, planes):
         buffers = call.alloc_all(tiles)
         if tiles:
-            call.run(task, {**part, **columns}, buffers)
+            call.run(request, {**part, **columns}, buffers)
         parts.append({**buffers, **{name: part[name] for name in kept}, **columns})
     return PreparedWeight(w, call.backend, parts, repacked=bool(tiles))
 
@@ -70,14 +70,16 @@ def unprepare(p: PreparedWeight, *, backend: str | Backend | None = None) -> Qua
         raise DTypeError(f"p is a {type(p).__name__}; expected a PreparedWeight")
     backend, buffers = operands.weight(p, backend)
     call = Call(backend, buffers)
-    task = Task("unprepare", stacks.weight_layout(p.layout), call.place)
+    request = call.request("unprepare", {"w": stacks.weight_layout(p.layout)})
     if p._repacked:
-        call.require(task)
+        call.require(request)
     kept = _kept_planes(p.layout.encoding) if p._repacked else p.layout.planes.keys()
     planes = call.alloc_all(p.layout.planes)
     for part, views in zip(p._parts, stacks.weights(p.layout, planes), strict=True):
         if p._repacked:
-            call.run(task, part, {name: view for name, view in views.items() if name not in kept})
+            call.run(
+                request, part, {name: view for name, view in views.items() if name not in kept}
+            )
         for name in kept:
             arrays.copy(part[name], views[name])
     if p._repacked and p._groups is not None:

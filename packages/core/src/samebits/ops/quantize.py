@@ -4,7 +4,7 @@ from typing import Any
 
 from samebits import arrays
 from samebits.arrays import Array, dtypes
-from samebits.backend import Backend, Task
+from samebits.backend import Backend
 from samebits.errors import ArgumentError, DTypeError, UnsupportedError
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
@@ -38,18 +38,20 @@ def quantize(
     outs = {} if out is None else _check_out_planes(out, layout)
 
     call = Call(backend, {"x": x, **operands.prefixed("out", outs)})
-    task = Task("quantize", layout, call.place, dtype)
-    steps = [task] if layout.nested is None else nesting.steps(task)
+    if layout.nested is None:
+        steps = [call.request("quantize", {"x": arrays.extent(x)}, format=layout.encoding)]
+    else:
+        steps = nesting.steps(call, arrays.extent(x), layout)
     call.require(*steps)
-    matrix = call.matrix(x, steps[0])
+    matrix = call.matrix(x)
     planes = {
         name: call.target(extent, outs.get(name), [matrix])
         for name, extent in layout.planes.items()
     }
     if layout.nested is None:
-        call.run(task, {"x": matrix}, planes)
+        call.run(steps[0], {"x": matrix}, planes)
     else:
-        nesting.quantize(call, task, matrix, planes)
+        nesting.quantize(call, steps, layout, matrix, planes)
     home = arrays.place(x)
     planes = {name: call.deliver(plane, outs.get(name), home) for name, plane in planes.items()}
     if out is None:
@@ -84,14 +86,16 @@ def dequantize(
 ) -> Array:
     """Decodes a tensor to floats. `dtype` defaults to that of `out`, or else to `w.dtype`."""
     backend, buffers = operands.weight(w, backend)
-    extent, target = operands.float_result(w.shape, dtype, w.dtype, out)
+    call = Call(backend, {**operands.prefixed("w", buffers), **operands.adopted(out=out)})
+    dtype = operands.result_dtype(dtype, w.dtype, out)
+    request = call.request("dequantize", {"w": w.layout}, dtype=dtype)
+    extent = request.operands["out"]
+    target = operands.checked_out(out, extent)
+    call.require(request)
 
-    call = Call(backend, {**operands.prefixed("w", buffers), **operands.present(out=target)})
-    task = Task("dequantize", w.layout, call.place, extent.dtype)
-    call.require(task)
     planes = call.dense_all((unprepare(w) if isinstance(w, PreparedWeight) else w).planes)
     result = call.target(extent, target, planes.values())
-    call.run(task, planes, {"out": result})
+    call.run(request, planes, {"out": result})
     home = w._home if isinstance(w, PreparedWeight) else operands.home(buffers)
     result = call.deliver(result, target, home)
     return result if out is None else out

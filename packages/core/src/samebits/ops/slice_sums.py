@@ -1,23 +1,18 @@
 """slice_sums."""
 
-from numbers import Integral
 from typing import Any
 
 from samebits import arrays, spec
-from samebits.arrays import Array, Extent, dtypes
+from samebits.arrays import Array
 from samebits.arrays.striding import reshape
-from samebits.backend import Backend, Task
+from samebits.backend import Backend, Cut
 from samebits.errors import ArgumentError, ShapeError
-from samebits.formats.layout import Layout
-from samebits.formats.slicing import Cut, check_cuttable
+from samebits.formats.slicing import check_cuttable
 from samebits.ops import operands
 from samebits.ops.call import Call
-from samebits.ops.matmul import checked_shape, quantize_x
+from samebits.ops.matmul import quantize_x, x_request
 from samebits.ops.prepare import check_weight, prepare_on
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
-
-# Kernels find a slice's first column in 32 bits.
-_LONGEST_K = 2**30
 
 
 def slice_sums(
@@ -36,34 +31,28 @@ def slice_sums(
     backend, weight_buffers = operands.weight(w, backend)
     check_weight(w)
     check_cuttable(w.layout)
-    cut, (n, columns) = _cut(k, slices), w.shape
-    if columns != len(cut.columns):
-        raise ShapeError(
-            f"w has shape {w.shape}; {slices} of k = {k} has {len(cut.columns)} columns"
-        )
+    _check_cut(k, slices)
     x = arrays.adopt(x, "x")
-    x_dtype, x_shape = dtypes.float_name(x.dtype, "the dtype of x"), checked_shape(x, w)
-
     call = Call(backend, {"x": x, **operands.prefixed("w", weight_buffers)})
-    activation = Layout.of(w.layout.encoding.activation, x_shape)
-    quantize = Task("quantize", activation, call.place, x_dtype)
-    task = Task("slice_sums", w.layout, call.place, "float32", activation, cut)
-    call.require(task, quantize)
+    request = call.request("slice_sums", {"w": w.layout, "x": arrays.extent(x)}, k=k, slices=slices)
+    if (columns := len(Cut(**request.attributes).columns)) != w.shape[1]:
+        raise ShapeError(f"w has shape {w.shape}; {slices} of k = {k} has {columns} columns")
+    call.require(request)
+    quantize = x_request(call, x, w)
 
     prepared = w if isinstance(w, PreparedWeight) else prepare_on(call, w, share=True)
     planes = operands.prefixed("x", quantize_x(call, quantize, x, prepared))
-    result = call.alloc(Extent((*x_shape[:-1], len(slices), n), "float32"))
-    out = reshape(result, (activation.matrix[0], len(slices), n))
-    call.run(task, {**prepared._parts[0], **planes}, {"out": out})
+    result = call.alloc(request.operands["out"])
+    out = reshape(result, (quantize.layout.matrix[0], len(slices), w.shape[0]))
+    call.run(request, {**prepared._parts[0], **planes}, {"out": out})
     return call.deliver(result, None, arrays.place(x))
 
 
-def _cut(k: Any, slices: Any) -> Cut:
-    if not isinstance(k, Integral) or isinstance(k, bool) or not 0 <= int(k) <= _LONGEST_K:
-        raise ArgumentError(f"k is {k!r}; expected an integer from 0 to {_LONGEST_K}")
+def _check_cut(k: Any, slices: Any) -> None:
+    if isinstance(k, bool):
+        raise ArgumentError(f"k is {k!r}; expected an integer")
     count = spec.load().matmul.slices
     if not (
         isinstance(slices, range) and slices.step == 1 and 0 <= slices.start < slices.stop <= count
     ):
         raise ArgumentError(f"slices is {slices!r}; expected consecutive ones of {range(count)}")
-    return Cut(int(k), slices)

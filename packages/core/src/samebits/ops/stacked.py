@@ -1,19 +1,34 @@
-"""matmul with a stack of weights: one task for each matrix of the result (matmul.stacks)."""
+"""matmul with a stack of weights: one run for each matrix of the result (matmul.stacks)."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from samebits import arrays
 from samebits.arrays import Array, Extent, striding
-from samebits.backend import Task
+from samebits.backend import Request
 from samebits.errors import ShapeError
 from samebits.formats import stacks
+from samebits.formats.layout import Layout
 from samebits.ops import operands
 from samebits.ops.call import Call
 from samebits.ops.tensor import PreparedWeight
 
 _Shape = tuple[int, ...]
+
+
+def one_matrix(described: dict[str, Any]) -> dict[str, Any]:
+    """The operands of each run."""
+    w, x, bias = described["w"], described["x"], described.get("bias")
+    each = {"w": stacks.weight_layout(w)}
+    is_floats = isinstance(x, Extent)
+    each_x = Extent(x.shape[-2:], x.dtype) if is_floats else Layout.of(x.encoding, x.shape[-2:])
+    if bias is None:
+        return {**each, "x": each_x}
+    if bias.shape not in (allowed := dict.fromkeys([w.shape[-2:-1], w.shape[:-1]])):
+        raise ShapeError(f"bias has shape {bias.shape}; expected {' or '.join(map(str, allowed))}")
+    return {**each, "x": each_x, "bias": Extent(each["w"].shape[:1], bias.dtype)}
 
 
 def result_shape(x: _Shape, w: _Shape) -> _Shape:
@@ -27,19 +42,23 @@ def result_shape(x: _Shape, w: _Shape) -> _Shape:
 
 
 def multiply(
-    call: Call, task: Task, x: stacks.Part, w: PreparedWeight, bias: Array | None, result: Array
+    call: Call,
+    request: Request,
+    x: stacks.Part,
+    w: PreparedWeight,
+    bias: Array | None,
+    result: Array,
 ) -> None:
     """All operands are dense, and on the device."""
     if 0 in result.shape:
         return
-    assert task.activation is not None and task.dtype is not None
-    m, n, count = task.activation.matrix[0], w.shape[-2], math.prod(w.shape[:-2])
+    m, n, count = request.activation.matrix[0], w.shape[-2], math.prod(w.shape[:-2])
     xs = [operands.prefixed("x", planes) for _, planes in stacks.matrices(*x)]
     biases = None if bias is None else arrays.view(bias, (count, n), (n * (len(bias.shape) > 1), 1))
     whole = None
     if not stacks.is_separable(w.layout):
         # The one weight has the rows of all matrices, and each product keeps its own columns.
-        whole = call.alloc(Extent((m, count * n), task.dtype))
+        whole = call.alloc(Extent((m, count * n), arrays.dtype(result)))
         biases = None if biases is None else striding.reshape(call.dense(biases), (count * n,))
 
     numbers = (np.arange(math.prod(s[:-2])).reshape(s[:-2]) for s in (x[0].shape, w.shape))
@@ -51,9 +70,9 @@ def multiply(
                 if biases is None
                 else arrays.view(biases, (n,), (1,), int(j) * arrays.strides(biases)[0])
             )
-            call.run(task, {**w._parts[j], **xs[i], **operands.present(bias=own)}, {"out": out})
+            call.run(request, {**w._parts[j], **xs[i], **operands.present(bias=own)}, {"out": out})
         else:
             call.run(
-                task, {**w._parts[0], **xs[i], **operands.present(bias=biases)}, {"out": whole}
+                request, {**w._parts[0], **xs[i], **operands.present(bias=biases)}, {"out": whole}
             )
             arrays.copy(arrays.view(whole, (m, n), (count * n, 1), int(j) * n), out)

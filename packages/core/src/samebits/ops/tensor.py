@@ -170,7 +170,7 @@ class PreparedWeight(_Quantized):
         self._backend = backend
         self._parts = parts
         self._repacked = repacked
-        self._bound: dict[Hashable, Callable[[Any, Any], Array]] = {}
+        self._shortcuts: dict[Hashable, Callable[[Any, Any], Array]] = {}
         self._entries: dict[int, PreparedWeight] = {}
         # On the host, results keep the library that the weight came in, whatever the backend's.
         here, source = (arrays.place(next(iter(b.values()))) for b in (parts[0], weight.planes))
@@ -183,10 +183,10 @@ class PreparedWeight(_Quantized):
             return self._entries[first]
         entry = object.__new__(PreparedWeight)
         vars(entry).update(vars(self), layout=Layout.of(self.layout.encoding, self.shape[1:]))
-        entry._bound, entry._entries = {}, {}
+        entry._shortcuts, entry._entries = {}, {}
         # An empty stack has one part of no rows.
         entry._parts = self._parts[first * count : (first + 1) * count] or self._parts
-        return self._entries.setdefault(first, entry)  # So that it keeps its bound calls.
+        return self._entries.setdefault(first, entry)  # So that it keeps its shortcuts.
 
     @property
     def backend(self) -> str:

@@ -1,45 +1,42 @@
 """The reference behind the backend interface."""
 
+import functools
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from samebits import spec
 from samebits.arrays import HOST
-from samebits.backend import Backend, Buffers, Cast, Device, Task
-from samebits.reference import casts, center, decode, encode, fields, product
+from samebits.backend import Buffers, Device, Request, Workspace
+from samebits.backend.collected import CollectedBackend, Run
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(CollectedBackend):
     name = "reference"
-    api_version = 1
+    _package = "samebits.reference"
 
     def probe(self) -> Sequence[Device]:
         return [Device(HOST, f"{platform.machine()} CPU", f"NumPy {np.__version__}")]
 
-    def supports(self, task: Task) -> bool:
-        return task.op in ("quantize", "center", "dequantize", "matmul", "slice_sums")
+    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run | None:
+        return None if request.quantizes_x else functools.partial(_run, function, request)
 
-    def supports_cast(self, cast: Cast) -> bool:
-        return True
 
-    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
-        out = outputs["out"]
-        with np.errstate(all="ignore"):
-            out[...] = casts.run(cast, inputs, out).reshape(out.shape)
-
-    def run(self, task: Task, inputs: Buffers, outputs: Buffers) -> None:
-        # Overflow and NaN are part of the spec, not accidents to warn of.
-        with np.errstate(all="ignore"):
-            if task.op == "quantize":
-                results = fields.pack(task.layout, encode.encode(task.layout, inputs["x"]))
-            elif task.op == "center":
-                results = center.center(task.layout, inputs["scales"])
-            elif task.op == "dequantize":
-                results = {"out": decode.decode(task, inputs)}
-            elif task.op == "slice_sums":
-                results = {"out": product.slice_sums(task, inputs)}
-            else:
-                results = {"out": product.matmul(task, inputs)}
-        for name, result in results.items():
-            outputs[name][...] = result.reshape(outputs[name].shape)
+def _run(function: Callable[..., Any], request: Request, buffers: Buffers) -> None:
+    """A function for plain arrays takes its operands and attributes by name, and changes what it
+    mutates. The others take the request and the buffers. Each gives `out`, or its results by name.
+    """
+    operation = spec.load().operations[request.op]
+    # Overflow and NaN are part of the spec, not accidents to warn of.
+    with np.errstate(all="ignore"):
+        if operation.namespace:
+            given = {name: buffers.get(name) for name in operation.operands}
+            results = function(**given, **request.attributes)
+        else:
+            results = function(request, buffers)
+    if isinstance(results, np.ndarray | np.generic):
+        results = {"out": results}
+    for name, result in (results or {}).items():
+        buffers[name][...] = result.reshape(buffers[name].shape)

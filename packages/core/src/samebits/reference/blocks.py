@@ -8,25 +8,25 @@ from samebits.formats.layout import Layout
 
 
 def _grid(layout: Layout) -> tuple[int, int, int, int, int]:
-    """Sheets, bands of a sheet, rows of a band, blocks of a band, and columns of a block."""
-    # A band that is its whole sheet needs no rows of padding.
-    rows = min(layout.encoding.format.blocks.rows, max(layout.sheet_lines, 1))
-    sheets = layout.lines // max(layout.sheet_lines, 1)
-    return sheets, layout.sheet_bands, rows, layout.line_blocks, layout.block_elems
+    """Matrices, blocks down one, rows of a block, blocks across one, and columns of a block."""
+    # A block that is as high as its matrix needs no rows of padding.
+    rows = min(layout.encoding.format.blocks.rows, max(layout.matrix_rows, 1))
+    matrices = layout.lines // max(layout.matrix_rows, 1)
+    return matrices, layout.matrix_scale_rows, rows, layout.line_blocks, layout.block_elems
 
 
 def cut(layout: Layout, x: HostArray) -> HostArray:
-    """Bands by blocks by their elements, padded with the fill of quantize."""
-    sheets, bands, rows, blocks, columns = grid = _grid(layout)
-    padding = (0, bands * rows - layout.sheet_lines), (0, blocks * columns - layout.line_elems)
-    x = x.reshape(sheets, layout.sheet_lines, layout.line_elems)
+    """Scale rows by blocks by their elements, padded with the fill of quantize."""
+    matrices, scale_rows, rows, blocks, columns = grid = _grid(layout)
+    padding = (0, scale_rows * rows - layout.matrix_rows), (0, blocks * columns - layout.line_elems)
+    x = x.reshape(matrices, layout.matrix_rows, layout.line_elems)
     x = np.pad(x, ((0, 0), *padding), constant_values=spec.load().fill("quantize", "x"))
-    return x.reshape(grid).swapaxes(2, 3).reshape(layout.bands, blocks, rows * columns)
+    return x.reshape(grid).swapaxes(2, 3).reshape(layout.scale_rows, blocks, rows * columns)
 
 
 def join(layout: Layout, values: HostArray) -> HostArray:
     """The inverse, as lines that are still padded to whole blocks."""
-    sheets, bands, rows, blocks, columns = _grid(layout)
-    values = values.reshape(sheets, bands, blocks, rows, columns).swapaxes(2, 3)
-    values = values.reshape(sheets, bands * rows, blocks * columns)[:, : layout.sheet_lines]
+    matrices, scale_rows, rows, blocks, columns = _grid(layout)
+    values = values.reshape(matrices, scale_rows, blocks, rows, columns).swapaxes(2, 3)
+    values = values.reshape(matrices, scale_rows * rows, blocks * columns)[:, : layout.matrix_rows]
     return values.reshape(layout.lines, blocks * columns)

@@ -4,12 +4,14 @@ import numpy as np
 
 from samebits import spec
 from samebits.arrays import HostArray
-from samebits.formats.layout import Layout
+from samebits.backend import Buffers, Request
+from samebits.backend.collected import plans
 from samebits.reference import blocks, floats
 
 
-def center(layout: Layout, scales: HostArray) -> dict[str, HostArray]:
-    """`layout` is the one that the scales are quantized to."""
+@plans("center")
+def center(request: Request, buffers: Buffers) -> dict[str, HostArray]:
+    layout, scales = request.layout, buffers["scales"]
     has_nan = np.isnan(blocks.cut(layout, scales)).any(axis=-1)
     kept = np.repeat(~has_nan, layout.block_elems)[: scales.size]
     sums = np.zeros(1 << scales.size.bit_length(), np.float32)

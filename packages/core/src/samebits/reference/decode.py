@@ -1,19 +1,19 @@
 """Fields to floats (dequantize.value)."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from samebits.arrays import HostArray
-from samebits.backend import Task
+from samebits.backend import Buffers, Request
+from samebits.backend.collected import plans
 from samebits.formats.layout import Layout
 from samebits.reference import floats
 from samebits.reference.fields import Fields, unpack
 
 
-def decode(task: Task, planes: Mapping[str, HostArray]) -> HostArray:
-    assert task.dtype is not None
-    return floats.write(_values(task.layout, unpack(task.layout, planes)), task.dtype)
+@plans("dequantize")
+def dequantize(request: Request, planes: Buffers) -> HostArray:
+    values = _values(request.layout, unpack(request.layout, planes))
+    return floats.write(values, request.attributes["dtype"])
 
 
 def _values(layout: Layout, fields: Fields) -> HostArray:
@@ -25,8 +25,8 @@ def _values(layout: Layout, fields: Fields) -> HostArray:
         if encoding.sub_block_elems is None:
             return values
         if (rows := encoding.format.blocks.rows) > 1:
-            sheet, row = np.divmod(np.arange(layout.lines), max(layout.sheet_lines, 1))
-            values = values[sheet * layout.sheet_bands + row // rows]
+            matrix, row = np.divmod(np.arange(layout.lines), max(layout.matrix_rows, 1))
+            values = values[matrix * layout.matrix_scale_rows + row // rows]
         return np.repeat(values, encoding.sub_block_elems, axis=1)[:, : layout.line_elems]
 
     code = fields["code"][:, : layout.line_elems]

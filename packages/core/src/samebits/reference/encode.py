@@ -11,11 +11,14 @@ import numpy as np
 
 from samebits import spec
 from samebits.arrays import HostArray, dtypes
+from samebits.backend import Buffers, Request
+from samebits.backend.collected import plans
 from samebits.formats import codebook
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
 from samebits.reference import floats, search
 from samebits.reference.blocks import cut, join
+from samebits.reference.fields import pack
 from samebits.reference.floats import NAN, ONE, ZERO
 
 
@@ -23,6 +26,11 @@ class _Encoded(NamedTuple):
     fields: dict[str, HostArray]
     zero_block: Mapping[str, float | HostArray]
     also_zero: HostArray | bool = False
+
+
+@plans("quantize")
+def quantize(request: Request, buffers: Buffers) -> dict[str, HostArray]:
+    return pack(request.layout, encode(request.layout, buffers["x"]))
 
 
 def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
@@ -70,7 +78,7 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
         if name == "code":
             values = join(layout, values)
         else:
-            values = values.reshape(layout.bands, layout.line_blocks * values.shape[-1])
+            values = values.reshape(layout.scale_rows, layout.line_blocks * values.shape[-1])
         fields[name] = values[:, : layout.line_values(name)]
     fields["code"][:, layout.line_elems :] = encoding.zero_code
     return fields

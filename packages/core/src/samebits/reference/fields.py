@@ -1,6 +1,6 @@
 """Packs a format's fields into its planes and back, by the pieces that the spec lists.
 
-A field is an array of lines, or bands, by values, in the field's own dtype.
+A field is an array of lines, or scale rows, by values, in the field's own dtype.
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,49 +1,49 @@
 """The matmul (spec/operations/matmul.yaml)."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from samebits.arrays import HostArray
-from samebits.backend import Cut, Task
+from samebits.backend import Buffers, Cut, Request
+from samebits.backend.collected import plans
 from samebits.formats.layout import Layout
 from samebits.reference import floats
 from samebits.reference.decode import sub_block_factor
 from samebits.reference.fields import Fields, unpack
 
 
-def matmul(task: Task, inputs: Mapping[str, HostArray]) -> HostArray:
-    assert task.dtype is not None
-    weight, x = _operands(task, inputs)
+@plans("matmul")
+def matmul(request: Request, inputs: Buffers) -> HostArray:
+    dtype = request.attributes["dtype"]
+    weight, x = _operands(request, inputs)
     bias = floats.read(inputs["bias"]) if "bias" in inputs else None
 
-    if task.layout.encoding.product.sum == "whole_row":
-        y = floats.round_to(_whole_row(task.layout, weight, x), task.dtype)
-        return floats.write(
-            y if bias is None else y + floats.round_to(bias, task.dtype), task.dtype
-        )
+    if request.layout.encoding.product.sum == "whole_row":
+        y = floats.round_to(_whole_row(request.layout, weight, x), dtype)
+        return floats.write(y if bias is None else y + floats.round_to(bias, dtype), dtype)
 
     if "columns" in inputs:
         weight = {**weight, "code": weight["code"][:, inputs["columns"]]}
-    terms = Terms(task.layout, weight, x)
+    terms = Terms(request.layout, weight, x)
     total = np.zeros(terms.shape, np.float32)
-    for start, stop in itertools.pairwise(Cut.whole(task.layout.shape[1]).edges):
+    for start, stop in itertools.pairwise(Cut.whole(request.layout.shape[1]).edges):
         total = total + slice_sum(terms, start, stop)
-    return floats.write(total if bias is None else total + bias, task.dtype)
+    return floats.write(total if bias is None else total + bias, dtype)
 
 
-def slice_sums(task: Task, inputs: Mapping[str, HostArray]) -> HostArray:
-    assert task.cut is not None
-    terms = Terms(task.layout, *_operands(task, inputs))
-    sums = [slice_sum(terms, start, stop) for start, stop in itertools.pairwise(task.cut.edges)]
+@plans("slice_sums")
+def slice_sums(request: Request, inputs: Buffers) -> HostArray:
+    assert request.cut is not None
+    terms = Terms(request.layout, *_operands(request, inputs))
+    sums = [slice_sum(terms, start, stop) for start, stop in itertools.pairwise(request.cut.edges)]
     return floats.write(np.stack(sums, axis=1), "float32")
 
 
-def _operands(task: Task, inputs: Mapping[str, HostArray]) -> tuple[Fields, Fields]:
-    assert task.activation is not None
-    x = {name: inputs[f"x.{name}"] for name in task.activation.planes}
-    return unpack(task.layout, inputs), unpack(task.activation, x)
+def _operands(request: Request, inputs: Buffers) -> tuple[Fields, Fields]:
+    x = {name: inputs[f"x.{name}"] for name in request.activation.planes}
+    return unpack(request.layout, inputs), unpack(request.activation, x)
 
 
 def slice_sum(terms: "Terms", start: int, stop: int) -> HostArray:

@@ -15,7 +15,8 @@ from samebits.spec.encoders import (
 )
 from samebits.spec.format import FIELD_NAMES, Format, Minifloat, Piece, Plane, Product
 from samebits.spec.loader import load, read
-from samebits.spec.model import Arithmetic, Operation, Spec
+from samebits.spec.model import Arithmetic, Spec
+from samebits.spec.operation import Operation
 from samebits.spec.values import F32, Rule
 
 __all__ = [

@@ -1,8 +1,4 @@
-"""Reads the YAML files into the model, refusing whatever the model does not declare.
-
-The JSON Schema says the same to editors and other languages. It is not consulted here, so that
-running a kernel needs no schema library; a test holds the two to the same verdicts.
-"""
+"""Reads the YAML files into the model, refusing whatever the model does not declare."""
 
 import dataclasses
 import functools
@@ -18,16 +14,14 @@ import yaml
 
 from samebits.caching import unique
 from samebits.errors import SpecError
-from samebits.spec import checks, model
+from samebits.spec import model
 from samebits.spec.format import Format
+from samebits.spec.format_checks import check_format
+from samebits.spec.operation import Operation
+from samebits.spec.operation_checks import check_operation
 from samebits.spec.values import F32
 
 _T = TypeVar("_T")
-_OPERATIONS: dict[str, type[model.Operation]] = {
-    "matmul": model.Matmul,
-    "prepare": model.Prepare,
-    "adjust_ue8m0_scale_for_half": model.AdjustUe8m0,
-}
 _type_hints = functools.cache(typing.get_type_hints)
 
 
@@ -60,12 +54,11 @@ def read(folder: Path) -> model.Spec:
 
     arithmetic = parse(folder / "arithmetic.yaml", model.Arithmetic)
     formats = {p.stem: parse(p, Format) for p in sorted(folder.glob("formats/*.yaml"))}
-    operations = {
-        path.stem: parse(path, _OPERATIONS.get(path.stem, model.Operation))
-        for path in sorted(folder.glob("operations/*.yaml"))
-    }
+    operations = {p.stem: parse(p, Operation) for p in sorted(folder.glob("operations/*.yaml"))}
     for format in formats.values():
-        checks.check_format(format, arithmetic, formats)
+        check_format(format, arithmetic, formats)
+    for operation in operations.values():
+        check_operation(operation, operations)
     return model.Spec(
         arithmetic,
         types.MappingProxyType(formats),

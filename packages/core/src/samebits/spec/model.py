@@ -1,65 +1,14 @@
-"""The spec as a whole, with its operations and its arithmetic. The attributes are the YAML keys."""
+"""The spec as a whole, and its arithmetic. The attributes are the YAML keys."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Literal
 
 from samebits.spec.format import Format
+from samebits.spec.operation import Limit, Operation
 from samebits.spec.values import Rule
-
-
-@dataclass(frozen=True)
-class Masking:
-    extent: str
-    fill: int | None = None
-
-
-@dataclass(frozen=True)
-class Operation:
-    name: str
-    title: str
-    buffers: Mapping[str, Masking]
-    rules: Mapping[str, Rule]
-
-
-@dataclass(frozen=True)
-class PrepareConstants:
-    size_limit_percent: int
-    size_limit_min_side: int
-
-
-@dataclass(frozen=True)
-class Prepare(Operation):
-    constants: PrepareConstants
-
-
-@dataclass(frozen=True)
-class MatmulConstants:
-    block_activation: str
-    unit_elems: int
-    slices: int
-    factor_floor_log2: int
-    whole_row_max_k: int
-
-    @property
-    def factor_floor(self) -> float:
-        return 2.0**self.factor_floor_log2
-
-
-@dataclass(frozen=True)
-class Matmul(Operation):
-    constants: MatmulConstants
-
-
-@dataclass(frozen=True)
-class Ue8m0Constants:
-    bias_difference: int
-    largest_exponent: int
-
-
-@dataclass(frozen=True)
-class AdjustUe8m0(Operation):
-    constants: Ue8m0Constants
 
 
 @dataclass(frozen=True)
@@ -71,6 +20,8 @@ class Arithmetic:
     search_floor_log2: int
     search_product_floor_log2: int
     search_ceiling_log2: int
+    elems_limit_log2: int
+    workspace_fill: int
     nan_bits: Mapping[Literal["float32", "float16", "bfloat16"], int]
     rules: Mapping[str, Rule]
 
@@ -117,31 +68,43 @@ class Spec:
     digest: str
     """SHA-256 of the YAML files."""
 
-    @property
-    def matmul(self) -> MatmulConstants:
-        operation = self.operations["matmul"]
-        assert isinstance(operation, Matmul)
-        return operation.constants
+    def constants(self, operation: str) -> SimpleNamespace:
+        """As attributes. A power of two also has its exponent, under its name and `_log2`."""
+        return self._constants[operation]
+
+    @functools.cached_property
+    def _constants(self) -> dict[str, SimpleNamespace]:
+        found = {name: SimpleNamespace() for name in self.operations}
+        for name, values in found.items():
+            for owner in self._lineage(name):
+                for key, each in owner.constants.items():
+                    setattr(values, key, each.number)
+                    if each.log2 is not None:
+                        setattr(values, f"{key}_log2", each.log2)
+        return found
+
+    def limits(self, operation: str) -> list[Limit]:
+        return [limit for owner in self._lineage(operation) for limit in owner.limits]
+
+    def _lineage(self, name: str) -> list[Operation]:
+        own = self.operations[name]
+        return [own] if own.inherits is None else [self.operations[own.inherits], own]
 
     @property
-    def prepare(self) -> PrepareConstants:
-        operation = self.operations["prepare"]
-        assert isinstance(operation, Prepare)
-        return operation.constants
+    def matmul(self) -> SimpleNamespace:
+        return self.constants("matmul")
 
     @property
-    def ue8m0(self) -> Ue8m0Constants:
-        operation = self.operations["adjust_ue8m0_scale_for_half"]
-        assert isinstance(operation, AdjustUe8m0)
-        return operation.constants
+    def prepare(self) -> SimpleNamespace:
+        return self.constants("prepare")
+
+    @property
+    def ue8m0(self) -> SimpleNamespace:
+        return self.constants("adjust_ue8m0_scale_for_half")
 
     @property
     def casts(self) -> tuple[str, ...]:
-        return tuple(
-            name
-            for name in self.operations
-            if name not in ("quantize", "dequantize", "prepare", "matmul")
-        )
+        return tuple(name for name, each in self.operations.items() if each.namespace == "cast")
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -149,14 +112,14 @@ class Spec:
         owners += [*self.formats.values(), *self.operations.values()]
         return {name: rule for owner in owners for name, rule in owner.rules.items()}
 
-    def fill(self, operation: str, buffer: str) -> int:
-        """What a masked load of this buffer gives."""
-        fill = self.operations[operation].buffers[buffer].fill
-        assert fill is not None, f"{operation} only writes {buffer}"
-        return fill
+    def fill(self, operation: str, buffer: str) -> int | float:
+        """What a masked load gives: of an operand, a plane such as `x.codes`, or the workspace."""
+        if buffer == "workspace":
+            return self.arithmetic.workspace_fill
+        operand = "w" if buffer in ("weight", "planes", "tiles") else buffer.partition(".")[0]
+        return self.operations[operation].operands[operand].fill
 
-    def common_fill(self, *operations: str) -> int:
+    def common_fill(self, *operations: str) -> int | float:
         """The same, for a kernel that masks all the inputs of these operations alike."""
-        maskings = (m for name in operations for m in self.operations[name].buffers.values())
-        (fill,) = {masking.fill for masking in maskings if masking.fill is not None}
+        (fill,) = {each.fill for op in operations for each in self.operations[op].operands.values()}
         return fill

@@ -126,7 +126,7 @@ def _kind(prepared: sb.PreparedWeight) -> int:
 def _with_buffers(like: sb.PreparedWeight, buffers: Sequence[Any]) -> sb.PreparedWeight:
     new = object.__new__(sb.PreparedWeight)
     part = dict(zip(like._parts[0], buffers, strict=True))
-    vars(new).update(vars(like), _parts=[part], _bound={}, _entries={})
+    vars(new).update(vars(like), _parts=[part], _shortcuts={}, _entries={})
     return new
 
 

@@ -28,7 +28,7 @@ template <class T> DEVICE QuantizedRun quantize_run(const FloatRun<T>& floats) {
     float amax = 0.0f;
 #pragma unroll
     for (int i = 0; i < X_RUN; ++i) {
-        x[i] = widen<T>(floats.template get<8 * sizeof(T)>(i));
+        x[i] = upcast<T>(floats.template get<8 * sizeof(T)>(i));
         amax = larger_or_nan(amax, fabsf(x[i]));
     }
 #pragma unroll

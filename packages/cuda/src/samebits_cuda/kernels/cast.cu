@@ -47,9 +47,9 @@ template <class Zero> struct FuseScalesAndZeros {
                              const Chunk<SECOND>& zeros) {
 #pragma unroll
         for (int i = 0; i < ITEMS; ++i) {
-            const float scale = widen<F16>(scales.template get<16>(i));
-            const float zero = widen<Zero>(zeros.template get<8 * sizeof(Zero)>(i));
-            out.word[i] = narrow<F16>(scale) | narrow<F16>(-zero * scale) << 16;
+            const float scale = upcast<F16>(scales.template get<16>(i));
+            const float zero = upcast<Zero>(zeros.template get<8 * sizeof(Zero)>(i));
+            out.word[i] = downcast<F16>(scale) | downcast<F16>(-zero * scale) << 16;
         }
     }
 };

@@ -9,7 +9,7 @@
 struct Arguments {
     Buffers planes;
     u8* out;
-    i64 lines, line_elems, line_sub_blocks, line_codes, sheet_lines, sheet_bands, row_elems;
+    i64 lines, line_elems, line_sub_blocks, line_codes, matrix_rows, matrix_scale_rows, row_elems;
 };
 
 constexpr int SPAN = RUN * RUNS;
@@ -35,7 +35,7 @@ template <class F, class Sub>
 DEVICE float two_levels(const u8* plane, const u8* sub_plane, u64 sub_block) {
     const float factor = read_scale<F>(stored_bits<F>(plane, sub_block));
     if constexpr (!Sub::present) return factor;
-    return factor * widen<typename Sub::Value>(stored_bits<Sub>(sub_plane, sub_block));
+    return factor * upcast<typename Sub::Value>(stored_bits<Sub>(sub_plane, sub_block));
 }
 
 DEVICE Factors load_factors(const Buffers& p, u64 sub_block) {
@@ -87,17 +87,18 @@ DEVICE u64 sub_block_of(const Arguments& a, const Run& span) {
     if constexpr (SUB_BLOCK_ELEMS == 0) return span.line * a.line_sub_blocks;
     constexpr int ELEMS = larger(SUB_BLOCK_ELEMS, 1);
     if constexpr (BLOCK_ROWS == 1) return span.line * a.line_sub_blocks + u64(span.first) / ELEMS;
-    // The rows of a band share their scales. One line may be all the rows, end to end.
+    // The rows of a 2-D block share their scales. One line may be all the rows, end to end.
     const i64 row = ONE_LINE ? quotient(span.first, a.row_elems) : span.line;
-    const i64 sheet = quotient(row, a.sheet_lines),
+    const i64 matrix = quotient(row, a.matrix_rows),
               column = span.first - ONE_LINE * row * a.row_elems;
-    const i64 band = sheet * a.sheet_bands + u64(row - sheet * a.sheet_lines) / BLOCK_ROWS;
-    return band * a.line_sub_blocks + u64(column) / ELEMS;
+    const i64 scale_row =
+        matrix * a.matrix_scale_rows + u64(row - matrix * a.matrix_rows) / BLOCK_ROWS;
+    return scale_row * a.line_sub_blocks + u64(column) / ELEMS;
 }
 
 DEVICE void store_run(u8* out, i64 index, const float (&values)[RUN], int valid) {
     // A NaN that comes from the run's one scale is in its first value too.
-    const auto chunk = narrow_all < Out, Group::present || HAS_NAN_LEVELS ? RUN : 1 > (values);
+    const auto chunk = downcast_all < Out, Group::present || HAS_NAN_LEVELS ? RUN : 1 > (values);
     store_chunk(out + index * sizeof(Out), chunk, valid * sizeof(Out));
 }
 

@@ -97,9 +97,9 @@ DEVICE void encode_minifloat(int (&codes)[RUN], const float (&x)[RUN], float sca
 
 // The bits that a scale is stored as, and the value that those have.
 DEVICE u32 scale_bits(float scale) {
-    return UE8M0_SCALES ? __float_as_uint(scale) >> 23 : narrow<Scale::Value>(scale);
+    return UE8M0_SCALES ? __float_as_uint(scale) >> 23 : downcast<Scale::Value>(scale);
 }
-DEVICE float as_stored(float scale) { return widen_scale<Scale>(scale_bits(scale)); }
+DEVICE float as_stored(float scale) { return upcast_scale<Scale>(scale_bits(scale)); }
 
 // Before it is rounded to its field.
 DEVICE float symmetric_scale(float amax) {

@@ -19,7 +19,7 @@ constexpr u32 NAN_BITS = same<T, float> ? NAN_F32
                                         : NAN_BF16;
 
 // The value of a T whose bits are at the low end of `bits`. Exact.
-template <class T> DEVICE float widen(u32 bits) {
+template <class T> DEVICE float upcast(u32 bits) {
     if constexpr (same<T, F16>) return f16_to_f32(u16(bits));
     if constexpr (same<T, BF16>) return __uint_as_float(bits << 16);
     if constexpr (same<T, u8>) return float(u8(bits));
@@ -33,21 +33,22 @@ template <class T> DEVICE u32 round_pair(float low, float high) {
 }
 
 // arithmetic.output and arithmetic.nan: the bits of a value that is not subnormal, as a T.
-template <class T> DEVICE u32 narrow(float value) {
+template <class T> DEVICE u32 downcast(float value) {
     if (value != value) return NAN_BITS<T>;
     return same<T, float> ? __float_as_uint(value) : round_pair<T>(value, 0.0f) & 0xffff;
 }
 
 // The same for a run. If it has a NaN, one is among the first WITNESSES, and so is their sum.
 template <class T, int WITNESSES, int COUNT>
-DEVICE Chunk<COUNT * sizeof(T)> narrow_all(const float (&values)[COUNT]) {
+DEVICE Chunk<COUNT * sizeof(T)> downcast_all(const float (&values)[COUNT]) {
     Chunk<COUNT * sizeof(T)> chunk{};
     float witness = values[0];
 #pragma unroll
     for (int i = 1; i < WITNESSES; ++i) witness += values[i];
     if (same<T, float> || witness != witness) {
 #pragma unroll
-        for (int i = 0; i < COUNT; ++i) chunk.template put<8 * sizeof(T)>(i, narrow<T>(values[i]));
+        for (int i = 0; i < COUNT; ++i)
+            chunk.template put<8 * sizeof(T)>(i, downcast<T>(values[i]));
     } else {
 #pragma unroll
         for (int i = 0; i < COUNT / 2; ++i)
@@ -56,7 +57,7 @@ DEVICE Chunk<COUNT * sizeof(T)> narrow_all(const float (&values)[COUNT]) {
     return chunk;
 }
 
-template <class T> DEVICE float round_to(float value) { return widen<T>(narrow<T>(value)); }
+template <class T> DEVICE float round_to(float value) { return upcast<T>(downcast<T>(value)); }
 
 // Magnitudes order like their bits, with NaN on top, where a float maximum would drop it.
 DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & MAGNITUDE; }

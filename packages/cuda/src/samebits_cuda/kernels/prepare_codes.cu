@@ -14,7 +14,7 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_codes(const Arguments a) {
     const i64 tiles = ceil_div(a.n, TILE_ROWS);
-    const i64 row_octets = ceil_div(a.k, SLAB_ELEMS) * (SLAB_ELEMS / OCTET);
+    const i64 row_octets = ceil_div(a.k, K_TILE_ELEMS) * (K_TILE_ELEMS / OCTET);
     const i64 row = quotient(thread_index(), row_octets);
     const i64 first = (thread_index() - row * row_octets) * OCTET;
     if (row >= tiles * TILE_ROWS) return;

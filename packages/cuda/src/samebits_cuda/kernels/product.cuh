@@ -24,10 +24,10 @@ template <> struct SumOf<true> {
 };
 using Total = SumOf<WHOLE_ROW>::Type;
 
-// Of one tile's values of field F in a slab.
+// Of one tile's values of field F in a K tile.
 template <class F>
 constexpr int TILE_BYTES =
-    F::present && !WHOLE_ROW ? TILE_ROWS * SLAB_VALUES<F> * sizeof(typename F::Value) : 0;
+    F::present && !WHOLE_ROW ? TILE_ROWS * K_TILE_VALUES<F> * sizeof(typename F::Value) : 0;
 
 // matmul.order: the column at which a slice starts.
 DEVICE u32 slice_start(const Arguments& a, u32 slice) {
@@ -43,7 +43,7 @@ DEVICE i64 result_row(const Arguments& a, i64 token, int slice) {
 
 // Of the block that holds this element of the weight. What lies past its edges has scale 0.
 DEVICE float block_scale(const Arguments& a, u32 bits, i64 row, i64 column) {
-    if constexpr (!NestedScale::present) return widen_scale<Scale>(bits);
+    if constexpr (!NestedScale::present) return upcast_scale<Scale>(bits);
     // Behind a branch, each tile's loads would wait for those of the tile before it.
     const bool inside = row < a.n && column < a.k;
     const u64 element = inside ? row * a.k + column : 0;
@@ -56,7 +56,7 @@ DEVICE float block_scale(const Arguments& a, u32 bits, i64 row, i64 column) {
 DEVICE float weight_factor(float dw, u32 sub_scale) {
     constexpr bool HALF = same<Scale::Value, F16>;
     if constexpr (HALF) dw = nan_unless_finite(dw);
-    if constexpr (SubScale::present) dw *= widen<SubScale::Value>(sub_scale);
+    if constexpr (SubScale::present) dw *= upcast<SubScale::Value>(sub_scale);
     if constexpr (PRODUCT_FACTOR != 1.0f) dw *= PRODUCT_FACTOR;
     return HALF ? dw : read_factor(dw);
 }
@@ -64,9 +64,9 @@ DEVICE float weight_factor(float dw, u32 sub_scale) {
 // mw. An infinite minimum reads as NaN. The scale floor is below every f16.
 DEVICE float weight_minimum(u32 minimum, u32 sub_minimum) {
     static_assert(!Minimum::present || same<Minimum::Value, F16>);
-    const float stored = nan_unless_finite(widen<F16>(minimum)),
+    const float stored = nan_unless_finite(upcast<F16>(minimum)),
                 mw = ADDS_MINIMUM ? -stored : stored;
-    return SubMinimum::present ? mw * widen<u8>(sub_minimum) : mw;
+    return SubMinimum::present ? mw * upcast<u8>(sub_minimum) : mw;
 }
 
 // What a result needs of its row and of its token, besides the sum.
@@ -77,7 +77,7 @@ struct RowTerms {
 DEVICE RowTerms row_terms(const Arguments& a, i64 row) {
     RowTerms terms = {};
     if constexpr (!same<Bias, Absent>)
-        terms.bias = flush(widen<Bias>(load_bits<Bias>(a.bias, row)));
+        terms.bias = flush(upcast<Bias>(load_bits<Bias>(a.bias, row)));
     if constexpr (WHOLE_ROW) {
         terms.bias = round_to<Out>(terms.bias);
         terms.absmax = read_factor(((const float*)a.weight.scale)[row * SCALE_STRIDE]);
@@ -102,5 +102,5 @@ DEVICE float result_of(int total, float x_absmax, RowTerms row) {
 
 DEVICE void store_result(const Arguments& a, i64 token, i64 row, Total total, int slice = 0) {
     const float y = result_of(total, token_term(a, token), row_terms(a, row));
-    store_bits<Out>(a.out, result_row(a, token, slice) * a.n + row, narrow<Out>(y));
+    store_bits<Out>(a.out, result_row(a, token, slice) * a.n + row, downcast<Out>(y));
 }

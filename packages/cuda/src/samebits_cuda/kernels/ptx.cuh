@@ -1,4 +1,4 @@
-// The instructions that are written as PTX. Those of the wide matmul are in hopper.cuh.
+// The instructions that are written as PTX. Those of the prefill matmul are in hopper.cuh.
 #pragma once
 
 DEVICE float f16_to_f32(u16 bits) {

@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
     }
     if (!exists || u64(first) % BLOCK_ELEMS > 0) return;
     store_field<Scale>(a.planes.scale, block, scale_bits(scale));
-    if constexpr (Sum::present) store_field<Sum>(a.planes.sum, block, narrow<float>(scale * sum));
+    if constexpr (Sum::present) store_field<Sum>(a.planes.sum, block, downcast<float>(scale * sum));
     if constexpr (ZeroPoint::present)
         store_field<ZeroPoint>(a.planes.zero_point, block, zero_point);
 }

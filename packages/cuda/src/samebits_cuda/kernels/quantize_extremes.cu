@@ -63,10 +63,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_extremes(const Ar
 
     __shared__ Chunk<16> records[ceil_div(BYTES, 16)];
     u8* record = (u8*)records + threadIdx.x * Code::record_bytes;
-    store_field<Scale>(record, 0, finite ? narrow<Scale::Value>(step) : NAN_BITS<Scale::Value>);
+    store_field<Scale>(record, 0, finite ? downcast<Scale::Value>(step) : NAN_BITS<Scale::Value>);
     if constexpr (Minimum::present)
         store_field<Minimum>(record, 0,
-                             finite ? narrow<Minimum::Value>(minimum) : NAN_BITS<Minimum::Value>);
+                             finite ? downcast<Minimum::Value>(minimum) : NAN_BITS<Minimum::Value>);
     Code::each_piece([&](auto piece) {
         using P = decltype(piece);
         static_assert(P::count == RUN && P::bits * P::lanes == 8, "no other piece has its bytes");

@@ -110,8 +110,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_records(const Arg
     sub_minimums[threadIdx.x] = finite ? int(minimum.multiple) : 0;
     if (threadIdx.x % SUB_BLOCKS == 0) {
         const u32 block = threadIdx.x / SUB_BLOCKS, nan = NAN_BITS<Scale::Value>;
-        scales[block] = finite ? narrow<Scale::Value>(scale.factor) : nan;
-        minimums[block] = finite ? narrow<Scale::Value>(minimum.factor) : nan;
+        scales[block] = finite ? downcast<Scale::Value>(scale.factor) : nan;
+        minimums[block] = finite ? downcast<Scale::Value>(minimum.factor) : nan;
     }
 
     pack<Code>([](u32 i) -> u32 { return ((const u8*)codes[i / RUN])[i % RUN]; });

@@ -12,7 +12,7 @@ constexpr int ITEMS = PIECE_BYTES / sizeof(Out);
 
 extern "C" __global__ void __launch_bounds__(THREADS) repeat_scales(const Arguments a) {
     const auto rounded = [&](i64 i) {
-        return narrow<Out>(flush(widen<X>(load_bits<X>(a.scales, i))));
+        return downcast<Out>(flush(upcast<X>(load_bits<X>(a.scales, i))));
     };
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c) {

@@ -41,7 +41,7 @@ DEVICE void load_transposed(float (&x)[RUN], const Matrix& m, i64 line, i64 firs
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < RUN; ++i)
-        x[i] = widen<X>(load_bits<X>((const u8*)tile[own_run], i * ROWS + own_row));
+        x[i] = upcast<X>(load_bits<X>((const u8*)tile[own_run], i * ROWS + own_row));
 }
 
 // A thread's RUN consecutive elements, from `first` in `line`, if that is before `end`. Gives how
@@ -54,13 +54,13 @@ DEVICE int load_run(float (&x)[RUN], const Matrix& m, i64 line, i64 first, i64 e
         const u8* from = m.data + (line * m.row_stride + first) * sizeof(X);
         const auto chunk = load_chunk<RUN * sizeof(X)>(from, valid * sizeof(X));
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) x[i] = widen<X>(chunk.template get<8 * sizeof(X)>(i));
+        for (int i = 0; i < RUN; ++i) x[i] = upcast<X>(chunk.template get<8 * sizeof(X)>(i));
     } else {
         i64 row = m.wrap ? first / m.wrap : line, column = m.wrap ? first % m.wrap : first;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             const i64 index = row * m.row_stride + column * m.column_stride;
-            x[i] = widen<X>(i < valid ? load_bits<X>(m.data, index) : X_FILL);
+            x[i] = upcast<X>(i < valid ? load_bits<X>(m.data, index) : X_FILL);
             if (++column == m.wrap) ++row, column = 0;
         }
     }

@@ -4,8 +4,8 @@
 #include "memory.cuh"
 
 // A ue8m0 byte is an f32's exponent. So 0 gives zero, and 255 an infinity, which reads as NaN.
-template <class F> DEVICE float widen_scale(u32 bits) {
-    return UE8M0_SCALES ? __uint_as_float(bits << 23) : widen<typename F::Value>(bits);
+template <class F> DEVICE float upcast_scale(u32 bits) {
+    return UE8M0_SCALES ? __uint_as_float(bits << 23) : upcast<typename F::Value>(bits);
 }
 
 // arithmetic.scale_floor and arithmetic.non_finite.
@@ -14,7 +14,7 @@ DEVICE float read_scale(float scale, float floor = SCALE_FLOOR) {
 }
 
 template <class F> DEVICE float read_scale(u32 bits) {
-    const float scale = widen_scale<F>(bits);
+    const float scale = upcast_scale<F>(bits);
     // No f16 is below the floor.
     return read_scale(scale, same<typename F::Value, F16> ? 0.0f : SCALE_FLOOR);
 }

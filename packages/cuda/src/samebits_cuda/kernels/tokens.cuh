@@ -7,20 +7,22 @@
 struct TokenStep {
     Chunk<OCTET> octets[STEP_DOTS];
     float scale, sum;
-    StripFactors factors[2];  // In their place, with X_IN_STRIPS.
+    FragmentFactors factors[2];  // In their place, with X_IN_FRAGMENTS.
 
-    // The strips are in the place of x's codes.
-    DEVICE void load_strip(const Arguments& a, u32 column, u32 token_tile) {
-        const Strip& strip =
-            ((const Strip*)a.x.code)[u64(token_tile) * strip_steps(a.k) + column / STEP_ELEMS];
+    // The fragments are in the place of x's codes.
+    DEVICE void load_fragment(const Arguments& a, u32 column, u32 token_tile) {
+        const Fragment& fragment =
+            ((const Fragment*)
+                 a.x.code)[u64(token_tile) * fragment_steps(a.k) + column / STEP_ELEMS];
 #pragma unroll
-        for (int i = 0; i < STEP_SLABS; ++i) {
-            const auto both = strip.codes[i][threadIdx.x % WARP];
+        for (int i = 0; i < STEP_K_TILES; ++i) {
+            const auto both = fragment.codes[i][threadIdx.x % WARP];
             octets[2 * i] = {both.word[0], both.word[1]},
                        octets[2 * i + 1] = {both.word[2], both.word[3]};
         }
 #pragma unroll
-        for (int i = 0; i <= Minimum::present; ++i) factors[i] = strip.factors[i][threadIdx.x % 4];
+        for (int i = 0; i <= Minimum::present; ++i)
+            factors[i] = fragment.factors[i][threadIdx.x % 4];
     }
 
     // X_WHOLE says that x is aligned and that K is whole turns, so that nothing needs a mask.
@@ -30,7 +32,7 @@ struct TokenStep {
         const u8* row = a.x.code + token * (WHOLE_ROW ? a.k : blocks * X_BLOCK_ELEMS);
 #pragma unroll
         for (int dot = 0; dot < STEP_DOTS; ++dot) {
-            const int offset = dot / 2 * SLAB_ELEMS + octet_column(dot % 2, t);
+            const int offset = dot / 2 * K_TILE_ELEMS + octet_column(dot % 2, t);
             const u8* from = row + column + offset;
             if constexpr (!X_WHOLE) {
                 octets[dot] =
@@ -68,7 +70,7 @@ struct Tokens {
 #pragma unroll
         for (int i = 0; i < 2 * STEP_TERMS && !WHOLE_ROW; ++i) {
             const int term = i / 2, lane = 4 * (threadIdx.x % 4 * 2 + i % 2) + term;
-            if constexpr (X_IN_STRIPS) {
+            if constexpr (X_IN_FRAGMENTS) {
                 dx[term][i % 2] = __uint_as_float(step.factors[0].word[i]);
                 sum[term][i % 2] = __uint_as_float(step.factors[Minimum::present].word[i]);
                 continue;

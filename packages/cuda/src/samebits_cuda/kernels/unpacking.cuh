@@ -29,14 +29,14 @@ DEVICE void unpack_octet(u32 codes, u32& low, u32& high) {
     }
 }
 
-// One tile's codes in one slab, as a lane sees them.
-struct SlabCodes {
+// One tile's codes in one K tile, as a lane sees them.
+struct KTileCodes {
     Chunk<16> codes[NIBBLES ? 1 : 2];
 
-    DEVICE SlabCodes(const u8* slab) {
+    DEVICE KTileCodes(const u8* k_tile) {
 #pragma unroll
         for (int i = 0; i < (NIBBLES ? 1 : 2); ++i)
-            codes[i] = ((const Chunk<16>*)slab)[i * WARP + threadIdx.x % WARP];
+            codes[i] = ((const Chunk<16>*)k_tile)[i * WARP + threadIdx.x % WARP];
     }
 
     // Less the format's offset, and the zero point of either row if there are any.

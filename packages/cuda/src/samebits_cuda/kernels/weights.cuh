@@ -1,4 +1,4 @@
-// The narrow matmul's weights for one step of K: how they reach shared memory, and how a lane reads
+// The decode matmul's weights for one step of K: how they reach shared memory, and how a lane reads
 // them.
 //
 // They go through shared memory because only asynchronous copies can be awaited by age. Waiting for
@@ -6,13 +6,13 @@
 #pragma once
 #include "dots.cuh"
 #include "product.cuh"
-#include "strips.cuh"
+#include "fragments.cuh"
 
 // Where a sub-block is half a block of x, each of a step's terms has two parts (matmul.overlap).
 constexpr int PARTS = TERMS_PER_BLOCK;
 
 // Where each buffer's share of a stage starts.
-constexpr int SLAB_BYTES = ROW_TILES * TILE_SLAB_BYTES, SCALE_AT = STEP_SLABS * SLAB_BYTES;
+constexpr int K_TILE_BYTES = ROW_TILES * TILE_K_TILE_BYTES, SCALE_AT = STEP_K_TILES * K_TILE_BYTES;
 constexpr int SUB_SCALE_AT = SCALE_AT + ROW_TILES * TILE_BYTES<Scale>;
 constexpr int MINIMUM_AT = SUB_SCALE_AT + ROW_TILES * TILE_BYTES<SubScale>;
 constexpr int SUB_MINIMUM_AT = MINIMUM_AT + ROW_TILES * TILE_BYTES<Minimum>;
@@ -34,7 +34,7 @@ template <int BYTES_PER_TILE> DEVICE void fetch_tiles(u8* to, const u8* buffer, 
 template <class F>
 DEVICE void fetch_field(u8* to, const u8* buffer, u32 column, u32 first_tile, u32 tiles) {
     if constexpr (TILE_BYTES<F> > 0) {
-        const u32 position = column / (F::elems * SLAB_VALUES<F>);
+        const u32 position = column / (F::elems * K_TILE_VALUES<F>);
         fetch_tiles<TILE_BYTES<F>>(to, buffer, u64(position) * tiles + first_tile);
     }
 }
@@ -42,11 +42,11 @@ DEVICE void fetch_field(u8* to, const u8* buffer, u32 column, u32 first_tile, u3
 DEVICE void fetch_weights(u8* stage, const Arguments& a, u32 column, u32 first_tile, u32 tiles) {
     const Buffers& w = a.weight;
 #pragma unroll
-    for (int i = 0; i < STEP_SLABS; ++i) {
-        // A step's second slab may lie past K. Its first then stands in, to meet zeros of x.
-        const u32 slab = column / SLAB_ELEMS + (i > 0 && column + SLAB_ELEMS < a.k);
-        fetch_tiles<TILE_SLAB_BYTES>(stage + i * SLAB_BYTES, w.code,
-                                     u64(slab) * tiles + first_tile);
+    for (int i = 0; i < STEP_K_TILES; ++i) {
+        // A step's second K tile may lie past K. Its first then stands in, to meet zeros of x.
+        const u32 k_tile = column / K_TILE_ELEMS + (i > 0 && column + K_TILE_ELEMS < a.k);
+        fetch_tiles<TILE_K_TILE_BYTES>(stage + i * K_TILE_BYTES, w.code,
+                                       u64(k_tile) * tiles + first_tile);
     }
     fetch_field<Scale>(stage + SCALE_AT, w.scale, column, first_tile, tiles);
     fetch_field<SubScale>(stage + SUB_SCALE_AT, w.sub_scale, column, first_tile, tiles);
@@ -72,7 +72,7 @@ using TileFactors = RowPair[HALF_TILE][2][PARTS];
 template <class F> DEVICE u32 own_value(const u8* values, int tile, int part = 0) {
     if constexpr (TILE_BYTES<F> == 0) return 0;
     const int lane = threadIdx.x % WARP;
-    const int pair = SLAB_VALUES<F> == 4 ? lane / 2 * 2 + part : lane / (4 / SLAB_VALUES<F>);
+    const int pair = K_TILE_VALUES<F> == 4 ? lane / 2 * 2 + part : lane / (4 / K_TILE_VALUES<F>);
     const int index = 2 * pair + lane % 2;
     return load_bits<typename F::Value>(values + tile * TILE_BYTES<F>, index);
 }

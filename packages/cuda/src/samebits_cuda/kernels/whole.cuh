@@ -26,6 +26,6 @@ DEVICE void encode_at(u8* plane, const Matrix& m, Position at, float amax) {
 }
 
 DEVICE void store_scale(u8* plane, i64 block, float amax) {
-    const u32 bits = narrow<Scale::Value>(symmetric_scale(amax));
+    const u32 bits = downcast<Scale::Value>(symmetric_scale(amax));
     store_field<Scale>(plane, block, is_finite(amax) ? bits : NAN_BITS<Scale::Value>);
 }

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from samebits import arrays, spec
-from samebits.backend import Buffers, Cast
+from samebits.backend import Request, Workspace
+from samebits.backend.collected import plans
 from samebits_triton import tuning
-from samebits_triton.kernels import floats, transpose
+from samebits_triton.kernels import floats
 from samebits_triton.kernels.prepare import launch_over, tile_index
 from samebits_triton.launch import Launch
 
@@ -61,13 +62,13 @@ def fuse(
     PTX: tl.constexpr,
 ) -> None:
     index = tile_index(TILE)
-    scale = floats.widen(tl.load(scales + index, index < count, FILL))
+    scale = floats.upcast(tl.load(scales + index, index < count, FILL))
     zero = tl.zeros_like(scale)
     if zeros is not None:
         zero = tl.load(zeros + index, index < count, FILL).to(tl.float32)
     # Triton's minus subtracts from +0, which would lose the sign of a zero.
     offset = (zero * -1.0) * scale
-    pair = (floats.narrow(scale, tl.float16, PTX), floats.narrow(offset, tl.float16, PTX))
+    pair = (floats.downcast(scale, tl.float16, PTX), floats.downcast(offset, tl.float16, PTX))
     _store_pairs(out, pair[0], pair[1], 2 * tl.cast(count, tl.int64), TILE)
 
 
@@ -103,23 +104,31 @@ def repeat_scales(
     """RUN divides BLOCK, so a run has one scale, which is rounded once."""
     first = tile_index(TILE // RUN) * RUN
     stored = tl.load(scales + first.to(tl.uint64) // BLOCK, first < count, FILL)
-    scale = floats.narrow(floats.flush(floats.widen(stored)), out.dtype.element_ty, PTX)
+    scale = floats.downcast(floats.flush(floats.upcast(stored)), out.dtype.element_ty, PTX)
     tl.store(out + first[:, None] + tl.arange(0, RUN), scale[:, None], first[:, None] < count)
 
 
-def run(launch: Launch, cast: Cast, operands: Buffers) -> None:
+@plans(
+    "extend_to_u8",
+    "extend_to_u16",
+    "compact_to_u4",
+    "fuse_scales_and_zeros",
+    "interleave_output_dims",
+    "adjust_ue8m0_scale_for_half",
+    "blockscale_to_groupscale",
+)
+def plan(request: Request, work: Workspace, launch: Launch) -> None:
+    operands = request.buffers
     first, out = next(iter(operands.values())), operands["out"]
     given, count = math.prod(first.shape), math.prod(out.shape)
-    match cast.name:
-        case "extend_to_u8" | "extend_to_u16" if cast.params["from_bits"] == 4:
+    match request.op:
+        case "extend_to_u8" | "extend_to_u16" if request.attributes.get("bits", 4) == 4:
             byte_count = (count + 1) // 2
             launch_over(launch, extend_nibbles, byte_count, first, out, byte_count, count)
         case "extend_to_u16":
             launch_over(launch, extend_bytes, count, first, out, count)
         case "compact_to_u4":
             launch_over(launch, compact, count, first, out, given, count)
-        case "transpose_u4":
-            transpose.run(launch, first, out, cast.params["rows"], cast.params["cols"])
         case "fuse_scales_and_zeros":
             launch_over(launch, fuse, given, first, operands.get("zeros"), out, given)
         case "interleave_output_dims":
@@ -127,7 +136,7 @@ def run(launch: Launch, cast: Cast, operands: Buffers) -> None:
             launch_over(launch, interleave, given, *bits, given)
         case "adjust_ue8m0_scale_for_half":
             launch_over(launch, adjust_exponents, count, first, out, count, light=True)
-        case _:
-            block = cast.params["block_size"]
+        case "blockscale_to_groupscale":
+            block = request.attributes["block_size"]
             sizes = {"BLOCK": block, "RUN": math.gcd(block, tuning.RUN_ELEMS)}
             launch_over(launch, repeat_scales, count, first, out, count, light=True, **sizes)

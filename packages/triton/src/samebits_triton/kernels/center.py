@@ -4,12 +4,16 @@ The sum is a balanced tree, so a program can take TILE neighbouring leaves, and 
 results of this one.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from samebits.backend import Buffers, Task
+from samebits.backend import Request, Workspace
+from samebits.backend.collected import plans
+from samebits.formats import geometry
 from samebits.formats.layout import ceil_div
-from samebits_triton import buffers, tuning
+from samebits_triton import tuning
 from samebits_triton.kernels import encoders, floats
 from samebits_triton.kernels.prepare import tile_index
 from samebits_triton.kernels.quantize_blocks import X_FILL
@@ -65,13 +69,18 @@ def center_scales(
     )
 
 
-def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    scales, (total,), tile = operands["scales"], task.layout.shape, tuning.CENTER_TILE_ELEMS
-    logs = {"TILE_LOG2": tile, "OUTER_LOG2": task.layout.block_elems}
+@plans("center")
+def plan(request: Request, work: Workspace, launch: Launch) -> None:
+    operands = request.buffers
+    scales, (total,), tile = operands["scales"], request.layout.shape, tuning.CENTER_TILE_ELEMS
+    logs = {"TILE_LOG2": tile, "OUTER_LOG2": request.layout.block_elems}
     logs = {name: size.bit_length() - 1 for name, size in logs.items()}
-    values, count = [scales, None], total
-    for level, programs in enumerate(buffers.sum_levels(task.layout)):
-        sums = [operands[f"{name}.{level}"] for name in ("sums", "kept")]
+    values: list[Any] = [scales, None]
+    count = total
+    levels = geometry.sum_levels(total, tile)
+    partial = work.take(geometry.sum_workspace(levels))
+    for level, programs in enumerate(levels):
+        sums = [partial[f"{name}.{level}"] for name in ("sums", "kept")]
         launch(add_scales, programs, *values, *sums, count, **logs)
         values, count = sums, programs
     results = operands["centered"], operands["offset"]

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from samebits import arrays
-from samebits.backend import Buffers, Task
+from samebits.backend import Request, Workspace
+from samebits.backend.collected import plans
 from samebits.formats import geometry
 from samebits_triton import static, tables, tuning
 from samebits_triton.kernels import fields, floats, lookups, scales, tiles
@@ -44,7 +45,7 @@ def _factor(
         return scales.read(fields.load(planes[0], block, mask, FIELD), FORMAT) * multiple
 
 
-@triton.jit(do_not_specialize=["lines", "line_tiles", "line_sub_blocks", "sheet_programs"])
+@triton.jit(do_not_specialize=["lines", "line_tiles", "line_sub_blocks", "matrix_programs"])
 def dequantize(
     planes: static.Fields,
     levels: tl.tensor,
@@ -54,7 +55,7 @@ def dequantize(
     line_tiles: tl.tensor,
     line_sub_blocks: tl.tensor,
     line_codes: tl.tensor,
-    sheet_programs: tl.tensor,
+    matrix_programs: tl.tensor,
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     ELEMS: tl.constexpr,
@@ -64,34 +65,34 @@ def dequantize(
     RAGGED: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Where blocks have several rows, `lines` are those of one sheet."""
+    """Where blocks have several rows, `lines` are those of one matrix."""
     program = tl.program_id(0)
     if FORMAT.block_rows > 1:
-        sheet, program = (program // sheet_programs).to(tl.int64), program % sheet_programs
+        matrix, program = (program // matrix_programs).to(tl.int64), program % matrix_programs
     line, first, count = tiles.stream_runs(
         program, lines, line_elems, line_tiles, ROWS, ELEMS, RUN, WHOLE
     )
-    band, span_first, span_count = line, first, count
+    scale_row, span_first, span_count = line, first, count
     if SPAN > RUN:
-        band, span_first, span_count = tiles.stream_runs(
+        scale_row, span_first, span_count = tiles.stream_runs(
             program, lines, line_elems, line_tiles, ROWS, ELEMS, SPAN, WHOLE
         )
     if FORMAT.block_rows > 1:
-        band = sheet * tl.cdiv(lines, FORMAT.block_rows) + band // FORMAT.block_rows
-        line += sheet * lines
+        scale_row = matrix * tl.cdiv(lines, FORMAT.block_rows) + scale_row // FORMAT.block_rows
+        line += matrix * lines
     step = tl.arange(0, RUN)[None, :]
     in_out = fields.exists(count, RUN, 1, RAGGED)
     code = fields.load_runs(
         planes.code, line * line_codes + first, count, RUN, RAGGED, FORMAT.code, PTX
     )
 
-    sub_block, in_planes = (band * line_sub_blocks)[:, None], span_count[:, None] > 0
+    sub_block, in_planes = (scale_row * line_sub_blocks)[:, None], span_count[:, None] > 0
     if FORMAT.group is not None:
         tl.static_assert(SPAN == RUN)
         group = tl.load(planes.group + first[:, None] + step, in_out, fields.FILL)
         # Core checked g_idx, but its memory is the caller's and may have changed since.
         sub_block, in_planes = sub_block + group, in_out & (group >= 0) & (group < line_sub_blocks)
-    elif FORMAT.sub_block_elems is not None:
+    elif FORMAT.sub_block_elems > 0:
         sub_block += (span_first // FORMAT.sub_block_elems)[:, None]
 
     if FORMAT.large_table:
@@ -113,10 +114,10 @@ def dequantize(
         stored = fields.load(planes.scale, sub_block, in_planes, FORMAT.scale)
         scale = scales.nested(stored, sub_block, in_planes, planes, levels, FORMAT)
     scale = tiles.repeat(scale, SPAN // RUN)
-    if FORMAT.divisor_factors is None:
+    if not FORMAT.has_divisor:
         value = level * scale
     else:
-        value = (level * (scale * FORMAT.divisor_factors[0])) * FORMAT.divisor_factors[1]
+        value = (level * (scale * FORMAT.divisor_before)) * FORMAT.divisor_after
     if FORMAT.minimum is not None:
         minimums = (planes.minimum, planes.sub_minimum)
         minimum = _factor(
@@ -125,22 +126,24 @@ def dequantize(
         minimum = tiles.repeat(minimum, SPAN // RUN)
         value = value + minimum if FORMAT.adds_minimum else value - minimum
 
-    result = floats.narrow(value, out.dtype.element_ty, PTX)
+    result = floats.downcast(value, out.dtype.element_ty, PTX)
     tl.store(out + (line * line_elems + first)[:, None] + step, result, in_out)
 
 
-def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    encoding = task.layout.encoding
-    lines, line_elems, line_sub_blocks, line_codes = geometry.stored_lines(task.layout)
-    sheets = lines // task.layout.sheet_lines if encoding.format.blocks.rows > 1 else 1
-    lines //= sheets
+@plans("dequantize")
+def plan(request: Request, work: Workspace, launch: Launch) -> None:
+    operands = request.buffers
+    encoding = request.layout.encoding
+    lines, line_elems, line_sub_blocks, line_codes = geometry.stored_lines(request.layout)
+    matrices = lines // request.layout.matrix_rows if encoding.format.blocks.rows > 1 else 1
+    lines //= matrices
     tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, False, launch.interpreted)
     alignment = math.gcd(arrays.address(operands[encoding.fields["code"].plane]), 4)
     launch(
         dequantize,
-        sheets * tile.programs,
+        matrices * tile.programs,
         static.planes_of(encoding, operands),
-        tables.levels(encoding, task.place.device),
+        tables.levels(encoding, request.place.device),
         operands["out"],
         lines,
         line_elems,

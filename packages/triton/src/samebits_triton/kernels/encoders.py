@@ -27,10 +27,10 @@ _SNAPPER = tl.constexpr(1.5 * 2**8)
 def _prescaled_reciprocal(x: tl.tensor, amax: tl.tensor) -> tl.tuple:
     """arithmetic.reciprocal: x and 1/amax."""
     if x.dtype == tl.float16:  # No f16 is above the ceiling.
-        return floats.widen(x), floats.divide(1.0, amax)
+        return floats.upcast(x), floats.divide(1.0, amax)
     else:
         prescale = tl.where(amax > RECIPROCAL_CEILING, RECIPROCAL_PRESCALE, 1.0)
-        return floats.widen(x) * prescale[:, None], floats.divide(1.0, amax * prescale)
+        return floats.upcast(x) * prescale[:, None], floats.divide(1.0, amax * prescale)
 
 
 @triton.jit
@@ -39,26 +39,24 @@ def _cell_tables(FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     without and with the sign.
     """
     tl.static_assert(CELLS == lookups.SMALL_ENTRIES)
-    ENCODER: tl.constexpr = FORMAT.encoder
     entry = lookups.small_entries(PTX)
     counts = entry * 0
     # No value is above the threshold of a cell that has none.
     thresholds, codes = counts.to(tl.float32) + 2.0, counts + FORMAT.codes[0]
-    for i in tl.static_range(len(ENCODER.thresholds)):
-        thresholds = tl.where(entry == FORMAT.threshold_cells[i], ENCODER.thresholds[i], thresholds)
+    for i in tl.static_range(len(FORMAT.thresholds)):
+        thresholds = tl.where(entry == FORMAT.threshold_cells[i], FORMAT.thresholds[i], thresholds)
         counts = tl.where(entry > FORMAT.threshold_cells[i], i + 1, counts)
-        if FORMAT.reordered or ENCODER.sign_code != 0:
+        if FORMAT.reordered or FORMAT.sign_code != 0:
             codes = tl.where(entry >= 2 * (i + 1), FORMAT.codes[i + 1], codes)
-    return thresholds, counts, codes + (entry & 1) * ENCODER.sign_code
+    return thresholds, counts, codes + (entry & 1) * FORMAT.sign_code
 
 
 @triton.jit
 def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Counts the thresholds below a value by the cells of `samebits.codebook`."""
-    ENCODER: tl.constexpr = FORMAT.encoder
+    """Counts the thresholds below a value by the cells of `samebits.formats.codebook`."""
     scaled, reciprocal = _prescaled_reciprocal(x, amax)
     normalized = scaled * reciprocal[:, None]
-    if ENCODER.sign_code != 0:
+    if FORMAT.sign_code != 0:
         normalized = tl.abs(normalized)
     # A lookup ignores the high bits, which are the rounder's or those of a NaN.
     cell = floats.bits_of(normalized * CELL_SCALE + (floats.ROUNDER + CELLS // 2))
@@ -67,9 +65,9 @@ def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr, PTX: tl.conste
     margin = lookups.small(thresholds, cell, PTX) - normalized
     above = (margin.to(tl.uint32, bitcast=True) >> 31).to(tl.int32)
     code = lookups.small(counts, cell, PTX) + above
-    if ENCODER.sign_code != 0:
+    if FORMAT.sign_code != 0:
         # From the input, since the product may have underflowed.
-        code = lookups.small(codes, 2 * code + floats.is_below_zero(floats.widen(x)), PTX)
+        code = lookups.small(codes, 2 * code + floats.is_below_zero(floats.upcast(x)), PTX)
     elif FORMAT.reordered:
         code = lookups.small(codes, 2 * code, PTX)
     return code
@@ -79,7 +77,7 @@ def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr, PTX: tl.conste
 def nearest(
     x: tl.tensor, amax: tl.tensor, ranks: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """By the entries of `samebits.codebook.ranks`. The few that ordinary data needs stay in L1."""
+    """By the entries of `codebook.ranks`. The few that ordinary data needs stay in L1."""
     scaled, reciprocal = _prescaled_reciprocal(x, amax)
     bits = floats.bits_of(scaled * reciprocal[:, None]) & floats.MAGNITUDE
     # The second bound only catches a block that is not finite.
@@ -93,36 +91,35 @@ def nearest(
 def minifloat_scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.ue8m0_scales:
         exponent = (floats.bits_of(amax) + FORMAT.scale_carry) & floats.EXPONENT
-        scale = floats.from_bits(exponent - (FORMAT.minifloat.largest_log2 << 23))
+        scale = floats.from_bits(exponent - (FORMAT.largest_level_log2 << 23))
     else:
-        scale = floats.divide(amax, FORMAT.minifloat.largest)
-    return tl.where(amax < BLOCK_FLOOR, 1.0 * FORMAT.encoder.zero_block_scale, scale)
+        scale = floats.divide(amax, FORMAT.largest_level)
+    return tl.where(amax < BLOCK_FLOOR, FORMAT.zero_block_scale, scale)
 
 
 @triton.jit
-def _round_magnitude(magnitude: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+def _round_magnitude(magnitude: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """A float 2^DROPPED times as large has the level's last bit as its own, so adding one rounds,
     and leaves the count of such bits at the low end.
     """
-    DROPPED: tl.constexpr = 23 - LEVELS.mantissa_bits
-    magnitude = tl.minimum(magnitude, LEVELS.largest)
-    lowest = floats.bits_of(tl.full((1, 1), LEVELS.smallest_normal, tl.float32))
+    DROPPED: tl.constexpr = 23 - FORMAT.mantissa_bits
+    magnitude = tl.minimum(magnitude, FORMAT.largest_level)
+    lowest = floats.bits_of(tl.full((1, 1), FORMAT.smallest_normal_level, tl.float32))
     exponent = tl.maximum(floats.bits_of(magnitude) & floats.EXPONENT, lowest)
     rounded = floats.bits_of(magnitude + floats.from_bits(exponent + (DROPPED << 23)))
-    return (rounded + ((exponent - lowest) >> DROPPED)) & (LEVELS.sign_code - 1)
+    return (rounded + ((exponent - lowest) >> DROPPED)) & (FORMAT.sign_code - 1)
 
 
 @triton.jit
 def minifloat(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """quantize.minifloat."""
-    LEVELS: tl.constexpr = FORMAT.minifloat
-    x = floats.widen(x)
+    x = floats.upcast(x)
     if FORMAT.ue8m0_scales:
         scaled = x * floats.from_bits(-floats.bits_of(scale) + 2 * _ONE_BITS)
     else:
         scaled = floats.divide(x, scale)
-    sign = tl.where(floats.bits_of(x) < 0, LEVELS.sign_code, 0)
-    return _round_magnitude(tl.abs(scaled), LEVELS) | sign
+    sign = tl.where(floats.bits_of(x) < 0, FORMAT.sign_code, 0)
+    return _round_magnitude(tl.abs(scaled), FORMAT) | sign
 
 
 @triton.jit
@@ -138,32 +135,31 @@ def lowest_of(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def truncated(x: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The codes of quantize.peak and, for an x less its minimum, of quantize.min_max."""
-    shifted = floats.widen(x) * floats.divide(1.0, step)[:, None] + (FORMAT.offset + 0.5)
+    shifted = floats.upcast(x) * floats.divide(1.0, step)[:, None] + (FORMAT.offset + 0.5)
     return tl.minimum(shifted, 1.0 * FORMAT.largest_code).to(tl.int32)
 
 
 @triton.jit
 def symmetric_scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Before it is rounded to its field. A zero block's is already in place."""
-    if FORMAT.encoder.stores == "amax":
+    if FORMAT.stores_amax:
         scale = amax
     else:
-        scale = floats.divide(amax, FORMAT.encoder.limit)
-    return tl.where(amax < BLOCK_FLOOR, 1.0 * FORMAT.encoder.zero_block_scale, scale)
+        scale = floats.divide(amax, FORMAT.limit)
+    return tl.where(amax < BLOCK_FLOOR, FORMAT.zero_block_scale, scale)
 
 
 @triton.jit
 def symmetric(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Needs no clamp: three roundings cannot carry |x| <= amax as far as limit + 1/2."""
-    ENCODER: tl.constexpr = FORMAT.encoder
-    if ENCODER.multiplier == "limit/amax":
-        scaled = floats.widen(x) * floats.divide(ENCODER.limit, amax)[:, None]
-    elif ENCODER.multiplier == "1/step":
-        scaled = floats.widen(x) * floats.divide(1.0, floats.divide(amax, ENCODER.limit))[:, None]
+    if FORMAT.multiplier == "limit_over_amax":
+        scaled = floats.upcast(x) * floats.divide(FORMAT.limit, amax)[:, None]
+    elif FORMAT.multiplier == "inverse_step":
+        scaled = floats.upcast(x) * floats.divide(1.0, floats.divide(amax, FORMAT.limit))[:, None]
     else:
         scaled, reciprocal = _prescaled_reciprocal(x, amax)
-        scaled = scaled * (reciprocal * ENCODER.limit)[:, None]
-    if ENCODER.ties == "away":
+        scaled = scaled * (reciprocal * FORMAT.limit)[:, None]
+    if FORMAT.ties_away:
         # Setting the last bit moves a tie outward, and carries no other value across one.
         scaled = floats.from_bits(floats.bits_of(scaled) | 1)
     return floats.nearest_integer(scaled)
@@ -178,10 +174,10 @@ def _nearest_quotient(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> t
     the same tie, or on the same side, and no element needs a division.
     """
     if x.dtype.primitive_bitwidth == 16 and FORMAT.scale.dtype.primitive_bitwidth == 16:
-        snapped = floats.widen(x) * floats.divide(1.0, scale)[:, None] + _SNAPPER
+        snapped = floats.upcast(x) * floats.divide(1.0, scale)[:, None] + _SNAPPER
         return floats.bits_of(snapped + (floats.ROUNDER - _SNAPPER)) - floats.ROUNDER_BITS
     else:
-        return floats.nearest_integer(floats.divide(floats.widen(x), scale[:, None]))
+        return floats.nearest_integer(floats.divide(floats.upcast(x), scale[:, None]))
 
 
 @triton.jit
@@ -190,7 +186,7 @@ def range_codes(
 ) -> tl.tuple:
     """The codes and the zero point, from the rounded scale, of any block."""
     # A block that is zero or not finite has only one code, to which the clamp holds it.
-    ordinary, only = finite & (scale != 0.0), tl.where(finite, FORMAT.encoder.zero_block_code, 0)
+    ordinary, only = finite & (scale != 0.0), tl.where(finite, FORMAT.zero_block_code, 0)
     least, most = tl.where(ordinary, 0, only), tl.where(ordinary, FORMAT.largest_code, only)
     zero_point = floats.nearest_integer(floats.divide(tl.abs(low), scale))
     zero_point = tl.minimum(tl.maximum(zero_point, least), most)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from samebits import spec
 
-FILL = tl.constexpr(spec.load().fill("dequantize", "planes"))
+FILL = tl.constexpr(spec.load().fill("dequantize", "w"))
 
 
 @triton.jit

@@ -22,7 +22,7 @@ ROUNDER = tl.constexpr(12582912.0)
 ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
-def _narrow_pair_ptx(name: str, nan: int) -> str:
+def _downcast_pair_ptx(name: str, nan: int) -> str:
     """cvt makes every NaN the largest int16, and no number lies above the spec's NaN."""
     return f"""{{
     .reg .b32 pair, nans;
@@ -33,8 +33,8 @@ def _narrow_pair_ptx(name: str, nan: int) -> str:
 
 
 _FIRST_WITH_PAIRED_MINIMUM = tl.constexpr(90)
-_NARROW_F16 = tl.constexpr(_narrow_pair_ptx("f16", NAN_F16.value))
-_NARROW_BF16 = tl.constexpr(_narrow_pair_ptx("bf16", NAN_BF16.value))
+_DOWNCAST_F16 = tl.constexpr(_downcast_pair_ptx("f16", NAN_F16.value))
+_DOWNCAST_BF16 = tl.constexpr(_downcast_pair_ptx("bf16", NAN_BF16.value))
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def from_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen(value: tl.tensor) -> tl.tensor:
+def upcast(value: tl.tensor) -> tl.tensor:
     """Any float to f32, exactly. The interpreter's own cast gets bf16 subnormals wrong."""
     if value.dtype == tl.bfloat16:
         return from_bits(value.to(tl.int16, bitcast=True).to(tl.int32) << 16)
@@ -75,21 +75,21 @@ def _f16_bits(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def downcast(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """arithmetic.output and arithmetic.nan, for a value that is not subnormal."""
     if PTX >= _FIRST_WITH_PAIRED_MINIMUM and not DTYPE.is_fp32():
-        CODE: tl.constexpr = _NARROW_F16 if DTYPE.is_fp16() else _NARROW_BF16
+        CODE: tl.constexpr = _DOWNCAST_F16 if DTYPE.is_fp16() else _DOWNCAST_BF16
         bits = tl.inline_asm_elementwise(CODE, "=r,r,r", [bits_of(value)], tl.int16, True, 2)
         return bits.to(DTYPE, bitcast=True)
     else:
-        return narrow_with_nan(value, value != value, DTYPE, PTX)
+        return downcast_with_nan(value, value != value, DTYPE, PTX)
 
 
 @triton.jit
-def narrow_with_nan(
+def downcast_with_nan(
     value: tl.tensor, is_nan: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """`narrow`, with NaN where the caller says."""
+    """`downcast`, with NaN where the caller says."""
     if DTYPE.is_fp32():
         bits = tl.where(is_nan, NAN_F32, bits_of(value))
     else:
@@ -106,7 +106,7 @@ def narrow_with_nan(
 
 @triton.jit
 def round_to(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    return widen(narrow(value, DTYPE, PTX))
+    return upcast(downcast(value, DTYPE, PTX))
 
 
 @triton.jit

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from samebits import spec
-from samebits.backend import Buffers, Task
+from samebits.backend import Extent, Request, Workspace
 from samebits.formats.layout import ceil_div
-from samebits_triton import buffers, static, tables, tuning
+from samebits_triton import static, tables, tuning
 from samebits_triton.kernels import floats, overlap, terms, tiles
 from samebits_triton.launch import Launch
 
@@ -22,7 +22,7 @@ _SPEC = spec.load()
 UNIT = tl.constexpr(_SPEC.matmul.unit_elems)
 SLICES = tl.constexpr(_SPEC.matmul.slices)
 BIAS_FILL = tl.constexpr(_SPEC.fill("matmul", "bias"))
-WORKSPACE_FILL = tl.constexpr(_SPEC.fill("matmul", "workspace"))
+WORKSPACE_FILL = tl.constexpr(_SPEC.arithmetic.workspace_fill)
 
 
 @triton.jit
@@ -36,9 +36,9 @@ def store_result(
     PTX: tl.constexpr,
 ) -> None:
     if bias is not None:
-        addend = floats.flush(floats.widen(tl.load(bias + feature, feature < n, BIAS_FILL)))
+        addend = floats.flush(floats.upcast(tl.load(bias + feature, feature < n, BIAS_FILL)))
         total = floats.flush(total + addend)
-    tl.store(out, floats.narrow(total, out.dtype.element_ty, PTX), in_out)
+    tl.store(out, floats.downcast(total, out.dtype.element_ty, PTX), in_out)
 
 
 @triton.jit(do_not_specialize=["m", "row_blocks"])
@@ -60,10 +60,10 @@ def stage_factors(
     token, block = tiles.matmul_tile(tl.program_id(0), pitch, row_blocks, TOKENS, BLOCKS, tl.int64)
     token, block = token[:, None], block[None, :]
     source, target = tl.minimum(token, m - 1) * row_blocks + block, block * pitch + token
-    scale = tl.load(x.scale + source, block < row_blocks, terms.X_SCALE_FILL)
+    scale = tl.load(x.scale + source, block < row_blocks, terms.X_FILL)
     tl.store(staged.scale + target, floats.read_factor(scale), block < row_blocks)
     if staged.sum is not None:
-        block_sum = tl.load(x.sum + source, block < row_blocks, terms.X_SCALE_FILL)
+        block_sum = tl.load(x.sum + source, block < row_blocks, terms.X_FILL)
         tl.store(staged.sum + target, floats.read_factor(block_sum), block < row_blocks)
 
 
@@ -82,7 +82,6 @@ def matmul_blocks(
     slice_count: tl.tensor,
     whole_units: tl.tensor,
     FORMAT: tl.constexpr,
-    PRODUCT: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
@@ -99,9 +98,9 @@ def matmul_blocks(
     With a `slice_count` too, the k columns are so many slices from `first_slice` on, of a K of
     `whole_units`, and `out` is their M by slices by N sums (matmul.slice_sums).
     """
-    tl.static_assert(UNIT % STEP == 0 and STEP % PRODUCT.x_block_elems == 0)
-    tl.static_assert(STEP % FORMAT.slab_elems == 0)
-    tl.static_assert(FORMAT.sub_block_elems * PRODUCT.terms_per_block % PRODUCT.x_block_elems == 0)
+    tl.static_assert(UNIT % STEP == 0 and STEP % FORMAT.x_block_elems == 0)
+    tl.static_assert(STEP % FORMAT.k_tile_elems == 0)
+    tl.static_assert(FORMAT.sub_block_elems * FORMAT.terms_per_block % FORMAT.x_block_elems == 0)
     INDEX: tl.constexpr = tl.int32 if REGULAR else tl.int64
     UNIT_STEPS: tl.constexpr = UNIT // STEP
     units, steps = tl.cdiv(k, UNIT), tl.cdiv(k, STEP)
@@ -126,7 +125,7 @@ def matmul_blocks(
         token, feature = tiles.matmul_tile(tl.program_id(0), m, n, TOKENS, FEATURES, INDEX)
     overlap.wait_for_earlier(OVERLAP)
 
-    x_first_block = tl.minimum(token, m - 1) * tl.cdiv(k, PRODUCT.x_block_elems)
+    x_first_block = tl.minimum(token, m - 1) * tl.cdiv(k, FORMAT.x_block_elems)
     row = feature if REGULAR else tl.minimum(feature, n - 1)
     rows = terms.Tile(x, weight, levels, x_first_block, token, staged_pitch, row, n, k, None, k, k)
 
@@ -144,7 +143,7 @@ def matmul_blocks(
                 following = tl.cdiv((step // UNIT_STEPS + 1) * SLICES, units)
                 next_slice_step = following * units // SLICES * UNIT_STEPS
         slice_sum = terms.add_terms(
-            slice_sum, rows, step * STEP, STEP, FORMAT, PRODUCT, RAGGED, REGULAR, CROSSING, PTX
+            slice_sum, rows, step * STEP, STEP, FORMAT, RAGGED, REGULAR, CROSSING, PTX
         )
 
     in_out = (feature[:, None] < n) & (token[None, :] < m)
@@ -188,15 +187,23 @@ def is_regular(m: int, n: int, k: int, tile: tuning.MatmulTile) -> bool:
     return n % tile.features == 0 and largest < 2**31
 
 
-def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) -> None:
-    assert task.activation is not None
-    encoding, (n, k), m = task.layout.encoding, task.layout.shape, task.activation.matrix[0]
+def plan(request: Request, work: Workspace, launch: Launch, tile: tuning.MatmulTile) -> None:
+    operands = request.buffers
+    encoding, (n, k), m = (
+        request.layout.encoding,
+        request.layout.shape,
+        request.activation.matrix[0],
+    )
     bias, out = operands.get("bias"), operands["out"]
     tile_count = ceil_div(m, tile.tokens) * ceil_div(n, tile.features)
-    x, pitch = static.planes_of(task.activation.encoding, operands, "x."), None
-    if "staged.scale" in operands:
-        row_blocks, pitch = buffers.staged_shape(task, tile)
-        staged = static.Fields(scale=operands["staged.scale"], sum=operands.get("staged.sum"))
+    x, pitch = static.planes_of(request.activation.encoding, operands, "x."), None
+    if not tile.split:
+        # x's factors as f32: the blocks of a row, by the tokens in whole tiles.
+        row_blocks, pitch = request.activation.line_blocks, ceil_div(m, tile.tokens) * tile.tokens
+        factors = ("scale", "sum") if "minimum" in encoding.fields else ("scale",)
+        extent = Extent((row_blocks, pitch), "float32")
+        slots = work.take({f"staged.{name}": extent for name in factors})
+        staged = static.Fields(scale=slots["staged.scale"], sum=slots.get("staged.sum"))
         if row_blocks:
             blocks = tuning.STAGED_TILE_BLOCKS
             programs = pitch // tile.tokens * ceil_div(row_blocks, blocks)
@@ -212,18 +219,19 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
                 BLOCKS=blocks,
             )
         x = staged._replace(code=x.code)
-    cut, adds_later = task.cut, "partials" in operands
+    cut, adds_later = request.cut, tile.split and request.cut is None
+    if adds_later:
+        (partials,) = work.take({"partials": Extent((SLICES.value, m, n), "float32")}).values()
     launch(
         matmul_blocks,
         tile_count * (len(cut.slices) if cut else SLICES.value if tile.split else 1),
         x,
         static.weight_of(encoding, operands),
-        tables.levels(encoding, task.place.device),
-        *((None, operands["partials"]) if adds_later else (bias, out)),
+        tables.levels(encoding, request.place.device),
+        *((None, partials) if adds_later else (bias, out)),
         *(m, n, k, pitch),
         *((cut.slices.start, len(cut.slices), cut.units) if cut else (None,) * 3),
         FORMAT=static.format_of(encoding),
-        PRODUCT=static.product_of(encoding),
         TOKENS=tile.tokens,
         FEATURES=tile.features,
         STEP=tile.step_elems,
@@ -231,11 +239,11 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
         RAGGED=k % tile.step_elems > 0,
         REGULAR=is_regular(m, n, k, tile),
         STAGES=tile.stages,
-        CROSSING=task.layout.blocks_cross_rows,
+        CROSSING=request.layout.blocks_cross_rows,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     if adds_later:
         features = tuning.SUM_TILE_FEATURES
         programs = m * ceil_div(n, features)
-        launch(add_slices, programs, operands["partials"], bias, out, m, n, FEATURES=features)
+        launch(add_slices, programs, partials, bias, out, m, n, FEATURES=features)

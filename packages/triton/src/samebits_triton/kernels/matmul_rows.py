@@ -8,12 +8,12 @@ epilogue, so the bias is added once.
 import triton
 import triton.language as tl
 
-from samebits.backend import Buffers, Task
+from samebits.backend import Extent, Request, Workspace
 from samebits.formats.layout import ceil_div
 from samebits_triton import static, tuning
 from samebits_triton.kernels import floats, overlap, tiles
 from samebits_triton.kernels.matmul_blocks import BIAS_FILL, WORKSPACE_FILL
-from samebits_triton.kernels.terms import WEIGHT_FILL, X_CODE_FILL, X_SCALE_FILL, load_within
+from samebits_triton.kernels.terms import WEIGHT_FILL, X_FILL, load_within
 from samebits_triton.launch import Launch
 
 
@@ -28,19 +28,19 @@ def _store_result(
     feature: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
-    PRODUCT: tl.constexpr,
+    FORMAT: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     """matmul.whole_row_output. The brackets and the roundings are the spec's."""
     DTYPE: tl.constexpr = out.dtype.element_ty
-    x_absmax = floats.read_factor(tl.load(x.scale + token, token < m, X_SCALE_FILL))
-    weight_scale = weight.scale + feature * PRODUCT.scale_stride
+    x_absmax = floats.read_factor(tl.load(x.scale + token, token < m, X_FILL))
+    weight_scale = weight.scale + feature * FORMAT.scale_stride
     weight_absmax = floats.read_factor(tl.load(weight_scale, feature < n, WEIGHT_FILL))
-    y = weight_absmax * (x_absmax * (acc.to(tl.float32) * PRODUCT.factor))
+    y = weight_absmax * (x_absmax * (acc.to(tl.float32) * FORMAT.product_factor))
     if bias is not None:
-        addend = floats.flush(floats.widen(tl.load(bias + feature, feature < n, BIAS_FILL)))
+        addend = floats.flush(floats.upcast(tl.load(bias + feature, feature < n, BIAS_FILL)))
         y = floats.flush(floats.round_to(y, DTYPE, PTX) + floats.round_to(addend, DTYPE, PTX))
-    tl.store(out + token * n + feature, floats.narrow(y, DTYPE, PTX), (token < m) & (feature < n))
+    tl.store(out + token * n + feature, floats.downcast(y, DTYPE, PTX), (token < m) & (feature < n))
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -52,7 +52,7 @@ def matmul_rows(
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    PRODUCT: tl.constexpr,
+    FORMAT: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
@@ -75,7 +75,7 @@ def matmul_rows(
     acc = tl.zeros((TOKENS, FEATURES), tl.int32)
     for step in range(split * steps // SPLITS, (split + 1) * steps // SPLITS):
         column = step * STEP
-        qx = load_within(x_codes + column, lane[None, :] < k - column, X_CODE_FILL, RAGGED)
+        qx = load_within(x_codes + column, lane[None, :] < k - column, X_FILL, RAGGED)
         qw = load_within(weight_codes + column, lane[:, None] < k - column, WEIGHT_FILL, RAGGED)
         acc = tl.dot(qx, qw, acc, out_dtype=tl.int32)
 
@@ -83,7 +83,7 @@ def matmul_rows(
         rows = split.to(tl.int64) * m + token
         tl.store(out + rows * n + feature, acc, (token < m) & (feature < n))
     else:
-        _store_result(acc, x, weight, bias, out, token, feature, m, n, PRODUCT, PTX)
+        _store_result(acc, x, weight, bias, out, token, feature, m, n, FORMAT, PTX)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -95,7 +95,7 @@ def add_splits(
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
-    PRODUCT: tl.constexpr,
+    FORMAT: tl.constexpr,
     FEATURES: tl.constexpr,
     SPLITS: tl.constexpr,
     PTX: tl.constexpr,
@@ -106,22 +106,28 @@ def add_splits(
     acc = tl.zeros((FEATURES,), tl.int32)
     for i in tl.static_range(SPLITS):
         acc += tl.load(partials + (i * m + token) * n + feature, feature < n, WORKSPACE_FILL)
-    _store_result(acc, x, weight, bias, out, token, feature, m, n, PRODUCT, PTX)
+    _store_result(acc, x, weight, bias, out, token, feature, m, n, FORMAT, PTX)
 
 
-def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) -> None:
-    assert task.activation is not None
-    encoding, (n, k), m = task.layout.encoding, task.layout.shape, task.activation.matrix[0]
-    x = static.planes_of(task.activation.encoding, operands, "x.")
+def plan(request: Request, work: Workspace, launch: Launch, tile: tuning.MatmulTile) -> None:
+    operands = request.buffers
+    encoding, (n, k), m = (
+        request.layout.encoding,
+        request.layout.shape,
+        request.activation.matrix[0],
+    )
+    x = static.planes_of(request.activation.encoding, operands, "x.")
     weight, bias, out = static.planes_of(encoding, operands), operands.get("bias"), operands["out"]
     splits = tuning.WHOLE_ROW_SPLITS if tile.split else 1
-    shared = {"PRODUCT": static.product_of(encoding), "SPLITS": splits}
+    if tile.split:
+        (partials,) = work.take({"partials": Extent((splits, m, n), "int32")}).values()
+    shared = {"FORMAT": static.format_of(encoding), "SPLITS": splits}
     launch(
         matmul_rows,
         ceil_div(m, tile.tokens) * ceil_div(n, tile.features) * splits,
         x,
         weight,
-        *((None, operands["partials"]) if tile.split else (bias, out)),
+        *((None, partials) if tile.split else (bias, out)),
         *(m, n, k),
         TOKENS=tile.tokens,
         FEATURES=tile.features,
@@ -133,5 +139,5 @@ def run(launch: Launch, task: Task, operands: Buffers, tile: tuning.MatmulTile) 
     )
     if tile.split:
         features = tuning.SUM_TILE_FEATURES
-        arguments = (operands["partials"], x, weight, bias, out, m, n)
+        arguments = (partials, x, weight, bias, out, m, n)
         launch(add_splits, m * ceil_div(n, features), *arguments, FEATURES=features, **shared)

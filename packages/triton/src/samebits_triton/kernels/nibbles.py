@@ -1,4 +1,4 @@
-"""Turns the bytes of a slab into int8 operands of a dot.
+"""Turns the bytes of a K tile into int8 operands of a dot.
 
 Triton would take a register of four bytes apart and treat each alone. The PTX here keeps them
 together. It is bytewise, so it does not matter which four a register holds, and each function has
@@ -25,11 +25,11 @@ xor.b32 $0, raised, 0x80808080;
 
 
 @triton.constexpr_function
-def _look_up_ptx(product: tl.constexpr) -> str:
+def _look_up_ptx(format: tl.constexpr) -> str:
     """prmt picks four of eight bytes by the nibbles of its selector. A table of 16 takes one prmt
     for each half, and a third that chooses between them by each code's top bit.
     """
-    words = product.table_words.value
+    words = format.table_words.value
     low, high = f"{words[0].value}, {words[1].value}", f"{words[2].value}, {words[3].value}"
     return f"""{{
     .reg .b32 index, half, lower, upper, first, second;
@@ -50,22 +50,22 @@ def _look_up_ptx(product: tl.constexpr) -> str:
 
 
 @triton.jit
-def _look_up(code: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+def _look_up(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     code = code.to(tl.int32)
-    lower = tl.where(code < 4, PRODUCT.table_words[0], PRODUCT.table_words[1])
-    upper = tl.where(code < 12, PRODUCT.table_words[2], PRODUCT.table_words[3])
+    lower = tl.where(code < 4, FORMAT.table_words[0], FORMAT.table_words[1])
+    upper = tl.where(code < 12, FORMAT.table_words[2], FORMAT.table_words[3])
     return (tl.where(code < 8, lower, upper) >> (8 * (code & 3))).to(tl.int8)
 
 
 @triton.jit
-def split(packed: tl.tensor, PRODUCT: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+def split(packed: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """The low and the high nibbles, through the table if there is one (matmul.table)."""
-    HAS_TABLE: tl.constexpr = len(PRODUCT.table_words) > 0
+    HAS_TABLE: tl.constexpr = FORMAT.table_size > 0
     if PTX:
-        CODE: tl.constexpr = _look_up_ptx(PRODUCT) if HAS_TABLE else SPLIT
+        CODE: tl.constexpr = _look_up_ptx(FORMAT) if HAS_TABLE else SPLIT
         return tl.inline_asm_elementwise(CODE, "=r,=r,r", [packed], (tl.int8, tl.int8), True, 4)
     elif HAS_TABLE:
-        return _look_up(packed & 15, PRODUCT), _look_up(packed >> 4, PRODUCT)
+        return _look_up(packed & 15, FORMAT), _look_up(packed >> 4, FORMAT)
     else:
         return (packed & 15).to(tl.int8), (packed >> 4).to(tl.int8)
 

@@ -6,13 +6,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from samebits.backend import Buffers, Task
+from samebits.backend import Request, Workspace
+from samebits.backend.collected import plans
 from samebits.formats.layout import ceil_div
 from samebits_triton import buffers, static, tuning
 from samebits_triton.kernels import fields
 from samebits_triton.launch import Launch
 
-SLAB_BYTES = tl.constexpr(buffers.SLAB_BYTES)
+K_TILE_BYTES = tl.constexpr(buffers.K_TILE_BYTES)
 
 
 @triton.jit
@@ -24,7 +25,7 @@ def tile_index(TILE: tl.constexpr) -> tl.tensor:
 def prepare_codes(
     plane: tl.tensor,
     columns: tl.tensor,
-    slabs: tl.tensor,
+    k_tiles: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     row_codes: tl.tensor,
@@ -38,18 +39,18 @@ def prepare_codes(
     They never reach a product, since x is masked there.
     """
     byte = tile_index(TILE)
-    in_slabs = byte < byte_count
-    slab, row = byte // SLAB_BYTES // n, byte // SLAB_BYTES % n
+    in_k_tiles = byte < byte_count
+    k_tile, row = byte // K_TILE_BYTES // n, byte // K_TILE_BYTES % n
     packed = tl.zeros((TILE,), tl.int32)
-    for nibble in tl.static_range(FORMAT.slab_elems // SLAB_BYTES):
-        column = slab * FORMAT.slab_elems + nibble * SLAB_BYTES + byte % SLAB_BYTES
+    for nibble in tl.static_range(FORMAT.k_tile_elems // K_TILE_BYTES):
+        column = k_tile * FORMAT.k_tile_elems + nibble * K_TILE_BYTES + byte % K_TILE_BYTES
         if columns is not None:
-            moved = tl.load(columns + column, in_slabs & (column < k), fields.FILL)
+            moved = tl.load(columns + column, in_k_tiles & (column < k), fields.FILL)
             column = tl.where(column < k, moved, column)
         index = row * row_codes + column
-        code = fields.load(plane, index, in_slabs & (index < code_count), FORMAT.code)
+        code = fields.load(plane, index, in_k_tiles & (index < code_count), FORMAT.code)
         packed |= fields.as_bits(code) << (4 * nibble)
-    tl.store(slabs + byte, packed.to(tl.uint8), in_slabs)
+    tl.store(k_tiles + byte, packed.to(tl.uint8), in_k_tiles)
 
 
 @triton.jit(do_not_specialize=["row_values", "rows"])
@@ -78,10 +79,15 @@ def launch_over(
     launch(kernel, ceil_div(count, tile), *args, TILE=tile, **constants)
 
 
-def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    layout, format = task.layout, static.format_of(task.layout.encoding)
+@plans("prepare")
+def plan(request: Request, work: Workspace, launch: Launch) -> None:
+    operands = request.buffers
+    layout, format = request.layout, static.format_of(request.layout.encoding)
+    if layout.encoding.product.sum != "blocks":
+        return
     for name, extent in buffers.tiles(layout).items():
-        plane, tile = operands[layout.encoding.fields[name].plane], operands[f"tile.{name}"]
+        plane = operands[layout.encoding.fields[name].plane]
+        (tile,) = work.keep({f"tile.{name}": extent}).values()
         count = math.prod(extent.shape)
         if name == "code":
             sizes = (layout.row_codes, layout.lines * layout.line_values(name), count)

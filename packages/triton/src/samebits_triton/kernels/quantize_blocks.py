@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from samebits import spec
-from samebits.backend import Buffers, Task
+from samebits.backend import Request
 from samebits.formats import geometry
 from samebits_triton import static, tables, tuning
 from samebits_triton.kernels import encoders, fields, floats, overlap, scales, searches, tiles
@@ -75,7 +75,7 @@ def quantize_blocks(
 ) -> None:
     """With `wrap_columns`, the one line runs through the rows of a matrix of that many columns."""
     BLOCK: tl.constexpr = FORMAT.block_elems
-    FAMILY: tl.constexpr = FORMAT.encoder.family
+    FAMILY: tl.constexpr = FORMAT.family
     line, first, count = tiles.stream_runs(
         tl.program_id(0), lines, line_elems, line_tiles, ROWS, ELEMS, BLOCK, WHOLE
     )
@@ -84,9 +84,9 @@ def quantize_blocks(
     x = load_blocks(x_ptr, line, first, count, strides, wrap_columns, BLOCK, RAGGED)
 
     if FAMILY == "range":
-        low, high, amax = floats.extremes(floats.widen(x))
+        low, high, amax = floats.extremes(floats.upcast(x))
     else:
-        amax = floats.largest_magnitude(floats.widen(x), 1)
+        amax = floats.largest_magnitude(floats.upcast(x), 1)
     is_zero = amax < encoders.BLOCK_FLOOR
     if FAMILY == "codebook" or FAMILY == "nearest":
         scale = tl.where(is_zero, 0.0, amax)
@@ -95,10 +95,10 @@ def quantize_blocks(
     elif FAMILY == "symmetric":
         scale = encoders.symmetric_scale(amax, FORMAT)
     elif FAMILY == "peak":
-        peak = tl.where(is_zero, 0.0, searches.peak_of(floats.widen(x)))
+        peak = tl.where(is_zero, 0.0, searches.peak_of(floats.upcast(x)))
         scale = floats.divide(peak, -FORMAT.offset)
     elif FAMILY == "min_max":
-        x = floats.flush(floats.widen(x))
+        x = floats.flush(floats.upcast(x))
         low = encoders.lowest_of(x)
         x -= low[:, None]
         extent = tl.max(x, 1)
@@ -106,7 +106,7 @@ def quantize_blocks(
         scale = tl.where(is_zero, 0.0, floats.divide(extent, FORMAT.largest_code))
     else:
         scale = tl.where(is_zero, 0.0, floats.divide(high - low, FORMAT.largest_code))
-    rounded_scale = scales.widen(scales.narrow(scale, FORMAT, PTX), FORMAT)
+    rounded_scale = scales.upcast(scales.downcast(scale, FORMAT, PTX), FORMAT)
     finite = floats.is_finite(amax) & floats.is_finite(rounded_scale)
     if FORMAT.minimum is not None:
         finite &= floats.is_finite(floats.round_to(low, FORMAT.minimum.dtype, PTX))
@@ -134,12 +134,12 @@ def quantize_blocks(
         code = tl.where(fields.exists(count, BLOCK, 1, RAGGED), code, FORMAT.zero_code)
 
     scale = floats.nan_unless(finite, scale)
-    fields.store(planes.scale, block, scales.narrow(scale, FORMAT, PTX), in_planes, FORMAT.scale)
+    fields.store(planes.scale, block, scales.downcast(scale, FORMAT, PTX), in_planes, FORMAT.scale)
     if FORMAT.minimum is not None:
-        minimum = floats.narrow_with_nan(low, ~finite, FORMAT.minimum.dtype, PTX)
+        minimum = floats.downcast_with_nan(low, ~finite, FORMAT.minimum.dtype, PTX)
         fields.store(planes.minimum, block, minimum, in_planes, FORMAT.minimum)
     if FORMAT.sum is not None:
-        block_sum = floats.narrow(scale * tl.sum(code, 1).to(tl.float32), FORMAT.sum.dtype, PTX)
+        block_sum = floats.downcast(scale * tl.sum(code, 1).to(tl.float32), FORMAT.sum.dtype, PTX)
         fields.store(planes.sum, block, block_sum, in_planes, FORMAT.sum)
     SHORT_TAIL: tl.constexpr = RAGGED and not FORMAT.padded
     fields.store_blocks(
@@ -147,8 +147,9 @@ def quantize_blocks(
     )
 
 
-def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    layout, x = task.layout, operands["x"]
+def plan(request: Request, launch: Launch) -> None:
+    operands = request.buffers
+    layout, x = request.layout, operands["x"]
     block, lines = layout.block_elems, geometry.lines_of(layout, x)
     tile = tuning.stream_tile(
         lines.number, lines.elems, block, lines.transposed, launch.interpreted
@@ -158,7 +159,7 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
         tile.programs,
         x,
         static.planes_of(layout.encoding, operands),
-        tables.ranks(layout.encoding, task.place.device),
+        tables.ranks(layout.encoding, request.place.device),
         lines.number,
         lines.elems,
         tile.line_tiles,

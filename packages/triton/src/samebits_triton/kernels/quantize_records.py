@@ -6,7 +6,7 @@ A program takes BLOCKS blocks, as a matrix with a row per sub-block.
 import triton
 import triton.language as tl
 
-from samebits.backend import Buffers, Task
+from samebits.backend import Request
 from samebits.formats import geometry
 from samebits.formats.layout import ceil_div
 from samebits_triton import static, tuning
@@ -23,16 +23,16 @@ def _per_sub_block(per_block: tl.tensor, multiples: tl.tensor) -> tl.tensor:
 @triton.jit
 def _by_peak(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """Each block's factor before it is rounded to its field, and its sub-blocks' multiples."""
-    LOWEST: tl.constexpr = FORMAT.sub_scale_range[0]
+    LOWEST: tl.constexpr = FORMAT.lowest_sub_scale
     peak = searches.peak_of(values)
     multiplier = tl.where(peak == 0.0, 0.0, floats.divide(LOWEST, peak))
-    multiples = searches.rounded(multiplier[:, None] * values, LOWEST, FORMAT.sub_scale_range[1])
+    multiples = searches.rounded(multiplier[:, None] * values, LOWEST, FORMAT.highest_sub_scale)
     return tl.where(peak == 0.0, 0.0, floats.divide(1.0, multiplier)), multiples
 
 
 @triton.jit
 def _by_maximum(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
-    HIGHEST: tl.constexpr = FORMAT.sub_scale_range[1]
+    HIGHEST: tl.constexpr = FORMAT.highest_sub_scale
     most = tl.max(values, 1)
     multiplier = tl.where(most > 0.0, floats.divide(HIGHEST, most), 0.0)
     multiples = searches.rounded(multiplier[:, None] * values, 0, HIGHEST)
@@ -43,7 +43,7 @@ def _by_maximum(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
 def _pack_factor(
     record: tl.tensor, factor: tl.tensor, finite: tl.tensor, FIELD: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    stored = floats.narrow_with_nan(factor, ~finite, FIELD.dtype, PTX)
+    stored = floats.downcast_with_nan(factor, ~finite, FIELD.dtype, PTX)
     return fields.pack(record, fields.as_bits(stored)[:, None], FIELD)
 
 
@@ -71,7 +71,7 @@ def quantize_records(
     """RECORD_SLOTS is the bytes of a record, rounded up to a power of two."""
     BLOCK: tl.constexpr = FORMAT.block_elems
     SUB_BLOCKS: tl.constexpr = BLOCK // FORMAT.sub_block_elems
-    FAMILY: tl.constexpr = FORMAT.encoder.family
+    FAMILY: tl.constexpr = FORMAT.family
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     exists, part = (block < blocks)[:, None], tl.arange(0, BLOCKS * SUB_BLOCKS)
     owner = tl.program_id(0).to(tl.int64) * BLOCKS + part // SUB_BLOCKS
@@ -79,7 +79,7 @@ def quantize_records(
     first = owner % line_blocks * BLOCK + part % SUB_BLOCKS * FORMAT.sub_block_elems
     count, strides = (owner < blocks).to(tl.int32), (row_stride, column_stride)
     x = load_blocks(x_ptr, line, first, count, strides, None, FORMAT.sub_block_elems, False)
-    x = tl.reshape(floats.widen(x), (BLOCKS, BLOCK))
+    x = tl.reshape(floats.upcast(x), (BLOCKS, BLOCK))
     amax = floats.largest_magnitude(x, 1)
     finite = floats.is_finite(amax) & (amax <= searches.CEILING)
 
@@ -116,8 +116,9 @@ def quantize_records(
     tl.store(start + byte, record.to(tl.uint8), exists & (byte < FORMAT.code.record_bytes))
 
 
-def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    layout, encoding, x = task.layout, task.layout.encoding, operands["x"]
+def plan(request: Request, launch: Launch) -> None:
+    operands = request.buffers
+    layout, encoding, x = request.layout, request.layout.encoding, operands["x"]
     lines, code, block = geometry.lines_of(layout, x), encoding.fields["code"], layout.block_elems
     blocks, tile_elems = (
         layout.lines * layout.line_blocks,

@@ -7,7 +7,7 @@ second read runs backward, so it starts with what is surely still in the cache.
 import triton
 import triton.language as tl
 
-from samebits.backend import Buffers, Task
+from samebits.backend import Extent, Request, Workspace
 from samebits.formats import geometry
 from samebits.formats.layout import ceil_div
 from samebits_triton import static, tuning
@@ -43,7 +43,7 @@ def _load_tile(
 
 @triton.jit
 def _magnitude_bits(x: tl.tensor) -> tl.tensor:
-    return floats.bits_of(floats.widen(x)) & floats.MAGNITUDE
+    return floats.bits_of(floats.upcast(x)) & floats.MAGNITUDE
 
 
 @triton.jit
@@ -125,8 +125,9 @@ def quantize_tensor(
         tl.store(planes.code + index, _codes(x, amax, FORMAT), in_x)
 
 
-def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    layout, x = task.layout, operands["x"]
+def plan(request: Request, work: Workspace, launch: Launch) -> None:
+    operands = request.buffers
+    layout, x = request.layout, operands["x"]
     lines = geometry.lines_of(layout, x)
     rows, columns, *steps = lines[:4]
     planes, format = static.planes_of(layout.encoding, operands), static.format_of(layout.encoding)
@@ -151,12 +152,13 @@ def run(launch: Launch, task: Task, operands: Buffers) -> None:
     programs = min(tile.programs, tuning.TENSOR_AMAX_PROGRAMS)
     sizes = ((rows, columns, *steps), tile.line_tiles or tile.programs, tile.programs)
     shape = {"ROWS": tile.rows, "ELEMS": tile.elems, "num_warps": tuning.STREAM_WARPS}
-    launch(tensor_amax, programs, x, operands["partial_amax"], *sizes, **shape)
+    (partial,) = work.take({"amax": Extent((tuning.TENSOR_AMAX_PROGRAMS,), "float32")}).values()
+    launch(tensor_amax, programs, x, partial, *sizes, **shape)
     launch(
         quantize_tensor,
         programs,
         x,
-        operands["partial_amax"],
+        partial,
         planes,
         *sizes,
         FORMAT=format,

@@ -7,20 +7,20 @@ from samebits_triton.kernels import fields, floats
 
 
 @triton.jit
-def widen(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def upcast(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """A ue8m0 byte is an f32's exponent. So 0 gives zero, and 255 an infinity."""
     if FORMAT.ue8m0_scales:
         return floats.from_bits(stored.to(tl.int32) << 23)
     else:
-        return floats.widen(stored)
+        return floats.upcast(stored)
 
 
 @triton.jit
-def narrow(scale: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def downcast(scale: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     if FORMAT.ue8m0_scales:
         return (floats.bits_of(scale) >> 23).to(tl.uint8)
     else:
-        return floats.narrow(scale, FORMAT.scale.dtype, PTX)
+        return floats.downcast(scale, FORMAT.scale.dtype, PTX)
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def _floored(scale: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
 @triton.jit
 def read(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """arithmetic.scale_floor and arithmetic.non_finite."""
-    scale = widen(stored, FORMAT)
+    scale = upcast(stored, FORMAT)
     if stored.dtype == tl.float16:  # No f16 but zero is below the floor.
         return floats.nan_unless(floats.is_finite(scale), scale)
     else:

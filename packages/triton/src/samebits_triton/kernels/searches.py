@@ -78,10 +78,10 @@ def peak_search(
     x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, SCANS_IN_ORDER: tl.constexpr
 ) -> tl.tuple:
     """The best trial's scale and inverse. Both are 0 where the peak is."""
-    BELOW: tl.constexpr = -FORMAT.encoder.first_tenth
+    BELOW: tl.constexpr = FORMAT.trials_below
     zero, w = tl.zeros_like(peak), x * x
     scale, best_inverse, best = zero, zero, zero
-    for turn in range(BELOW + FORMAT.encoder.last_tenth + 1):
+    for turn in range(BELOW + FORMAT.trials_above + 1):
         turns = tl.zeros(peak.shape, tl.int32) + turn
         tenth = tl.where(turns == 0, 0, turns - BELOW - (turns <= BELOW).to(tl.int32))
         inverse = floats.divide((tenth.to(tl.float32) * TENTH + FORMAT.offset) * -1.0, peak)
@@ -106,7 +106,6 @@ def _error(
 @triton.jit
 def range_search(x: tl.tensor, FORMAT: tl.constexpr, SCANS_IN_ORDER: tl.constexpr) -> tl.tuple:
     """The best trial's scale and low, and the inverse and origin that gave its codes."""
-    ENCODER: tl.constexpr = FORMAT.encoder
     TOP: tl.constexpr = FORMAT.largest_code
     w = tl.sqrt_rn(floats.divide(_sum(x * x, SCANS_IN_ORDER), x.shape[1]))[:, None] + tl.abs(x)
     sum_w, sum_x = _sum(w, SCANS_IN_ORDER), _sum(w * x, SCANS_IN_ORDER)
@@ -115,8 +114,8 @@ def range_search(x: tl.tensor, FORMAT: tl.constexpr, SCANS_IN_ORDER: tl.constexp
     best_inverse, origin = tl.where(has_range, floats.divide(TOP, high - low), 0.0), low
     scale = tl.where(has_range, floats.divide(1.0, best_inverse), 0.0)
     best = _error(x, w, levels(x, best_inverse, origin, FORMAT), (scale, low), SCANS_IN_ORDER)
-    for turn in range(ENCODER.last_tenth - ENCODER.first_tenth + 1):
-        numerator = (tl.cast(turn, tl.float32) * TENTH + ENCODER.first_trial) + TOP
+    for turn in range(FORMAT.trials_below + FORMAT.trials_above + 1):
+        numerator = (tl.cast(turn, tl.float32) * TENTH + FORMAT.first_trial) + TOP
         inverse = floats.divide(numerator, high - low)
         q = levels(x, inverse, low, FORMAT)
         wq = w * q

@@ -17,10 +17,9 @@ from samebits_triton import buffers, static
 from samebits_triton.kernels import fields, floats, nibbles, scales
 
 _SPEC = spec.load()
-X_CODE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.codes"))
-X_SCALE_FILL = tl.constexpr(_SPEC.fill("matmul", "x.scales"))
-WEIGHT_FILL = tl.constexpr(_SPEC.fill("matmul", "weight"))
-SLAB_BYTES = tl.constexpr(buffers.SLAB_BYTES)
+X_FILL = tl.constexpr(_SPEC.fill("matmul", "x"))
+WEIGHT_FILL = tl.constexpr(_SPEC.fill("matmul", "w"))
+K_TILE_BYTES = tl.constexpr(buffers.K_TILE_BYTES)
 
 
 class Tile(NamedTuple):
@@ -97,17 +96,15 @@ def _weight_field(
 
 @triton.jit
 def _x_factor(
-    buffer: tl.tensor, tile: Tile, column: tl.tensor, PRODUCT: tl.constexpr, RAGGED: tl.constexpr
+    buffer: tl.tensor, tile: Tile, column: tl.tensor, FORMAT: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
-    block = _index(tile, column, PRODUCT.x_block_elems)
+    block = _index(tile, column, FORMAT.x_block_elems)
     if tile.staged_pitch is None:
         values = (buffer + tile.x_first_block) + block
-        return floats.read_factor(
-            load_within(values, column < tile.x_columns, X_SCALE_FILL, RAGGED)
-        )
+        return floats.read_factor(load_within(values, column < tile.x_columns, X_FILL, RAGGED))
     else:
         values = (buffer + tile.token) + block * tile.staged_pitch
-        return load_within(values, column < tile.x_columns, X_SCALE_FILL, RAGGED)
+        return load_within(values, column < tile.x_columns, X_FILL, RAGGED)
 
 
 @triton.jit
@@ -116,7 +113,7 @@ def _block_scale(
 ) -> tl.tensor:
     """Of each row's block at `column`."""
     if FORMAT.nested_scale is None:
-        return scales.widen(stored, FORMAT)
+        return scales.upcast(stored, FORMAT)
     else:
         if tile.origin is not None:
             column += tile.origin
@@ -125,14 +122,12 @@ def _block_scale(
 
 
 @triton.jit
-def _dw(
-    dw: tl.tensor, multiple: tl.tensor, FORMAT: tl.constexpr, PRODUCT: tl.constexpr
-) -> tl.tensor:
+def _dw(dw: tl.tensor, multiple: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The factor floor is far above the scale floor, so it alone decides what reads as zero."""
     if multiple is not None:
         dw *= multiple.to(tl.float32)
-    if PRODUCT.factor != 1.0:
-        dw *= PRODUCT.factor
+    if FORMAT.product_factor != 1.0:
+        dw *= FORMAT.product_factor
     if FORMAT.scale.dtype == tl.float16:  # No f16 but zero comes near the floor.
         return floats.nan_unless_finite(dw)
     else:
@@ -140,37 +135,37 @@ def _dw(
 
 
 @triton.jit
-def _slabs(
-    tile: Tile, column: tl.tensor, SLABS: tl.constexpr, FORMAT: tl.constexpr, RAGGED: tl.constexpr
+def _k_tiles(
+    tile: Tile, column: tl.tensor, K_TILES: tl.constexpr, FORMAT: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
-    """The bytes of SLABS slabs from `column` on, side by side."""
-    byte = tl.arange(0, SLABS * SLAB_BYTES)[None, :]
-    slab_pitch = tl.cast(tile.n, tile.feature.dtype) * SLAB_BYTES
+    """The bytes of K_TILES K tiles from `column` on, side by side."""
+    byte = tl.arange(0, K_TILES * K_TILE_BYTES)[None, :]
+    k_tile_pitch = tl.cast(tile.n, tile.feature.dtype) * K_TILE_BYTES
     offset = (
-        _rows(tile, FORMAT.slab_elems)[:, None] * SLAB_BYTES
-        + byte // SLAB_BYTES * slab_pitch
-        + byte % SLAB_BYTES
+        _rows(tile, FORMAT.k_tile_elems)[:, None] * K_TILE_BYTES
+        + byte // K_TILE_BYTES * k_tile_pitch
+        + byte % K_TILE_BYTES
     )
-    pointer = (tile.weight.code + offset) + _index(tile, column, FORMAT.slab_elems) * slab_pitch
+    pointer = (tile.weight.code + offset) + _index(tile, column, FORMAT.k_tile_elems) * k_tile_pitch
     columns = tl.expand_dims(tl.cast(tile.row_columns, tile.feature.dtype), -1)
-    inside = column + byte // SLAB_BYTES * FORMAT.slab_elems < columns
+    inside = column + byte // K_TILE_BYTES * FORMAT.k_tile_elems < columns
     return load_within(pointer, inside, WEIGHT_FILL, RAGGED)
 
 
 @triton.jit
 def _x_codes(
-    tile: Tile, column: tl.tensor, PART: tl.constexpr, PRODUCT: tl.constexpr, RAGGED: tl.constexpr
+    tile: Tile, column: tl.tensor, PART: tl.constexpr, FORMAT: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
     """A block, with zeros outside the PART-th of its terms."""
-    lane = tl.arange(0, PRODUCT.x_block_elems)[:, None]
-    rows = tile.x.code + tile.x_first_block[None, :] * PRODUCT.x_block_elems + lane
-    if PRODUCT.terms_per_block > 1:
-        in_term = lane // (PRODUCT.x_block_elems // PRODUCT.terms_per_block) == PART
+    lane = tl.arange(0, FORMAT.x_block_elems)[:, None]
+    rows = tile.x.code + tile.x_first_block[None, :] * FORMAT.x_block_elems + lane
+    if FORMAT.terms_per_block > 1:
+        in_term = lane // (FORMAT.x_block_elems // FORMAT.terms_per_block) == PART
         if RAGGED:
             in_term &= column + lane < tile.x_columns
-        return tl.load(rows + column, in_term, X_CODE_FILL)
+        return tl.load(rows + column, in_term, X_FILL)
     else:
-        return load_within(rows + column, column + lane < tile.x_columns, X_CODE_FILL, RAGGED)
+        return load_within(rows + column, column + lane < tile.x_columns, X_FILL, RAGGED)
 
 
 @triton.jit
@@ -181,7 +176,6 @@ def _add_term(
     column: tl.tensor,
     PART: tl.constexpr,
     FORMAT: tl.constexpr,
-    PRODUCT: tl.constexpr,
     RAGGED: tl.constexpr,
     REGULAR: tl.constexpr,
     PTX: tl.constexpr,
@@ -190,17 +184,17 @@ def _add_term(
     weight, x_column = tile.weight, column
     if FORMAT.offset > 0:
         qw = nibbles.subtract(qw, tl.full((1, 1), FORMAT.offset, tl.int8), PTX)
-    if PRODUCT.terms_per_block > 1:
+    if FORMAT.terms_per_block > 1:
         column += PART * FORMAT.sub_block_elems
     # The factors are loaded before the dot, so that their latency passes while it runs.
     scale = _weight_field(weight.scale, tile, column, FORMAT.scale, RAGGED, REGULAR)
     scale = _block_scale(scale, tile, column, column < tile.row_columns, FORMAT)
     if FORMAT.sub_scale is None:
-        dw = _dw(scale, None, FORMAT, PRODUCT)
+        dw = _dw(scale, None, FORMAT)
     else:
         multiple = _weight_field(weight.sub_scale, tile, column, FORMAT.sub_scale, RAGGED, REGULAR)
-        dw = _dw(scale, multiple, FORMAT, PRODUCT)
-    dx = _x_factor(tile.x.scale, tile, column, PRODUCT, RAGGED)
+        dw = _dw(scale, multiple, FORMAT)
+    dx = _x_factor(tile.x.scale, tile, column, FORMAT, RAGGED)
     if FORMAT.minimum is not None:
         mw = scales.read(
             _weight_field(weight.minimum, tile, column, FORMAT.minimum, RAGGED, REGULAR), FORMAT
@@ -210,7 +204,7 @@ def _add_term(
                 weight.sub_minimum, tile, column, FORMAT.sub_minimum, RAGGED, REGULAR
             )
             mw *= multiple.to(tl.float32)
-        x_sum = _x_factor(tile.x.sum, tile, column, PRODUCT, RAGGED)
+        x_sum = _x_factor(tile.x.sum, tile, column, FORMAT, RAGGED)
     if FORMAT.zero_point is not None:
         # Never in words, after which Triton would move the codes through shared memory again.
         zero_point = _weight_field(
@@ -218,7 +212,7 @@ def _add_term(
         )
         qw = nibbles.subtract(qw, (zero_point & FORMAT.largest_code).to(tl.int8)[:, None], PTX)
 
-    dot = tl.dot(qw, _x_codes(tile, x_column, PART, PRODUCT, RAGGED), out_dtype=tl.int32)
+    dot = tl.dot(qw, _x_codes(tile, x_column, PART, FORMAT, RAGGED), out_dtype=tl.int32)
     term = dot.to(tl.float32) * (dw[:, None] * dx[None, :])
     if FORMAT.minimum is not None:
         shift = mw[:, None] * x_sum[None, :]
@@ -233,22 +227,21 @@ def _add_crossing_terms(
     tile: Tile,
     column: tl.tensor,
     FORMAT: tl.constexpr,
-    PRODUCT: tl.constexpr,
 ) -> tl.tensor:
     """matmul.overlap: the terms of the weight block in which `column` lies, and of the next."""
-    X_BLOCK: tl.constexpr = PRODUCT.x_block_elems
+    X_BLOCK: tl.constexpr = FORMAT.x_block_elems
     start = tile.feature * tile.k + column
     block = start // FORMAT.block_elems
     in_block = (FORMAT.block_elems - start % FORMAT.block_elems).to(tl.int32)
     qx, dx = (
-        _x_codes(tile, column, 0, PRODUCT, True),
-        _x_factor(tile.x.scale, tile, column, PRODUCT, True),
+        _x_codes(tile, column, 0, FORMAT, True),
+        _x_factor(tile.x.scale, tile, column, FORMAT, True),
     )
     for second in tl.static_range(2):
         exists = (column + second * in_block < tile.k) & (second * in_block < X_BLOCK)
         stored = tl.load(tile.weight.scale + block + second, exists, WEIGHT_FILL)
         scale = _block_scale(stored, tile, column + second * in_block, exists, FORMAT)
-        dw = _dw(scale, None, FORMAT, PRODUCT)
+        dw = _dw(scale, None, FORMAT)
         in_term = (tl.arange(0, X_BLOCK)[None, :] >= in_block[:, None]) == (second == 1)
         dot = tl.dot(tl.where(in_term, qw, 0).to(tl.int8), qx, out_dtype=tl.int32)
         total += dot.to(tl.float32) * (dw[:, None] * dx[None, :])
@@ -262,34 +255,31 @@ def add_terms(
     start: tl.tensor,
     STEP: tl.constexpr,
     FORMAT: tl.constexpr,
-    PRODUCT: tl.constexpr,
     RAGGED: tl.constexpr,
     REGULAR: tl.constexpr,
     CROSSING: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
     """Adds the terms of STEP columns, in order."""
-    X_BLOCK: tl.constexpr = PRODUCT.x_block_elems
+    X_BLOCK: tl.constexpr = FORMAT.x_block_elems
     FEATURES: tl.constexpr = total.shape[0]
-    SLABS: tl.constexpr = X_BLOCK // FORMAT.slab_elems
+    K_TILES: tl.constexpr = X_BLOCK // FORMAT.k_tile_elems
     for block in tl.static_range(STEP // X_BLOCK):
         column = start + block * X_BLOCK
-        if FORMAT.slab_elems == SLAB_BYTES:
-            qw = _slabs(tile, column, SLABS, FORMAT, RAGGED).to(tl.int8, bitcast=True)
-        elif FORMAT.slab_elems <= X_BLOCK:
-            low, high = nibbles.split(_slabs(tile, column, SLABS, FORMAT, RAGGED), PRODUCT, PTX)
+        if FORMAT.k_tile_elems == K_TILE_BYTES:
+            qw = _k_tiles(tile, column, K_TILES, FORMAT, RAGGED).to(tl.int8, bitcast=True)
+        elif FORMAT.k_tile_elems <= X_BLOCK:
+            low, high = nibbles.split(_k_tiles(tile, column, K_TILES, FORMAT, RAGGED), FORMAT, PTX)
             # Back in column order. This only renames registers.
-            halves = tl.reshape(tl.join(low, high), (FEATURES, SLABS, SLAB_BYTES, 2))
+            halves = tl.reshape(tl.join(low, high), (FEATURES, K_TILES, K_TILE_BYTES, 2))
             qw = tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (FEATURES, X_BLOCK))
         elif block % 2 == 0:
-            qw, high = nibbles.split(_slabs(tile, column, 1, FORMAT, RAGGED), PRODUCT, PTX)
+            qw, high = nibbles.split(_k_tiles(tile, column, 1, FORMAT, RAGGED), FORMAT, PTX)
         else:
             qw = high
         if CROSSING:
-            total = _add_crossing_terms(total, qw, tile, column, FORMAT, PRODUCT)
+            total = _add_crossing_terms(total, qw, tile, column, FORMAT)
         else:
-            for part in tl.static_range(PRODUCT.terms_per_block):
-                total = _add_term(
-                    total, qw, tile, column, part, FORMAT, PRODUCT, RAGGED, REGULAR, PTX
-                )
+            for part in tl.static_range(FORMAT.terms_per_block):
+                total = _add_term(total, qw, tile, column, part, FORMAT, RAGGED, REGULAR, PTX)
     return total

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from samebits_triton import tuning
 
-BAND_TILES = tl.constexpr(tuning.BAND_TILES)
+GROUP_M = tl.constexpr(tuning.GROUP_M)
 
 
 @triton.jit
@@ -57,11 +57,11 @@ def matmul_tile(
 ) -> tl.tuple:
     """The rows of x and of the weight that a tile covers. Neighbouring tiles share operands."""
     token_tiles, feature_tiles = tl.cdiv(m, TOKENS), tl.cdiv(n, FEATURES)
-    band_start = tile // (BAND_TILES * feature_tiles) * BAND_TILES
-    band_tiles = tl.minimum(token_tiles - band_start, BAND_TILES)
-    in_band = tile % (BAND_TILES * feature_tiles)
-    token = (band_start + in_band % band_tiles).to(INDEX) * TOKENS + tl.arange(0, TOKENS)
-    feature = (in_band // band_tiles).to(INDEX) * FEATURES + tl.arange(0, FEATURES)
+    group_start = tile // (GROUP_M * feature_tiles) * GROUP_M
+    group_tiles = tl.minimum(token_tiles - group_start, GROUP_M)
+    in_group = tile % (GROUP_M * feature_tiles)
+    token = (group_start + in_group % group_tiles).to(INDEX) * TOKENS + tl.arange(0, TOKENS)
+    feature = (in_group // group_tiles).to(INDEX) * FEATURES + tl.arange(0, FEATURES)
     return token, feature
 
 

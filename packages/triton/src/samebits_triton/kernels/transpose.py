@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from samebits import spec
-from samebits.backend import Array
+from samebits.backend import Request, Workspace
+from samebits.backend.collected import plans
 from samebits.formats.layout import ceil_div
 from samebits_triton import tuning
 from samebits_triton.kernels.prepare import launch_over, tile_index
@@ -51,7 +52,10 @@ def transpose_nibbles(
     tl.store(out + byte, result.to(tl.uint8), 2 * byte < count)
 
 
-def run(launch: Launch, packed: Array, out: Array, rows: int, columns: int) -> None:
+@plans("transpose_u4")
+def plan(request: Request, work: Workspace, launch: Launch) -> None:
+    packed, out = request.buffers["packed"], request.buffers["out"]
+    rows, columns = request.attributes["rows"], request.attributes["cols"]
     if rows % 2 or columns % 2:
         count = ceil_div(rows * columns, 2)
         launch_over(launch, transpose_nibbles, count, packed, out, rows, columns)

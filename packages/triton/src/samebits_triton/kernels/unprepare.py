@@ -8,10 +8,11 @@ import math
 import triton
 import triton.language as tl
 
-from samebits.backend import Buffers, Task
+from samebits.backend import Extent, Request, Workspace
+from samebits.backend.collected import plans
 from samebits_triton import buffers, static
 from samebits_triton.kernels import fields
-from samebits_triton.kernels.prepare import SLAB_BYTES, launch_over, tile_index
+from samebits_triton.kernels.prepare import K_TILE_BYTES, launch_over, tile_index
 from samebits_triton.launch import Launch
 
 
@@ -43,8 +44,8 @@ def _prepared_bits(
         if positions is not None:
             moved = tl.load(positions + column, mask & (column < k), fields.FILL)
             column = tl.where(column < k, moved, column)
-        byte = (column // FORMAT.slab_elems * n + row) * SLAB_BYTES + column % SLAB_BYTES
-        nibble = (column % FORMAT.slab_elems // SLAB_BYTES).to(tl.int32)
+        byte = (column // FORMAT.k_tile_elems * n + row) * K_TILE_BYTES + column % K_TILE_BYTES
+        nibble = (column % FORMAT.k_tile_elems // K_TILE_BYTES).to(tl.int32)
         return tl.load(tile + byte, mask, fields.FILL).to(tl.int32) >> (4 * nibble)
     else:
         row_values = tl.cdiv(row_elems, FIELD.elems)
@@ -121,10 +122,13 @@ def unprepare_plane(
     tl.store(plane + index, fields.from_bits(bits, plane.dtype.element_ty), in_plane)
 
 
-def run(launch: Launch, task: Task, operands: Buffers) -> None:
-    layout, encoding = task.layout, task.layout.encoding
-    (n, k), positions = layout.shape, operands.get("positions")
-    if positions is not None and k:
+@plans("unprepare")
+def plan(request: Request, work: Workspace, launch: Launch) -> None:
+    operands = request.buffers
+    layout, encoding = request.layout, request.layout.encoding
+    (n, k), positions = layout.shape, None
+    if "group" in encoding.fields and k:
+        (positions,) = work.take({"positions": Extent((k,), "int32")}).values()
         launch_over(launch, invert_columns, k, operands["columns"], positions, k)
     field_rows, row_elems = (1, n * k) if layout.blocks_cross_rows else (n, k)
     for plane, extent in layout.planes.items():

@@ -24,9 +24,9 @@ void load_floats(uint first, uint valid, out float x[CHUNK_ELEMS]) {
         }
         UNROLL for (uint i = 0u; i < 8u; ++i) {
             uint bits = bytes == 4u ? quads[i / 4u][i % 4u] : get_item(quads[0], 16u, i);
-            x[done + i] = x_dtype == FLOAT16    ? widen(FLOAT16, bits)
-                          : x_dtype == BFLOAT16 ? widen(BFLOAT16, bits)
-                                                : widen(FLOAT32, bits);
+            x[done + i] = x_dtype == FLOAT16    ? upcast(FLOAT16, bits)
+                          : x_dtype == BFLOAT16 ? upcast(BFLOAT16, bits)
+                                                : upcast(FLOAT32, bits);
         }
     }
 }

@@ -25,8 +25,8 @@ const uint FIRST_BITS = 8u * FIRST_BYTES / ITEMS, SECOND_BITS = 8u * SECOND_BYTE
 const uint OUT_BITS = 8u * OUT_BYTES / ITEMS;
 
 uint fuse_scale_and_zero(uint scale, uint zero) {
-    uint wide_zero = floatBitsToUint(widen(SECOND_BITS == 8u ? UINT8 : FLOAT16, zero));
-    uint offset = narrow(FLOAT16, uintBitsToFloat(wide_zero ^ SIGN) * widen(FLOAT16, scale));
+    uint wide_zero = floatBitsToUint(upcast(SECOND_BITS == 8u ? UINT8 : FLOAT16, zero));
+    uint offset = downcast(FLOAT16, uintBitsToFloat(wide_zero ^ SIGN) * upcast(FLOAT16, scale));
     // Without zeros this is a product with a constant -0, whose sign a driver may lose.
     if (SECOND_BITS == 0u) {
         offset = (scale & F16_INFINITY) == F16_INFINITY ? NAN_F16 : ~scale & 0x8000u;

@@ -30,14 +30,14 @@ float load_scale(uint sub_block) {
                             load_word(NESTED_SCALE, (skipped_blocks + sub_block) / OUTER_BLOCKS),
                             load_word(NESTED_OFFSET, 0u));
     }
-    return UE8M0_SCALES ? read_scale(FLOAT32, widen_ue8m0(bits), SCALE_FLOOR)
+    return UE8M0_SCALES ? read_scale(FLOAT32, upcast_ue8m0(bits), SCALE_FLOOR)
                         : read_scale(SCALE_DTYPE, bits, SCALE_FLOOR);
 }
 
 Factors load_factors(uint sub_block) {
     Factors f = Factors(load_scale(sub_block), 0.0, 0u);
     if (HAS_SUB_SCALE)
-        f.scale *= widen(SUB_SCALE_DTYPE, stored_bits(SUB_SCALE, SUB_SCALE_FIELD, sub_block));
+        f.scale *= upcast(SUB_SCALE_DTYPE, stored_bits(SUB_SCALE, SUB_SCALE_FIELD, sub_block));
     if (HAS_MINIMUM) {
         f.minimum =
             read_scale(MINIMUM_DTYPE, stored_bits(MINIMUM, MINIMUM_FIELD, sub_block), SCALE_FLOOR);
@@ -98,12 +98,12 @@ void decode_run(uint codes[RUN], Factors f, out uint bits[RUN]) {
         values[i] = decode(codes[i], i % 2u * ODD_CODE_BIT, f);
         sum += values[i];
         bits[i] = MODERATE_BF16 ? floatBitsToUint(round_to_bits(values[i], 8u))
-                                : narrow_number(OUT_DTYPE, values[i]) << TOP_SHIFT;
+                                : downcast_number(OUT_DTYPE, values[i]) << TOP_SHIFT;
     }
     // No encoder writes a level that is NaN, so one test of the sum serves the run.
     [[dont_flatten]] if (HAS_NAN_LEVELS && is_nan(sum)) {
         UNROLL for (uint i = 0u; i < RUN; ++i)
-            bits[i] = narrow(OUT_DTYPE, values[i]) << TOP_SHIFT;
+            bits[i] = downcast(OUT_DTYPE, values[i]) << TOP_SHIFT;
     }
 }
 

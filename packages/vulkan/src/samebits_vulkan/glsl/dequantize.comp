@@ -16,17 +16,17 @@ CONSTANT(2) bool ONE_LINE = false;
     DO(2, SUB_SCALE_OR_NESTED_SCALE) \
     DO(3, MINIMUM_OR_NESTED_OFFSET) DO(4, SUB_MINIMUM) DO(5, ZERO_POINT_OR_LOOKUP) DO(6, GROUP)
 #define EACH_OUTPUT(DO) DO(7, OUT)
-// `skipped_lines` of its sheet lie before the first line, and `skipped_blocks` of its outer block
+// `skipped_lines` of its matrix lie before the first line, and `skipped_blocks` of its outer block
 // before the first block.
 #define ARGUMENTS                                                                               \
-    uint lines, line_elems, code_pitch, sub_block_pitch, out_pitch, sheet_lines, skipped_lines, \
+    uint lines, line_elems, code_pitch, sub_block_pitch, out_pitch, matrix_rows, skipped_lines, \
         skipped_blocks
 #include "memory.glsl"
 #include "floats.glsl"
 #include "fields.glsl"
 #include "codes.glsl"
 #include "scales.glsl"
-#include "bands.glsl"
+#include "scale_rows.glsl"
 
 const uint SUB_SCALE = SUB_SCALE_OR_NESTED_SCALE, NESTED_SCALE = SUB_SCALE_OR_NESTED_SCALE;
 const uint MINIMUM = MINIMUM_OR_NESTED_OFFSET, NESTED_OFFSET = MINIMUM_OR_NESTED_OFFSET;
@@ -58,7 +58,7 @@ void decode_by_groups(Run run, uint codes[RUN], out uint bits[RUN]) {
         // Core checked g_idx, but the caller can still write to the plane.
         uint group = load_item(GROUP, 4u, run.first + min(i, run.valid - 1u));
         Factors f = load_factors(run.line * sub_block_pitch + min(group, sub_block_pitch - 1u));
-        bits[i] = narrow(OUT_DTYPE, decode(codes[i], 0u, f)) << TOP_SHIFT;
+        bits[i] = downcast(OUT_DTYPE, decode(codes[i], 0u, f)) << TOP_SHIFT;
     }
 }
 
@@ -74,10 +74,10 @@ void main() {
     Run span = locate(own * RUNS);
     if (!HAS_GROUP && span.valid > 0u) {
         uint in_line = SUB_BLOCK_ELEMS == 0u ? 0u : span.first / LARGER(SUB_BLOCK_ELEMS, 1u);
-        uint band = BLOCK_ROWS == 1u
-                        ? span.line
-                        : band_of(skipped_lines + span.line) - skipped_lines / BLOCK_ROWS;
-        share_factors(own, load_factors(band * sub_block_pitch + in_line));
+        uint scale_row = BLOCK_ROWS == 1u
+                             ? span.line
+                             : scale_row_of(skipped_lines + span.line) - skipped_lines / BLOCK_ROWS;
+        share_factors(own, load_factors(scale_row * sub_block_pitch + in_line));
     }
     if (own < TABLE_SIZE) table[own] = own_level;
     barrier();

@@ -28,17 +28,17 @@ uint nan_bits(uint dtype) {
 
 // Of a finite f16. An f16 subnormal f * 2^-14 is first read as (1 + f) * 2^-15, and the second
 // operand of min() mends that. For a normal one it is the larger.
-uint widen_f16_magnitude(uint bits) {
+uint upcast_f16_magnitude(uint bits) {
     float as_normal = uintBitsToFloat(((bits & 0x7fffu) << F16_DROPPED_BITS) + F16_REBIAS);
     return floatBitsToUint(min(as_normal, (as_normal + as_normal) - F16_SMALLEST_NORMAL));
 }
 
 // The value whose bits are at the low end of `bits`. Exact.
-float widen(uint dtype, uint bits) {
+float upcast(uint dtype, uint bits) {
     uint wide = dtype == BFLOAT16 ? bits << 16u : bits;
     if (dtype == FLOAT16) {
         bool finite = (bits & F16_INFINITY) != F16_INFINITY;
-        wide = widen_f16_magnitude(bits) | (finite ? 0u : EXPONENT) | (bits << 16u & SIGN);
+        wide = upcast_f16_magnitude(bits) | (finite ? 0u : EXPONENT) | (bits << 16u & SIGN);
     }
     if (dtype == INT8) return float(bitfieldExtract(int(bits), 0, 8));
     return dtype == UINT8 ? float(bits) : uintBitsToFloat(wide);
@@ -47,7 +47,7 @@ float widen(uint dtype, uint bits) {
 // An f32 that is 2^13 times as large has the f16's last bit as its own, so adding one rounds, and
 // leaves the count of such bits at the low end. Its exponent, shifted down, is the f16's plus 126,
 // which the 2 that it starts with makes 128: a multiple of 32, and so masked away.
-uint narrow_f16_magnitude(float value) {
+uint downcast_f16_magnitude(float value) {
     float magnitude = min(abs(value), F16_OVERFLOW);
     uint exponent =
         max(floatBitsToUint(magnitude) & EXPONENT, floatBitsToUint(F16_SMALLEST_NORMAL));
@@ -57,20 +57,20 @@ uint narrow_f16_magnitude(float value) {
 }
 
 // arithmetic.output, for a value that is neither NaN nor subnormal.
-uint narrow_number(uint dtype, float value) {
+uint downcast_number(uint dtype, float value) {
     uint bits = floatBitsToUint(value);
     // Adding just under half, plus the last kept bit, rounds to nearest even.
     if (dtype == BFLOAT16) bits = (bits + 0x7fffu + (bits >> 16u & 1u)) >> 16u;
-    if (dtype == FLOAT16) bits = narrow_f16_magnitude(value) | (bits >> 16u & 0x8000u);
+    if (dtype == FLOAT16) bits = downcast_f16_magnitude(value) | (bits >> 16u & 0x8000u);
     return bits;
 }
 
 // With arithmetic.nan.
-uint narrow(uint dtype, float value) {
-    return is_nan(value) ? nan_bits(dtype) : narrow_number(dtype, value);
+uint downcast(uint dtype, float value) {
+    return is_nan(value) ? nan_bits(dtype) : downcast_number(dtype, value);
 }
 
-float round_to(uint dtype, float value) { return widen(dtype, narrow(dtype, value)); }
+float round_to(uint dtype, float value) { return upcast(dtype, downcast(dtype, value)); }
 
 // To so many significant bits, ties to even, for a magnitude below 2^100. This is Veltkamp's
 // splitting. Its steps are of floats, and a GPU does twice as many of those as of integers.
@@ -89,14 +89,14 @@ float flush(float value) { return zero_below(value, uintBitsToFloat(SMALLEST_NOR
 
 // Of a finite f16, which is never below a floor unless it is zero. Otherwise NaN.
 float read_f16_scale(uint bits) {
-    uint finite = widen_f16_magnitude(bits) | (bits << 16u & SIGN);
+    uint finite = upcast_f16_magnitude(bits) | (bits << 16u & SIGN);
     return uintBitsToFloat((bits & F16_INFINITY) == F16_INFINITY ? NAN_F32 : finite);
 }
 
 // arithmetic.scale_floor and arithmetic.non_finite.
 float read_scale(uint dtype, uint bits, float floor) {
     if (dtype == FLOAT16) return read_f16_scale(bits);
-    float scale = widen(dtype, bits);
+    float scale = upcast(dtype, bits);
     return is_finite(scale) ? zero_below(scale, floor) : nan();
 }
 

@@ -77,14 +77,14 @@ uint result_bits(uint token, uint row, uint total) {
     // A sum from +0 is never -0, but a driver may drop the addition of a constant zero.
     float y = uintBitsToFloat(total == SIGN ? 0u : total), bias = 0.0;
     if (bias_dtype != ABSENT)
-        bias = flush(widen(bias_dtype, load_item(BIAS, ITEM_BYTES(bias_dtype), row)));
+        bias = flush(upcast(bias_dtype, load_item(BIAS, ITEM_BYTES(bias_dtype), row)));
     if (WHOLE_ROW) {  // matmul.whole_row_output
         float x_absmax = read_factor(uintBitsToFloat(load_word(X_SCALE, token)));
         float absmax = read_factor(uintBitsToFloat(load_word(FACTORS, row * scale_stride)));
         y = absmax * (x_absmax * (float(int(total)) * product_factor));
         if (bias_dtype != ABSENT) y = round_to(out_dtype, y), bias = round_to(out_dtype, bias);
     }
-    return narrow(out_dtype, bias_dtype != ABSENT ? flush(y + bias) : y);
+    return downcast(out_dtype, bias_dtype != ABSENT ? flush(y + bias) : y);
 }
 
 // For four rows from `row` on, as far as they and the token exist.

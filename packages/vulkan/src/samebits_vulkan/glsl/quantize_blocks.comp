@@ -117,8 +117,8 @@ void main() {
     }
 
     uint scale_bits =
-        UE8M0_SCALES ? floatBitsToUint(scale) >> 23u : narrow_number(SCALE_DTYPE, scale);
-    finite = finite && is_finite(widen(SCALE_DTYPE, scale_bits));
+        UE8M0_SCALES ? floatBitsToUint(scale) >> 23u : downcast_number(SCALE_DTYPE, scale);
+    finite = finite && is_finite(upcast(SCALE_DTYPE, scale_bits));
     [[dont_flatten]] if (!finite || is_zero || valid < RUN) {
         if (!finite) scale_bits = UE8M0_SCALES ? NAN_F32 >> 23u : nan_bits(SCALE_DTYPE);
         uint special = finite ? zero_block_code : 0u;

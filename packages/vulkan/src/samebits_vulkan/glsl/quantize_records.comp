@@ -95,7 +95,7 @@ uint encode_by_peak(uvec2 range) {
     bool is_zero = is_below(amax, BLOCK_FLOOR);
     float step = divide(peak, -float(OFFSET));
     scale_elements(is_zero ? 0.0 : divide(1.0, step));
-    return narrow_number(SCALE_DTYPE, uintBitsToFloat(is_zero ? SIGN : floatBitsToUint(step)));
+    return downcast_number(SCALE_DTYPE, uintBitsToFloat(is_zero ? SIGN : floatBitsToUint(step)));
 }
 
 // quantize.min_max, likewise, with the bits of the minimum.
@@ -109,13 +109,14 @@ uint encode_by_min_max(float amax, out uint minimum_bits) {
     }
     float low = elements[0], high = low;
     EACH_ELEMENT low = min(low, elements[i]), high = max(high, elements[i]);
-    minimum_bits = narrow_number(
-        MINIMUM_DTYPE, uintBitsToFloat(magnitude_bits(low) == 0u ? first_zero : floatBitsToUint(low)));
+    minimum_bits = downcast_number(
+        MINIMUM_DTYPE,
+        uintBitsToFloat(magnitude_bits(low) == 0u ? first_zero : floatBitsToUint(low)));
     bool is_flat = is_below(amax, BLOCK_FLOOR) || is_below(high - low, BLOCK_FLOOR);
     float step = divide(high - low, float(LARGEST_CODE));
     EACH_ELEMENT elements[i] -= low;
     scale_elements(is_flat ? 0.0 : divide(1.0, step));
-    return is_flat ? 0u : narrow_number(SCALE_DTYPE, step);
+    return is_flat ? 0u : downcast_number(SCALE_DTYPE, step);
 }
 
 void main() {
@@ -139,11 +140,11 @@ void main() {
         finite = magnitude_bits(amax) <= floatBitsToUint(SEARCH_CEILING);
         EACH_ELEMENT elements[i] = finite ? floored(elements[i], SEARCH_FLOOR) : 0.0;
         search(scale, minimum);
-        scale_bits = narrow_number(SCALE_DTYPE, scale.factor);
-        if (HAS_MINIMUM) minimum_bits = narrow_number(MINIMUM_DTYPE, minimum.factor);
+        scale_bits = downcast_number(SCALE_DTYPE, scale.factor);
+        if (HAS_MINIMUM) minimum_bits = downcast_number(MINIMUM_DTYPE, minimum.factor);
     }
-    finite = finite && is_finite(widen(SCALE_DTYPE, scale_bits)) &&
-             is_finite(widen(MINIMUM_DTYPE, minimum_bits));
+    finite = finite && is_finite(upcast(SCALE_DTYPE, scale_bits)) &&
+             is_finite(upcast(MINIMUM_DTYPE, minimum_bits));
 
     const uint TO = STAGED ? STAGE : CODE;
     uint index = STAGED ? gl_LocalInvocationIndex * SUB_BLOCK_ELEMS : line * code_pitch + first;

@@ -85,7 +85,7 @@ void main() {
     float amax = uintBitsToFloat(largest);
     // `scales` is 0 in the parts of a split tensor that leave its scales to another.
     if (start == 0u && line < scales) {
-        uint bits = narrow_number(SCALE_DTYPE, symmetric_scale(amax));
+        uint bits = downcast_number(SCALE_DTYPE, symmetric_scale(amax));
         store_field(SCALE, SCALE_FIELD, block, is_finite(amax) ? bits : nan_bits(SCALE_DTYPE));
     }
     bool has_codes = is_finite(amax) && !is_below(amax, BLOCK_FLOOR);

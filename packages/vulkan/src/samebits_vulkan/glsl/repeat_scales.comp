@@ -18,7 +18,8 @@ layout(local_size_x = THREADS) in;
 const uint ITEMS = 8u;
 
 uint rounded(uint index) {
-    return narrow(OUT_DTYPE, flush(widen(X_DTYPE, load_item(SCALES, ITEM_BYTES(X_DTYPE), index))));
+    return downcast(OUT_DTYPE,
+                    flush(upcast(X_DTYPE, load_item(SCALES, ITEM_BYTES(X_DTYPE), index))));
 }
 
 void main() {

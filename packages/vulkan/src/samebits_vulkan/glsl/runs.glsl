@@ -28,8 +28,8 @@ uint patch_word(uint line, uint column) {
 // Neighbouring workgroups read neighbouring memory, which in a transposed x is the next lines.
 uvec2 locate_stretch(uint group, uint end_line, uint count) {
     if (ROWS == 1u) return uvec2(group / count, group % count);
-    uint bands = CEIL_DIV(end_line, ROWS);
-    return uvec2(group % bands * ROWS + patch_line(), group / bands);
+    uint scale_rows = CEIL_DIV(end_line, ROWS);
+    return uvec2(group % scale_rows * ROWS + patch_line(), group / scale_rows);
 }
 
 // Without patches: a thread's line and first column.
@@ -70,7 +70,7 @@ void transpose_patch(out float x[RUN]) {
     barrier();
     uint at = patch_word(patch_line(), patch_column()), skew = patch_line() * X_BYTES % 4u * 8u;
     UNROLL for (uint i = 0u; i < RUN; ++i)
-        x[i] = widen(X_DTYPE, patch_words[at + patch_word(0u, i)] >> skew);
+        x[i] = upcast(X_DTYPE, patch_words[at + patch_word(0u, i)] >> skew);
 }
 
 // How many elements of a run exist, which is none from `end_line` on.
@@ -89,7 +89,7 @@ uint load_run(uint line, uint end_line, uint first, out float x[RUN]) {
         UNROLL for (uint i = 0u; i < RUN; ++i) {
             uint bits = X_FILL, index = line * row_stride + (first + i) * column_stride;
             if (i < valid) bits = load_item(X, X_BYTES, index);
-            x[i] = widen(X_DTYPE, bits);
+            x[i] = upcast(X_DTYPE, bits);
         }
     } else {
         UNROLL for (uint done = 0u; done < RUN; done += QUAD_ELEMS) {
@@ -97,7 +97,7 @@ uint load_run(uint line, uint end_line, uint first, out float x[RUN]) {
             uvec4 chunk =
                 load_chunk(X, offset, 16u, valid_items(done, valid, QUAD_ELEMS) * X_BYTES);
             UNROLL for (uint i = 0u; i < QUAD_ELEMS; ++i) {
-                x[done + i] = widen(X_DTYPE, get_item(chunk, 8u * X_BYTES, i));
+                x[done + i] = upcast(X_DTYPE, get_item(chunk, 8u * X_BYTES, i));
             }
         }
     }

@@ -1,7 +1,7 @@
 // Scales that are not stored as floats.
 
 // The byte is an f32's exponent, so 0 gives zero and 255 an infinity.
-uint widen_ue8m0(uint byte) { return byte << 23u; }
+uint upcast_ue8m0(uint byte) { return byte << 23u; }
 
 // dequantize.nested, from the level of a scale's code and the bits of the two nested planes.
 float nested_scale(float level, uint outer_scale, uint offset) {

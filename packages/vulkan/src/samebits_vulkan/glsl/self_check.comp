@@ -18,7 +18,7 @@ float operand(uint which) {
 }
 
 void report(float result) {
-    store_item(RESULTS, 4u, stored++ * count + gl_GlobalInvocationID.x, narrow(FLOAT32, result));
+    store_item(RESULTS, 4u, stored++ * count + gl_GlobalInvocationID.x, downcast(FLOAT32, result));
 }
 
 void main() {

@@ -18,10 +18,10 @@ uint nested_offset;
 float weight_factor(uint scale, uint sub_scale, uint outer_scale) {
     const bool HALF = SCALE_DTYPE == FLOAT16;
     float dw = NESTED         ? nested_scale(nested_levels[scale], outer_scale, nested_offset)
-               : UE8M0_SCALES ? uintBitsToFloat(widen_ue8m0(scale))
+               : UE8M0_SCALES ? uintBitsToFloat(upcast_ue8m0(scale))
                : HALF         ? read_f16_scale(scale)
-                              : widen(SCALE_DTYPE, scale);
-    if (HAS_SUB_SCALE) dw *= widen(SUB_SCALE_DTYPE, sub_scale);
+                              : upcast(SCALE_DTYPE, scale);
+    if (HAS_SUB_SCALE) dw *= upcast(SUB_SCALE_DTYPE, sub_scale);
     if (TABLE_SIZE > 0u) dw *= product_factor;
     return HALF ? dw : read_factor(dw);
 }

@@ -13,6 +13,7 @@ from samebits.backend import Device, Extent, Place
 from samebits.formats.layout import check_shape
 from samebits_vulkan.array import VulkanArray
 from samebits_vulkan.backend import ShaderBackend
+from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.heap import Memory
 from samebits_vulkan.kompute.runtime import KomputeRuntime
 from samebits_vulkan.native import adapters
@@ -55,6 +56,9 @@ class KomputeBackend(ShaderBackend):
 
     def _open(self, place: Place) -> Runtime:
         return self._own
+
+    def _default_device(self) -> Capabilities:
+        return self._own.capabilities
 
     def wrap(
         self, tensor: Any, shape: Sequence[int] | None = None, dtype: Any = None

@@ -16,10 +16,11 @@ import numpy as np
 from samebits import DeviceLostError, OutOfMemoryError
 from samebits.arrays import HostArray
 from samebits.backend import Place
-from samebits_vulkan import casts
+from samebits_vulkan import mapping
+from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.heap import Heap, Memory
 from samebits_vulkan.kernel import PUSH_WORDS, Launch, Window
-from samebits_vulkan.runtime import Capabilities, Runtime
+from samebits_vulkan.runtime import Runtime
 
 _STAGING_BYTES = (1 << 16, 1 << 20, 1 << 24)
 _numbers = itertools.count()
@@ -105,10 +106,10 @@ class KomputeRuntime(Runtime):
                 staged = tensor.data().view(np.uint8)[: part.size]
                 if to_device:
                     staged[...] = part
-                    (launch,) = casts.copy_bytes(near, far, self.capabilities)
+                    (launch,) = mapping.copy_bytes(near, far, self.capabilities)
                     self._dispatch(launch, uploads=True)
                 else:
-                    (launch,) = casts.copy_bytes(far, near, self.capabilities)
+                    (launch,) = mapping.copy_bytes(far, near, self.capabilities)
                     self._dispatch(launch, downloads=True)
                     part[...] = staged
 

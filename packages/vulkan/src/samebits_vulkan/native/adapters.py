@@ -8,8 +8,8 @@ from samebits import BackendUnavailableError, Error, spec
 from samebits.backend import Device
 from samebits.caching import unique
 from samebits_vulkan import tuning
+from samebits_vulkan.capabilities import MOST_INTEGRATED_WORK, MOST_WORK, Capabilities, MatrixShape
 from samebits_vulkan.native import api
-from samebits_vulkan.runtime import MOST_INTEGRATED_WORK, MOST_WORK, Capabilities, MatrixShape
 from samebits_vulkan.specialization import BINDINGS
 
 DEVICE_VARIABLE = "SAMEBITS_VULKAN_DEVICE"

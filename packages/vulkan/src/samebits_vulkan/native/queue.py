@@ -8,11 +8,11 @@ import collections
 from typing import Any
 
 from samebits.formats.layout import ceil_div
+from samebits_vulkan.capabilities import BINDING_ALIGNMENT
 from samebits_vulkan.kernel import PUSH_WORDS, Launch
 from samebits_vulkan.native import api
 from samebits_vulkan.native.adapters import Adapter
 from samebits_vulkan.native.pipelines import Pipelines
-from samebits_vulkan.runtime import BINDING_ALIGNMENT
 from samebits_vulkan.specialization import BINDINGS
 
 # Together they bound the memory that queued work takes, however many calls are made.

@@ -1,0 +1,136 @@
+"""Between the two versions of the interface, in both directions."""
+
+import functools
+from collections.abc import Mapping
+
+from samebits import arrays
+from samebits.arrays import Extent, striding
+from samebits.backend import signatures, tasks
+from samebits.backend.interface import Backend, Version1
+from samebits.backend.plans import Buffers, Plan, Table
+from samebits.backend.request import PRODUCTS, Request
+from samebits.backend.slots import dense_slots
+from samebits.backend.tasks import Cast, Task
+from samebits.errors import UnsupportedError
+
+_METHODS = [name for name in vars(Version1) if not name.startswith("_")]
+
+
+def table_of(backend: Backend) -> Table:
+    """How core asks a backend of either version for plans."""
+    if (table := vars(backend).get("_samebits_table")) is None:
+        table = _OfVersion1(backend) if is_version_1(backend) else _own_table(backend)
+        table = vars(backend).setdefault("_samebits_table", table)
+    return table
+
+
+def set_table(backend: Backend, table: Table) -> None:
+    """For a backend that wraps another, of either version."""
+    vars(backend)["_samebits_table"] = table
+
+
+def _own_table(backend: Backend) -> Table:
+    return Table(backend.planners, backend.forced)
+
+
+def is_version_1(backend: Backend) -> bool:
+    """A subclass of one of our backends inherits its version, so its methods must tell."""
+    usual = BothVersions if isinstance(backend, BothVersions) else Version1
+    own = (getattr(getattr(backend, name), "__func__", None) for name in _METHODS)
+    overrides = any(each is not getattr(usual, n) for each, n in zip(own, _METHODS, strict=True))
+    return overrides or backend.api_version == 1
+
+
+class _OfVersion1(Table):
+    """It keeps no plan, since such a backend chooses as it runs. Most are good for one call."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def takes(self, request: Request) -> bool:
+        if request.op not in tasks.OPERATIONS:
+            return False
+        work = tasks.from_request(request)
+        if isinstance(work, Cast):
+            return self._backend.supports_cast(work)
+        # Without private buffers, the weight is used as it is stored.
+        if work.op == "prepare":
+            return bool(self._backend.private_buffers(work))
+        return self._backend.supports(work)
+
+    def plan(self, request: Request, inputs: Buffers, outputs: Buffers) -> Plan | None:
+        backend, work = self._backend, tasks.from_request(request)
+        if isinstance(work, Cast):
+            return Plan(lambda _: backend.run_cast(work, inputs, outputs))
+        if work.multiplies and "x" in inputs:
+            return self._bound(work, inputs)
+        if work.op == "prepare" and not backend.supports(work):
+            return None
+        x = inputs.get("x")
+        if x is not None and not striding.is_dense(x) and not backend.reads_in_place(work, x):
+            return None
+        private = backend.private_buffers(work)
+
+        # An input and an output may have the same name here, so `buffers` may lack one.
+        def run(buffers: Buffers) -> None:
+            backend.run(work, inputs, {**outputs, **{name: buffers[name] for name in private}})
+
+        return Plan(run, prepared=private) if work.op == "prepare" else Plan(run, private)
+
+    def _bound(self, matmul: Task, inputs: Buffers) -> Plan | None:
+        assert matmul.activation is not None
+        quantize = Task("quantize", matmul.activation, matmul.place, arrays.dtype(inputs["x"]))
+        matrix = {**inputs, "x": striding.matrix_view(inputs["x"])}
+        if (bound := self._backend.bind_matmul(quantize, matmul, matrix)) is None:
+            return None
+        size = bound.workspace_bytes
+        return Plan(
+            lambda each: bound.run(each["x"], each.get("bias"), each["out"], each.get("workspace")),
+            {"workspace": Extent((size,), "uint8")} if size else {},
+        )
+
+
+class BothVersions(Backend):
+    """Version 1's methods on top of planners, for programs that wrap or extend our backends."""
+
+    api_version = 2
+    _released_paths: Mapping[str, str] = {}
+    """The names that version 1 has for some of the matmul's paths."""
+
+    def _own_plan(self, work: Task | Cast, inputs: Buffers, outputs: Buffers) -> Plan | None:
+        request = tasks.to_request(work, inputs, outputs)
+        signatures.check_limits(request.op, request.operands, request.sizes, self.name)
+        return self._samebits_own_table.plan(request, inputs, outputs)
+
+    _samebits_own_table = functools.cached_property(_own_table)
+
+    def supports(self, task: Task) -> bool:
+        return task.op in self.planners
+
+    def supports_cast(self, cast: Cast) -> bool:
+        return cast.name in self.planners
+
+    def private_buffers(self, task: Task) -> Mapping[str, Extent]:
+        """`run` allocates its own workspace."""
+        if task.op != "prepare" or task.op not in self.planners:
+            return {}
+        plan = self._own_plan(task, dense_slots(task.layout.planes), {})
+        return plan.prepared if plan else {}
+
+    def reads_in_place(self, task: Task, x: arrays.Array) -> bool:
+        return self._own_plan(task, {"x": x}, dense_slots(task.layout.planes)) is not None
+
+    def run(self, task: Task | Cast, inputs: Buffers, outputs: Buffers) -> None:
+        if (plan := self._own_plan(task, inputs, outputs)) is None:
+            raise UnsupportedError(f"backend {self.name} does not support {task}")
+        workspace = {name: self.alloc(each, task.place) for name, each in plan.workspace.items()}
+        plan.run({**inputs, **outputs, **workspace})
+
+    def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
+        BothVersions.run(self, cast, inputs, outputs)
+
+    def variants(self) -> Mapping[str, Backend]:
+        names = self._released_paths
+        return {
+            names.get(path, path): self.forcing(path, *PRODUCTS) for path in self.paths("matmul")
+        }

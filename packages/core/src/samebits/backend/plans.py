@@ -1,0 +1,59 @@
+"""Plans, the planners that make them, and the cache that keeps them."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from samebits import arrays
+from samebits.arrays import Array, Extent
+from samebits.backend.request import Request
+from samebits.backend.slots import Slot
+
+Buffers: TypeAlias = Mapping[str, Array]
+# Prompts come in any length, and a process should not keep something for each.
+_PLANS_KEPT = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A call whose every choice has been made."""
+
+    run: Callable[[Buffers], None]
+    """Takes arrays by the names of the request's buffers and of those below. Threads share it."""
+    workspace: Mapping[str, Extent] = field(default_factory=dict)
+    prepared: Mapping[str, Extent] = field(default_factory=dict)
+    """Of prepare: the buffers that it fills. Without any, a matmul gets the stored planes."""
+
+
+Planner: TypeAlias = Callable[[Request], Plan | None]
+"""None declines the request."""
+
+
+class Table:
+    """A backend's planners, and the plans that they have made."""
+
+    def __init__(self, planners: Mapping[str, Planner], forced: Mapping[str, str]) -> None:
+        self._planners, self._forced = planners, forced
+        self._plans: dict[Hashable, Plan | None] = {}
+
+    def takes(self, request: Request) -> bool:
+        """Asked before any buffer is allocated. `plan` may still decline."""
+        return request.op in self._planners
+
+    def plan(self, request: Request, inputs: Buffers, outputs: Buffers) -> Plan | None:
+        buffers = {**inputs, **outputs}
+        key = request, *((name, *_in_memory(array)) for name, array in buffers.items())
+        try:
+            return self._plans[key]
+        except KeyError:
+            slots = {name: Slot.like(name, array) for name, array in buffers.items()}
+        whole = dataclasses.replace(request, buffers=slots, path=self._forced.get(request.op))
+        plan = self._planners[request.op](whole)
+        if len(self._plans) >= _PLANS_KEPT:
+            self._plans.clear()
+        return self._plans.setdefault(key, plan)
+
+
+def _in_memory(array: Array) -> tuple[Any, ...]:
+    return *arrays.extent(array), arrays.strides(array), arrays.address(array) % arrays.ALIGNMENT

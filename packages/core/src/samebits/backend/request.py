@@ -1,0 +1,85 @@
+"""One call of an operation, as a backend is asked to plan it."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from samebits import spec
+from samebits.arrays import Place, striding
+from samebits.backend import signatures
+from samebits.backend.signatures import Described
+from samebits.backend.slots import Slot, Workspace
+from samebits.formats.layout import Layout
+from samebits.formats.slicing import Cut
+
+PRODUCTS = ("matmul", "slice_sums")
+_REQUESTS_KEPT = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """It has passed every check of its signature. docs/backends.md names the buffers."""
+
+    op: str
+    place: Place
+    operands: Mapping[str, Any]
+    """The operands that were given, and the results: an `Extent`, or a `Layout` if quantized."""
+    attributes: Mapping[str, Any]
+    sizes: Mapping[str, Any]
+    """By the signature's names, such as K."""
+    buffers: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
+    path: str | None = None
+    """One of the backend's `paths` that it must take, whatever the shape."""
+
+    @staticmethod
+    def of(
+        op: str, place: Place, operands: Mapping[str, Described], **attributes: Any
+    ) -> "Request":
+        """Equal calls give one object, which is what plans are kept by."""
+        checked = signatures.check_attributes(spec.load().operations[op], attributes)
+        return _bound(op, place, tuple(operands.items()), tuple(checked.items()))
+
+    @property
+    def layout(self) -> Layout:
+        """Of the weight, or of what the first operand is going to be quantized to."""
+        if "w" in self.operands:
+            return self.operands["w"]
+        return Layout.of(self.attributes["format"], next(iter(self.operands.values())).shape)
+
+    @property
+    def activation(self) -> Layout:
+        """Of a matmul's x, once it is quantized."""
+        return Layout.of(self.layout.encoding.activation, self.operands["x"].shape)
+
+    @property
+    def cut(self) -> Cut | None:
+        """For slice_sums, the slices that the operands' columns are."""
+        return Cut(**self.attributes) if "slices" in self.attributes else None
+
+    @property
+    def quantizes_x(self) -> bool:
+        """Whether this is a matmul whose x is floats, which are dense. Otherwise x is planes."""
+        return self.op in PRODUCTS and "x" in self.buffers
+
+    def with_buffers(self, more: Mapping[str, Slot]) -> "Request":
+        return dataclasses.replace(self, buffers={**self.buffers, **more})
+
+    def quantizing_x(self, work: Workspace) -> tuple["Request", "Request"]:
+        """A matmul on floats as two requests: quantize x into `work`, and multiply those planes."""
+        activation, buffers = self.activation, dict(self.buffers)
+        planes = work.take({f"x.{name}": extent for name, extent in activation.planes.items()})
+        quantize = Request.of(
+            "quantize", self.place, {"x": self.operands["x"]}, format=activation.encoding
+        )
+        own = {name: planes[f"x.{name}"] for name in activation.planes}
+        own["x"] = striding.reshape(buffers.pop("x"), activation.matrix)
+        return quantize.with_buffers(own), dataclasses.replace(self, buffers=buffers | planes)
+
+
+@functools.lru_cache(_REQUESTS_KEPT)
+def _bound(op: str, place: Place, *pairs: tuple[tuple[str, Any], ...]) -> Request:
+    operands, attributes = map(dict, pairs)
+    sizes, results = signatures.bind(spec.load().operations[op], operands, attributes)
+    return Request(op, place, operands | results, attributes, sizes)

@@ -1,0 +1,158 @@
+"""Holds a call to its operation's signature, and works out the extents of its results."""
+
+import numbers
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from samebits import spec
+from samebits.arrays import Extent, dtypes
+from samebits.errors import ArgumentError, DTypeError, ShapeError
+from samebits.formats.layout import Layout
+from samebits.spec import expressions
+from samebits.spec.operation import LEADING, Attribute, Operand, Operation, Result
+
+Described: TypeAlias = Extent | Layout
+"""An operand without its values: an array, or a quantized tensor."""
+
+
+class Bound(NamedTuple):
+    sizes: dict[str, Any]
+    results: dict[str, Any]
+
+
+def check_attributes(operation: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain Python values."""
+    return {
+        name: _attribute(name, kind, given[name]) for name, kind in operation.attributes.items()
+    }
+
+
+def _attribute(name: str, kind: Attribute, value: Any) -> Any:
+    if kind.type == "dtype":
+        value = dtypes.float_name(value, name)
+        if kind.choices and value not in kind.choices:
+            raise DTypeError(f"{name} is {value}; expected {_either(kind.choices)}")
+    if kind.type not in ("int", "float"):
+        return value
+    try:
+        if kind.type == "float" and isinstance(value, numbers.Real):
+            number: Any = float(value) + 0.0  # -0 is the same plan as 0.
+        else:
+            number = operator.index(value)
+        low, high = (number if end is None else end for end in (kind.least, kind.most))
+        if low <= number <= high and number in (kind.choices or [number]):
+            return number
+    except (TypeError, OverflowError):
+        pass
+    raise ArgumentError(f"{name} is {value!r}; expected {expected(kind)}")
+
+
+def expected(kind: Attribute) -> str:
+    """The values that an attribute takes, in words."""
+    if kind.choices or kind.type == "dtype":
+        return _either(kind.choices or dtypes.FLOATS)
+    noun = {"int": "an integer", "float": "a number"}.get(kind.type, f"a {kind.type}")
+    if kind.most is not None:
+        return f"{noun} from {kind.least} to {kind.most}"
+    return noun if kind.least is None else f"{noun} of at least {kind.least}"
+
+
+def _either(choices: tuple[Any, ...]) -> str:
+    return " or ".join(map(str, choices))
+
+
+def bind(
+    operation: Operation, operands: Mapping[str, Described], attributes: Mapping[str, Any]
+) -> Bound:
+    """Sizes may be symbolic, as torch's are while it traces."""
+    sizes: dict[str, Any] = {}
+    for name, operand in operation.operands.items():
+        if (given := operands.get(name)) is not None:
+            if isinstance(given, Extent):
+                allowed = allowed_dtypes(operand, {**operands, **attributes})
+                if given.dtype not in allowed:
+                    raise DTypeError(f"{name} is {given.dtype}; expected {_either(allowed)}")
+            _match(name, operand, tuple(given.shape), sizes)
+    values = {**vars(spec.load().constants(operation.name)), **operands, **attributes, **sizes}
+    for each in operation.requires:
+        if not expressions.evaluate(each.test, values):
+            raise ShapeError(
+                expressions.evaluate(expressions.as_expression(each.otherwise), values)
+            )
+    return Bound(sizes, {name: _result(each, values) for name, each in operation.results.items()})
+
+
+def allowed_dtypes(operand: Result, named: Mapping[str, Any]) -> tuple[str, ...]:
+    if not isinstance(operand.dtype, str):
+        return operand.dtype
+    if operand.dtype == "floats":
+        return dtypes.FLOATS
+    source = named.get(operand.dtype, operand.dtype)
+    return (getattr(source, "dtype", source),)
+
+
+def _match(name: str, operand: Operand, shape: tuple[int, ...], sizes: dict[str, Any]) -> None:
+    """Gives each name its size the first time that it stands, and compares it afterwards."""
+    given = shape or (1,) * operand.scalar
+    named = [size for size in operand.shape if size != LEADING]
+    leading = len(given) - len(named)
+    if leading == 0 or (leading > 0 and LEADING in operand.shape):
+        pairs = [*zip(named, given[leading:], strict=True)]
+        found: list[tuple[Any, Any]] = [*pairs, (LEADING, given[:leading])]
+        fits = (
+            size == (key if isinstance(key, int) else sizes.get(key, size))
+            for key, size in found
+            if key in operand.shape
+        )
+        if all(fits):
+            sizes |= {key: size for key, size in found if key in operand.shape and key == str(key)}
+            return
+    wanted = [sizes.get(str(size), size) for size in named]
+    if LEADING in operand.shape and LEADING not in sizes:
+        raise ShapeError(f"{name} has shape {shape}; expected it to end in {_joined(wanted)}")
+    wanted = [*sizes[LEADING], *wanted] if LEADING in operand.shape else wanted
+    raise ShapeError(
+        f"{name} has shape {shape}; expected ({_joined(wanted)}{',' * (len(wanted) == 1)})"
+    )
+
+
+def _joined(sizes: list[Any]) -> str:
+    return ", ".join(map(str, sizes))
+
+
+def _result(result: Result, values: Mapping[str, Any]) -> Described:
+    leading = values[LEADING] if LEADING in result.shape else ()
+    shape = (*leading, *(expressions.evaluate(s, values) for s in result.shape if s != LEADING))
+    if "array" in result.forms:
+        return Extent(shape, allowed_dtypes(result, values)[0])
+    return Layout.of(values.get("format") or values["w"].encoding, shape)
+
+
+def check_limits(
+    op: str, operands: Mapping[str, Any], sizes: Mapping[str, Any], backend: str
+) -> None:
+    loaded = spec.load()
+    operation = loaded.operations[op]
+    for limit in loaded.limits(operation.name):
+        format = operands["w"].encoding.format if limit.sum else None
+        if backend not in (limit.backends or [backend]) or (
+            format and format.matmul.sum != limit.sum
+        ):
+            continue
+        most = expressions.evaluate(limit.most, vars(loaded.constants(operation.name)))
+        if sizes[limit.size] > most:
+            owner = next(
+                name for name, each in operation.operands.items() if limit.size in each.shape
+            )
+            who = (
+                format.name
+                if format
+                else f"backend {backend}"
+                if limit.backends
+                else operation.name
+            )
+            raise ShapeError(
+                f"{owner} has {limit.size} = {sizes[limit.size]}; {who} allows at most {most}, "
+                f"since {limit.reason}"
+            )

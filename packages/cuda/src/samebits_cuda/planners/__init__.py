@@ -1,0 +1,1 @@
+"""For each operation, the function that turns a request into launches."""
