@@ -19,7 +19,7 @@ import timing
 from results import BACKENDS, Row
 from samebits import spec
 from samebits.backend import registry
-from samebits_conformance.report import source_digest
+from samebits_conformance import fingerprints
 from sweep import Job
 
 
@@ -57,7 +57,7 @@ def _header(backends: Sequence[str]) -> dict[str, Any]:
         "drivers": {name: registry.devices(b)[0].driver for name, b in loaded.items()},
         "versions": peers.versions(),
         "spec_hash": spec.load().digest,
-        "kernel_source_hashes": {name: source_digest(b) for name, b in loaded.items()},
+        "fingerprints": {name: fingerprints.of(b) for name, b in loaded.items()},
     }
 
 

@@ -2,23 +2,25 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from samebits import spec
+from samebits_conformance import fingerprints
 from samebits_conformance.report import folder_digest
 from tools.site import ROOT, markup
 
 REPORTS = ROOT / "conformance/reports"
 BENCHMARK = ROOT / "benchmarks/results/h200.json"
-SOURCES = {
-    "cuda": ROOT / "packages/cuda/src/samebits_cuda",
-    "triton": ROOT / "packages/triton/src/samebits_triton",
-    "vulkan": ROOT / "packages/vulkan/src/samebits_vulkan",
-    "kompute": ROOT / "packages/vulkan/src/samebits_vulkan",
-    "reference": ROOT / "packages/core/src/samebits/reference",
+REFERENCE = ROOT / "packages/core/src/samebits/reference"
+PACKAGES = {
+    "cuda": "samebits_cuda",
+    "triton": "samebits_triton",
+    "vulkan": "samebits_vulkan",
+    "kompute": "samebits_vulkan",
+    "reference": None,
 }
 # The makers whose GPUs each backend is written for, by words that their devices' names have.
 _MAKERS = {
@@ -55,30 +57,39 @@ class Report:
     def on_gpu(self) -> bool:
         return self.ran and not self.content["emulated"] and self.content["backend"] != "reference"
 
+    @functools.cached_property
+    def aged(self) -> list[str]:
+        """The subjects, such as `matmul:nf4`, that it has run and that have changed since."""
+        content = self.content
+        ran = content.get("by_operation_and_format", content.get("fingerprints", {}))
+        if content["backend"] != "reference":
+            return aged(content["backend"], content.get("fingerprints", {}), ran)
+        return [] if content["kernel_source_hash"] == folder_digest(REFERENCE) else list(ran)
+
     @property
     def age(self) -> str:
-        content = self.content
-        return age(content["backend"], content["kernel_source_hash"], content["spec_hash"])
+        return _age(self.aged)
 
 
 def read(folder: Path = REPORTS) -> list[Report]:
     """Those of GPUs first."""
     reports = [Report(p, json.loads(p.read_text("utf-8"))) for p in sorted(folder.rglob("*.json"))]
     for report in reports:
-        if report.content.get("backend") not in SOURCES:
-            raise ValueError(f"{report.path} is not a report of one of {', '.join(SOURCES)}")
+        if report.content.get("backend") not in PACKAGES:
+            raise ValueError(f"{report.path} is not a report of one of {', '.join(PACKAGES)}")
     return sorted(reports, key=lambda report: not report.on_gpu)
 
 
-def age(backend: str, source_hash: str, spec_hash: str) -> str:
-    changed = ["the kernels"] * (source_hash != _source_hash(backend))
-    changed += ["the spec"] * (spec_hash != spec.load().digest)
-    return f"older than {' and '.join(changed)}" if changed else "current"
+def aged(backend: str, then: Mapping[str, str], subjects: Iterable[str]) -> list[str]:
+    now = fingerprints.by_package()[str(PACKAGES[backend])]
+    return [subject for subject in subjects if then.get(subject) != now.get(subject)]
 
 
-@functools.cache
-def _source_hash(backend: str) -> str:
-    return folder_digest(SOURCES[backend])
+def _age(subjects: Sequence[str]) -> str:
+    operations = dict.fromkeys(
+        subject.removeprefix("nn:").partition(":")[0] for subject in subjects
+    )
+    return f"older than {', '.join(operations)}" if operations else "current"
 
 
 def hardware(reports: Sequence[Report]) -> str:
@@ -134,9 +145,11 @@ def compilations(reports: Sequence[Report]) -> str:
 
 def benchmark(path: Path = BENCHMARK) -> str:
     header = json.loads(path.read_text("utf-8"))
+    timed = dict.fromkeys(f"{row['work']}:{row['format']}" for row in header["rows"])
+    then = header.get("fingerprints", {})
     rows = (
-        [backend, header["device"], _stressed(age(backend, source_hash, header["spec_hash"]))]
-        for backend, source_hash in header["kernel_source_hashes"].items()
+        [backend, header["device"], _stressed(_age(aged(backend, then.get(backend, {}), timed)))]
+        for backend in header["drivers"]
     )
     return markup.table(["Backend", "Timed on", "State"], rows)
 
@@ -154,12 +167,13 @@ def matrix(reports: Sequence[Report]) -> str:
         "dequantize": list(loaded.formats),
         "prepare": weights,
         "matmul": weights,
-        "cast": list(loaded.casts),
     }
+    for each in (each for each in loaded.operations.values() if each.namespace):
+        subjects.setdefault(each.namespace, []).append(each.name)
     header = ["", *map(_heading, reports)]
     parts = []
     for operation, names in subjects.items():
-        folder = "operations" if operation == "cast" else "formats"
+        folder = "formats" if operation in loaded.operations else "operations"
         rows = (
             [f"[{name}]({folder}/{name}.md)", *(cell(r, f"{operation}:{name}") for r in reports)]
             for name in names
@@ -171,7 +185,6 @@ def matrix(reports: Sequence[Report]) -> str:
 
 def _heading(report: Report) -> str:
     notes = [report.device, *["emulated"] * report.content["emulated"]]
-    notes += ["**old**"] * (report.age != "current")
     return f"{report.path.stem}<br><small>{'<br>'.join(notes)}</small>"
 
 
@@ -182,4 +195,4 @@ def cell(report: Report, key: str) -> str:
             return f"**{counts[status]} {status}**"
     if not counts.get("passed"):
         return _UNTESTED
-    return f"{counts['passed']}/{sum(counts.values())}"
+    return f"{counts['passed']}/{sum(counts.values())}" + " **old**" * (key in report.aged)

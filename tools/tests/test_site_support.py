@@ -6,11 +6,14 @@ import pytest
 
 from samebits import spec
 from samebits.reference import ReferenceBackend
-from samebits_conformance.report import folder_digest, source_digest
+from samebits_conformance import all_cases, fingerprints
+from samebits_conformance.report import source_digest
 from samebits_cuda import CudaBackend
 from samebits_triton import TritonBackend
 from samebits_vulkan import KomputeBackend, VulkanBackend
 from tools.site import support
+
+NOW = fingerprints.of(VulkanBackend())
 
 
 @pytest.fixture
@@ -23,6 +26,7 @@ def report(tmp_path):
             "date": "2026-01-01",
             "spec_hash": spec.load().digest,
             "kernel_source_hash": source_digest(VulkanBackend()),
+            "fingerprints": NOW,
             "device": "AMD Radeon RX 7600 (RADV)",
             "driver": "Mesa",
             "emulated": False,
@@ -42,26 +46,32 @@ def row(table, first):
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
-@pytest.mark.parametrize(
-    "kind", [ReferenceBackend, TritonBackend, CudaBackend, VulkanBackend, KomputeBackend]
-)
-def test_the_site_hashes_the_files_that_a_report_does(kind):
-    assert folder_digest(support.SOURCES[kind.name]) == source_digest(object.__new__(kind))
+@pytest.mark.parametrize("kind", [TritonBackend, CudaBackend, VulkanBackend, KomputeBackend])
+def test_the_site_has_the_fingerprints_that_a_report_does(kind):
+    own = fingerprints.of(object.__new__(kind))
+    assert own == fingerprints.by_package()[support.PACKAGES[kind.name]]
+    assert own.keys() == {case.subject for case in all_cases().values()}
 
 
 @pytest.mark.parametrize(
     ("changes", "age"),
     [
         ({}, "current"),
-        ({"kernel_source_hash": "0"}, "older than the kernels"),
-        ({"spec_hash": "0"}, "older than the spec"),
-        ({"backend": "cuda", "spec_hash": "0"}, "older than the kernels and the spec"),
+        ({"kernel_source_hash": "0", "spec_hash": "0"}, "current"),
+        ({"fingerprints": NOW | {"matmul:nf4": "0"}}, "current"),
+        ({"fingerprints": NOW | {"quantize:nf4": "0"}}, "older than quantize"),
+        ({"backend": "cuda"}, "older than quantize"),
+        ({"backend": "reference"}, "older than quantize"),
+        (
+            {"backend": "reference", "kernel_source_hash": source_digest(ReferenceBackend())},
+            "current",
+        ),
     ],
 )
 def test_a_report_says_what_it_is_older_than(report, changes, age):
     reports = report(**changes)
     assert reports[0].age == age
-    assert ("**old**" in support.matrix(reports)) == bool(changes)
+    assert support.matrix(reports).count("**old**") == (age != "current")
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,23 @@ from typing import Any, Literal
 import numpy as np
 
 import samebits as sb
+from samebits import spec
 from samebits.arrays import HostArray
 from samebits.backend import Backend, Cut, Encoding
 from samebits_conformance.source import Source
+
+_ON_EVERY_VARIANT = (
+    *("shape", "tail", "extremes", "empty", "huge"),
+    *("slices", "slice_sums", "groups", "large_sums"),
+)
 
 
 @dataclass(frozen=True)
 class Problem:
     """One call, with its operands on the host."""
 
-    op: Literal["quantize", "dequantize", "prepare", "matmul", "cast"]
+    op: str
+    """quantize, dequantize, prepare, matmul, or the name of an operation on plain arrays."""
     x: HostArray | sb.QuantizedTensor | None = None
     w: sb.QuantizedTensor | None = None
     bias: HostArray | None = None
@@ -24,9 +31,8 @@ class Problem:
     """What quantize encodes to."""
     dtype: str | None = None
     """Of a float result."""
-    cast: str | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Of a cast, by name."""
+    """Of an operation on plain arrays, by name."""
     view: str = "dense"
     """How the operands lie in memory: one of `views.VIEWS`."""
     prepared: bool = False
@@ -41,7 +47,15 @@ class Problem:
     size_limited: bool = False
     """Whether prepare.size applies."""
 
-    def with_cast_arrays(self, move: Callable[[str, HostArray], Any]) -> "Problem":
+    @staticmethod
+    def of(op: str, arguments: Mapping[str, Any], **how: Any) -> "Problem":
+        return Problem(op, arguments=arguments, **how)
+
+    @property
+    def operation(self) -> spec.Operation:
+        return spec.load().operations[self.op]
+
+    def with_arrays(self, move: Callable[[str, HostArray], Any]) -> "Problem":
         moved = {n: move(n, a) for n, a in self.arguments.items() if isinstance(a, np.ndarray)}
         return replace(self, arguments={**self.arguments, **moved})
 
@@ -65,6 +79,16 @@ class Case:
         return self.builder(Source(self.name))
 
     @property
+    def subject(self) -> str:
+        """Such as `matmul:nf4` or `nn:rms_norm`."""
+        return ":".join(self.name.split(":")[:2])
+
+    @property
+    def op(self) -> str:
+        first, second = self.subject.split(":")
+        return first if first in spec.load().operations else second
+
+    @property
     def family(self) -> str:
         return self.name.split(":")[2]
 
@@ -75,19 +99,7 @@ class Case:
     @property
     def on_every_variant(self) -> bool:
         """Whether the case also runs on each path that the backend can force."""
-        families = (
-            "shape",
-            "slices",
-            "slice_sums",
-            "extremes",
-            "empty",
-            "huge",
-            "groups",
-            "large_sums",
-        )
-        return self.name.startswith("matmul:") and (
-            self.family in families or ":bias_once" in self.name
-        )
+        return self.family in _ON_EVERY_VARIANT or ":bias_once" in self.name
 
 
 def case(

@@ -12,7 +12,7 @@ from pathlib import Path
 import samebits as sb
 from samebits import spec
 from samebits.backend import registry
-from samebits_conformance import digests, execute, export, pool, report, rules
+from samebits_conformance import digests, execute, export, pool, report, rules, sampling
 from samebits_conformance.case import Case, Problem
 from samebits_conformance.cases import all_cases, select
 from samebits_conformance.guard import GUARD_BYTES
@@ -26,6 +26,12 @@ def _shard(text: str) -> tuple[int, int]:
     if not 1 <= index <= count:
         raise ValueError(text)
     return index, count
+
+
+def _percent(text: str) -> int:
+    if not 0 <= int(text) <= 100:
+        raise ValueError(text)
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +55,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="I/N",
         help="run every Nth case, from the Ith",
     )
+    add(
+        "--sample",
+        type=_percent,
+        default=100,
+        metavar="PERCENT",
+        help="run about this share, and a case of every rule",
+    )
     add("--complete", action="store_true", help="fail on cases that the backend does not support")
     add("--gpu", action="store_true", help="fail unless the backend has a real GPU")
     add("--no-guards", action="store_true", help="allocate exact sizes, for a memory checker")
@@ -63,7 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--jobs is {options.jobs}; expected at least 1")
     try:
         index, count = options.shard
-        cases = select(options.patterns, options.skip)[index - 1 :: count]
+        selected = sampling.sample(select(options.patterns, options.skip), options.sample)
+        cases = selected[index - 1 :: count]
         if not cases:
             raise sb.ArgumentError(f"shard {index}/{count} holds no case")
         if options.list:
@@ -122,6 +136,7 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> int:
             "patterns": options.patterns,
             "skipped": options.skip,
             "shard": options.shard,
+            "sample": options.sample,
             "guard_bytes": guard_bytes,
         }
         text = json.dumps(report.build(backend, outcomes, run) | {"problems": problems}, indent=1)

@@ -1,6 +1,7 @@
 """Makes a problem's call through the public interface, with every buffer guarded."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 import samebits as sb
 from samebits import arrays, spec
 from samebits.arrays import Array, HostArray
-from samebits.backend import Backend, Extent, Layout, Place, registry
+from samebits.backend import Backend, Extent, Layout, Place, Plan, registry
+from samebits.reference import ReferenceBackend
+from samebits.spec.operation import LEADING
 from samebits_conformance.case import Problem
 from samebits_conformance.guard import GuardedBackend
 
@@ -24,8 +27,12 @@ def default_place(backend: Backend) -> Place:
 
 def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any = None) -> Any:
     """The problem's operation on these operands. `w` is already prepared, if it is to be."""
-    if problem.cast is not None:
-        return getattr(sb.cast, problem.cast)(**problem.arguments, backend=backend, out=out)
+    if (operation := problem.operation).namespace:
+        function = operator.attrgetter(str(operation.function))(sb)
+        given = {} if out is None else {"out": out}
+        result = function(**problem.arguments, backend=backend, **given)
+        mutated = {name: problem.arguments[name] for name in operation.mutates}
+        return dict.fromkeys(operation.results, result) | mutated
     if problem.op == "quantize":
         assert problem.encoding is not None
         name, params = problem.encoding.format.name, problem.encoding.params
@@ -44,15 +51,34 @@ def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any
 
 
 def by_name(result: Any) -> dict[str, Array]:
-    return dict(result.planes) if isinstance(result, sb.QuantizedTensor) else {"out": result}
+    if isinstance(result, sb.QuantizedTensor):
+        return dict(result.planes)
+    return result if isinstance(result, dict) else {"out": result}
 
 
 def expected(problem: Problem) -> dict[str, HostArray]:
     """The reference's result. For a repeated operand, that is one period of it."""
+    return _on_host(problem, registry.get_backend(registry.REFERENCE))
+
+
+def result_extents(problem: Problem) -> dict[str, Extent]:
+    return {name: arrays.extent(array) for name, array in _on_host(problem, _IDLE).items()}
+
+
+def _on_host(problem: Problem, backend: Backend) -> dict[str, HostArray]:
     if problem.op == "prepare":
         return by_name(problem.w)
-    reference = registry.get_backend(registry.REFERENCE)
-    return by_name(call(problem, reference, problem.x, problem.w, problem.bias))
+    mutates = problem.operation.mutates
+    problem = problem.with_arrays(lambda name, values: values.copy() if name in mutates else values)
+    return by_name(call(problem, backend, problem.x, problem.w, problem.bias))
+
+
+class _Idle(ReferenceBackend):
+    def _plan(self, *_: Any) -> Plan:
+        return Plan(lambda _: None)
+
+
+_IDLE = _Idle()
 
 
 def with_planes(tensor: sb.QuantizedTensor, move: Callable[[str, Array], Array]) -> Any:
@@ -62,10 +88,8 @@ def with_planes(tensor: sb.QuantizedTensor, move: Callable[[str, Array], Array])
     )
 
 
-def execute(
-    problem: Problem, guarded: GuardedBackend, extents: dict[str, Extent]
-) -> dict[str, Any]:
-    """The results on the host, given their extents."""
+def execute(problem: Problem, guarded: GuardedBackend) -> dict[str, Any]:
+    """The results on the host."""
     place = default_place(guarded)
     # Outputs cannot be expanded, and planes may be scalars, which have no rows to spread.
     spread = "dense" if problem.view == "expanded" else problem.view
@@ -73,8 +97,14 @@ def execute(
     def view_of(shape: tuple[int, ...]) -> str:
         return spread if shape or spread == "offset" else "dense"
 
+    outs: dict[str, tuple[Array, Array]] = {}
+
     def put(name: str, values: HostArray) -> Array:
-        return guarded.place_input(name, values, view_of(values.shape), place)
+        if name not in problem.operation.mutates:
+            return guarded.place_input(name, values, view_of(values.shape), place)
+        outs[name] = guarded.place_output(arrays.extent(values), view_of(values.shape), place)
+        arrays.copy(sb.to_device(values, backend=guarded), outs[name][0])
+        return outs[name][0]
 
     x: Any = problem.x
     if isinstance(x, sb.QuantizedTensor):
@@ -83,7 +113,7 @@ def execute(
         x = guarded.place_input("x", x, problem.view, place)
     w: Any = None if problem.w is None else with_planes(problem.w, put)
     bias = None if problem.bias is None else put("bias", problem.bias)
-    problem = problem.with_cast_arrays(put)
+    problem = problem.with_arrays(put)
     if problem.prepared:
         w = sb.prepare(w, backend=guarded)
 
@@ -91,16 +121,21 @@ def execute(
         results = by_name(call(problem, guarded, x, w, bias))
         return {name: guarded.download(result) for name, result in results.items()}
 
-    outs = {n: guarded.place_output(e, view_of(e.shape), place) for n, e in extents.items()}
+    extents = result_extents(problem)
+    outs |= {
+        name: guarded.place_output(extent, view_of(extent.shape), place)
+        for name, extent in extents.items()
+        if name not in outs
+    }
     if problem.encoding is None:
-        out = outs["out"][0]
+        out = outs["out"][0] if "out" in outs else None
     else:
         planes = {name: array for name, (array, _) in outs.items()}
         out = sb.QuantizedTensor(Layout.of(problem.encoding, tuple(x.shape)), "float32", planes)
     call(problem, guarded, x, w, bias, out)
     return {
-        name: guarded.read_output(name, extents[name], view_of(extents[name].shape), memory)
-        for name, (_, memory) in outs.items()
+        name: guarded.read_output(name, extents[name], view_of(extents[name].shape), outs[name][1])
+        for name in extents
     }
 
 
@@ -116,10 +151,15 @@ def execute_repeated(problem: Problem, guarded: GuardedBackend) -> dict[str, Arr
 
     x: Any = problem.x
     w: Any = problem.w
-    if problem.cast is not None:
-        problem = problem.with_cast_arrays(
-            lambda _, a: grow(a, Extent((times * len(a), *a.shape[1:]), arrays.dtype(a)))
-        )
+    if problem.operation.namespace:
+
+        def grown(name: str, period: HostArray) -> Array:
+            factor = times if LEADING in problem.operation.operands[name].shape else 1
+            return grow(
+                period, Extent((factor * len(period), *period.shape[1:]), period.dtype.name)
+            )
+
+        problem = problem.with_arrays(grown)
         sizes = {n: times * v for n, v in problem.arguments.items() if n in ("count", "cols")}
         problem = dataclasses.replace(problem, arguments={**problem.arguments, **sizes})
     elif repeated == "w":

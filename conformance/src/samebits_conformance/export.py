@@ -46,9 +46,9 @@ def export(cases: Sequence[Case], folder: Path) -> int:
 
 
 def _describe(problem: Problem) -> dict[str, Any]:
-    if problem.cast is not None:
-        params = {n: v for n, v in problem.arguments.items() if isinstance(v, int | str)}
-        return {"op": problem.cast, "params": params}
+    if problem.operation.namespace:
+        params = {n: v for n, v in problem.arguments.items() if n in problem.operation.attributes}
+        return {"op": problem.op, "params": params}
     tensor: Any = problem.x if problem.w is None else problem.w
     encoding = problem.encoding or tensor.layout.encoding
     described = {"op": problem.op, "format": encoding.format.name}

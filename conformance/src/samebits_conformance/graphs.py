@@ -41,7 +41,7 @@ def execute_in_graph(problem: Problem, backend: Backend) -> dict[str, HostArray]
     x = put(problem.x, now=False) if isinstance(problem.x, np.ndarray) else None
     w = None if problem.w is None else with_planes(problem.w, lambda _, p: put(p, now=has_x))
     bias = None if problem.bias is None else put(problem.bias, now=False)
-    problem = problem.with_cast_arrays(lambda _, values: put(values, now=False))
+    problem = problem.with_arrays(lambda _, values: put(values, now=False))
     if problem.prepared:
         assert w is not None
         w = sb.prepare(w, backend=backend)

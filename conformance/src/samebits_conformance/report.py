@@ -12,7 +12,7 @@ from typing import Any
 import samebits as sb
 from samebits import spec
 from samebits.backend import Backend, registry
-from samebits_conformance import digests, rules
+from samebits_conformance import digests, fingerprints, rules, runner
 from samebits_conformance.runner import Outcome
 
 REPORT_VERSION = 1
@@ -59,7 +59,7 @@ def build(backend: Backend, outcomes: Sequence[Outcome], run: dict[str, Any]) ->
         "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
         "samebits": sb.__version__,
         "backend": backend.name,
-        "variants": list(backend.variants()),
+        "variants": list(runner.variants(backend, "matmul")),
         "spec_hash": spec.load().digest,
         "kernel_source_hash": source_digest(backend),
         "device": device.name,
@@ -70,5 +70,6 @@ def build(backend: Backend, outcomes: Sequence[Outcome], run: dict[str, Any]) ->
         "passed_digest": hashlib.sha256(results.encode()).hexdigest(),
         "rules_not_checked": sorted(spec.load().rules.keys() - checked),
         "by_operation_and_format": {name: dict(counts) for name, counts in sorted(table.items())},
+        "fingerprints": fingerprints.of(backend),
         "not_passed": {o.name: f"{o.status}: {o.detail}" for o in outcomes if o.status != "passed"},
     }

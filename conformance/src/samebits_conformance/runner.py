@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import samebits as sb
-from samebits import arrays
 from samebits.arrays import HostArray
-from samebits.backend import Backend, registry
+from samebits.backend import Backend, adapters, registry, tasks
+from samebits.backend.request import PRODUCTS
 from samebits_conformance import compare, digests, execute, graphs
 from samebits_conformance.case import Case, Problem, Refusal
 from samebits_conformance.guard import GUARD_BYTES, POISONS, GuardedBackend
@@ -24,23 +24,24 @@ class Outcome:
     status: Status
     detail: str = ""
     ran: bool = False
-    """Whether the backend's `run` was called."""
+    """Whether one of the backend's plans was run."""
 
 
 def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Outcome:
     if case.needs_gpu and not registry.devices(backend)[0].is_accelerator:
         return Outcome(case.name, "not run", "needs a GPU")
+    if case.op not in tasks.OPERATIONS and adapters.is_version_1(backend):
+        return Outcome(case.name, "not run", "needs version 2 of the backend interface")
     guards: list[GuardedBackend] = []
     try:
         problem = case.build()
         if isinstance(problem, Refusal):
             fault = _check_refusal(problem, GuardedBackend(backend, POISONS[0], guard_bytes))
         else:
-            expected = execute.expected(problem)
-            fault = check_reference(case, problem, expected)
+            fault = None
             for label, variant, poison in _runs(case, backend, guard_bytes):
                 guards.append(GuardedBackend(variant, poison, guard_bytes))
-                if not fault and (found := check_problem(problem, expected, guards[-1])):
+                if not fault and (found := _check(case, problem, guards[-1])):
                     fault = f"{found}{label}"
     except sb.UnsupportedError as error:
         return Outcome(case.name, "unsupported", str(error))
@@ -52,20 +53,44 @@ def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Ou
     return Outcome(case.name, "failed" if fault else "passed", fault or "", ran)
 
 
-@functools.lru_cache(maxsize=1)
-def _variants(backend: Backend) -> Mapping[str, Backend]:
-    """Made once, since each new backend object is probed again."""
-    return backend.variants()
+@functools.lru_cache(maxsize=64)
+def variants(backend: Backend, op: str) -> Mapping[str, Backend]:
+    """Copies that each force one path. Made once, since each is probed and plans anew."""
+    if adapters.is_version_1(backend):
+        return backend.variants() if op == "matmul" else {}
+    together = PRODUCTS if op == "matmul" else (op,)
+    return {path: backend.forcing(path, *together) for path in backend.paths(op)}
 
 
 def _runs(case: Case, backend: Backend, guard_bytes: int) -> list[tuple[str, Backend, int]]:
     """The backend and its variants, with the poisons in turn, so that each is used."""
     backends = [("", backend)]
     if case.on_every_variant:
-        backends += [(f" (variant {name})", each) for name, each in _variants(backend).items()]
+        backends += [(f" (variant {n})", each) for n, each in variants(backend, case.op).items()]
     if len(backends) == 1 and guard_bytes and not case.needs_gpu:
         backends *= len(POISONS)
     return [(*each, poison) for each, poison in zip(backends, itertools.cycle(POISONS))]
+
+
+def _check(case: Case, problem: Problem, guarded: GuardedBackend) -> str | None:
+    """The frozen digest decides. The reference only runs to say where a result differs."""
+    if not case.needs_gpu:
+        try:
+            results = execute.execute(problem, guarded)
+            if fault := guarded.damage():
+                return fault
+        except execute.Violation as violation:
+            return str(violation)
+        finally:
+            guarded.release()
+        if digests.digest(problem, results) == digests.frozen().get(case.name):
+            return compare.difference(results, problem.known)
+    expected = execute.expected(problem)
+    if fault := check_reference(case, problem, expected):
+        return fault
+    if case.needs_gpu:
+        return check_problem(problem, expected, guarded)
+    return compare.difference(results, expected)
 
 
 def check_reference(case: Case, problem: Problem, expected: dict[str, HostArray]) -> str | None:
@@ -89,8 +114,7 @@ def check_problem(
         if problem.repeat is not None:
             results = execute.execute_repeated(problem, guarded)
             return guarded.damage() or compare.periodic_difference(guarded, results, expected)
-        extents = {name: arrays.extent(array) for name, array in expected.items()}
-        results = execute.execute(problem, guarded, extents)
+        results = execute.execute(problem, guarded)
         return guarded.damage() or compare.difference(results, expected)
     except execute.Violation as violation:
         return str(violation)

@@ -13,7 +13,7 @@ import pytest
 
 import samebits as sb
 from samebits import spec
-from samebits_conformance import execute, report, select
+from samebits_conformance import execute, fingerprints, select
 from samebits_conformance.cases import building
 from samebits_cuda import CudaBackend, compiler
 from samebits_cuda.offline import PlanningBackend
@@ -84,7 +84,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
             "options": compiler.OPTIONS,
             "kernels": len(kernels),
             "spec_hash": spec.load().digest,
-            "kernel_source_hash": report.source_digest(CudaBackend()),
+            "fingerprints": fingerprints.of(CudaBackend()),
         }
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, f"cuda-nvrtc{version}-{target}.json").write_text(json.dumps(summary, indent=1))

@@ -66,7 +66,7 @@ def quantizing(format, shape, view="dense", dtype="float32", **params):
 
 
 def casting(name, **arguments):
-    return Problem("cast", cast=name, arguments=arguments)
+    return Problem.of(name, arguments)
 
 
 def with_groups(w):

@@ -1,4 +1,4 @@
-"""Every case, derived from the spec: a new format gets its cases with no change here."""
+"""Every case, derived from the spec: a new format or operation needs no change here."""
 
 import fnmatch
 import functools
@@ -18,6 +18,7 @@ from samebits_conformance.cases import (
     quantize,
     refusals,
     seeded,
+    signatures,
 )
 
 
@@ -26,8 +27,10 @@ def all_cases() -> Mapping[str, Case]:
     modules = (quantize, dequantize, prepare, matmul, nested, hazards, refusals, seeded, gpu)
     formats = spec.load().formats.values()
     found = (case for module in modules for format in formats for case in module.cases(format))
+    plain = (op for op in spec.load().operations.values() if op.namespace)
+    derived = (case for op in plain if op.name not in casts.FORMS for case in signatures.cases(op))
     # Sizes derived in different ways may coincide, and are then one case.
-    return {case.name: case for case in (*found, *casts.cases())}
+    return {case.name: case for case in (*found, *casts.cases(), *derived)}
 
 
 def select(patterns: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Case]:

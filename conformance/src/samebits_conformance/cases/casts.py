@@ -14,8 +14,8 @@ from samebits_conformance.case import Case, Problem, parameters_text
 from samebits_conformance.cases import building as b
 from samebits_conformance.source import Shape, Source, cast
 
-# The ways to call each cast.
-_FORMS: dict[str, list[dict[str, Any]]] = {
+# The ways to call each cast. Their frozen cases are in place of those of `signatures`.
+FORMS: dict[str, list[dict[str, Any]]] = {
     "extend_to_u8": [{}],
     "extend_to_u16": [{"bits": 4}, {"bits": 8}],
     "compact_to_u4": [{}],
@@ -34,7 +34,7 @@ _HUGE_ELEMS = 2**31 + 2**20
 
 
 def cases() -> Iterator[Case]:
-    for name, forms in _FORMS.items():
+    for name, forms in FORMS.items():
 
         def case(
             family: str, shape: Shape, form: dict[str, Any], name: str = name, **how: Any
@@ -93,7 +93,7 @@ def _problem(source: Source, name: str, shape: Shape, form: dict[str, Any], **ho
         arguments = {"scales": scales, "dtype": form["dtype"], "block_size": form["block_size"]}
     else:
         arguments = {"codes" if name == "compact_to_u4" else "scales": source.bits(shape, "uint8")}
-    return Problem("cast", cast=name, arguments=arguments, **how)
+    return Problem.of(name, arguments, **how)
 
 
 def _huge(source: Source, name: str) -> Problem:
@@ -104,8 +104,8 @@ def _huge(source: Source, name: str) -> Problem:
         times = 2 * _HUGE_ELEMS // (rows * period) // 4 * 4
         row = source.bits((period // 2,), "uint8")
         arguments = {"packed": np.tile(row, rows), "rows": rows, "cols": period}
-        return Problem("cast", cast=name, arguments=arguments, repeat=("x", times))
-    problem = _problem(source, name, (7, 64), _FORMS[name][0])
+        return Problem.of(name, arguments, repeat=("x", times))
+    problem = _problem(source, name, (7, 64), FORMS[name][0])
     times = _HUGE_ELEMS // (7 * 64 * problem.arguments.get("block_size", 1))
     return dataclasses.replace(problem, repeat=("x", times))
 
@@ -114,7 +114,7 @@ def _known(name: str) -> Iterator[Problem]:
     """Worked by hand from LMDeploy's definitions, and from ours where it has none."""
 
     def known(out: Any, **arguments: Any) -> Problem:
-        return Problem("cast", cast=name, arguments=arguments, known={"out": out})
+        return Problem.of(name, arguments, known={"out": out})
 
     def u8(*values: Any) -> Any:
         return np.array(values, np.uint8)

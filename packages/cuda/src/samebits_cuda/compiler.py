@@ -67,11 +67,11 @@ def _files() -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in sorted(KERNELS.glob("*.cu*"))}
 
 
-def _included(text: str) -> dict[str, str]:
+def included(text: str) -> dict[str, str]:
     """All the files that a source includes, directly or not."""
     found: dict[str, str] = {}
     for name in re.findall(r'#include "(.+)"', text):
-        found |= {name: _files()[name], **_included(_files()[name])}
+        found |= {name: _files()[name], **included(_files()[name])}
     return found
 
 
@@ -81,7 +81,7 @@ def source(kernel: Kernel) -> str:
 
 def cubin(kernel: Kernel, capability: int) -> bytes:
     """From the cache, if it is there."""
-    key = repr((version(), OPTIONS, capability, source(kernel), _included(source(kernel))))
+    key = repr((version(), OPTIONS, capability, source(kernel), included(source(kernel))))
     return caching.stored("cuda", key, lambda: compile_kernel(kernel, capability).cubin)
 
 

@@ -1,5 +1,6 @@
 """The spec as C++ constants and types, put in front of a kernel's source."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -40,6 +41,8 @@ def _declare(values: Mapping[str, Any]) -> Iterable[str]:
             is_float = isinstance(value[0], float)
             words = np.array(value, np.float32).view(np.uint32).tolist() if is_float else value
             yield f"__device__ const u32 {name}[] = {{{', '.join(map(hex, words))}}};"
+        elif math.isinf(value):  # Nor for an infinity.
+            yield f"#define {name} __uint_as_float({np.float32(value).view(np.uint32):#x}u)"
         else:
             yield f"constexpr auto {name} = {_literal(value)};"
 

@@ -100,13 +100,13 @@ def _declaration(name: str, value: Scalar) -> str:
     if isinstance(value, bool):
         return f"const bool {name} = {str(value).lower()};"
     if isinstance(value, float):
-        return f"const float {name} = {value!r};"
+        return f"const float {name} = {repr(value).replace('inf', '1.0 / 0.0')};"
     return f"const uint {name} = {value % 2**32}u;"
 
 
 def _fixed() -> Iterator[str]:
     shared = constants.shared()
-    fills = [name for name, value in shared.items() if name.endswith("_FILL") and value]
+    fills = [name for name in ("X_FILL", "PLANE_FILL", "MATMUL_FILL", "CAST_FILL") if shared[name]]
     assert not fills, f"the shaders mask with zeros, and the spec's {fills} are not"
     ue8m0 = spec.load().ue8m0
     activation = Encoding.of(spec.load().matmul.block_activation, {})

@@ -1,4 +1,4 @@
-"""The spec as flat, named constants, for backends whose kernels are not written in Python."""
+"""The spec as flat, named constants, which is how every backend's kernels get it."""
 
 from typing import TypeAlias
 
@@ -26,7 +26,7 @@ CHOICES = {
 
 
 def shared() -> dict[str, Constant]:
-    """Those that hold for every format."""
+    """Those that hold for every format. An operation's own start with its name."""
     loaded = spec.load()
     arithmetic, matmul = loaded.arithmetic, loaded.matmul
     return {
@@ -48,7 +48,18 @@ def shared() -> dict[str, Constant]:
         "PLANE_FILL": loaded.common_fill("dequantize", "prepare"),
         "MATMUL_FILL": loaded.common_fill("matmul"),
         "CAST_FILL": loaded.common_fill(*loaded.casts),
+        **{
+            f"{operation.name}_{name}".upper(): value
+            for operation in loaded.operations.values()
+            if operation.namespace not in ("", "cast")
+            for name, value in _of_operation(operation).items()
+        },
     }
+
+
+def _of_operation(operation: spec.Operation) -> dict[str, Constant]:
+    fills = {f"{name}_fill": operand.fill for name, operand in operation.operands.items()}
+    return fills | vars(spec.load().constants(operation.name))
 
 
 def choices_of(encoding: Encoding) -> dict[str, str]:

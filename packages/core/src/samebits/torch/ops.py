@@ -1,4 +1,4 @@
-"""quantize, dequantize and matmul as `torch.ops.samebits`.
+"""The operations as `torch.ops.samebits`.
 
 An operator's schema has no room for a QuantizedTensor, so one goes as its planes in the spec's
 order, with its format and with its parameters as a JSON object.
@@ -11,9 +11,15 @@ import torch
 from torch import Tensor
 
 import samebits as sb
+from samebits import spec
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
 from samebits.formats.planes import check_plane
+from samebits.torch import signatures
+
+for _operation in spec.load().operations.values():
+    if _operation.namespace:
+        signatures.register(_operation)
 
 
 def _encoding(format: str, params: str) -> Encoding:
