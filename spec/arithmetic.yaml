@@ -22,7 +22,8 @@ rules:
     text: >-
       A subnormal f32 or bf16 input reads as a zero of the same sign, and a subnormal f32 result is
       written as one. f16 subnormals are kept. The floors keep every other subnormal from reaching a
-      result, so it does not matter whether or when a device flushes them.
+      result, so it does not matter whether or when a device flushes them. A scalar argument is
+      rounded to f32, and reads as +0 if that is zero or subnormal.
     cases: ["quantize:*:extremes:*", "matmul:*:extremes:*", "matmul:*:hazard:subnormal_bias*"]
   arithmetic.block_floor:
     text: >-

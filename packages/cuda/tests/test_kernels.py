@@ -41,7 +41,7 @@ def kernels_for(capability):
         if format.name in ("int4_group", "int8_rowwise", "nf4", "q4_k", "q6_k"):
             for m in (1, 16, 2048):
                 sb.matmul(np.zeros((m, 256), np.float16), prepared)
-    for case in select(["cast:*:known:*", *ONCE]):
+    for case in select(["*:known:*", *ONCE]):
         problem = case.build()
         x = problem.x.T.copy().T if problem.view == "transposed" else problem.x
         execute.call(problem, backend, x, problem.w, problem.bias)

@@ -102,7 +102,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(target):
             check(kernel, target)
             names.add(kernel.name)
     backend = CompilingBackend(target)
-    for case in select(["cast:*:known:*", "cast:*:strides:*offset"]):
+    for case in select(["*:known:*", "cast:*:strides:*offset"]):
         execute.call(case.build(), backend, None, None, None)
     for kernel in backend.compiled:
         check(kernel, target)

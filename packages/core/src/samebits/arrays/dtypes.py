@@ -46,3 +46,8 @@ def _checked_name(dtype: Any, argument: str, allowed: tuple[str, ...]) -> str:
     if name not in allowed:
         raise DTypeError(f"{argument} is {name}; expected one of {', '.join(allowed)}")
     return name
+
+
+def f32_bits(value: float) -> int:
+    """As an int32, for a kernel whose arguments are integers."""
+    return int(np.float32(value).view(np.int32))

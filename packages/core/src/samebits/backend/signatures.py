@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,15 +38,21 @@ def _attribute(name: str, kind: Attribute, value: Any) -> Any:
         return value
     try:
         if kind.type == "float" and isinstance(value, numbers.Real):
-            number: Any = float(value) + 0.0  # -0 is the same plan as 0.
+            number: Any = float(value)
         else:
             number = operator.index(value)
         low, high = (number if end is None else end for end in (kind.least, kind.most))
         if low <= number <= high and number in (kind.choices or [number]):
-            return number
+            return _as_f32(number) if kind.type == "float" else number
     except (TypeError, OverflowError):
         pass
     raise ArgumentError(f"{name} is {value!r}; expected {expected(kind)}")
+
+
+def _as_f32(number: float) -> float:
+    """arithmetic.subnormals."""
+    (rounded,) = struct.unpack("f", struct.pack("f", number))
+    return 0.0 if abs(rounded) < 2.0**-126 else rounded
 
 
 def expected(kind: Attribute) -> str:
