@@ -97,6 +97,7 @@ def execute(problem: Problem, guarded: GuardedBackend) -> dict[str, Any]:
     def view_of(shape: tuple[int, ...]) -> str:
         return spread if shape or spread == "offset" else "dense"
 
+    extents = {} if problem.view == "dense" else result_extents(problem)
     outs: dict[str, tuple[Array, Array]] = {}
 
     def put(name: str, values: HostArray) -> Array:
@@ -121,7 +122,6 @@ def execute(problem: Problem, guarded: GuardedBackend) -> dict[str, Any]:
         results = by_name(call(problem, guarded, x, w, bias))
         return {name: guarded.download(result) for name, result in results.items()}
 
-    extents = result_extents(problem)
     outs |= {
         name: guarded.place_output(extent, view_of(extent.shape), place)
         for name, extent in extents.items()
