@@ -31,7 +31,7 @@ FORBIDDEN_LLVM = (
 ONE_STEP_AMD = r"v_fma_mix_f32 \S+ \S+ (1\.0,|\S+ neg\(0\))"
 FUSED_AMD = rf"(?!{ONE_STEP_AMD})v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix)"
 # On AMD, exact division is itself built from FMAs, that of 64-bit integers too.
-DIVIDING = ("quantize", "center", "prepare", "unprepare", "transpose")
+DIVIDING = ("quantize", "center", "prepare", "unprepare", "transpose", "rms_norm")
 
 
 def searches_compile(target):

@@ -1,6 +1,6 @@
 """Quantization kernels that give the same bits on every backend."""
 
-from samebits import cast, moved
+from samebits import cast, moved, nn
 from samebits.backend.registry import BackendStatus, backends, batch
 from samebits.errors import (
     ArgumentError,
@@ -56,6 +56,7 @@ __all__ = [
     "inspect_checkpoint",
     "load",
     "matmul",
+    "nn",
     "prepare",
     "quantize",
     "quantize_checkpoint",

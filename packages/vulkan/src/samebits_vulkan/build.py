@@ -16,9 +16,9 @@ from samebits_vulkan.spirv import Instruction, Module
 COMPILER_VARIABLE = "SAMEBITS_GLSLANG_DIR"
 """Names the folder of glslang and spirv-opt, if that is not on PATH."""
 GLSL = Path(__file__).with_name("glsl")
-# Of GLSL.std.450: abs, min and max of floats, the same and clamp of integers. Vulkan lets drivers
-# differ on the rest, such as fma, round and packHalf2x16.
-_EXACT_FUNCTIONS = {4, 37, 38, 39, 40, 41, 42, 44, 45}
+# Of GLSL.std.450: abs, min and max of floats, the same, clamp and findMSB of integers. Vulkan lets
+# drivers differ on the rest, such as fma, round and packHalf2x16.
+_EXACT_FUNCTIONS = {4, 37, 38, 39, 40, 41, 42, 44, 45, 75}
 
 
 class BuildError(Error):

@@ -1,0 +1,34 @@
+"""The launch of rms_norm."""
+
+from samebits import arrays
+from samebits.arrays import dtypes, striding
+from samebits.backend import Request, Workspace
+from samebits.backend.collected import plans
+from samebits.formats.layout import ceil_div
+from samebits_cuda import sizes
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer
+from samebits_cuda.tuning import Gpu
+
+_RUN, _RUNS, _MOST_THREADS = 8, 4, 512
+
+
+@plans("rms_norm", paths=("resident", "streamed"))
+def plan(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
+    x, weight, _ = buffers = [request.buffers[name] for name in ("x", "weight", "out")]
+    m, k = striding.as_matrix(x.shape)
+    needed = max(1 << (ceil_div(k, _RUN * _RUNS) - 1).bit_length(), sizes.WARP)
+    resident = needed <= _MOST_THREADS and request.path != "streamed"
+    pointers = [pointer(each) for each in buffers]
+    kernel = Kernel.of(
+        "rms_norm",
+        None,
+        X=cpp_type(x.dtype),
+        Weight=cpp_type(weight.dtype),
+        RUN=_RUN,
+        RUNS=_RUNS,
+        RESIDENT=resident,
+        THREADS=needed if resident else min(max(needed // 4, sizes.WARP), _MOST_THREADS),
+        ALIGNED=k % _RUN == 0 and all(each % arrays.ALIGNMENT == 0 for each in pointers),
+    )
+    eps_bits = dtypes.f32_bits(request.attributes["eps"])
+    return [Launch(kernel, m, [*pointers, k, eps_bits], dependent=True)]
