@@ -1,7 +1,7 @@
 """samebits' side of each benchmark. Every function checks bytes before it hands out calls.
 
-The reference is slow at these sizes, so it checks a sample: the first and the last band of rows.
-Bands are independent in every format, given the tensor's amax or its mean of scales.
+The reference is slow at these sizes, so it checks a sample: the first and the last 128 rows.
+Those are independent of the rest in every format, given the tensor's amax or its mean of scales.
 """
 
 import functools
@@ -17,7 +17,7 @@ from samebits.backend import Encoding
 from samebits_conformance import compare
 from timing import Call, Multiplier, copies_for
 
-BAND_ROWS = 128
+EDGE_ROWS = 128
 SAMPLE_TOKENS = 12
 CAST_ROWS = 14336
 _CHECKED_CAST_ROWS = 288
@@ -38,23 +38,23 @@ def copy_for(backend: str, tensor: torch.Tensor) -> Any:
     return sb.to_device(tensor.cpu(), backend=backend)
 
 
-def bands_of(array: Any, rows: int) -> Any:
+def edges_of(array: Any, rows: int) -> Any:
     """The sample, on the host, of an array that goes through so many rows in order."""
-    bands = array.reshape(rows // BAND_ROWS, -1)
-    return np.concatenate([sb.to_host(bands[0]), sb.to_host(bands[-1])])
+    parts = array.reshape(rows // EDGE_ROWS, -1)
+    return np.concatenate([sb.to_host(parts[0]), sb.to_host(parts[-1])])
 
 
 def sample_of(matrix: Any) -> Any:
-    return bands_of(matrix, matrix.shape[0]).reshape(2 * BAND_ROWS, -1)
+    return edges_of(matrix, matrix.shape[0]).reshape(2 * EDGE_ROWS, -1)
 
 
 def sampled(w: sb.QuantizedTensor) -> sb.QuantizedTensor:
     n, k = w.shape
     planes = {
-        name: sb.to_host(plane) if plane.shape == (1,) else bands_of(plane, n)
+        name: sb.to_host(plane) if plane.shape == (1,) else edges_of(plane, n)
         for name, plane in w.planes.items()
     }
-    return sb.QuantizedTensor.from_planes(w.format, (2 * BAND_ROWS, k), planes, **w.params)
+    return sb.QuantizedTensor.from_planes(w.format, (2 * EDGE_ROWS, k), planes, **w.params)
 
 
 def weight(floats: Any, encoding: Encoding, backend: str) -> sb.QuantizedTensor:
@@ -64,7 +64,7 @@ def weight(floats: Any, encoding: Encoding, backend: str) -> sb.QuantizedTensor:
 def quantize(floats: torch.Tensor, encoding: Encoding, backend: str) -> list[Call]:
     copies = [copy_for(backend, floats) for _ in range(copies_for(floats.nbytes))]
     if encoding.nested is not None:
-        floats = floats[: 8 * BAND_ROWS]  # The mean is of all rows, so fewer are checked in full.
+        floats = floats[: 8 * EDGE_ROWS]  # The mean is of all rows, so fewer are checked in full.
         actual = weight(copy_for(backend, floats), encoding, backend)
         expected = weight(sb.to_host(floats), encoding, "reference")
     else:
@@ -95,12 +95,21 @@ def matmul(floats: torch.Tensor, encoding: Encoding, backend: str) -> Multiplier
         placed = copy_for(backend, x)
         tokens = sorted({round(each) for each in np.linspace(0, len(x) - 1, SAMPLE_TOKENS)})
         y = sb.matmul(placed, copies[0])
-        actual = np.stack([bands_of(y[token], len(floats)) for token in tokens])
+        actual = np.stack([edges_of(y[token], len(floats)) for token in tokens])
         expected = sb.matmul(sb.to_host(x[tokens]), sample, backend="reference")
         require_equal(f"matmul {encoding} at M={len(x)}", {"out": actual}, {"out": expected})
         return [functools.partial(sb.matmul, placed, copy) for copy in copies]
 
     return calls
+
+
+def rms_norm(floats: torch.Tensor, backend: str) -> list[Call]:
+    function = functools.partial(sb.nn.rms_norm, eps=1e-6, backend=backend)
+    copies = [copy_for(backend, floats) for _ in range(copies_for(floats.nbytes))]
+    gains = copy_for(backend, floats[0])
+    expected = function(sample_of(floats), sb.to_host(gains), backend="reference")
+    require_equal("rms_norm", {"out": sample_of(function(copies[0], gains))}, {"out": expected})
+    return [functools.partial(function, copy, gains) for copy in copies]
 
 
 def casts(elems: int) -> dict[str, Callable[[int], dict[str, Any]]]:

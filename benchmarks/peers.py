@@ -47,6 +47,11 @@ def copy(floats: torch.Tensor) -> list[Call]:
     return [clone.clone for clone in _clones(floats)]
 
 
+def rms_norm(floats: torch.Tensor) -> list[Call]:
+    arguments = floats.shape[1:], floats[0].clone(), 1e-6
+    return [functools.partial(torch.rms_norm, each, *arguments) for each in _clones(floats)]
+
+
 def nf4_quantize(floats: torch.Tensor) -> list[Call]:
     return [functools.partial(_functional().quantize_4bit, each, **NF4) for each in _clones(floats)]
 

@@ -13,6 +13,7 @@ _STREAMS = {
     "quantize transposed": "Quantize a transposed view",
     "dequantize": "Dequantize",
     "cast": "Casts",
+    "nn": "Operations of a model, on 4096 x 4096",
 }
 
 
@@ -118,10 +119,10 @@ def tables(results: Results) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("page", type=Path, help="what it has before the marker is kept")
     options = parser.parse_args()
-    results = Results(options.results)
+    results = Results(*options.results)
     kept = options.page.read_text("utf-8").partition(MARKER)[0] if options.page.exists() else ""
     options.page.write_text(f"{kept}{MARKER}\n\n{tables(results)}", "utf-8")
 

@@ -11,13 +11,21 @@ Shape = tuple[int, int]
 DENSE_INT8_TOPS = {"H100": 1979, "H200": 1979}
 """By NVIDIA's datasheets, for the SXM cards."""
 
+_FOLDER = Path(__file__).with_name("results")
+PUBLISHED = (_FOLDER / "h200.json", _FOLDER / "h200-nn.json")
+"""Those of docs/performance.md."""
+
 
 class Results:
-    def __init__(self, path: Path) -> None:
-        self.header: dict[str, Any] = json.loads(path.read_text("utf-8"))
-        self._rows: list[Row] = [
-            row | {"shape": tuple(row["shape"])} for row in self.header.pop("rows")
-        ]
+    def __init__(self, *paths: Path) -> None:
+        """Of one card. Each file is one run, and the first gives the header."""
+        runs = [json.loads(path.read_text("utf-8")) for path in paths]
+        self._rows: list[Row] = []
+        for run in runs:
+            rows = run.pop("rows")
+            rate = next((r["bytes"] / r["us"] for r in rows if r["work"] == "copy"), float("nan"))
+            self._rows += [row | {"shape": tuple(row["shape"]), "copy": rate} for row in rows]
+        self.header: dict[str, Any] = runs[0]
 
     def rows(self, work: str, **wanted: Any) -> list[Row]:
         wanted["work"] = work
@@ -37,7 +45,8 @@ class Results:
         return next((row["bytes"] / row["us"] for row in self.rows("copy")), None)
 
     def share_of_copy(self, row: Row) -> float:
-        return row["bytes"] / row["us"] / (self.copy_bytes_per_us or float("nan"))
+        """Of its own run's."""
+        return row["bytes"] / row["us"] / row["copy"]
 
     @property
     def int8_tops(self) -> int | None:

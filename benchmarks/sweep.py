@@ -27,6 +27,7 @@ _TRANSPOSED = ("nf4", "int8_rowwise", "int8_tensorwise")
 _MANY_TOKENS = 512
 # Small, so that the GPU keeps up with the host.
 _HOST_SHAPE = (1024, 1024)
+_NN_SHAPE = (4096, 4096)
 
 
 class Job(NamedTuple):
@@ -87,6 +88,11 @@ def _stream(job: Job, measure: Measure) -> Iterator[Row]:
 def _cast(job: Job, measure: Measure) -> Iterator[Row]:
     calls, moved = ours.cast(job.format, ours.casts(job.floats.numel())[job.format], job.by)
     yield job.row(measure(calls, backend=job.by), bytes=moved)
+
+
+def _rms_norm(job: Job, measure: Measure) -> Iterator[Row]:
+    calls = peers.rms_norm(job.floats) if job.by == "torch" else ours.rms_norm(job.floats, job.by)
+    yield job.row(measure(calls, backend=job.by), bytes=2 * job.floats.nbytes)
 
 
 def _multiplier(job: Job) -> Multiplier:
@@ -155,6 +161,7 @@ def jobs(backends: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int]
     for by in backends:
         yield from (Job("quantize transposed", by, name, first, _stream) for name in _TRANSPOSED)
         yield from (Job("cast", by, name, first, _cast) for name in ours.casts(0))
+    yield from (Job("nn", by, "rms_norm", _NN_SHAPE, _rms_norm) for by in (*backends, "torch"))
     for shape in shapes:
         yield from (Job("matmul", p.name, p.format, shape, _matmul, tokens) for p in installed)
         for name in weights if shape == first else ON_EVERY_SHAPE:

@@ -45,6 +45,7 @@ _VULKAN_OVER_CUDA = 1.5
 _SHARES = {
     "dequantize": (0.85, 0.75),
     "cast": (0.85, 0.75),
+    "nn": (0.75, 0.6),
     "quantize": (0.65, 0.5),
     "quantize transposed": (0.65, 0.5),
 }

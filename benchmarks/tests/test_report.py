@@ -7,7 +7,7 @@ import pytest
 
 import report
 import targets
-from results import Results
+from results import PUBLISHED, Results
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,5 +44,5 @@ def test_ggml_is_compared_through_its_ratio_to_cublas(tmp_path):
 
 def test_the_page_has_the_tables_of_the_committed_results():
     page = (ROOT / "docs/performance.md").read_text("utf-8")
-    expected = report.tables(Results(ROOT / "benchmarks/results/h200.json"))
+    expected = report.tables(Results(*PUBLISHED))
     assert page.partition(report.MARKER)[2] == f"\n\n{expected}"

@@ -1,8 +1,8 @@
-"""A backend as a stranger would write it: Q8_0 decoding, from the public interface alone."""
+"""Backends as a stranger would write them, in each version of the interface: Q8_0 decoding."""
 
 import numpy as np
 
-from samebits.backend import Backend, Device
+from samebits.backend import Backend, Device, Plan
 
 
 class Outsider(Backend):
@@ -21,3 +21,20 @@ class Outsider(Backend):
         with np.errstate(all="ignore"):
             values = np.where(np.isfinite(scale), blocks[:, 2:].view(np.int8) * scale, np.nan)
             out[...] = values.reshape(out.shape).astype(out.dtype)
+
+
+def plan_dequantize(request):
+    if request.layout.encoding.format.name != "q8_0":
+        return None
+    return Plan(lambda buffers: Outsider().run(None, buffers, buffers))
+
+
+class Planning(Backend):
+    name = "planning"
+    api_version = 2
+
+    def __init__(self):
+        self.planners = {"dequantize": plan_dequantize}
+
+    def probe(self):
+        return [Device("cpu", "a stranger's CPU")]

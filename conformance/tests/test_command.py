@@ -127,6 +127,35 @@ def test_shards_share_out_all_cases(capsys):
     assert sorted(capsys.readouterr().out.split()) == sorted(all_cases())
 
 
+@pytest.mark.parametrize("percent", [0, 5])
+def test_a_sample_checks_every_rule_and_subject_that_the_whole_suite_does(percent, capsys):
+    assert cli.main(["--list", "--sample", str(percent)]) == 0
+    sample = [all_cases()[name] for name in capsys.readouterr().out.split()]
+    assert len(sample) < len(all_cases()) / 8
+
+    def checked(cases):
+        here = [case for case in cases if not case.needs_gpu]
+        return {each for case in here for each in (case.subject, *rules.rules_of(case.name))}
+
+    assert checked(sample) == checked(all_cases().values())
+
+
+def test_an_update_gives_the_report_of_one_run(tmp_path):
+    def run(*arguments):
+        assert cli.main(["--backend", "reference", "--report", str(path), *arguments]) == 0
+        return json.loads(path.read_text()) | {"date": None, "fingerprints": None}
+
+    path = tmp_path / "report.json"
+    whole = run("cast:compact_to_u4:*", "nn:rms_norm:*")
+    run("cast:compact_to_u4:*")
+    assert run("nn:rms_norm:*", "--update", str(path)) == whole
+    path.write_text(json.dumps(whole | {"device": "another"}))
+    assert (
+        cli.main(["--backend", "reference", "--report", str(path), "--update", str(path), "nn:*"])
+        == 2
+    )
+
+
 def test_freezing_never_changes_a_digest(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "FILE", tmp_path / "digests.txt")
     digests.FILE.write_text("1111 old\n")
@@ -141,6 +170,12 @@ def test_freezing_never_changes_a_digest(tmp_path, monkeypatch):
 def test_every_rule_has_a_case_and_every_case_a_rule():
     assert rules.uncovered(spec.load(), all_cases()) == []
     assert [name for name in all_cases() if not rules.rules_of(name)] == []
+
+
+@pytest.mark.parametrize("name", ["outsider:Planning", "outsider:Outsider"])
+def test_a_backend_of_either_version_passes_what_it_supports(name, site):
+    result = command("--backend", name, "--complete", "dequantize:q8_0:*", path=[site])
+    assert result.returncode == 0, result.stdout
 
 
 def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):

@@ -10,7 +10,7 @@ from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files, InclusionLevel
 
 import plots
-from results import Results
+from results import PUBLISHED, Results
 from tools.site import formats, links, operations, support
 
 _MARKER = re.compile(r"^<!-- generated: (.*?) -->$", re.M)
@@ -51,7 +51,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         put(path, links.rewrite(path, markdown), InclusionLevel.NOT_IN_NAV)
     with tempfile.TemporaryDirectory() as folder:
         for path, draw in _PLOTS.items():
-            draw(Results(support.BENCHMARK), drawn := Path(folder, "plot.svg"))
+            draw(Results(*PUBLISHED), drawn := Path(folder, "plot.svg"))
             put(path, drawn.read_text("utf-8"))
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from results import PUBLISHED
 from samebits import spec
 from samebits_conformance import fingerprints
 from samebits_conformance.report import folder_digest
 from tools.site import ROOT, markup
 
 REPORTS = ROOT / "conformance/reports"
-BENCHMARK = ROOT / "benchmarks/results/h200.json"
 REFERENCE = ROOT / "packages/core/src/samebits/reference"
 PACKAGES = {
     "cuda": "samebits_cuda",
@@ -143,15 +143,15 @@ def compilations(reports: Sequence[Report]) -> str:
     return markup.table(["Report", "Target", "Kernels", "State"], rows)
 
 
-def benchmark(path: Path = BENCHMARK) -> str:
-    header = json.loads(path.read_text("utf-8"))
-    timed = dict.fromkeys(f"{row['work']}:{row['format']}" for row in header["rows"])
-    then = header.get("fingerprints", {})
-    rows = (
-        [backend, header["device"], _stressed(_age(aged(backend, then.get(backend, {}), timed)))]
-        for backend in header["drivers"]
-    )
-    return markup.table(["Backend", "Timed on", "State"], rows)
+def benchmark() -> str:
+    rows = []
+    for path in PUBLISHED:
+        run = json.loads(path.read_text("utf-8"))
+        timed = dict.fromkeys(f"{row['work']}:{row['format']}" for row in run["rows"])
+        for backend in run["drivers"]:
+            then = run.get("fingerprints", {}).get(backend, {})
+            rows.append([path.stem, backend, _stressed(_age(aged(backend, then, timed)))])
+    return markup.table(["Run", "Backend", "State"], rows)
 
 
 def _stressed(state: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import json
 import shlex
 import sys
@@ -47,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     action("--export", type=Path, metavar="DIR", help="write inputs and expected bytes")
     action("--freeze", action="store_true", help="add the digests of new cases")
     add("--report", type=Path, metavar="FILE", help="write a JSON report")
+    add("--update", type=Path, metavar="FILE", help="let the report keep the rest of this one")
     add("--jobs", type=int, default=1, metavar="N", help="run in N processes")
     add(
         "--shard",
@@ -74,6 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if options.jobs < 1:
         parser.error(f"--jobs is {options.jobs}; expected at least 1")
+    if options.update and not options.report:
+        parser.error("--update needs --report, which may name the same file")
     try:
         index, count = options.shard
         selected = sampling.sample(select(options.patterns, options.skip), options.sample)
@@ -88,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"added {_freeze(cases)} digests to {digests.FILE}")
         else:
             return _run(cases, options)
-    except (sb.Error, OSError) as error:
+    except (sb.Error, OSError, json.JSONDecodeError) as error:
         print(f"samebits-conformance: {error}", file=sys.stderr)
         return 2
     return 0
@@ -110,6 +114,7 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> int:
     device = registry.devices(backend)[0]
     if options.gpu and not device.is_accelerator:
         raise sb.BackendUnavailableError(f"--gpu was given, but {backend.name} has {device.name}")
+    old = options.update and json.loads(options.update.read_text("utf-8"))
     if options.report:
         options.report.parent.mkdir(parents=True, exist_ok=True)
     print(f"{backend.name} on {device.name} ({device.driver}): {len(cases)} cases", flush=True)
@@ -139,7 +144,8 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> int:
             "sample": options.sample,
             "guard_bytes": guard_bytes,
         }
-        text = json.dumps(report.build(backend, outcomes, run) | {"problems": problems}, indent=1)
+        build = functools.partial(report.updated, old) if old else report.build
+        text = json.dumps(build(backend, outcomes, run) | {"problems": problems}, indent=1)
         options.report.write_text(text + "\n", encoding="utf-8")
     for problem in problems:
         print(f"FAILED: {problem}")

@@ -13,6 +13,7 @@ import samebits as sb
 from samebits import spec
 from samebits.backend import Backend, registry
 from samebits_conformance import digests, fingerprints, rules, runner
+from samebits_conformance.cases import all_cases
 from samebits_conformance.runner import Outcome
 
 REPORT_VERSION = 1
@@ -43,6 +44,30 @@ def _digest(folder: Path, paths: Sequence[Path]) -> str:
             hasher.update(path.relative_to(folder).as_posix().encode() + b"\n")
             hasher.update(path.read_bytes().replace(b"\r\n", b"\n"))
     return hasher.hexdigest()
+
+
+def updated(
+    old: dict[str, Any], backend: Backend, outcomes: Sequence[Outcome], run: dict[str, Any]
+) -> dict[str, Any]:
+    """With what `old` says of each subject that has not run again, and has no new case."""
+    new = build(backend, outcomes, run)
+    if any(old.get(key) != new[key] for key in ("backend", "device", "guard_bytes")):
+        raise sb.ArgumentError("the report to update is of another backend, device or guard")
+    cases, again = all_cases().values(), new["by_operation_and_format"]
+    sizes = collections.Counter(case.subject for case in cases)
+    kept = {
+        subject: old.get("fingerprints", {}).get(subject)
+        for subject, counts in old["by_operation_and_format"].items()
+        if subject not in again and sum(counts.values()) == sizes[subject]
+    }
+    earlier = (
+        Outcome(case.name, *old["not_passed"].get(case.name, "passed").split(": ", 1))
+        for case in cases
+        if case.subject in kept
+    )
+    patterns = old["patterns"] and [*old["patterns"], *run["patterns"]]
+    merged = build(backend, [*earlier, *outcomes], run | {"patterns": patterns})
+    return merged | {"fingerprints": {**new["fingerprints"], **kept}}
 
 
 def build(backend: Backend, outcomes: Sequence[Outcome], run: dict[str, Any]) -> dict[str, Any]:

@@ -17,12 +17,13 @@ from triton.runtime import interpreter
 import samebits as sb
 from samebits import spec
 from samebits.arrays import dtypes, striding
+from samebits.backend import LateAddress
 from samebits_conformance import execute, runner, select, views
 from samebits_conformance.case import Problem
 from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from samebits_conformance.source import Source
-from samebits_triton import TritonBackend, binding, tables
+from samebits_triton import TritonBackend, replay, tables
 from samebits_triton.interpreter import Interpreter
 
 FORMATS = spec.load().formats.values()
@@ -36,9 +37,16 @@ seeded = hypothesis.settings(
 
 
 @contextlib.contextmanager
-def bounds_checked(task, inputs, outputs):
-    writable = [striding.address_range(array) for array in outputs]
-    own = (table(task.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
+def bounds_checked(request, buffers):
+    results = request.layout.planes if request.op in ("quantize", "unprepare") else request.operands
+    operation = spec.load().operations[request.op]
+    written = {*results} - {*operation.operands} | buffers.keys() - request.buffers.keys()
+    if request.op == "prepare":
+        written = {name for name in buffers if name.startswith("tile.")}
+    writable = [striding.address_range(buffers[name]) for name in written & buffers.keys()]
+    inputs, own = buffers.values(), ()
+    if not operation.namespace:
+        own = (table(request.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
     readable = writable + [striding.address_range(a) for a in (*inputs, *own) if a is not None]
     builder = type(interpreter.interpreter_builder)
 
@@ -50,7 +58,7 @@ def bounds_checked(task, inputs, outputs):
             first = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
             end = first + pointers.get_element_ty().primitive_bitwidth // 8
             inside = np.any([(first >= low) & (end <= high) for low, high in ranges], axis=0)
-            assert inside.all(), f"{name} of {task.op} leaves its buffers"
+            assert inside.all(), f"{name} of {request.op} leaves its buffers"
             return original(self, pointers, *rest, **options)
 
         return access
@@ -62,13 +70,16 @@ def bounds_checked(task, inputs, outputs):
 
 
 class BoundsChecked(TritonBackend):
-    def run(self, task, inputs, outputs):
-        with bounds_checked(task, inputs.values(), outputs.values()):
-            super().run(task, inputs, outputs)
+    def _bind(self, function, request, work):
+        if request.quantizes_x:  # The parts of one workspace would hide a step into the next.
+            return None
+        run = super()._bind(function, request, work)
 
-    def bind_matmul(self, quantize, matmul, inputs):
-        """The parts of one workspace would hide a step from one into the next."""
-        return None
+        def checked(buffers):
+            with bounds_checked(request, buffers):
+                run(buffers)
+
+        return checked
 
 
 def conforms(problem, tile=None):
@@ -152,21 +163,27 @@ def test_the_sums_of_a_gpu_are_in_order_too(format, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["int4_group", "int8_rowwise"])
-def test_a_bound_matmul_takes_each_calls_own_operands(format):
+def test_a_planned_matmul_takes_each_calls_own_operands(format):
     source = Source("bound")
     w = sb.quantize(source.floats((5, 256)), format)
     prepared = sb.prepare(w, backend="triton")
     calls = [(source.floats((3, 256)), source.floats((5,))) for _ in range(2)]
     placed = [[sb.to_device(each, backend="triton") for each in call] for call in calls]
     results = [sb.matmul(x, prepared, bias) for x, bias in placed]
-    assert len(prepared._bound) == 1
+    assert len(prepared._shortcuts) == 1
     for (x, bias), result in zip(calls, results, strict=True):
         assert sb.to_host(result).tobytes() == sb.matmul(x, w, bias, backend="reference").tobytes()
 
 
+@pytest.mark.parametrize("case", select(["nn:*:tail:*"])[::3], ids=lambda case: case.name)
+def test_the_operations_of_a_model_stay_in_bounds(case):
+    conforms(case.build())
+
+
 def test_slots_are_filled_inside_tuples_too():
-    first, second = binding.Slot(0, torch.int8), binding.Slot(1, torch.int8, 128)
-    fill = binding._filler((first, (None, second, 7), (1, 2), None))
+    first, second, names = LateAddress("x", 0, 0), LateAddress("workspace", 128, 0), {}
+    fill = replay._filler((first, (None, second, 7), (1, 2), None), names)
+    assert list(names) == ["x", "workspace"]
     assert fill((16, 32)) == (16, (None, 160, 7), (1, 2), None)
     assert fill((48, 64)) == (48, (None, 192, 7), (1, 2), None)
 
@@ -181,7 +198,7 @@ def test_slots_are_filled_inside_tuples_too():
         ("q6_k", {}, (3, 768)),
     ],
 )
-def test_one_token_folds_its_slices_into_the_tile(format, params, shape):
+def test_one_token_has_its_slices_side_by_side_in_the_tile(format, params, shape):
     """The sums of a row with the other slices of x, which are dropped, overflow here."""
     source = Source("folded")
     x, floats = source.floats((1, shape[1])), source.floats(shape)
@@ -215,7 +232,7 @@ def test_a_reciprocal_rounds_16_bit_quotients_as_division_does(dtype, scale_dtyp
     conforms(Problem("quantize", x=x, encoding=encoding))
 
 
-def test_a_bound_matmul_still_refuses_a_bad_dtype():
+def test_a_planned_matmul_still_refuses_a_bad_dtype():
     x = Source("bound").floats((3, 256))
     prepared = sb.prepare(sb.quantize(x, "nf4"), backend="triton")
     with pytest.raises(sb.Error, match="dtype"):
