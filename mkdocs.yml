@@ -61,6 +61,7 @@ nav:
   - Extending it:
       - architecture.md
       - spec.md
+      - new-operation.md
       - backends.md
       - conformance.md
       - contributing.md

@@ -305,3 +305,16 @@ def test_flushing_subnormals_changes_no_bit_of_the_reference():
         finally:
             torch.set_flush_denormal(False)
         assert difference(flushed, kept) is None, case.name
+
+
+@pytest.mark.parametrize("k", [1, 72, 4096, 2**18])
+@pytest.mark.parametrize("size", [1e-15, 1e-4, 1.0, 1e30])
+@pytest.mark.parametrize("outlier", [1, 1e4])
+def test_rms_norm_is_within_a_few_roundings_of_float64(k, size, outlier):
+    random = np.random.default_rng(k)
+    x, weight = (random.standard_normal(shape).astype(np.float32) for shape in ((3, k), k))
+    x[:, 0] *= np.float32(outlier)
+    x *= np.float32(size)
+    wide = x.astype(np.float64)
+    exact = wide / np.sqrt(np.mean(wide**2, -1, keepdims=True) + np.float32(1e-6)) * weight
+    np.testing.assert_allclose(sb.nn.rms_norm(x, weight, 1e-6), exact, rtol=1e-6, atol=2.0**-48)

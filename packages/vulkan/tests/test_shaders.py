@@ -1,8 +1,11 @@
 """The shipped SPIR-V: that it is current, exact, and asks for no more than its path may."""
 
+import ast
+import graphlib
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -68,3 +71,20 @@ def test_the_build_refuses_what_vulkan_leaves_open(inexact, tmp_path):
     (tmp_path / "changed.comp").write_text(changed)
     with pytest.raises(build.BuildError, match="inexact instruction"):
         build.compile_shader(tmp_path / "changed.comp")
+
+
+def test_the_host_code_has_no_import_circle():
+    package = Path(build.__file__).parent
+    paths = {
+        ".".join(p.relative_to(package.parent).with_suffix("").parts): p
+        for p in package.rglob("*.py")
+    }
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                yield from {node.module, *(f"{node.module}.{each.name}" for each in node.names)}
+
+    graph = {name: paths.keys() & imported(path) for name, path in paths.items()}
+    assert "samebits_vulkan.kernel" in graph["samebits_vulkan.runtime"]
+    graphlib.TopologicalSorter(graph).prepare()
