@@ -15,7 +15,7 @@ nox.options.sessions = ["tests"]
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
 
-from tools import distributions, kompute, lavapipe, workers  # noqa: E402
+from tools import distributions, kompute, lavapipe, quick, workers  # noqa: E402
 
 DOWNLOADS = ROOT / ".nox" / "vulkan"
 RUN_WITHOUT_GPU = ("triton", "vulkan", "reference")
@@ -36,6 +36,9 @@ TESTERS = (
 WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")
 MKDOCS = ("python", "-m", "mkdocs")
 SITE_PATH = {"PYTHONPATH": str(ROOT / "benchmarks")}
+# In percent of the cases, by report, for `tests`. A sample still has a case of every rule.
+SAMPLES = {"triton": 40, "vulkan-debian": 3, "kompute": 3}
+NOT_SLOW = ("-m", "not slow")
 _MOST_OUTPUT = 20_000
 
 
@@ -97,24 +100,28 @@ def _validated(session: nox.Session, driver: lavapipe.Driver, *command: str) -> 
         session.error(f"the validation layers say: {output[found.start() :][:_MOST_OUTPUT]}")
 
 
-def _suite(backend: str, report: str) -> tuple[str, ...]:
+def _suite(backend: str, report: str, percent: int | str) -> tuple[str, ...]:
     options = ("--complete", "--jobs", str(workers.WIDTH), "--report", f"{REPORTS}/{report}.json")
-    return "samebits-conformance", "--backend", backend, *options
+    return "samebits-conformance", "--backend", backend, "--sample", str(percent), *options
 
 
-def _suites(session: nox.Session, backend: str) -> dict[str, workers.Job]:
+def _suites(session: nox.Session, backend: str, samples: dict[str, int]) -> dict[str, workers.Job]:
     """By the name of the report. Vulkan has one for each driver, the newest first."""
     if backend != "vulkan":
-        return {backend: partial(_run, session, *_suite(backend, backend))}
+        return {
+            backend: partial(_run, session, *_suite(backend, backend, samples.get(backend, 100)))
+        }
     drivers = {f"vulkan-{name}": each for name, each in _software_drivers(session).items()}
     return {
-        report: partial(_validated, session, driver, *_suite(backend, report))
+        report: partial(
+            _validated, session, driver, *_suite(backend, report, samples.get(report, 100))
+        )
         for report, driver in reversed(drivers.items())
     }
 
 
-def _other_session(session: nox.Session, name: str) -> dict[str, workers.Job]:
-    command = (sys.executable, "-m", "nox", "-f", __file__, "-s", name)
+def _other_session(session: nox.Session, name: str, *arguments: str) -> dict[str, workers.Job]:
+    command = (sys.executable, "-m", "nox", "-f", __file__, "-s", name, "--", *arguments)
     return {name: lambda: print(session.run(*command, silent=True, external=True), flush=True)}
 
 
@@ -133,23 +140,47 @@ def _lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """All that CI checks: lint, types, conformance, unit tests, compiling the kernels, the docs."""
+    _check_all(session, SAMPLES, *NOT_SLOW)
+
+
+@nox.session
+def everything(session: nox.Session) -> None:
+    """`tests` with every case on every driver, and with the slow tests."""
+    _check_all(session, {})
+
+
+@nox.session(name="quick")
+def what_changed(session: nox.Session) -> None:
+    """Lint, and a share of the checks of what has changed since a commit, by default HEAD."""
+    session.env.update(workers.ONE_THREAD)
+    _install(session, *CHECKERS, *TESTERS, *WRITERS)
+    files, backends = quick.checks(quick.changed(session.posargs[0] if session.posargs else "HEAD"))
+    driver = [*_software_drivers(session).values()][-1].environment()
+    commands = {name: _suite(name, f"quick-{name}", 0) for name in backends}
+    commands |= {"pytest": _pytest(*NOT_SLOW, *files)} if files else {}
+    with workers.Workers() as pool:
+        jobs = {name: partial(_run, session, *each, env=driver) for name, each in commands.items()}
+        pool.start({**jobs, "lint": partial(_lint, session)})
+
+
+def _check_all(session: nox.Session, samples: dict[str, int], *selection: str) -> None:
     session.env.update(workers.ONE_THREAD)
     with workers.Workers() as pool:
         (installed,) = pool.start(
             {"install": partial(_install, session, *CHECKERS, *TESTERS, *WRITERS)}
         )
         newest = [*_software_drivers(session).values()][-1]
-        pool.start(_other_session(session, "kompute"))
+        pool.start(_other_session(session, "kompute", str(samples.get("kompute", 100))))
         installed.result()
-        unit_tests = _pytest(*session.posargs)
+        unit_tests = _pytest(*selection, *session.posargs)
         # After the one that fails soonest, the longest go first, so that the workers end together.
         pool.start(
             {"lint": partial(_lint, session)}
             | {"pytest": partial(_run, session, *unit_tests, env=COMPILED | newest.environment())}
-            | _suites(session, "triton")
-            | _suites(session, "vulkan")
+            | _suites(session, "vulkan", samples)
+            | _suites(session, "triton", samples)
             | _other_session(session, "cuda12")
-            | _suites(session, "reference")
+            | _suites(session, "reference", samples)
             | {"docs": partial(_run, session, *MKDOCS, "build", env=SITE_PATH)}
         )
 
@@ -163,7 +194,7 @@ def cuda12(session: nox.Session) -> None:
 
 @nox.session(name="kompute")
 def kompute_runtime(session: nox.Session) -> None:
-    """Conformance and the tests of the Vulkan package's other runtime. `tests` runs this too."""
+    """Conformance and the tests of the Vulkan package's other runtime. An argument is a sample."""
     # Kompute has no float controls, and the newest driver makes the most of that freedom.
     drivers = list(_software_drivers(session).values())
     oldest, driver = drivers[0], drivers[-1]
@@ -172,7 +203,8 @@ def kompute_runtime(session: nox.Session) -> None:
         environment = kompute.build_environment(Path(session.bin) / "python", oldest)
         session.install("-c", "constraints.txt", "--no-build-isolation", "kp", env=environment)
         stamp.touch()
-    _validated(session, driver, *_suite("samebits_vulkan:KomputeBackend", "kompute"))
+    percent = session.posargs[0] if session.posargs else 100
+    _validated(session, driver, *_suite("samebits_vulkan:KomputeBackend", "kompute", percent))
     example = "tools/tests/test_examples.py::test_the_examples_run[docs/vulkan.md]"
     _validated(
         session, driver, "pytest", "-q", "-s", "packages/vulkan/tests/test_kompute.py", example
@@ -183,6 +215,19 @@ def kompute_runtime(session: nox.Session) -> None:
 def shaders(session: nox.Session) -> None:
     """Compiles the Vulkan package's GLSL to the SPIR-V that it ships."""
     _install(session, packages=VULKAN_PACKAGES)
+    _build_shaders(session)
+
+
+@nox.session
+def generate(session: nox.Session) -> None:
+    """Renews the files that are made from others: the SPIR-V, the schema and the fingerprints."""
+    _install(session)
+    _build_shaders(session)
+    session.run("python", "-m", "tools.schema")
+    session.run("python", "-m", "tools.fingerprints")
+
+
+def _build_shaders(session: nox.Session) -> None:
     driver = lavapipe.from_conda(DOWNLOADS)
     if driver is None:
         session.error("the pinned glslang comes from conda-forge; install micromamba")
@@ -206,7 +251,7 @@ def conformance(session: nox.Session) -> None:
     session.env.update(workers.ONE_THREAD)
     with workers.Workers() as pool:
         for backend in session.posargs or RUN_WITHOUT_GPU:
-            pool.start(_suites(session, backend))
+            pool.start(_suites(session, backend, {}))
 
 
 @nox.session

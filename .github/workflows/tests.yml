@@ -20,4 +20,12 @@ jobs:
       - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
+      # Each entry is keyed by its own source, so an old cache is never wrong.
+      - uses: actions/cache@v5
+        with:
+          path: |
+            ~/.triton/cache
+            ~/.cache/samebits
+          key: compiled-${{ github.sha }}
+          restore-keys: compiled-
       - run: python3 run.py tests

@@ -23,6 +23,7 @@ def test_the_steps_are_those_of_the_whole_sequence(rest, monkeypatch):
     torch.testing.assert_close(steps, model(tokens).logits)
 
 
+@pytest.mark.slow
 def test_a_failed_contender_costs_only_its_own_rows(tmp_path):
     output = tmp_path / "decode.json"
     words = "--tiny --contenders nf4:absent nf4:reference --rest stock --tokens 2 --cache 8"

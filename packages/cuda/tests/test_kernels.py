@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits import spec
+from samebits import caching, spec
 from samebits_conformance import execute, fingerprints, select
 from samebits_conformance.cases import building
 from samebits_cuda import CudaBackend, compiler
@@ -58,6 +58,15 @@ ONCE = [
 ]
 
 
+def cached_ptx(kernel, capability):
+    def build():
+        cubin, ptx = compiler.compile_kernel(kernel, capability)
+        assert cubin.startswith(b"\x7fELF")
+        return ptx.encode()
+
+    return caching.stored("ptx", compiler.cache_key(kernel, capability), build).decode()
+
+
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles_to_exact_arithmetic(capability):
     kernels = kernels_for(capability)
@@ -65,8 +74,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
     hoppers = set() if capability == 90 else {"matmul_prefill", "make_x_tiles", "expand_codes"}
     assert {kernel.name for kernel in kernels} == names - hoppers
     for kernel in kernels:
-        cubin, ptx = compiler.compile_kernel(kernel, capability)
-        assert cubin.startswith(b"\x7fELF")
+        ptx = cached_ptx(kernel, capability)
         assert f".target {compiler.architecture(capability)}" in ptx
         assert not re.search(FORBIDDEN, ptx), kernel
         if kernel.name == "matmul_decode":

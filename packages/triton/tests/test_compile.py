@@ -94,11 +94,22 @@ def launched_kernels():
     return {name for source in sources for name in re.findall(pattern, source)} - {"kernel"}
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
-def test_every_kernel_compiles_to_exact_arithmetic(target):
+# Between them, these launch every kernel.
+SOME = ("nf4", "int4_group", "q4_k", "int8_rowwise", "int8_tensorwise", "fp8_block")
+
+
+@pytest.mark.parametrize(
+    ("target", "formats"),
+    [
+        pytest.param("sm_90", FORMATS, id="sm_90"),
+        pytest.param("gfx942", SOME, id="gfx942-some"),
+        pytest.param("gfx942", FORMATS, id="gfx942", marks=pytest.mark.slow),
+    ],
+)
+def test_every_kernel_compiles_to_exact_arithmetic(target, formats):
     names = set()
-    for format in FORMATS.values():
-        for kernel in launch_everything(format, target):
+    for format in formats:
+        for kernel in launch_everything(FORMATS[format], target):
             check(kernel, target)
             names.add(kernel.name)
     backend = CompilingBackend(target)
@@ -149,7 +160,9 @@ def fused_in_machine_code(target):
     return {name: n for name, n in counts.items() if name.startswith(("matmul", "dequantize"))}
 
 
-@pytest.mark.parametrize("capability", [90, 100, 120])
+@pytest.mark.parametrize(
+    "capability", [100, *(pytest.param(each, marks=pytest.mark.slow) for each in (90, 120))]
+)
 def test_the_machine_code_fuses_only_where_the_backend_refuses_to_run(capability):
     counts = fused_in_machine_code(f"sm_{capability}")
     assert len(counts) >= 2

@@ -81,8 +81,12 @@ def source(kernel: Kernel) -> str:
 
 def cubin(kernel: Kernel, capability: int) -> bytes:
     """From the cache, if it is there."""
-    key = repr((version(), OPTIONS, capability, source(kernel), included(source(kernel))))
+    key = cache_key(kernel, capability)
     return caching.stored("cuda", key, lambda: compile_kernel(kernel, capability).cubin)
+
+
+def cache_key(kernel: Kernel, capability: int) -> str:
+    return repr((version(), OPTIONS, capability, source(kernel), included(source(kernel))))
 
 
 def compile_kernel(kernel: Kernel, capability: int) -> Compiled:

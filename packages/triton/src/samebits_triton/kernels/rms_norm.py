@@ -19,7 +19,7 @@ ONE_BITS = tl.constexpr(dtypes.f32_bits(1.0))
 FACTOR_FLOOR = tl.constexpr(_CONSTANTS.factor_floor)
 FILL = tl.constexpr(spec.load().common_fill("rms_norm"))
 
-_MOST_RESIDENT_ELEMS, _STREAMED_ELEMS, _LEAST_TILE_ELEMS, _WARP_ELEMS = 16384, 2048, 1024, 512
+_MOST_RESIDENT_ELEMS, _STREAMED_ELEMS, _LEAST_TILE_ELEMS, _WARP_ELEMS = 16384, 2048, 1024, 1024
 
 
 @triton.jit

@@ -18,6 +18,7 @@ CONSTANT(4) uint GROUP_THREADS = 128u;
 layout(local_size_x_id = 4) in;
 
 const uint RUN = 8u, TILE_ELEMS = GROUP_THREADS * RUNS * RUN, RADIX = 16u;
+const float LARGEST_TO_SPLIT = 1.0e30, WORD = 4294967296.0;
 shared uvec2 of_threads[GROUP_THREADS];
 shared float of_row;
 
@@ -36,20 +37,25 @@ void load_run(out float values[RUN], uint slot, uint dtype, uint row, uint colum
     }
 }
 
+uint downcast_ordinary(float value) {
+    return X_DTYPE == BFLOAT16 ? floatBitsToUint(round_to_bits(value, 8u)) >> 16u
+                               : downcast_number(X_DTYPE, value);
+}
+
 void store_run(float values[RUN], uint row, uint column) {
     const uint BYTES = ITEM_BYTES(X_DTYPE), ITEMS = 16u / BYTES;
-    // A NaN is rare, and shows in the sum.
-    float witness = values[0];
+    // A NaN or a huge value is rare, and shows in the sum.
+    float witness = abs(values[0]);
     UNROLL for (uint i = 1u; i < RUN; ++i)
-        witness += values[i];
+        witness += abs(values[i]);
     UNROLL for (uint first = 0u; first < RUN; first += ITEMS) {
         uvec4 chunk = uvec4(0u);
-        if (is_nan(witness)) {
+        if (is_below(witness, LARGEST_TO_SPLIT)) {
             UNROLL for (uint i = 0u; i < ITEMS; ++i)
-                put_item(chunk, 8u * BYTES, i, downcast(X_DTYPE, values[first + i]));
+                put_item(chunk, 8u * BYTES, i, downcast_ordinary(values[first + i]));
         } else {
             UNROLL for (uint i = 0u; i < ITEMS; ++i)
-                put_item(chunk, 8u * BYTES, i, downcast_number(X_DTYPE, values[first + i]));
+                put_item(chunk, 8u * BYTES, i, downcast(X_DTYPE, values[first + i]));
         }
         uint valid = valid_items(column + first, k, ITEMS);
         store_chunk(OUT, (row + column + first) * BYTES, 16u, chunk, valid * BYTES);
@@ -60,6 +66,19 @@ void store_run(float values[RUN], uint row, uint column) {
 uvec2 combine(uvec2 a, uvec2 b, bool adding) {
     uint carry, low = uaddCarry(a.x, b.x, carry);
     return adding ? uvec2(low, a.y + b.y + carry) : uvec2(max(a.x, b.x), 0u);
+}
+
+// The low word is exact modulo 2^32. A sum of floats is within 2^27 of the whole, which tells the
+// high word in fewer integer steps than carries would.
+uvec2 squares_of(float x[RUN], float s) {
+    uint low = 0u;
+    float roughly = 0.0;
+    UNROLL for (uint i = 0u; i < RUN; ++i) {
+        float t = x[i] * s;
+        int q = nearest_integer(t);
+        low += uint(q * q), roughly += t * t;
+    }
+    return uvec2(low, nearest_integer((roughly - float(low)) * (1.0 / WORD)));
 }
 
 // For the first thread alone, so that the others are spared the work on the result.
@@ -113,11 +132,7 @@ void main() {
     for (uint tile = 0u; tile < end; tile += TILE_ELEMS) {
         UNROLL for (uint run = 0u; run < RUNS; ++run) {
             if (!RESIDENT) load_run(x[run], X, X_DTYPE, row, column_of(tile, run));
-            UNROLL for (uint i = 0u; i < RUN; ++i) {
-                int q = nearest_integer(x[run][i] * s), high, low;
-                imulExtended(q, q, high, low);
-                squares = combine(squares, uvec2(low, high), true);
-            }
+            squares = combine(squares, squares_of(x[run], s), true);
         }
     }
     squares = reduce(squares, true);
