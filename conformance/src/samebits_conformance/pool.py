@@ -16,6 +16,8 @@ from samebits_conformance.runner import Outcome, run_case
 
 # A huge case takes about 15 GB of device memory.
 _MOST_HUGE_AT_ONCE = 4
+# Neighbouring cases need the same kernels, which one process should compile and not several.
+_MOST_NEIGHBOURS = 32
 
 
 @functools.cache
@@ -42,18 +44,28 @@ def run_all(cases: Sequence[Case], backend: str, guard_bytes: int, jobs: int) ->
         os.environ.setdefault(variable, "1")
     ordinary = [case.name for case in cases if case.family != "huge"]
     huge = [case.name for case in cases if case.family == "huge"]
-    for names, workers in ((ordinary, jobs), (huge, min(jobs, _MOST_HUGE_AT_ONCE))):
+    together = max(min(len(ordinary) // (4 * jobs), _MOST_NEIGHBOURS), 1)
+    for names, workers, step in (
+        (ordinary, jobs, together),
+        (huge, min(jobs, _MOST_HUGE_AT_ONCE), 1),
+    ):
         context = multiprocessing.get_context("spawn")
         pool = concurrent.futures.ProcessPoolExecutor(workers, context)
         try:
-            futures = {name: pool.submit(_run_named, name, backend, guard_bytes) for name in names}
-            for name, future in futures.items():
+            parts = [names[start : start + step] for start in range(0, len(names), step)]
+            futures = [pool.submit(_run_part, part, backend, guard_bytes) for part in parts]
+            for part, future in zip(parts, futures, strict=True):
                 try:
-                    yield future.result()
+                    yield from future.result()
                 except concurrent.futures.BrokenExecutor:
-                    yield Outcome(name, "failed", "a worker process died; rerun with --jobs 1")
+                    died = "a worker process died; rerun with --jobs 1"
+                    yield from (Outcome(name, "failed", died) for name in part)
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _run_part(names: Sequence[str], backend: str, guard_bytes: int) -> list[Outcome]:
+    return [_run_named(name, backend, guard_bytes) for name in names]
 
 
 def _run_named(name: str, backend: str, guard_bytes: int) -> Outcome:
