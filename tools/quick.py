@@ -17,7 +17,9 @@ class Checks(NamedTuple):
 
 
 _ARITHMETIC = Checks(
-    tuple(f"{_CORE_TESTS}{name}.py" for name in ("api", "cast", "spec", "stacks", "slice_sums")),
+    tuple(
+        f"{_CORE_TESTS}{name}.py" for name in ("api", "cast", "nn", "spec", "stacks", "version_1")
+    ),
     ("triton", "vulkan", "reference"),
 )
 # The first that matches a file counts.

@@ -56,7 +56,7 @@ def _reached(kernel: Callable[..., Any]) -> tuple[str, frozenset[str]]:
             if inspect.isfunction(inner) and inner.__module__.startswith(PACKAGE):
                 functions += [inner] * (inner not in functions)
             elif type(value).__name__ == "constexpr" or isinstance(value, int | float | str):
-                texts.append(repr(value))
+                texts.append(f"{function.__qualname__}: {ast.unparse(node)} = {value!r}")
     return hashlib.sha256(repr(sorted(set(texts))).encode()).hexdigest(), frozenset(attributes)
 
 

@@ -53,7 +53,7 @@ class _WatchedTable(Table):
     """Another backend's, whose plans first show their buffers to `watch`."""
 
     def __init__(self, inner: Table, watch: Callable[[str, Buffers, Buffers], None]) -> None:
-        self._inner, self._watch = inner, watch
+        self._inner, self._watch, self._backend = inner, watch, inner._backend
 
     def takes(self, request: Request) -> bool:
         return self._inner.takes(request)
@@ -79,7 +79,7 @@ class GuardedBackend(Backend):
 
     def __init__(self, inner: Backend, poison: int, guard_bytes: int = GUARD_BYTES) -> None:
         self.name, self.api_version, self.frameworks = inner.name, 2, inner.frameworks
-        adapters.set_table(self, _WatchedTable(adapters.table_of(inner), self._before_launch))
+        self._samebits_table = _WatchedTable(adapters.table_of(inner), self._before_launch)
         self.launches = 0
         self.inner = inner
         self._poison = poison

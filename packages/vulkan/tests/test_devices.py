@@ -7,8 +7,7 @@ import pytest
 
 import samebits as sb
 from samebits import cli
-from samebits.backend import Device, Extent, registry
-from samebits.backend.plans import Table
+from samebits.backend import Device, Extent, plans, registry
 from samebits_vulkan import VulkanBackend, self_check, shaders, spirv, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.native import adapters, api, devices
@@ -116,7 +115,7 @@ def fresh(monkeypatch):
     """The next call opens the device anew, as a new process would."""
     monkeypatch.setattr(devices, "_opened", {})
     backend = registry.get_backend("vulkan")
-    monkeypatch.setitem(vars(backend), "_samebits_table", Table(backend.planners, {}))
+    monkeypatch.setitem(vars(backend), plans.KEPT, (frozenset(backend.planners), {}))
 
 
 def test_running_out_of_memory_is_an_error_that_passes():

@@ -10,7 +10,7 @@ from samebits.backend import Encoding
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
-from samebits_conformance.cases.quantize import BAND_SHAPES, TILE_EDGES
+from samebits_conformance.cases.quantize import SHAPES_OF_2D_BLOCKS, TILE_EDGES
 from samebits_conformance.source import Shape, Source
 
 
@@ -33,7 +33,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "tail", _random, shape=(17, columns), dtype="float16")
     yield case(op, usual, "tail", _random, shape=(1000, b.width(usual, 1000)), dtype="bfloat16")
     yield case(op, usual, "tail", _random, shape=(2, 3, b.width(usual, 70)), dtype="float32")
-    for bands in BAND_SHAPES if format.blocks.rows > 1 else ():
+    for bands in SHAPES_OF_2D_BLOCKS if format.blocks.rows > 1 else ():
         yield case(op, usual, "bands", _random, shape=bands, dtype="bfloat16")
     for view in views.STRIDED[:-1]:
         shape = (3, b.width(usual, 46))

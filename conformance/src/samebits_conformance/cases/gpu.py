@@ -54,7 +54,7 @@ def _small(source: Source, encoding: Encoding, operation: str, shape: tuple[int,
 
 
 def _huge(operation: str, source: Source, encoding: Encoding, view: str) -> Problem:
-    # A period holds whole bands, and whole outer blocks.
+    # A period holds whole 2-D blocks, and whole outer blocks.
     taller = 4 if encoding.nested else encoding.format.blocks.rows
     problem = _small(source, encoding, operation, (taller * _PERIOD[0], _PERIOD[1]))
     return dataclasses.replace(

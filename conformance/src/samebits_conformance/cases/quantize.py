@@ -18,7 +18,7 @@ from samebits_conformance.source import Shape, Source, cast
 # On either side of the tile sizes that kernels are likely to have.
 TILE_EDGES = (255, 513, 1023, 4097)
 # For blocks of several rows: whole ones, short ones on both edges, and a stack.
-BAND_SHAPES = ((256, 256), (129, 130), (2, 130, 257))
+SHAPES_OF_2D_BLOCKS = ((256, 256), (129, 130), (2, 130, 257))
 
 
 def cases(format: spec.Format) -> Iterator[Case]:
@@ -66,7 +66,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
     for view in ("transposed", "every_second_row"):
         shape = (2, 3, b.width(usual, 46))
         yield case(op, usual, "strides", _random, shape=shape, dtype="float32", view=view)
-    for shape in BAND_SHAPES if format.blocks.rows > 1 else ():
+    for shape in SHAPES_OF_2D_BLOCKS if format.blocks.rows > 1 else ():
         for view in ("dense", "transposed"):
             yield case(op, usual, "bands", _random, shape=shape, dtype="bfloat16", view=view)
     for shape in ((0, block), (3, 0), (2, 0, block) if format.blocks.rows > 1 else (0,)):

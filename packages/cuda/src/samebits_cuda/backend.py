@@ -21,7 +21,7 @@ class CudaBackend(CollectedBackend):
         """`matmul_path` forces one of `tuning.MATMUL_PATHS`, whatever the shape and the card."""
         if matmul_path is not None:
             today = {old: new for new, old in tuning.RELEASED_PATHS.items()}
-            self.forced = dict.fromkeys(PRODUCTS, today.get(matmul_path, matmul_path))
+            self._forced_paths = dict.fromkeys(PRODUCTS, today.get(matmul_path, matmul_path))
         self._runtime = runtime or Runtime()
 
     def probe(self) -> Sequence[Device]:

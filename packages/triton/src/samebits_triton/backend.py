@@ -38,7 +38,7 @@ class TritonBackend(CollectedBackend):
 
     def __init__(self, matmul_tile: str | None = None) -> None:
         """`matmul_tile` forces one entry of the tuning tables, whatever the shape."""
-        self.forced = dict.fromkeys(PRODUCTS, matmul_tile) if matmul_tile else {}
+        self._forced_paths = dict.fromkeys(PRODUCTS, matmul_tile) if matmul_tile else {}
 
     def probe(self) -> Sequence[Device]:
         for module, (reason, fix) in _NEEDED.items():

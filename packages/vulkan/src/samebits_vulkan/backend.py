@@ -26,7 +26,7 @@ class ShaderBackend(CollectedBackend):
         if matmul_path is not None and matmul_path not in tuning.MATMUL_PATHS:
             paths = ", ".join(tuning.MATMUL_PATHS)
             raise ArgumentError(f"matmul_path is {matmul_path!r}; expected one of {paths}")
-        self.forced = dict.fromkeys(PRODUCTS, matmul_path) if matmul_path else {}
+        self._forced_paths = dict.fromkeys(PRODUCTS, matmul_path) if matmul_path else {}
 
     @abc.abstractmethod
     def _open(self, place: Place) -> Runtime:
@@ -34,7 +34,7 @@ class ShaderBackend(CollectedBackend):
 
     def _runtime(self, place: Place) -> Runtime:
         runtime = self._open(place)
-        self_check.require_passed(self, runtime)
+        runtime.verdict.require(lambda: self_check.check(_Unchanged(self, runtime), runtime))
         return runtime
 
     def notes(self, device: str) -> Sequence[str]:
@@ -48,7 +48,9 @@ class ShaderBackend(CollectedBackend):
         runtime, constants = self._runtime(request.place), {}
         if content := lookups.of(request):
             extent = Extent((len(content),), "uint8")
-            constants["lookup"] = VulkanArray(self, runtime, runtime.constant(content), extent)
+            # A plan that held this backend would keep it from being freed.
+            owner = _Unchanged(self, runtime)
+            constants["lookup"] = VulkanArray(owner, runtime, runtime.constant(content), extent)
             request = request.with_buffers({"lookup": Slot.dense("lookup", extent)})
         if (launches := function(request, work, runtime.capabilities)) is None:
             return None
@@ -58,6 +60,19 @@ class ShaderBackend(CollectedBackend):
             runtime.launch([windows.placed(launch, given) for launch in launches])
 
         return run
+
+
+class _Unchanged(ShaderBackend):
+    """For the self-check, which a subclass should neither see nor alter."""
+
+    def __init__(self, asking: ShaderBackend, runtime: Runtime) -> None:
+        self.name, self._own = asking.name, runtime
+
+    def probe(self) -> Sequence[Device]:
+        return [Device(self._own.place.device, self.name)]
+
+    def _open(self, place: Place) -> Runtime:
+        return self._own
 
 
 class VulkanBackend(ShaderBackend):

@@ -20,11 +20,7 @@ _FORMAT, _TOKENS = "q4_k", 35
 _NEGATIVE_ZERO = 0x80000000
 
 
-def require_passed(backend: Backend, runtime: Runtime) -> None:
-    runtime.verdict.require(lambda: _check(backend, runtime))
-
-
-def _check(backend: Backend, runtime: Runtime) -> str | None:
+def check(backend: Backend, runtime: Runtime) -> str | None:
     """Drops each faster path that is wrong. The device is refused only if the plain one is."""
 
     def product_fault(path: str, tokens: int) -> str | None:

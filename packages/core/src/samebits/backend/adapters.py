@@ -1,36 +1,25 @@
 """Between the two versions of the interface, in both directions."""
 
-import functools
 from collections.abc import Mapping
 
 from samebits import arrays
-from samebits.arrays import Extent, striding
+from samebits.arrays import Array, Extent, striding
 from samebits.backend import signatures, tasks
 from samebits.backend.interface import Backend, Version1
 from samebits.backend.plans import Buffers, Plan, Table
 from samebits.backend.request import PRODUCTS, Request
 from samebits.backend.slots import dense_slots
-from samebits.backend.tasks import Cast, Task
+from samebits.backend.tasks import BoundMatmul, Cast, Task
 from samebits.errors import UnsupportedError
 
 _METHODS = [name for name in vars(Version1) if not name.startswith("_")]
 
 
 def table_of(backend: Backend) -> Table:
-    """How core asks a backend of either version for plans."""
-    if (table := vars(backend).get("_samebits_table")) is None:
-        table = _OfVersion1(backend) if is_version_1(backend) else _own_table(backend)
-        table = vars(backend).setdefault("_samebits_table", table)
-    return table
-
-
-def set_table(backend: Backend, table: Table) -> None:
-    """For a backend that wraps another, of either version."""
-    vars(backend)["_samebits_table"] = table
-
-
-def _own_table(backend: Backend) -> Table:
-    return Table(backend.planners, backend.forced)
+    """How core asks a backend of either version for plans. A wrapper may have its own."""
+    if wrapped := getattr(backend, "_samebits_table", None):
+        return wrapped
+    return _OfVersion1(backend) if is_version_1(backend) else Table(backend)
 
 
 def is_version_1(backend: Backend) -> bool:
@@ -66,16 +55,19 @@ class _OfVersion1(Table):
             return self._bound(work, inputs)
         if work.op == "prepare" and not backend.supports(work):
             return None
-        x = inputs.get("x")
-        if x is not None and not striding.is_dense(x) and not backend.reads_in_place(work, x):
-            return None
-        private = backend.private_buffers(work)
+        private = workspace = backend.private_buffers(work)
+        copies_x = work.op == "quantize" and not backend.reads_in_place(work, inputs["x"])
+        if copies_x:
+            workspace = {**private, "dense x": arrays.extent(inputs["x"])}
 
         # An input and an output may have the same name here, so `buffers` may lack one.
         def run(buffers: Buffers) -> None:
-            backend.run(work, inputs, {**outputs, **{name: buffers[name] for name in private}})
+            if copies_x:
+                arrays.copy(inputs["x"], buffers["dense x"])
+            read = {"x": buffers["dense x"]} if copies_x else inputs
+            backend.run(work, read, {**outputs, **{name: buffers[name] for name in private}})
 
-        return Plan(run, prepared=private) if work.op == "prepare" else Plan(run, private)
+        return Plan(run, prepared=private) if work.op == "prepare" else Plan(run, workspace)
 
     def _bound(self, matmul: Task, inputs: Buffers) -> Plan | None:
         assert matmul.activation is not None
@@ -99,10 +91,8 @@ class BothVersions(Backend):
 
     def _own_plan(self, work: Task | Cast, inputs: Buffers, outputs: Buffers) -> Plan | None:
         request = tasks.to_request(work, inputs, outputs)
-        signatures.check_limits(request.op, request.operands, request.sizes, self.name)
-        return self._samebits_own_table.plan(request, inputs, outputs)
-
-    _samebits_own_table = functools.cached_property(_own_table)
+        signatures.check_limits(request.op, request.operands, request.sizes, type(self))
+        return Table(self).plan(request, inputs, outputs)
 
     def supports(self, task: Task) -> bool:
         return task.op in self.planners
@@ -117,7 +107,7 @@ class BothVersions(Backend):
         plan = self._own_plan(task, dense_slots(task.layout.planes), {})
         return plan.prepared if plan else {}
 
-    def reads_in_place(self, task: Task, x: arrays.Array) -> bool:
+    def reads_in_place(self, task: Task, x: Array) -> bool:
         return self._own_plan(task, {"x": x}, dense_slots(task.layout.planes)) is not None
 
     def run(self, task: Task | Cast, inputs: Buffers, outputs: Buffers) -> None:
@@ -125,6 +115,17 @@ class BothVersions(Backend):
             raise UnsupportedError(f"backend {self.name} does not support {task}")
         workspace = {name: self.alloc(each, task.place) for name, each in plan.workspace.items()}
         plan.run({**inputs, **outputs, **workspace})
+
+    def bind_matmul(self, quantize: Task, matmul: Task, inputs: Buffers) -> BoundMatmul | None:
+        out = Extent((inputs["x"].shape[0], matmul.layout.shape[0]), str(matmul.dtype))
+        if (plan := self._own_plan(matmul, inputs, dense_slots({"out": out}))) is None:
+            return None
+        weight = {name: each for name, each in inputs.items() if name not in ("x", "bias")}
+
+        def run(x: Array, bias: Array | None, out: Array, workspace: Array | None) -> None:
+            plan.run({**weight, "x": x, "bias": bias, "out": out, "workspace": workspace})
+
+        return BoundMatmul(sum(each.nbytes for each in plan.workspace.values()), run)
 
     def run_cast(self, cast: Cast, inputs: Buffers, outputs: Buffers) -> None:
         BothVersions.run(self, cast, inputs, outputs)

@@ -5,11 +5,11 @@ import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from samebits import arrays
 from samebits.arrays import Array, Extent, HostArray, Place
-from samebits.backend.plans import Buffers, Planner
+from samebits.backend.plans import KEPT, Buffers, Planner
 from samebits.backend.tasks import BoundMatmul, Cast, Task
 
 API_VERSION = 2
@@ -82,7 +82,7 @@ class Backend(Version1, abc.ABC):
     """Whose arrays its plans take. Host operands are uploaded into the first one's."""
     planners: Mapping[str, Planner] = {}
     """By the name of the operation. Any subset of the spec's will do."""
-    forced: Mapping[str, str] = {}
+    _forced_paths: Mapping[str, str] = {}
     """By operation, the path that its requests name."""
 
     @abc.abstractmethod
@@ -96,10 +96,12 @@ class Backend(Version1, abc.ABC):
     def forcing(self, path: str, *operations: str) -> Self:
         """A copy that takes this path in these operations."""
         forced = copy.copy(self)
-        for cache in ("_samebits_table", "_samebits_own_table"):
-            vars(forced).pop(cache, None)
-        forced.forced = dict.fromkeys(operations, path)
+        forced._forced_paths = dict.fromkeys(operations, path)
         return forced
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes plans of its own."""
+        return {name: value for name, value in vars(self).items() if name != KEPT}
 
     def notes(self, device: str) -> Sequence[str]:
         """For `samebits doctor`: what a user should know of a device that works."""

@@ -13,6 +13,8 @@ from samebits.backend.slots import Slot
 Buffers: TypeAlias = Mapping[str, Array]
 # Prompts come in any length, and a process should not keep something for each.
 _PLANS_KEPT = 4096
+KEPT = "_samebits_plans"
+"""The attribute in which a backend has them."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,21 @@ Planner: TypeAlias = Callable[[Request], Plan | None]
 class Table:
     """A backend's planners, and the plans that they have made."""
 
-    def __init__(self, planners: Mapping[str, Planner], forced: Mapping[str, str]) -> None:
-        self._planners, self._forced = planners, forced
-        self._plans: dict[Hashable, Plan | None] = {}
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        if (kept := vars(backend).get(KEPT)) is None:
+            kept = vars(backend).setdefault(KEPT, (frozenset(backend.planners), {}))
+        self._operations: frozenset[str] = kept[0]
+        self._plans: dict[Hashable, Plan | None] = kept[1]
+
+    @property
+    def kind(self) -> type:
+        """The class whose limits hold."""
+        return type(self._backend)
 
     def takes(self, request: Request) -> bool:
         """Asked before any buffer is allocated. `plan` may still decline."""
-        return request.op in self._planners
+        return request.op in self._operations
 
     def plan(self, request: Request, inputs: Buffers, outputs: Buffers) -> Plan | None:
         buffers = {**inputs, **outputs}
@@ -48,8 +58,9 @@ class Table:
             return self._plans[key]
         except KeyError:
             slots = {name: Slot.like(name, array) for name, array in buffers.items()}
-        whole = dataclasses.replace(request, buffers=slots, path=self._forced.get(request.op))
-        plan = self._planners[request.op](whole)
+        path = self._backend._forced_paths.get(request.op)
+        whole = dataclasses.replace(request, buffers=slots, path=path)
+        plan = self._backend.planners[request.op](whole)
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
         return self._plans.setdefault(key, plan)

@@ -1,6 +1,6 @@
 """Holds a call to its operation's signature, and works out the extents of its results."""
 
-import numbers
+import math
 import operator
 import struct
 from collections.abc import Mapping
@@ -37,14 +37,14 @@ def _attribute(name: str, kind: Attribute, value: Any) -> Any:
     if kind.type not in ("int", "float"):
         return value
     try:
-        if kind.type == "float" and isinstance(value, numbers.Real):
+        if kind.type == "float" and not isinstance(value, str | bytes):
             number: Any = float(value)
         else:
             number = operator.index(value)
         low, high = (number if end is None else end for end in (kind.least, kind.most))
         if low <= number <= high and number in (kind.choices or [number]):
             return _as_f32(number) if kind.type == "float" else number
-    except (TypeError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
     raise ArgumentError(f"{name} is {value!r}; expected {expected(kind)}")
 
@@ -132,18 +132,24 @@ def _result(result: Result, values: Mapping[str, Any]) -> Described:
     leading = values[LEADING] if LEADING in result.shape else ()
     shape = (*leading, *(expressions.evaluate(s, values) for s in result.shape if s != LEADING))
     if "array" in result.forms:
+        # Symbolic sizes are left alone, since a comparison would tie a graph to its outcome.
+        count = math.prod(size for size in shape if isinstance(size, int))
+        if count >> spec.load().arithmetic.elems_limit_log2:
+            raise ShapeError(f"the result would have shape {shape}, which is too large")
         return Extent(shape, allowed_dtypes(result, values)[0])
     return Layout.of(values.get("format") or values["w"].encoding, shape)
 
 
 def check_limits(
-    op: str, operands: Mapping[str, Any], sizes: Mapping[str, Any], backend: str
+    op: str, operands: Mapping[str, Any], sizes: Mapping[str, Any], backend: type
 ) -> None:
+    """A backend has the limits of each class that it extends."""
+    names = [vars(each)["name"] for each in backend.__mro__ if "name" in vars(each)]
     loaded = spec.load()
     operation = loaded.operations[op]
     for limit in loaded.limits(operation.name):
         format = operands["w"].encoding.format if limit.sum else None
-        if backend not in (limit.backends or [backend]) or (
+        if (limit.backends and not {*names} & {*limit.backends}) or (
             format and format.matmul.sum != limit.sum
         ):
             continue
@@ -155,7 +161,7 @@ def check_limits(
             who = (
                 format.name
                 if format
-                else f"backend {backend}"
+                else f"backend {names[0]}"
                 if limit.backends
                 else operation.name
             )

@@ -102,4 +102,6 @@ def _examine(backend: Backend, device: str) -> list[str]:
         return [f"note: not checked, since {error}"]
     except Exception as error:  # Compilers and drivers raise errors of their own.
         return [f"unusable: {error if isinstance(error, sb.Error) else repr(error)}"]
-    return [f"unusable: {each}" for each in faults] + [f"note: {n}" for n in backend.notes(device)]
+    return [f"unusable: {each}" for each in faults] + [
+        f"note: {n}" for n in (backend.notes(device) if backend.api_version > 1 else ())
+    ]

@@ -67,7 +67,7 @@ class Call:
     def request(self, op: str, operands: Mapping[str, Described], **attributes: Any) -> Request:
         """It raises unless they fit the operation's signature and limits."""
         request = Request.of(op, self.place, operands, **attributes)
-        _check_limits(request, self.backend.name)
+        _check_limits(request, self.table.kind)
         return request
 
     def require(self, *requests: Request) -> None:
@@ -166,7 +166,7 @@ class Call:
 
 
 @functools.lru_cache(_REQUESTS_KEPT)
-def _check_limits(request: Request, backend: str) -> None:
+def _check_limits(request: Request, backend: type) -> None:
     signatures.check_limits(request.op, request.operands, request.sizes, backend)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from samebits import arrays
-from samebits.arrays import Array, Extent, striding
+from samebits.arrays import Array, Extent, dtypes, striding
 from samebits.backend import Request
 from samebits.errors import ShapeError
 from samebits.formats import stacks
@@ -26,6 +26,7 @@ def one_matrix(described: dict[str, Any]) -> dict[str, Any]:
     each_x = Extent(x.shape[-2:], x.dtype) if is_floats else Layout.of(x.encoding, x.shape[-2:])
     if bias is None:
         return {**each, "x": each_x}
+    dtypes.float_name(bias.dtype, "the dtype of bias")
     if bias.shape not in (allowed := dict.fromkeys([w.shape[-2:-1], w.shape[:-1]])):
         raise ShapeError(f"bias has shape {bias.shape}; expected {' or '.join(map(str, allowed))}")
     return {**each, "x": each_x, "bias": Extent(each["w"].shape[:1], bias.dtype)}

@@ -1,44 +1,60 @@
 """Each operation on plain arrays as `torch.ops.samebits.<name>`, from its signature."""
 
+import inspect
+import operator
 from typing import Any
 
 import torch
 
-from samebits import spec
+import samebits as sb
+from samebits import DeviceError, spec
 from samebits.arrays import Extent, dtypes
 from samebits.backend import signatures
 from samebits.ops.apply import apply
 
-_TYPES = {"int": "int", "float": "float", "dtype": "ScalarType"}
+_TYPES = {"int": "SymInt", "float": "float", "dtype": "ScalarType"}
 
 
 def register(operation: spec.Operation) -> None:
-    names = [*operation.operands, *operation.attributes]
+    # torch leaves out the last arguments where they have their defaults.
+    defaults = _defaults(operation)
+    names = [*operation.operands, *operation.attributes, "backend"]
 
     def run(*values: Any) -> Any:
-        backend = values[-1] if len(values) > len(names) else None
-        return apply(operation.name, backend, **dict(zip(names, values, strict=False)))
+        return apply(operation.name, **defaults | dict(zip(names, values, strict=False)))
 
     def fake(*values: Any) -> Any:
-        given = dict(zip(names, values, strict=False))
+        given = defaults | dict(zip(names, values, strict=False))
         tensors = {name: given[name] for name in operation.operands if given[name] is not None}
+        first, *others = tensors.values()
+        if any(each.is_meta != first.is_meta for each in others):
+            raise DeviceError(f"some operands of {operation.name} are on the meta device")
         operands = {n: Extent(tuple(t.shape), dtypes.name_of(t.dtype)) for n, t in tensors.items()}
-        bound = signatures.bind(operation, operands, signatures.check_attributes(operation, given))
-        if (out := bound.results.get("out")) is None:
-            return None
-        return next(iter(tensors.values())).new_empty(out.shape, dtype=getattr(torch, out.dtype))
+        attributes = {
+            name: dtypes.name_of(given[name]) if kind.type == "dtype" else given[name]
+            for name, kind in operation.attributes.items()
+        }
+        out = signatures.bind(operation, operands, attributes).results.get("out")
+        return out and first.new_empty(out.shape, dtype=getattr(torch, out.dtype))
 
     torch.library.custom_op(
         f"samebits::{operation.name}", run, mutates_args=operation.mutates, schema=schema(operation)
     ).register_fake(fake)
 
 
+def _defaults(operation: spec.Operation) -> dict[str, Any]:
+    parameters = inspect.signature(operator.attrgetter(str(operation.function))(sb)).parameters
+    return {n: p.default for n, p in parameters.items() if p.default is not p.empty and n != "out"}
+
+
 def schema(operation: spec.Operation) -> str:
-    arguments = [
-        f"Tensor{f'(a{index}!)' * (name in operation.mutates)}{'?' * operand.optional} {name}"
+    types = {
+        name: f"Tensor{f'(a{index}!)' * (name in operation.mutates)}{'?' * operand.optional}"
         for index, (name, operand) in enumerate(operation.operands.items())
-    ]
-    arguments += [f"{_TYPES[kind.type]} {name}" for name, kind in operation.attributes.items()]
-    return (
-        f"({', '.join(arguments)}, str? backend=None) -> {'Tensor' if operation.results else '()'}"
+    }
+    types |= {name: _TYPES[kind.type] for name, kind in operation.attributes.items()}
+    defaults = {name: f"={value}" for name, value in _defaults(operation).items()}
+    arguments = (
+        f"{kind} {n}{defaults.get(n, '')}" for n, kind in (types | {"backend": "str?"}).items()
     )
+    return f"({', '.join(arguments)}) -> {'Tensor' if operation.results else '()'}"
