@@ -13,6 +13,8 @@ fields:
 
 decoder: {minifloat: {exponent_bits: 4, mantissa_bits: 3, has_nan: true}}
 encoder: {family: minifloat, zero_block_scale: 1}
+# It has the folded matmul alone.
+fold: {}
 
 rules:
   fp8_block.blocks:

@@ -24,6 +24,8 @@ encoder:
   rounds_up_above: {floor: 0x3fffffff, even: 0x3fdfffff, rceil: 0x3fc00000, ceil: 0x3f800000}
 # With 2, every level is an integer.
 matmul: {sum: blocks, table_scale: 2}
+# 127/8, so that the levels under a row's largest scale fold to 8 times themselves.
+fold: {least_level: 15.875}
 
 rules:
   mxfp4.packing:

@@ -23,8 +23,8 @@ class Problem:
     """One call, with its operands on the host."""
 
     op: str
-    """quantize, dequantize, prepare, matmul, or the name of an operation on plain arrays."""
-    x: HostArray | sb.QuantizedTensor | None = None
+    """The name of an operation of the spec."""
+    x: HostArray | sb.QuantizedTensor | sb.FoldedActivations | None = None
     w: sb.QuantizedTensor | None = None
     bias: HostArray | None = None
     encoding: Encoding | None = None
@@ -32,7 +32,7 @@ class Problem:
     dtype: str | None = None
     """Of a float result."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Of an operation on plain arrays, by name."""
+    """Of an operation on plain arrays, by name. A grouped matmul has `experts` here."""
     view: str = "dense"
     """How the operands lie in memory: one of `views.VIEWS`."""
     prepared: bool = False
@@ -45,7 +45,9 @@ class Problem:
     graph: str | None = None
     """The library whose stream and graph capture the call runs under."""
     size_limited: bool = False
-    """Whether prepare.size applies."""
+    """Whether prepare.size or fold.size applies."""
+    folded: bool = False
+    """Whether w is folded. That is without the test for outliers, which has cases of its own."""
 
     @staticmethod
     def of(op: str, arguments: Mapping[str, Any], **how: Any) -> "Problem":

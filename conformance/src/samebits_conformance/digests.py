@@ -27,7 +27,7 @@ def inputs(problem: Problem) -> dict[str, HostArray]:
         ("bias", problem.bias),
         *problem.arguments.items(),
     ):
-        if isinstance(operand, sb.QuantizedTensor):
+        if isinstance(operand, sb.QuantizedTensor | sb.FoldedActivations):
             named |= {f"{name}.{plane}": array for plane, array in operand.planes.items()}
         elif isinstance(operand, np.ndarray):
             named[name] = operand

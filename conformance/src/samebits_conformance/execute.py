@@ -11,6 +11,7 @@ import samebits as sb
 from samebits import arrays, spec
 from samebits.arrays import Array, HostArray
 from samebits.backend import Backend, Extent, Layout, Place, Plan, registry
+from samebits.ops.folded import integer_sums
 from samebits.reference import ReferenceBackend
 from samebits.spec.operation import LEADING
 from samebits_conformance.case import Problem
@@ -41,17 +42,28 @@ def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any
         return sb.dequantize(w, problem.dtype, backend=backend, out=out)
     if problem.cut is not None:
         return sb.slice_sums(x, w, **problem.cut._asdict(), backend=backend)
-    if problem.op == "matmul":
+    if problem.op in ("matmul", "folded_matmul"):
         return sb.matmul(x, w, bias, dtype=problem.dtype, backend=backend, out=out)
-    prepared = sb.prepare(w, backend=backend)
-    limit = spec.load().prepare.size_limit_percent
+    if problem.op == "grouped_matmul":
+        experts = problem.arguments["experts"]
+        return sb.grouped_matmul(x, w, experts, bias, problem.dtype, backend=backend, out=out)
+    if problem.op == "folded_sums":
+        return integer_sums(x, w, backend=backend)
+    if problem.op == "fold_activations":
+        return sb.fold_activations(x, backend=backend)
+    prepared = prepare(problem, w, backend)
+    limit = (spec.load().fold if problem.folded else spec.load().prepare).size_limit_percent
     if problem.size_limited and 100 * prepared.nbytes > limit * w.nbytes:
         raise Violation(f"{w.nbytes} stored bytes take {prepared.nbytes} prepared, over {limit}%")
     return sb.unprepare(prepared)
 
 
+def prepare(problem: Problem, w: Any, backend: Backend) -> sb.PreparedWeight:
+    return sb.prepare(w, backend=backend, fold=problem.folded, check_outliers=False)
+
+
 def by_name(result: Any) -> dict[str, Array]:
-    if isinstance(result, sb.QuantizedTensor):
+    if isinstance(result, sb.QuantizedTensor | sb.FoldedActivations):
         return dict(result.planes)
     return result if isinstance(result, dict) else {"out": result}
 
@@ -70,7 +82,8 @@ def _on_host(problem: Problem, backend: Backend) -> dict[str, HostArray]:
         return by_name(problem.w)
     mutates = problem.operation.mutates
     problem = problem.with_arrays(lambda name, values: values.copy() if name in mutates else values)
-    return by_name(call(problem, backend, problem.x, problem.w, problem.bias))
+    w = prepare(problem, problem.w, backend) if problem.folded else problem.w
+    return by_name(call(problem, backend, problem.x, w, problem.bias))
 
 
 class _Idle(ReferenceBackend):
@@ -81,8 +94,12 @@ class _Idle(ReferenceBackend):
 _IDLE = _Idle()
 
 
-def with_planes(tensor: sb.QuantizedTensor, move: Callable[[str, Array], Array]) -> Any:
+def with_planes(
+    tensor: sb.QuantizedTensor | sb.FoldedActivations, move: Callable[[str, Array], Array]
+) -> Any:
     planes = {name: move(name, plane) for name, plane in tensor.planes.items()}
+    if isinstance(tensor, sb.FoldedActivations):
+        return sb.FoldedActivations(tensor.shape, tensor.dtype, planes)
     return sb.QuantizedTensor.from_planes(
         tensor.format, tensor.shape, planes, dtype=tensor.dtype, **tensor.params
     )
@@ -108,7 +125,7 @@ def execute(problem: Problem, guarded: GuardedBackend) -> dict[str, Any]:
         return outs[name][0]
 
     x: Any = problem.x
-    if isinstance(x, sb.QuantizedTensor):
+    if isinstance(x, sb.QuantizedTensor | sb.FoldedActivations):
         x = with_planes(x, put)
     elif x is not None:
         x = guarded.place_input("x", x, problem.view, place)
@@ -116,9 +133,9 @@ def execute(problem: Problem, guarded: GuardedBackend) -> dict[str, Any]:
     bias = None if problem.bias is None else put("bias", problem.bias)
     problem = problem.with_arrays(put)
     if problem.prepared:
-        w = sb.prepare(w, backend=guarded)
+        w = prepare(problem, w, guarded)
 
-    if problem.view == "dense" or problem.op == "prepare":
+    if problem.view == "dense" or problem.op in ("prepare", "fold_activations"):
         results = by_name(call(problem, guarded, x, w, bias))
         return {name: guarded.download(result) for name, result in results.items()}
 
@@ -178,4 +195,5 @@ def execute_repeated(problem: Problem, guarded: GuardedBackend) -> dict[str, Arr
             x = grow(x, Extent(shape, dtype))
     if repeated == "w" and x is not None:
         x = sb.to_device(x, backend=guarded)
+    w = prepare(problem, w, guarded) if problem.folded else w
     return by_name(call(problem, guarded, x, w, None))

@@ -46,7 +46,7 @@ def export(cases: Sequence[Case], folder: Path) -> int:
 
 
 def _describe(problem: Problem) -> dict[str, Any]:
-    if problem.operation.namespace:
+    if problem.operation.namespace or problem.op == "fold_activations":
         params = {n: v for n, v in problem.arguments.items() if n in problem.operation.attributes}
         return {"op": problem.op, "params": params}
     tensor: Any = problem.x if problem.w is None else problem.w

@@ -11,12 +11,18 @@ from typing import Any
 
 import numpy as np
 
-import samebits as sb
 from samebits import arrays
 from samebits.arrays import Array, HostArray
 from samebits.backend import Backend, Place
 from samebits_conformance.case import Problem
-from samebits_conformance.execute import Violation, by_name, call, default_place, with_planes
+from samebits_conformance.execute import (
+    Violation,
+    by_name,
+    call,
+    default_place,
+    prepare,
+    with_planes,
+)
 
 
 class LibraryMissing(Exception):
@@ -44,7 +50,7 @@ def execute_in_graph(problem: Problem, backend: Backend) -> dict[str, HostArray]
     problem = problem.with_arrays(lambda _, values: put(values, now=False))
     if problem.prepared:
         assert w is not None
-        w = sb.prepare(w, backend=backend)
+        w = prepare(problem, w, backend)
 
     capture = _capture_torch if problem.graph == "torch" else _capture_cupy
     result, replay = capture(library, lambda: call(problem, backend, x, w, bias))

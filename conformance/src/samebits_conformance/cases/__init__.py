@@ -10,6 +10,8 @@ from samebits_conformance.case import Case
 from samebits_conformance.cases import (
     casts,
     dequantize,
+    fold_activations,
+    folded,
     gpu,
     hazards,
     matmul,
@@ -24,13 +26,26 @@ from samebits_conformance.cases import (
 
 @functools.cache
 def all_cases() -> Mapping[str, Case]:
-    modules = (quantize, dequantize, prepare, matmul, nested, hazards, refusals, seeded, gpu)
+    modules = (
+        quantize,
+        dequantize,
+        prepare,
+        matmul,
+        nested,
+        hazards,
+        refusals,
+        seeded,
+        gpu,
+        folded,
+    )
     formats = spec.load().formats.values()
     found = (case for module in modules for format in formats for case in module.cases(format))
     plain = (op for op in spec.load().operations.values() if op.namespace)
     derived = (case for op in plain if op.name not in casts.FORMS for case in signatures.cases(op))
     # Sizes derived in different ways may coincide, and are then one case.
-    return {case.name: case for case in (*found, *casts.cases(), *derived)}
+    return {
+        case.name: case for case in (*found, *casts.cases(), *fold_activations.cases(), *derived)
+    }
 
 
 def select(patterns: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Case]:

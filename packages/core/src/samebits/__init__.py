@@ -10,6 +10,7 @@ from samebits.errors import (
     DTypeError,
     Error,
     FileError,
+    OutlierError,
     OutOfMemoryError,
     ShapeError,
     SpecError,
@@ -21,6 +22,8 @@ from samebits.files.inspect.compare import inspect_checkpoint
 from samebits.files.load import load
 from samebits.files.quantize import quantize_checkpoint
 from samebits.files.save import save
+from samebits.ops.fold import FoldedActivations, fold_activations
+from samebits.ops.folded import grouped_matmul
 from samebits.ops.matmul import matmul
 from samebits.ops.prepare import prepare, unprepare
 from samebits.ops.quantize import dequantize, quantize
@@ -42,7 +45,9 @@ __all__ = [
     "DeviceLostError",
     "Error",
     "FileError",
+    "FoldedActivations",
     "OutOfMemoryError",
+    "OutlierError",
     "PreparedWeight",
     "QuantizedTensor",
     "ShapeError",
@@ -53,6 +58,8 @@ __all__ = [
     "cast",
     "convert_checkpoint",
     "dequantize",
+    "fold_activations",
+    "grouped_matmul",
     "inspect_checkpoint",
     "load",
     "matmul",

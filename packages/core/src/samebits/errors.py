@@ -25,6 +25,10 @@ class UnsupportedError(Error):
     """The format or the backend does not have this operation."""
 
 
+class OutlierError(UnsupportedError, ValueError):
+    """A weight has an outlier so large that folding would harm the rest of its row."""
+
+
 class BackendUnavailableError(Error):
     """A backend cannot run on this machine. `fix` is the command that mends that, if one does."""
 

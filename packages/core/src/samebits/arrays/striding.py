@@ -30,6 +30,14 @@ def reshape(dense: Array, shape: tuple[int, ...]) -> Array:
     return arrays.view(dense, shape, dense_strides(shape))
 
 
+def entry(dense: Array, dimensions: int, index: int) -> Array:
+    """One entry of the first so many dimensions, counted in row-major order."""
+    shape = tuple(dense.shape[dimensions:])
+    if not dimensions:
+        return dense
+    return arrays.view(dense, shape, dense_strides(shape), index * math.prod(shape))
+
+
 def matrix_view(array: Array) -> Array | None:
     """The array as rows by columns, or None if no one stride leads from each row to the next."""
     shape = tuple(array.shape)

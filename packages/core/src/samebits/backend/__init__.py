@@ -10,6 +10,7 @@ from samebits.backend.plans import Buffers, Plan, Planner
 from samebits.backend.request import Request
 from samebits.backend.slots import LateAddress, Slot, Workspace
 from samebits.backend.tasks import BoundMatmul, Cast, Task
+from samebits.folding.tiling import Tiling
 from samebits.formats.encoding import Encoding, Field
 from samebits.formats.layout import Layout
 from samebits.formats.slicing import Cut
@@ -35,5 +36,6 @@ __all__ = [
     "Request",
     "Slot",
     "Task",
+    "Tiling",
     "Workspace",
 ]

@@ -62,7 +62,7 @@ class CollectedBackend(BothVersions):
         return {op: functools.partial(self._plan, entry.function) for op, entry in entries}
 
     def _plan(self, function: Callable[..., Any], request: Request) -> Plan | None:
-        work = Workspace(joined=request.quantizes_x)
+        work = Workspace(joined=request.quantizes_x or request.folds_x)
         run = self._bind(function, request, work)
         return None if run is None else Plan(run, work.extents, work.prepared)
 

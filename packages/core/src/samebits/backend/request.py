@@ -11,10 +11,12 @@ from samebits.arrays import Place, striding
 from samebits.backend import signatures
 from samebits.backend.signatures import Described
 from samebits.backend.slots import Slot, Workspace
+from samebits.folding.tiling import Tiling
 from samebits.formats.layout import Layout
 from samebits.formats.slicing import Cut
 
 PRODUCTS = ("matmul", "slice_sums")
+FOLDED_PRODUCTS = ("folded_matmul", "folded_sums", "grouped_matmul")
 _REQUESTS_KEPT = 4096
 
 
@@ -62,6 +64,32 @@ class Request:
     def quantizes_x(self) -> bool:
         """Whether this is a matmul whose x is floats, which are dense. Otherwise x is planes."""
         return self.op in PRODUCTS and "x" in self.buffers
+
+    @property
+    def tokens(self) -> int:
+        """The rows of x."""
+        return striding.as_matrix(self.operands["x"].shape)[0]
+
+    @property
+    def tiling(self) -> Tiling:
+        """Of a folded weight."""
+        return Tiling.of(self.layout)
+
+    @property
+    def folds_x(self) -> bool:
+        """Whether this is a folded product whose x is floats. Otherwise x is folded already."""
+        return self.op in FOLDED_PRODUCTS and "x" in self.buffers
+
+    def folding_x(self, work: Workspace) -> tuple["Request", "Request"]:
+        """A folded product on floats as two requests: fold x into `work`, and multiply that."""
+        fold, buffers = (
+            Request.of("fold_activations", self.place, {"x": self.operands["x"]}),
+            dict(self.buffers),
+        )
+        names = spec.load().operations[fold.op].results
+        planes = work.take({f"x.{name}": fold.operands[name] for name in names})
+        own = {"x": buffers.pop("x"), **{name: planes[f"x.{name}"] for name in names}}
+        return fold.with_buffers(own), dataclasses.replace(self, buffers=buffers | planes)
 
     def with_buffers(self, more: Mapping[str, Slot]) -> "Request":
         return dataclasses.replace(self, buffers={**self.buffers, **more})

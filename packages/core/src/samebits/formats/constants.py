@@ -5,6 +5,7 @@ from typing import TypeAlias
 import numpy as np
 
 from samebits import spec
+from samebits.folding.tiling import FIELDS, TileField, Tiling
 from samebits.formats import codebook
 from samebits.formats.encoding import Encoding
 
@@ -48,6 +49,7 @@ def shared() -> dict[str, Constant]:
         "PLANE_FILL": loaded.common_fill("dequantize", "prepare"),
         "MATMUL_FILL": loaded.common_fill("matmul"),
         "CAST_FILL": loaded.common_fill(*loaded.casts),
+        **{f"fold_{name}".upper(): value for name, value in vars(loaded.fold).items()},
         **{
             f"{operation.name}_{name}".upper(): value
             for operation in loaded.operations.values()
@@ -60,6 +62,27 @@ def shared() -> dict[str, Constant]:
 def _of_operation(operation: spec.Operation) -> dict[str, Constant]:
     fills = {f"{name}_fill": operand.fill for name, operand in operation.operands.items()}
     return fills | vars(spec.load().constants(operation.name))
+
+
+def of_tiling(tiling: Tiling) -> dict[str, Constant]:
+    """For the folded matmul. A field that the tiles do not hold has no values."""
+    words = np.array(tiling.table or (0,) * 16, np.int8).view("<i4")
+    found: dict[str, Constant] = {
+        "TILE_BYTES": tiling.tile_bytes,
+        "CODE_BITS": tiling.code_bits,
+        "CODE_OFFSET": tiling.code_offset,
+        "HAS_TABLE": bool(tiling.table),
+        **{f"TABLE_WORD_{i}": int(word) for i, word in enumerate(words)},
+        "FLOAT_LEVELS": tiling.float_levels,
+        "SUB_BLOCK_ELEMS": tiling.sub_block_elems,
+        "LEVEL_FACTOR": tiling.level_factor,
+        "UE8M0_SCALES": tiling.ue8m0_scales,
+        "ADDS_MINIMUM": tiling.adds_minimum,
+    }
+    for name in FIELDS:
+        field = tiling.fields.get(name, TileField("uint8", 0, 0))
+        found |= {f"{name.upper()}_VALUES": field.values, f"{name.upper()}_START": field.start}
+    return found
 
 
 def choices_of(encoding: Encoding) -> dict[str, str]:

@@ -185,7 +185,10 @@ class Encoding:
     @property
     def product(self) -> spec.Product:
         if self.format.matmul is None:
-            raise UnsupportedError(f"a {self.format.name} tensor cannot be the weight of a matmul")
+            unless = ", unless it is prepared with fold=True" * self.format.folds
+            raise UnsupportedError(
+                f"a {self.format.name} tensor cannot be the weight of a matmul{unless}"
+            )
         return self.format.matmul
 
     @property

@@ -7,8 +7,9 @@ from samebits import arrays
 from samebits.arrays import Array, Extent, dtypes, striding
 from samebits.backend import Backend, Buffers, Request
 from samebits.errors import ArgumentError
-from samebits.ops import operands, shortcuts, stacked
+from samebits.ops import folded, operands, shortcuts, stacked
 from samebits.ops.call import Call
+from samebits.ops.fold import FoldedActivations, FoldedWeight
 from samebits.ops.prepare import check_weight, prepare_on
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
 
@@ -30,10 +31,17 @@ def matmul(
     same bits. `dtype` defaults to that of `out`, or else to x's. A weight that is not prepared is
     repacked on every call. The leading dimensions of a stack of weights broadcast against x's, as
     in NumPy's matmul.
+
+    A weight from `prepare(w, fold=True)` has the folded arithmetic, and takes floats or the result
+    of `fold_activations`.
     """
     key = shortcuts.key(x, bias, dtype, backend) if out is None else None
     if isinstance(w, PreparedWeight) and (known := w._shortcuts.get(key)):
         return known(x, bias)
+    if isinstance(w, FoldedWeight):
+        return folded.matmul(x, w, bias, dtype, backend, out, key)
+    if isinstance(x, FoldedActivations):
+        raise ArgumentError("x is folded, and w is not; prepare it with fold=True, or pass floats")
 
     backend, weight_buffers = operands.weight(w, backend)
     check_weight(w)
@@ -105,7 +113,4 @@ def _check_quantized_x(x: QuantizedTensor, w: _Weight) -> None:
         raise ArgumentError(
             f"x is {x.layout.encoding}; a {w.layout.encoding} weight needs floats or {needed}"
         )
-    if w._groups is not None and w._groups.moves_columns:
-        raise ArgumentError(
-            "x is quantized; the g_idx of w reorders the columns first, so it needs floats"
-        )
+    operands.check_columns_stay(w)

@@ -48,6 +48,14 @@ def weight(w: Any, backend: str | Backend | None) -> tuple[str | Backend | None,
     return named, w._parts[0]
 
 
+def check_columns_stay(w: QuantizedTensor | PreparedWeight) -> None:
+    """For an x that is quantized already."""
+    if w._groups is not None and w._groups.moves_columns:
+        raise ArgumentError(
+            "x is quantized; the g_idx of w reorders the columns first, so it needs floats"
+        )
+
+
 def result_dtype(dtype: Any, default: str, out: Any) -> Any:
     if dtype is None and out is not None:
         return dtypes.float_name(arrays.adopt(out, "out").dtype, "the dtype of out")

@@ -5,29 +5,42 @@ from typing import Any
 
 from samebits import arrays
 from samebits.arrays import Extent
-from samebits.backend import Backend
+from samebits.backend import Backend, Buffers, Tiling
 from samebits.backend.slots import dense_slots
-from samebits.errors import DTypeError, ShapeError
+from samebits.errors import ArgumentError, DTypeError, ShapeError
 from samebits.formats import stacks
 from samebits.formats.encoding import Encoding
 from samebits.ops import operands
 from samebits.ops.call import Call
+from samebits.ops.fold import FoldedWeight, fold_on
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
 
 
 def prepare(
-    w: QuantizedTensor, *, backend: str | Backend | None = None, device: Any = None
+    w: QuantizedTensor,
+    *,
+    backend: str | Backend | None = None,
+    device: Any = None,
+    fold: bool = False,
+    check_outliers: bool = True,
 ) -> PreparedWeight:
-    """Repacks a weight once for a backend's matmul. The result shares no memory with `w`."""
+    """Repacks a weight once for a backend's matmul. The result shares no memory with `w`.
+
+    With `fold`, it is for the folded matmul, which has other bits and is much faster for many
+    tokens. A weight that folding would harm raises `OutlierError`, unless `check_outliers` is off.
+    """
     if not isinstance(w, QuantizedTensor):
         raise DTypeError(f"w is a {type(w).__name__}; expected a QuantizedTensor")
-    check_weight(w)
+    if fold not in (False, True):
+        raise ArgumentError(f"fold is {fold!r}; expected True or False")
+    check_weight(w, fold)
     call = Call(backend, operands.prefixed("w", w.planes), device)
-    return prepare_on(call, w, share=False)
+    return fold_on(call, w, check=check_outliers) if fold else prepare_on(call, w, share=False)
 
 
-def check_weight(w: QuantizedTensor | PreparedWeight) -> None:
-    _ = w.layout.encoding.product  # It raises for a format that has no matmul.
+def check_weight(w: QuantizedTensor | PreparedWeight, fold: bool = False) -> None:
+    # Either raises for a format that has no such matmul.
+    _ = Tiling.of(w.layout) if fold else w.layout.encoding.product
     if len(w.shape) < 2:
         raise ShapeError(
             f"w has shape {w.shape}; expected a matrix of N rows by K, or a stack of them"
@@ -70,6 +83,12 @@ def unprepare(p: PreparedWeight, *, backend: str | Backend | None = None) -> Qua
         raise DTypeError(f"p is a {type(p).__name__}; expected a PreparedWeight")
     backend, buffers = operands.weight(p, backend)
     call = Call(backend, buffers)
+    planes = p._unfold(call) if isinstance(p, FoldedWeight) else _stored_planes(call, p)
+    planes = {name: call.deliver(call.dense(each), None, p._home) for name, each in planes.items()}
+    return QuantizedTensor(p.layout, p.dtype, planes, p._groups)
+
+
+def _stored_planes(call: Call, p: PreparedWeight) -> Buffers:
     request = call.request("unprepare", {"w": stacks.weight_layout(p.layout)})
     if p._repacked:
         call.require(request)
@@ -84,5 +103,4 @@ def unprepare(p: PreparedWeight, *, backend: str | Backend | None = None) -> Qua
             arrays.copy(part[name], views[name])
     if p._repacked and p._groups is not None:
         call.backend.upload(p._groups.index, planes[p.layout.encoding.fields["group"].plane])
-    planes = {name: call.deliver(plane, None, p._home) for name, plane in planes.items()}
-    return QuantizedTensor(p.layout, p.dtype, planes, p._groups)
+    return planes

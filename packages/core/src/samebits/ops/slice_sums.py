@@ -6,7 +6,7 @@ from samebits import arrays, spec
 from samebits.arrays import Array
 from samebits.arrays.striding import reshape
 from samebits.backend import Backend, Cut
-from samebits.errors import ArgumentError, ShapeError
+from samebits.errors import ArgumentError, ShapeError, UnsupportedError
 from samebits.formats.slicing import check_cuttable
 from samebits.ops import operands
 from samebits.ops.call import Call
@@ -29,6 +29,8 @@ def slice_sums(
     in order, and then the bias, gives the bits of `matmul`.
     """
     backend, weight_buffers = operands.weight(w, backend)
+    if isinstance(w, PreparedWeight) and w.folded:
+        raise UnsupportedError("w is folded, and a folded matmul has one integer sum and no slices")
     check_weight(w)
     check_cuttable(w.layout)
     _check_cut(k, slices)

@@ -18,18 +18,25 @@ from samebits.ops.tensor import PreparedWeight
 _Shape = tuple[int, ...]
 
 
-def one_matrix(described: dict[str, Any]) -> dict[str, Any]:
-    """The operands of each run."""
+def one_input(described: dict[str, Any]) -> dict[str, Any]:
+    """The x and the bias of each run."""
     w, x, bias = described["w"], described["x"], described.get("bias")
-    each = {"w": stacks.weight_layout(w)}
     is_floats = isinstance(x, Extent)
     each_x = Extent(x.shape[-2:], x.dtype) if is_floats else Layout.of(x.encoding, x.shape[-2:])
     if bias is None:
-        return {**each, "x": each_x}
+        return {"x": each_x}
     dtypes.float_name(bias.dtype, "the dtype of bias")
     if bias.shape not in (allowed := dict.fromkeys([w.shape[-2:-1], w.shape[:-1]])):
         raise ShapeError(f"bias has shape {bias.shape}; expected {' or '.join(map(str, allowed))}")
-    return {**each, "x": each_x, "bias": Extent(each["w"].shape[:1], bias.dtype)}
+    return {"x": each_x, "bias": Extent(w.shape[-2:-1], bias.dtype)}
+
+
+def one_matrix(described: dict[str, Any]) -> dict[str, Any]:
+    """The operands of each run, whose weight may have the rows of all matrices."""
+    each = {"w": stacks.weight_layout(described["w"]), **one_input(described)}
+    if "bias" in each:
+        each["bias"] = Extent(each["w"].shape[:1], each["bias"].dtype)
+    return each
 
 
 def result_shape(x: _Shape, w: _Shape) -> _Shape:

@@ -158,6 +158,9 @@ class QuantizedTensor(_Quantized):
 class PreparedWeight(_Quantized):
     """A weight in one backend's private layout, on its device. Made by `prepare`; never saved."""
 
+    folded = False
+    """Whether `matmul` has the folded arithmetic with it."""
+
     def __init__(
         self,
         weight: QuantizedTensor,
@@ -178,15 +181,20 @@ class PreparedWeight(_Quantized):
 
     def __getitem__(self, index: int) -> "PreparedWeight":
         """One entry of a stack, such as an expert, sharing its memory."""
-        first, count = self._entry_index(index), math.prod(self.shape[1:-2])
+        first = self._entry_index(index)
         if first in self._entries:
             return self._entries[first]
-        entry = object.__new__(PreparedWeight)
+        entry = object.__new__(type(self))
         vars(entry).update(vars(self), layout=Layout.of(self.layout.encoding, self.shape[1:]))
         entry._shortcuts, entry._entries = {}, {}
-        # An empty stack has one part of no rows.
-        entry._parts = self._parts[first * count : (first + 1) * count] or self._parts
+        entry._take_entry(self, first)
         return self._entries.setdefault(first, entry)  # So that it keeps its shortcuts.
+
+    def _take_entry(self, stack: Any, index: int) -> None:
+        """Narrows the buffers, which are still the stack's."""
+        count = math.prod(self.shape[:-2])
+        # An empty stack has one part of no rows.
+        self._parts = stack._parts[index * count : (index + 1) * count] or stack._parts
 
     @property
     def backend(self) -> str:

@@ -9,6 +9,7 @@ from samebits.backend import Backend, registry
 from samebits.errors import DTypeError
 from samebits.ops import operands
 from samebits.ops.call import Call
+from samebits.ops.fold import FoldedActivations
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
 
 
@@ -17,7 +18,7 @@ def to_device(x: Any, *, backend: str | Backend | None = None, device: Any = Non
 
     With neither `backend` nor `device`, host data goes to the best accelerator, if there is one.
     """
-    buffers = x.planes if isinstance(x, QuantizedTensor) else {"x": _adopt(x)}
+    buffers = x.planes if isinstance(x, QuantizedTensor | FoldedActivations) else {"x": _adopt(x)}
     on_host = operands.home(buffers).device == arrays.HOST
     if backend is None and device is None and on_host:
         backend = registry.best_backend()
@@ -41,7 +42,9 @@ def _adopt(x: Any) -> Array:
 
 
 def _map(x: Any, move: Callable[[Array], Array]) -> Any:
-    if not isinstance(x, QuantizedTensor):
+    if not isinstance(x, QuantizedTensor | FoldedActivations):
         return move(_adopt(x))
     planes = {name: move(plane) for name, plane in x.planes.items()}
+    if isinstance(x, FoldedActivations):
+        return FoldedActivations(x.shape, x.dtype, planes)
     return QuantizedTensor(x.layout, x.dtype, planes, x._groups)

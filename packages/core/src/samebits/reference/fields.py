@@ -15,25 +15,26 @@ Fields = Mapping[str, HostArray]
 
 
 def unpack(layout: Layout, planes: Mapping[str, HostArray]) -> dict[str, HostArray]:
-    fields = {}
-    for name, field in layout.encoding.fields.items():
-        plane = planes[field.plane]
-        if name == "group":
-            fields[name] = plane
-            continue
-        if field.pieces:
-            records = plane.reshape(-1, field.record_bytes)
-            values = np.zeros((len(records), field.record_values), dtypes.numpy_dtype(field.dtype))
-            value_bytes = values.view(np.uint8)
-            for record_byte, position, value_byte, shift, mask in _moves(field):
-                value_bytes[:, value_byte] |= (
-                    (records[:, record_byte] >> position) & mask
-                ) << shift
-            plane = values
-        fields[name] = plane.reshape(layout.field_shape(name))
-    if "zero_point" in fields:
-        fields["zero_point"] = fields["zero_point"] & np.uint8(layout.encoding.largest_code)
-    return fields
+    return {name: unpack_one(layout, planes, name) for name in layout.encoding.fields}
+
+
+def unpack_one(layout: Layout, planes: Mapping[str, HostArray], name: str) -> HostArray:
+    field = layout.encoding.fields[name]
+    if name == "group":
+        return planes[field.plane]
+    values = values_of(field, planes[field.plane]).reshape(layout.field_shape(name))
+    return values & np.uint8(layout.encoding.largest_code) if name == "zero_point" else values
+
+
+def values_of(field: Field, stored: HostArray) -> HostArray:
+    """Of a plane, or of whole records of it, in any shape."""
+    if not field.pieces:
+        return stored
+    records = stored.reshape(-1, field.record_bytes)
+    values = np.zeros((len(records), field.record_values), dtypes.numpy_dtype(field.dtype))
+    for record_bytes, lane, value_bytes, shift, mask in _moves(field, records, values):
+        value_bytes |= ((record_bytes >> lane) & mask) << shift
+    return values
 
 
 def pack(layout: Layout, fields: Fields) -> dict[str, HostArray]:
@@ -43,27 +44,33 @@ def pack(layout: Layout, fields: Fields) -> dict[str, HostArray]:
         if not field.pieces:
             planes[field.plane] = values
             continue
-        value_bytes = np.ascontiguousarray(values).reshape(-1, field.record_values).view(np.uint8)
+        values = np.ascontiguousarray(values).reshape(-1, field.record_values)
         records = planes.setdefault(
-            field.plane, np.zeros((len(value_bytes), field.record_bytes), np.uint8)
+            field.plane, np.zeros((len(values), field.record_bytes), np.uint8)
         )
-        for record_byte, position, value_byte, shift, mask in _moves(field):
-            records[:, record_byte] |= ((value_bytes[:, value_byte] >> shift) & mask) << position
+        for record_bytes, lane, value_bytes, shift, mask in _moves(field, records, values):
+            record_bytes |= ((value_bytes >> shift) & mask) << lane
     return planes
 
 
-def _moves(field: Field) -> Iterator[tuple[list[int], np.uint8, list[int], np.uint8, np.uint8]]:
-    """Bytes of a record and a bit in them, bytes of the values and a bit in them, and a mask.
+def _moves(
+    field: Field, records: HostArray, values: HostArray
+) -> Iterator[tuple[HostArray, np.uint8, HostArray, np.uint8, np.uint8]]:
+    """Bytes of the records and a bit in them, bytes of the values and a bit in them, and a mask.
 
-    One move covers one lane of a piece, so that it touches no byte twice.
+    One move covers one lane of a piece, so that it touches no byte twice. The bytes are views.
     """
-    itemsize = dtypes.numpy_dtype(field.dtype).itemsize
     for piece in field.pieces:
-        places = [piece.locate(index) for index in range(piece.count)]
+        cycles = len(records), piece.count // (piece.run * len(piece.lanes))
+        stored = records[:, piece.byte : piece.byte + piece.nbytes]
+        own = values[:, piece.first : piece.first + piece.count].view(np.uint8)
+        own = own.reshape(*cycles, len(piece.lanes), piece.run, values.itemsize)
         mask = np.uint8((1 << min(piece.bits, 8)) - 1)
-        for lane in piece.lanes:
-            chosen = [index for index, (_, bit) in enumerate(places) if bit == lane]
-            for byte in range(piece.width):
-                record_bytes = [places[index][0] + byte for index in chosen]
-                value_bytes = [(piece.first + index) * itemsize + byte for index in chosen]
-                yield record_bytes, np.uint8(lane), value_bytes, np.uint8(piece.shift), mask
+        for turn, lane in enumerate(piece.lanes):
+            yield (
+                stored.reshape(*cycles, piece.run, piece.width),
+                np.uint8(lane),
+                own[:, :, turn, :, : piece.width],
+                np.uint8(piece.shift),
+                mask,
+            )

@@ -43,6 +43,10 @@ def from_ue8m0(stored: HostArray) -> HostArray:
     return (stored.astype(np.uint32) << np.uint32(23)).view(np.float32)
 
 
+def from_e4m3(codes: HostArray) -> HostArray:
+    return codes.view(dtypes.numpy_dtype("float8_e4m3fn")).astype(np.float32)
+
+
 def to_ue8m0(scale: HostArray) -> HostArray:
     """Of a power of two, zero or NaN."""
     return (scale.view(np.uint32) >> np.uint32(23)).astype(np.uint8)

@@ -174,6 +174,12 @@ class Product:
     activation: str | None = None
 
 
+@dataclass(frozen=True)
+class Folding:
+    least_level: float = 0.0
+    """The L of fold.amax."""
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
     name: str
@@ -188,3 +194,9 @@ class Format:
     decoder: Decoder = Decoder()
     encoder: Encoder | None = None
     matmul: Product | None = None
+    fold: Folding | None = None
+    """A format with a matmul folds without this."""
+
+    @property
+    def folds(self) -> bool:
+        return self.matmul is not None or self.fold is not None

@@ -19,6 +19,7 @@ def check_format(format: Format, arithmetic: Arithmetic, formats: Mapping[str, F
         _encoder_problems(format),
         _minimum_problems(format),
         _nesting_problems(format, formats),
+        _fold_problems(format),
     ):
         raise SpecError(f"formats/{format.name}.yaml: {problem}")
 
@@ -48,6 +49,13 @@ def _problems(format: Format, arithmetic: Arithmetic) -> Iterator[str]:
         yield "the table's smallest level times the scale floor is subnormal"
     if format.blocks.rows > 1 and (format.blocks.span != "row" or format.matmul is not None):
         yield "blocks of several rows must have the span row, and have no matmul"
+
+
+def _fold_problems(format: Format) -> Iterator[str]:
+    minifloat = format.decoder.minifloat
+    is_e4m3 = minifloat is not None and (minifloat.exponent_bits, minifloat.mantissa_bits) == (4, 3)
+    if format.fold and not format.matmul and format.decoder.table and not is_e4m3:
+        yield "a table folds only if it is E4M3, or has a matmul's table scale"
 
 
 def _minimum_problems(format: Format) -> Iterator[str]:

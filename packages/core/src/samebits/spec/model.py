@@ -95,6 +95,10 @@ class Spec:
         return self.constants("matmul")
 
     @property
+    def fold(self) -> SimpleNamespace:
+        return self.constants("folded_matmul")
+
+    @property
     def prepare(self) -> SimpleNamespace:
         return self.constants("prepare")
 

@@ -43,7 +43,8 @@ def _problems(operation: Operation, operations: Mapping[str, Operation]) -> Iter
     for size in {limit.size for limit in operation.limits} - sizes:
         yield f"a limit is on {size}, which is not a size"
 
-    known = sizes | named | operation.constants.keys()
+    inherited = operations.get(operation.inherits or "", operation)
+    known = sizes | named | operation.constants.keys() | inherited.constants.keys()
     used = [size for each in operation.results.values() for size in each.shape]
     used += [limit.most for limit in operation.limits]
     for each_test in operation.requires:

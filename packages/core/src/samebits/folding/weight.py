@@ -1,0 +1,218 @@
+"""From a weight's stored planes to its tiles and back, on the host, a band of rows at a time."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits import spec
+from samebits.arrays import HostArray, dtypes
+from samebits.folding import rows, tiles
+from samebits.folding.tiling import COLUMNS, ROWS, RUN, Tiling, k_tiles, level_factor
+from samebits.formats.layout import Layout, ceil_div
+from samebits.reference import decode, fields
+
+# A band's arrays stay in a core's cache, and NumPy's calls on them outlast the wait for the GIL.
+_BAND_ELEMS = 1 << 20
+_MOST_THREADS = 16
+
+
+class Folded(NamedTuple):
+    buffers: dict[str, HostArray]
+    kept: dict[str, HostArray]
+    """The stored planes that the tiles do not hold."""
+    padding: HostArray
+    """The stored codes past the end of each line."""
+
+
+def fold(
+    layout: Layout,
+    planes: Mapping[str, HostArray],
+    columns: HostArray | None,
+    *,
+    check: bool,
+    amax: HostArray | None = None,
+) -> Folded:
+    """`amax` stands in for each row's own A, where the rows are parts of longer ones."""
+    stored = _Stored(layout, planes, columns)
+    tiling, (n, k), count = stored.tiling, layout.shape[-2:], math.prod(layout.shape[:-2])
+    extents = tiling.extents((count, n, k))
+    made = {name: np.zeros(*extent) for name, extent in extents.items()}
+    run_peaks = np.zeros((count, n, ceil_div(k, spec.load().fold.outlier_run)), np.float32)
+
+    def fold_band(matrix: int, band: slice) -> None:
+        own = range(matrix * n + band.start, matrix * n + band.stop)
+        codes = stored.codes(own)
+        found, largest = rows.peaks(layout.encoding, tiling, codes, stored.terms(own))
+        run_peaks[matrix, band] = found[:, : run_peaks.shape[2]]
+        given = largest if amax is None else amax.ravel()[own.start : own.stop]
+        made["rows"][matrix, band] = factors = rows.factors(tiling, given)
+        held = {"code": codes, **stored.tile_fields(own, factors[:, :1])}
+        below = (0, -len(own) % ROWS), (0, 0)
+        into = made["tiles"][matrix, :, band.start // ROWS : ceil_div(band.stop, ROWS)]
+        tiles.pack(tiling, {name: np.pad(each, below) for name, each in held.items()}, into)
+
+    _each_band(layout, fold_band)
+    for matrix in range(count * check):
+        rows.check_outliers(run_peaks[matrix], f"matrix {matrix} of w" if count > 1 else "w")
+    buffers = {
+        name: made[name].reshape(e.shape) for name, e in tiling.extents(layout.shape).items()
+    }
+    kept = {name: planes[name].copy() for name in _kept_planes(layout)}
+    return Folded(buffers, kept, stored.padding())
+
+
+def row_amax(
+    layout: Layout, planes: Mapping[str, HostArray], columns: HostArray | None
+) -> HostArray:
+    """Each row's A."""
+    stored, n = _Stored(layout, planes, columns), layout.shape[-2]
+    found = np.zeros((math.prod(layout.shape[:-2]), n), np.float32)
+
+    def measure(matrix: int, band: slice) -> None:
+        own = range(matrix * n + band.start, matrix * n + band.stop)
+        terms = stored.codes(own), stored.terms(own)
+        found[matrix, band] = rows.peaks(layout.encoding, stored.tiling, *terms)[1]
+
+    _each_band(layout, measure)
+    return found.reshape(layout.shape[:-1])
+
+
+def unfold(layout: Layout, folded: Folded, columns: HostArray | None) -> dict[str, HostArray]:
+    tiling, (n, k), count = Tiling.of(layout), layout.shape[-2:], math.prod(layout.shape[:-2])
+    stored = layout.encoding.fields
+    stack = folded.buffers["tiles"].reshape(tiling.extents((count, n, k))["tiles"].shape)
+    found = {
+        name: np.empty((count, n, ceil_div(k, field.elems or 1)), dtypes.numpy_dtype(field.dtype))
+        for name, field in stored.items()
+        if field.plane not in folded.kept
+    }
+
+    def unfold_band(matrix: int, band: slice) -> None:
+        held = tiles.unpack(
+            tiling, stack[matrix, :, band.start // ROWS : ceil_div(band.stop, ROWS)]
+        )
+        if stored["code"].dtype == "int8":
+            held["code"] ^= 0x80
+        for name, into in found.items():
+            repeats = ceil_div(stored[name].elems or 1, COLUMNS)
+            values = held[name][: band.stop - band.start, ::repeats][:, : into.shape[2]]
+            order = columns if name == "code" and columns is not None else slice(None)
+            into[matrix, band][:, order] = values.view(into.dtype)
+
+    _each_band(layout, unfold_band)
+    found["code"] = found["code"].reshape(layout.lines, layout.line_elems)
+    if folded.padding.size:
+        found["code"] = np.concatenate([found["code"], folded.padding], axis=1)
+    planes = fields.pack(layout, found) | {name: each.copy() for name, each in folded.kept.items()}
+    return {name: planes[name].reshape(extent.shape) for name, extent in layout.planes.items()}
+
+
+def _kept_planes(layout: Layout) -> list[str]:
+    held = {"code", *Tiling.of(layout).fields}
+    return [field.plane for name, field in layout.encoding.fields.items() if name not in held]
+
+
+def _each_band(layout: Layout, work: Callable[[int, slice], None]) -> None:
+    n, k = layout.shape[-2:]
+    height = ROWS * ceil_div(_BAND_ELEMS, ROWS * k_tiles(k) * COLUMNS)
+    bands = [
+        (matrix, slice(start, min(start + height, n)))
+        for matrix in range(math.prod(layout.shape[:-2]) * (k > 0))
+        for start in range(0, n, height)
+    ]
+
+    def quietly(band: tuple[int, slice]) -> None:
+        with np.errstate(all="ignore"):  # Overflow and NaN are part of the spec.
+            work(*band)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        list((pool.map if len(bands) > 1 else map)(quietly, bands))
+
+
+class _Stored:
+    """Reads rows of a stored weight, counted through all its matrices, as whole tiles."""
+
+    def __init__(
+        self, layout: Layout, planes: Mapping[str, HostArray], columns: HostArray | None
+    ) -> None:
+        self.tiling, self._layout, self._columns = Tiling.of(layout), layout, columns
+        self._k, self._padded_k = layout.shape[-1], k_tiles(layout.shape[-1]) * COLUMNS
+        self._code = layout.encoding.fields["code"]
+        self._code_plane = planes[self._code.plane].ravel()
+        names = layout.encoding.fields.keys() - {"code", "group"}
+        self._fields = {name: fields.unpack_one(layout, planes, name) for name in names}
+        with np.errstate(all="ignore"):
+            scale = decode.sub_block_factor(layout, self._fields, "scale")
+            self._terms = {"dw": scale * np.float32(level_factor(layout.encoding))}
+            if "minimum" in names:
+                self._terms["mw"] = decode.sub_block_factor(layout, self._fields, "minimum")
+        if "zero_point" in names:
+            self._terms["zero_point"] = self._fields["zero_point"]
+
+    def _code_span(self, start: int, stop: int) -> HostArray:
+        per_record, size = self._code.record_values, self._code.record_bytes or 1
+        records = self._code_plane[start // per_record * size : ceil_div(stop, per_record) * size]
+        return fields.values_of(self._code, records).ravel()[start % per_record :][: stop - start]
+
+    def padding(self) -> HostArray:
+        layout, (lines, pitch) = self._layout, self._layout.field_shape("code")
+        if pitch == layout.line_elems:
+            return np.empty((lines, 0), np.uint8)
+        first = layout.line_elems // self._code.record_values * self._code.record_bytes
+        last = self._code_plane.reshape(lines, -1 if lines else 0)[:, first:]
+        values = fields.values_of(self._code, np.ascontiguousarray(last))
+        return values[:, layout.line_elems - pitch :]
+
+    def codes(self, own: range) -> HostArray:
+        """Unsigned. A row's last code fills its last tile, since another could overflow there."""
+        pitch = self._layout.row_codes
+        codes = self._code_span(own.start * pitch, own.stop * pitch).reshape(len(own), pitch)
+        codes = codes[:, : self._k] if self._columns is None else codes.take(self._columns, axis=1)
+        codes = codes.view(np.uint8) ^ 0x80 if codes.dtype == np.int8 else codes
+        return np.pad(codes, ((0, 0), (0, self._padded_k - self._k)), "edge")
+
+    def _at(
+        self, values: HostArray, elems: int | None, own: range, columns: HostArray
+    ) -> HostArray:
+        """A field's values at some columns of these rows. Past K, they are the last column's."""
+        layout, row = self._layout, np.arange(own.start, own.stop)[:, None]
+        columns = np.minimum(columns, self._k - 1)
+        if layout.encoding.format.blocks.span == "flat":
+            return values.take((row * self._k + columns) // layout.block_elems)
+        matrix, row = np.divmod(row, layout.matrix_rows)
+        line = matrix * layout.matrix_scale_rows + row // layout.encoding.format.blocks.rows
+        return values[line.ravel() % len(values)].take(columns // (elems or self._k), axis=1)
+
+    def terms(self, own: range) -> dict[str, HostArray]:
+        """For `rows.peaks`, by the longest pieces that lie in one run and one sub-block."""
+        piece = 1 if self._layout.blocks_cross_rows else min(self.tiling.sub_block_elems, RUN)
+        columns, elems = np.arange(0, self._padded_k, piece), self._layout.encoding.sub_block_elems
+        return {name: self._at(each, elems, own, columns) for name, each in self._terms.items()}
+
+    def tile_fields(self, own: range, factor: HostArray) -> dict[str, HostArray]:
+        encoding, size = self._layout.encoding, self.tiling.sub_block_elems
+        if "factor" not in self.tiling.fields:
+            elems = {name: encoding.fields[name].elems or 1 for name in self.tiling.fields}
+            starts = {
+                name: np.arange(0, self._padded_k, min(e, COLUMNS)) for name, e in elems.items()
+            }
+            return {
+                name: self._at(self._fields[name], e, own, starts[name])
+                for name, e in elems.items()
+            }
+        held, columns = {}, np.arange(0, self._padded_k, size)
+        if "phase" in self.tiling.fields:
+            # A tile's first sub-block lacks `phase` columns, and one more sub-block follows.
+            edges = np.arange(0, self._padded_k, COLUMNS)
+            first = np.arange(own.start, own.stop)[:, None] * self._k + edges
+            left = self._layout.block_elems - first % self._layout.block_elems
+            held["phase"] = np.maximum(size - left, 0).astype(np.uint8)
+            columns = (edges[:, None] + np.arange(0, COLUMNS + 1, size)).ravel()
+        dw = self._at(self._terms["dw"], encoding.sub_block_elems, own, columns)
+        if self.tiling.float_levels:
+            return {"factor": rows.float_factor(dw, factor)}
+        return held | {"factor": rows.fixed_point(dw, factor).astype(np.int16)}
