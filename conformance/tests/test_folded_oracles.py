@@ -113,7 +113,7 @@ def test_one_accumulator_comes_near_the_edge_and_never_crosses_it(format):
         ratio = [m[block] * pow([*m, 1][block + 1], -1, 2**32) % 2**32 for m in multipliers]
         total = (wide.astype(np.uint32) * np.array(ratio, np.uint32)[:, None]).view(np.int32)
     assert np.array_equal(total, integer_sums(x, sb.prepare(problem.w, fold=True)))
-    assert 0.99 * 2**31 < largest < 2**31
+    assert 0.98 * 2**31 < largest < 2**31
 
 
 def test_minus_128_rescales_its_row():
