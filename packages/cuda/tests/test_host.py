@@ -1,6 +1,7 @@
 """The host side: the cache, the choice of tiles, launching, and what a missing GPU says."""
 
 import ctypes
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,9 +10,9 @@ import pytest
 
 import samebits as sb
 from samebits import arrays, spec
-from samebits.backend import LateAddress, Place
+from samebits.backend import Encoding, LateAddress, Layout, Place, Tiling
 from samebits_conformance.cases import building
-from samebits_cuda import compiler, runtime, tuning
+from samebits_cuda import compiler, folded_tuning, runtime, tuning
 from samebits_cuda.kernel import Kernel, Launch
 from samebits_cuda.offline import PlanningBackend
 from samebits_cuda.tuning import Gpu
@@ -53,6 +54,22 @@ def test_every_tile_fits_the_card_and_the_weight(gpu):
                     assert tile.row_tiles <= tiles
                 assert tile.shared_bytes <= gpu.shared_bytes
                 assert tile.stages >= 2
+
+
+@pytest.mark.parametrize("gpu", CARDS, ids=lambda gpu: f"sm_{gpu.capability}")
+def test_every_folded_tile_fits_the_card_and_the_weight(gpu):
+    encodings = [*WEIGHTS, Encoding.of("fp8_block", {})]
+    sizes = {Tiling.of(Layout.of(encoding, (1, 256))).tile_bytes for encoding in encodings}
+    shapes = ((1, 1, 1), (9, 3, 5), (16, 1792, 64), (64, 256, 112), (4096, 896, 1024))
+    paths = (None, *folded_tuning.paths(gpu))
+    for size, shape, experts, path in itertools.product(sizes, shapes, (None, 8, 4000), paths):
+        tile = folded_tuning.choose(folded_tuning.Problem(*shape, size, experts), gpu, path)
+        if isinstance(tile, folded_tuning.Decode):
+            assert tile.row_tiles <= shape[1]
+            assert tile.shared_bytes <= gpu.shared_bytes
+        else:
+            assert tile.constants["SHARED_BYTES"] <= gpu.shared_bytes
+            assert tile.constants["STAGES"] >= 2
 
 
 def test_no_matmul_follows_the_kernel_that_wrote_its_weight():

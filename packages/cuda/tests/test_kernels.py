@@ -20,9 +20,11 @@ from samebits_cuda.offline import PlanningBackend
 from samebits_cuda.tuning import Gpu
 
 CAPABILITIES = (75, 80, 90)
-# Without a rounding mode, ptxas may fuse a product and a sum.
+# Without a rounding mode, ptxas may fuse a product and a sum. The fma on pairs of f16 is that of
+# fold.float_levels, whose product is exact, and the integer atomic is that which sorts pairs.
 FORBIDDEN = (
-    r"\b(fma|mad)\.[\w.]*f(16|32)|\b(mul|add|sub)\.f32|\.approx|\.ftz|div\.full|\b(atom|red)\."
+    r"\b(fma|mad)\.[\w.]*f(16|32)\b|\b(mul|add|sub)\.f32|\.approx|\.ftz|div\.full"
+    r"|\b(atom|red)\.(?!shared\.add\.u32)"
 )
 
 
@@ -41,6 +43,16 @@ def kernels_for(capability):
         if format.name in ("int4_group", "int8_rowwise", "nf4", "q4_k", "q6_k"):
             for m in (1, 16, 2048):
                 sb.matmul(np.zeros((m, 256), np.float16), prepared)
+        if format.name in ("int4_group", "nf4", "q6_k", "fp8_block"):
+            w = building.ones(encoding, (2, 32, 2048 if format.name == "nf4" else 256))
+            stack, x = (
+                sb.prepare(w, backend=backend, fold=True),
+                np.zeros((40, w.shape[2]), x.dtype),
+            )
+            sb.matmul(x[:1], stack[0])
+            if format.name == "nf4":
+                sb.matmul(x, stack[0], backend=backend.forcing("mma-split", "folded_matmul"))
+                sb.grouped_matmul(x, stack, np.zeros((40, 2), np.int32))
     for case in select(["*:known:*", *ONCE]):
         problem = case.build()
         x = problem.x.T.copy().T if problem.view == "transposed" else problem.x
@@ -72,14 +84,16 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
     kernels = kernels_for(capability)
     names = {path.stem for path in compiler.KERNELS.glob("*.cu")}
     hoppers = set() if capability == 90 else {"matmul_prefill", "make_x_tiles", "expand_codes"}
-    assert {kernel.name for kernel in kernels} == names - hoppers
+    hoppers |= set() if capability == 90 else {"folded_wgmma"}
+    amperes = set() if capability >= 80 else {"folded_mma", "add_splits", "sort_pairs"}
+    assert {kernel.name for kernel in kernels} == names - hoppers - amperes
     for kernel in kernels:
         ptx = cached_ptx(kernel, capability)
         assert f".target {compiler.architecture(capability)}" in ptx
         assert not re.search(FORBIDDEN, ptx), kernel
-        if kernel.name == "matmul_decode":
+        if kernel.name in ("matmul_decode", "folded_decode", "folded_mma"):
             assert ("mma.sync" if capability >= 80 else "dp4a") in ptx, kernel
-        if kernel.name == "matmul_prefill":
+        if kernel.name in ("matmul_prefill", "folded_wgmma"):
             assert "wgmma.mma_async" in ptx, kernel
 
     if folder := os.environ.get("SAMEBITS_COMPILE_REPORT"):

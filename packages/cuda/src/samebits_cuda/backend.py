@@ -30,8 +30,11 @@ class CudaBackend(CollectedBackend):
     def _default_device(self) -> tuning.Gpu:
         return self._runtime.gpu(Place(self.frameworks[0], self.probe()[0].id))
 
-    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run:
-        place = request.place
+    def _check(self, place: Place) -> None:
         if place.device != arrays.HOST:  # There, kernels are only planned.
             self_check.require(CudaBackend, place, compiler.KERNELS, repr(compiler.OPTIONS))
+
+    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run:
+        place = request.place
+        self._check(place)
         return self._runtime.bind(place, function(request, work, self._runtime.gpu(place)))

@@ -57,6 +57,11 @@ def x_bytes(encoding: Encoding, elems: int) -> int:
     return elems + (elems // block * (8 if "minimum" in encoding.fields else 4) if block else 0)
 
 
+def folded_x_tile_bytes(tokens: int) -> int:
+    """Of kernels/folded_x_tiles.cuh: a block's codes and its ratio, for each token."""
+    return tokens * (X_TILE_ELEMS + 4)
+
+
 def tiles(layout: Layout) -> dict[str, Extent]:
     """By the name of the field."""
     n, k = layout.shape

@@ -80,6 +80,47 @@ DEVICE void mma_16x8x32(int (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// The same two, where the bytes of `a` are unsigned.
+DEVICE int dot4_unsigned(u32 a, u32 b, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+DEVICE void mma_16x8x32_unsigned(int (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// Lane 8i + g names row g of matrix i, 16 bytes of shared memory. Lane 4g + t gets word t of each.
+DEVICE void load_matrices(u32 (&b)[2], u32 (&next_b)[2], const u8* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b[0]), "=r"(b[1]), "=r"(next_b[0]), "=r"(next_b[1])
+                 : "r"(u32(__cvta_generic_to_shared(row)))
+                 : "memory");
+}
+
+// Two E4M3 codes as f16. Exact, but a NaN may come out as anything.
+DEVICE u32 e4m3_to_f16_pair(u16 codes) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+#else
+    // With its exponent in the low four bits of an f16's, a code is its level over 256.
+    const u32 high = pick_bytes(codes, 0, 0x1404);
+    pair = (high & 0x7f007f00) >> 1 | (high & 0x80008000);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+#endif
+    return pair;
+}
+
+// a * b + c in each half, rounded once.
+DEVICE u32 fused_f16_pair(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+}
+
 // Copies 16 aligned bytes to shared memory: from Ampere on, in the background and bypassing L1.
 DEVICE void start_copy(u8* to, const u8* from) {
 #if __CUDA_ARCH__ >= 800

@@ -1,0 +1,186 @@
+// The folded matmul, for few tokens, and for any number on cards without int8 tensor cores.
+//
+// A thread block takes ROW_TILES tiles of rows and TOKENS tokens or, if GROUPED, one pair of a
+// token and an expert. Its warps take K tiles in turn, and their integer sums meet in shared
+// memory. Each warp keeps a ring of STAGES stages of STAGE_TILES tiles, which it fills while the
+// kernel ahead is still folding x.
+#include "folded_result.cuh"
+#include "folded_tile.cuh"
+
+constexpr int WARPS = THREADS / WARP, ROWS = ROW_TILES * TILE_ROWS;
+constexpr int STAGE_BYTES = STAGE_TILES * TILE_BYTES, TURN_STAGES = ROW_TILES / STAGE_TILES;
+// A lane loads x for one token of each 8 on tensor cores, and for every token with dp4a.
+constexpr int LOADED = TENSOR_CORES ? TOKENS / TILE_TOKENS : TOKENS;
+constexpr int SUMMED = TENSOR_CORES ? 2 * LOADED : LOADED;
+
+// Of the tokens whose sums the lane has.
+DEVICE int summed_token(int i) {
+    return TENSOR_CORES ? i / 2 * TILE_TOKENS + threadIdx.x % 4 * 2 + i % 2 : i;
+}
+
+// The lane's run of one block of x. Tokens past M repeat the last one.
+struct Block {
+    Chunk<RUN> codes[LOADED];
+    int multipliers[SUMMED];
+
+    DEVICE void load(const Arguments& a, i64 first_token, int tokens, u32 k_tile) {
+        const i64 first = first_token * a.k_tiles + k_tile;
+        const auto at = [&](int token) {
+            return first + smaller(token, tokens - 1) * int(a.k_tiles);
+        };
+#pragma unroll
+        for (int i = 0; i < LOADED; ++i) {
+            const int token = TENSOR_CORES ? i * TILE_TOKENS + threadIdx.x % WARP / 4 : i;
+            codes[i] = ((const Chunk<RUN>*)a.codes)[at(token) * DOTS + threadIdx.x % 4];
+        }
+#pragma unroll
+        for (int i = 0; i < SUMMED; ++i) multipliers[i] = a.multipliers[at(summed_token(i))];
+    }
+    DEVICE auto& operand(int i, int dot) const { return ((const u32(*)[2])codes[i].word)[dot]; }
+};
+
+// The weights are w8 + 128, which saves a step for each word. So each dot starts at -128 times the
+// sum of x's codes, and that serves all the tiles of rows.
+struct Products {
+    int start[LOADED][4] = {};
+
+    DEVICE explicit Products(const Block& x) {
+#pragma unroll
+        for (int turn = 0; turn < LOADED * DOTS; ++turn) {
+            const auto& b = x.operand(turn / DOTS, turn % DOTS);
+            int (&own)[4] = start[turn / DOTS];
+            if constexpr (TENSOR_CORES)
+                mma_16x8x32(own, {SIGNS, SIGNS, SIGNS, SIGNS}, b);
+            else
+                own[0] = own[1] = dot4(SIGNS, b[0], dot4(SIGNS, b[1], own[0]));
+        }
+    }
+
+    DEVICE void add(int (&totals)[SUMMED][2], const FoldedCodes& w, const Block& x) const {
+#pragma unroll
+        for (int i = 0; i < LOADED; ++i) {
+            int dots[4] = {start[i][0], start[i][1], start[i][2], start[i][3]};
+#pragma unroll
+            for (int dot = 0; dot < DOTS; ++dot) {
+                if constexpr (TENSOR_CORES) mma_16x8x32_unsigned(dots, w[dot], x.operand(i, dot));
+#pragma unroll
+                for (int j = 0; j < 4 && !TENSOR_CORES; ++j)
+                    dots[j % 2] = dot4_unsigned(w[dot][j], x.operand(i, dot)[j / 2], dots[j % 2]);
+            }
+#pragma unroll
+            for (int j = 0; j < (TENSOR_CORES ? 4 : 2); ++j) {
+                const int token = TENSOR_CORES ? 2 * i + j % 2 : i;
+                totals[token][TENSOR_CORES ? j / 2 : j] += x.multipliers[token] * dots[j];
+            }
+        }
+    }
+};
+
+struct Shared {
+    union {
+        u8 rings[WARPS][STAGES][STAGE_BYTES];
+        int sums[WARPS][TOKENS][ROWS + 4];  // The padding spreads a warp's stores over all banks.
+    };
+    RowTerms rows[ROWS];
+    float steps[TOKENS];
+};
+extern __shared__ __align__(16) u8 shared[];
+static_assert(SHARED_BYTES >= sizeof(Shared) && ROWS <= THREADS);
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(const Arguments a) {
+    Shared& memory = *(Shared*)shared;
+    // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
+    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+    // Blocks that share weights are neighbours. The last one moves back to end at the last tile.
+    const u32 groups = GROUPED ? a.m : ceil_div(a.m, TOKENS), group = blockIdx.x % groups;
+    const u32 first_tile = smaller(blockIdx.x / groups * ROW_TILES, a.row_tiles() - ROW_TILES);
+    const i64 first_result = GROUPED ? group : i64(group) * TOKENS,
+              first_row = i64(first_tile) * TILE_ROWS;
+    const i64 first_token = GROUPED ? group / u32(a.pairs_per_token) : first_result;
+    const int tokens = GROUPED ? 1 : valid_items(first_result, a.m, TOKENS);
+
+    let_next_kernel_start();
+    if (GROUPED) wait_for_previous_kernel();
+    const u32 expert = GROUPED ? a.experts[group] : 0;
+    const u32 k_tiles = GROUPED && expert >= a.expert_count ? 0 : a.k_tiles;
+    const u64 turn_bytes = u64(a.row_tiles()) * (WARPS * TILE_BYTES);
+    const u8* source = a.tile(expert, warp, first_tile) + 16 * lane;
+    // The warp's `ahead`-th stage from the start of this K tile's turn.
+    const auto fetch = [&](u8* stage, u32 k_tile, int ahead) {
+        const u8* from =
+            source + ahead / TURN_STAGES * turn_bytes + ahead % TURN_STAGES * STAGE_BYTES;
+        if (k_tile + ahead / TURN_STAGES * WARPS < k_tiles) {
+#pragma unroll
+            for (int at = 0; at < STAGE_BYTES; at += 16 * WARP)
+                if (at + 16 * WARP <= STAGE_BYTES || 16 * lane < STAGE_BYTES - at)
+                    start_copy(stage + 16 * lane + at, from + at);
+        }
+        close_copy_group();
+    };
+    RowFactors factors = {};
+    if (threadIdx.x < ROWS && k_tiles)
+        factors = a.rows[u64(expert) * a.row_tiles() * TILE_ROWS + first_row + threadIdx.x];
+#pragma unroll
+    for (int ahead = 0; ahead < STAGES; ++ahead) fetch(memory.rings[warp][ahead], warp, ahead);
+    if (threadIdx.x < ROWS) memory.rows[threadIdx.x].factors.factor = factors.factor;
+    __syncthreads();
+
+    wait_for_previous_kernel();
+    Block next;
+    if (warp < k_tiles) next.load(a, first_token, tokens, warp);
+    // These are not needed before the end, and so their loads are not waited for.
+    const float step = a.steps[first_token + smaller(int(threadIdx.x), tokens - 1)];
+    const RowTerms own_row = row_terms(a, expert, first_row + smaller(int(threadIdx.x), ROWS - 1));
+
+    int totals[ROW_TILES][SUMMED][2] = {};
+    u8 *const ring = memory.rings[warp][0], *stage = ring;
+#pragma unroll 1
+    for (u32 k_tile = warp; k_tile < k_tiles; k_tile += WARPS, source += turn_bytes) {
+        const Block x = next;
+        if (k_tile + WARPS < k_tiles) next.load(a, first_token, tokens, k_tile + WARPS);
+        const Products products(x);
+#pragma unroll
+        for (int part = 0; part < TURN_STAGES; ++part) {
+            wait_for_copies<STAGES - 1>();
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < STAGE_TILES; ++i) {
+                const int tile = part * STAGE_TILES + i;
+                const RowTerms* rows = memory.rows + tile * TILE_ROWS + lane / 4;
+                FoldedCodes codes;
+                PackedTile(stage + i * TILE_BYTES)
+                    .fold(codes, {rows[0].factors.factor, rows[8].factors.factor});
+                products.add(totals[tile], codes, x);
+            }
+            __syncwarp();
+            fetch(stage, k_tile, part + STAGES);
+            stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+        }
+    }
+
+    __syncthreads();
+    if (threadIdx.x < ROWS) memory.rows[threadIdx.x] = own_row;
+    if (threadIdx.x < TOKENS) memory.steps[threadIdx.x] = step;
+#pragma unroll
+    for (int i = 0; i < ROW_TILES * SUMMED * 2; ++i) {
+        const int tile = i / (SUMMED * 2), token = i / 2 % SUMMED, half = i % 2;
+        int total = totals[tile][token][half];
+#pragma unroll
+        for (int other = 1; other < 4 && !TENSOR_CORES; other *= 2)
+            total += __shfl_xor_sync(ALL_LANES, total, other);
+        if (TENSOR_CORES || lane % 4 == 0)
+            memory.sums[warp][summed_token(token)][tile * TILE_ROWS + half * 8 + lane / 4] = total;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int first = 0; first < TOKENS * ROWS; first += THREADS) {
+        const int token = (first + threadIdx.x) / ROWS, row = (first + threadIdx.x) % ROWS;
+        if (token >= tokens || first_row + row >= a.n) continue;
+        int total[1] = {};
+#pragma unroll
+        for (int each = 0; each < WARPS; ++each) total[0] += memory.sums[each][token][row];
+        const RowTerms terms[1] = {memory.rows[row]};
+        store_bits<Out>(a.out, (first_result + token) * a.n + first_row + row,
+                        results(total, memory.steps[token], terms).word[0]);
+    }
+}

@@ -1,0 +1,111 @@
+// What the folded matmul's two prefill kernels share. A job is ROW_TILES tiles of rows, by one x
+// tile of TOKENS slots, over one split of K. A stage of shared memory has one K tile of both.
+#pragma once
+#include "folded_result.cuh"
+#include "folded_tile.cuh"
+#include "folded_x_tiles.cuh"
+
+// The swizzle of an x tile starts at a multiple of 1024.
+constexpr int STAGE_BYTES = ceil_div(X_TILE_BYTES + ROW_TILES * TILE_BYTES, 1024) * 1024;
+// A thread's sums for one tile of rows: [8 slots][row half][slot 2t or 2t + 1].
+using Sums = int[TOKENS / 2];
+// A warp's sums for 16 slots, on their way to being stored by rows. The padding avoids bank
+// conflicts.
+using Transposed = int[16][TILE_ROWS + 4];
+
+struct Job {
+    u32 x_tile, first_tile, tiles, split, expert, first_k_tile, k_tiles;
+
+    DEVICE static u32 x_tiles(const Arguments& a) {
+        return GROUPED ? a.experts[0] : ceil_div(a.m, TOKENS);
+    }
+    DEVICE static u32 row_groups(const Arguments& a) { return ceil_div(a.row_tiles(), ROW_TILES); }
+    DEVICE static u32 splits(const Arguments& a) {
+        return SPLIT ? ceil_div(u32(a.k_tiles), a.split_k_tiles) : 1;
+    }
+    DEVICE static u32 count(const Arguments& a) { return x_tiles(a) * row_groups(a) * splits(a); }
+
+    // Jobs that run at the same time share a group of GROUP_M x tiles, which stays in L2.
+    DEVICE Job(const Arguments& a, u32 index) {
+        split = index % splits(a), index /= splits(a);
+        const u32 group = index / (GROUP_M * row_groups(a)) * GROUP_M,
+                  in_group = index - group * row_groups(a);
+        const u32 group_tiles = smaller(x_tiles(a) - group, u32(GROUP_M));
+        x_tile = group + in_group % group_tiles, first_tile = in_group / group_tiles * ROW_TILES;
+        tiles = smaller(a.row_tiles() - first_tile, u32(ROW_TILES));
+        expert = GROUPED ? a.experts[1 + x_tile] : 0;
+        first_k_tile = split * a.split_k_tiles;
+        k_tiles = smaller(u32(a.k_tiles) - first_k_tile, u32(a.split_k_tiles));
+        if (GROUPED && expert == a.expert_count) k_tiles = 0;
+    }
+
+    DEVICE const u8* x(const Arguments& a, u32 step) const {
+        return a.codes + (x_tile * a.k_tiles + first_k_tile + step) * X_TILE_BYTES;
+    }
+    // Tiles past N are not fetched, and their results are not stored.
+    DEVICE const u8* weights(const Arguments& a, u32 step) const {
+        return a.tile(expert, first_k_tile + step, first_tile);
+    }
+    DEVICE i64 first_row(int tile) const { return i64(first_tile + tile) * TILE_ROWS; }
+
+    DEVICE void load_factors(float (&factors)[2], const Arguments& a, int tile) const {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+            factors[half] =
+                row_terms(a, expert, first_row(tile) + 8 * half + threadIdx.x % WARP / 4)
+                    .factors.factor;
+    }
+};
+
+DEVICE void to_signed(FoldedCodes& into, const FoldedCodes& biased) {
+#pragma unroll
+    for (int i = 0; i < 4 * DOTS; ++i) into[i / 4][i % 4] = biased[i / 4][i % 4] ^ SIGNS;
+}
+
+// Once a block is added: the sums of 16 slots, from units of its multiplier to those of the next.
+DEVICE void rescale(Sums& sums, const u8* stage, int group) {
+    const auto ratios = ((const Chunk<16>*)(stage + RATIOS_START))[4 * group + threadIdx.x % 4];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[8 * group + i] *= ratios.word[i / 4 * 2 + i % 2];
+}
+
+// A lane stores 8 neighbouring rows of one token at a time.
+DEVICE void store_tile(const Sums& sums, Transposed& transposed, const Arguments& a, const Job& job,
+                       int tile) {
+    constexpr int GROUPS = TOKENS / 16;
+    const int lane = threadIdx.x % WARP;
+    const i64 first_row = job.first_row(tile) + lane % 2 * 8,
+              first_slot = i64(job.x_tile) * TOKENS + lane / 2;
+    const int valid = valid_items(first_row, a.n, 8);
+    const int slots = GROUPED ? TOKENS : valid_items(first_slot, a.m, TOKENS);
+    RowTerms rows[8];
+    float steps[GROUPS];
+    int pairs[GROUPS];
+#pragma unroll
+    for (int i = 0; i < 8 && !SPLIT; ++i) rows[i] = row_terms(a, job.expert, first_row + i);
+#pragma unroll
+    for (int group = 0; group < GROUPS && !SPLIT; ++group) {
+        steps[group] = a.steps[first_slot + 16 * group];
+        if (GROUPED) pairs[group] = a.pairs[first_slot + 16 * group];
+    }
+#pragma unroll
+    for (int group = 0; group < GROUPS; ++group) {
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            transposed[i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] =
+                sums[8 * group + i];
+        __syncwarp();
+        const auto own = *(const Chunk<32>*)&transposed[lane / 2][lane % 2 * 8];
+        const i64 result = GROUPED ? pairs[group] : first_slot + 16 * group;
+        if (16 * group >= slots || result < 0 || !valid) continue;
+        if constexpr (SPLIT) {
+            const i64 row_start = (job.split * a.m + result) * a.row_tiles() * TILE_ROWS;
+            *(Chunk<32>*)(a.partial_sums + row_start + first_row) = own;
+        } else {
+            store_chunk(a.out + (result * a.n + first_row) * sizeof(Out),
+                        results((const int (&)[8])own.word, steps[group], rows),
+                        valid * sizeof(Out));
+        }
+    }
+}

@@ -1,0 +1,66 @@
+// What the kernels of a folded product share: their arguments, and the steps from S to a result.
+#pragma once
+#include "floats.cuh"
+
+// A row's F and Dw.
+struct alignas(8) RowFactors {
+    float factor, step;
+};
+
+struct Arguments {
+    const u8* tiles;
+    const RowFactors* rows;
+    const u8* bias;
+    u8* out;
+    const u8* codes;  // x's, as a plane or as tiles.
+    const int* multipliers;
+    const float* steps;
+    const int* experts;  // Of each pair of a token and a choice or, once sorted, of each x tile.
+    const int* pairs;    // Once sorted: the pair in each slot of the x tiles, or -1.
+    int* partial_sums;   // [split][token][padded row]
+    i64 m, n, k_tiles;   // `m` counts the rows of the result.
+    i64 expert_count, pairs_per_token, split_k_tiles;
+
+    DEVICE u32 row_tiles() const { return ceil_div(n, TILE_ROWS); }
+    DEVICE const u8* tile(u32 expert, u32 k_tile, u32 row_tile) const {
+        return tiles + ((u64(expert) * k_tiles + k_tile) * row_tiles() + row_tile) * TILE_BYTES;
+    }
+};
+
+// What a result needs of its row.
+struct RowTerms {
+    RowFactors factors;
+    float bias;
+};
+
+// A row past N repeats the last. An expert out of range reads nothing (grouped_matmul.range).
+DEVICE RowTerms row_terms(const Arguments& a, u32 expert, i64 row) {
+    RowTerms terms = {{0.0f, __uint_as_float(NAN_F32)}, 0.0f};
+    if (GROUPED && expert >= a.expert_count) return terms;
+    row = smaller(row, a.n - 1);
+    terms.factors = a.rows[u64(expert) * a.row_tiles() * TILE_ROWS + row];
+    if constexpr (!same<Bias, Absent>)
+        terms.bias = flush(upcast<Bias>(load_bits<Bias>(a.bias, expert * a.n + row)));
+    return terms;
+}
+
+// folded_matmul.output, or folded_sums.value, for neighbouring rows of one token.
+template <int COUNT>
+DEVICE Chunk<COUNT * sizeof(Out)> results(const int (&sums)[COUNT], float dx,
+                                          const RowTerms (&rows)[COUNT]) {
+    if constexpr (same<Out, int>) {
+        Chunk<COUNT * sizeof(Out)> chunk;
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) chunk.word[i] = rows[i].factors.factor ? sums[i] : 0;
+        return chunk;
+    } else {
+        float y[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            y[i] = float(sums[i]) * (dx * rows[i].factors.step);
+            if constexpr (!same<Bias, Absent>) y[i] = flush(y[i] + rows[i].bias);
+        }
+        if constexpr (COUNT == 1) return {downcast<Out>(y[0])};
+        if constexpr (COUNT > 1) return downcast_all<Out, COUNT>(y);
+    }
+}

@@ -1,0 +1,139 @@
+// The folded matmul, for many tokens on Hopper.
+//
+// A thread block stays for many jobs. One thread fills a ring of stages, and each other warpgroup
+// multiplies 64 rows. It folds the next K tile while its MMAs run, and rescales its sums while
+// another warpgroup's do.
+#include "folded_jobs.cuh"
+#include "hopper.cuh"
+
+constexpr int WARPGROUPS = ROW_TILES / 4;
+static_assert(THREADS == (WARPGROUPS + 1) * WARPGROUP);
+
+struct Shared {
+    u8 stages[STAGES][STAGE_BYTES];
+    Transposed transposed[ROW_TILES];
+    Barrier filled[STAGES], emptied[STAGES];
+};
+extern __shared__ __align__(1024) u8 shared[];
+static_assert(SHARED_BYTES >= sizeof(Shared));
+
+// Where a thread is in the ring. It goes on from one job to the next.
+struct Turn {
+    u32 stage = 0, parity = 0;
+
+    DEVICE void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+DEVICE void fetch_weights(Shared& memory, u32 stage, const Arguments& a, const Job& job, u32 step) {
+    memory.filled[stage].arrive_expecting(X_TILE_BYTES + job.tiles * TILE_BYTES);
+    start_bulk_copy(memory.stages[stage] + X_TILE_BYTES, job.weights(a, step),
+                    job.tiles * TILE_BYTES, memory.filled[stage]);
+}
+
+DEVICE void fill_stages(Shared& memory, const Arguments& a) {
+    // The weights do not come from the kernel that folds x, so they can start before it ends.
+    u32 early = 0;
+    if constexpr (!GROUPED) {
+        const Job first(a, blockIdx.x);
+#pragma unroll 1
+        for (; early < smaller(first.k_tiles, u32(STAGES)); ++early)
+            fetch_weights(memory, early, a, first, early);
+    }
+    wait_for_previous_kernel();
+    Turn turn;
+#pragma unroll 1
+    for (u32 index = blockIdx.x; index < Job::count(a); index += gridDim.x, early = 0) {
+        const Job job(a, index);
+#pragma unroll 1
+        for (u32 step = 0; step < job.k_tiles; ++step, turn.advance()) {
+            if (step >= early) {
+                memory.emptied[turn.stage].wait(turn.parity ^ 1);
+                fetch_weights(memory, turn.stage, a, job, step);
+            }
+            start_bulk_copy(memory.stages[turn.stage], job.x(a, step), X_TILE_BYTES,
+                            memory.filled[turn.stage]);
+        }
+    }
+}
+
+// Warpgroups that started their MMAs together would also rescale together, with the tensor cores
+// idle. So they start in turn, through a named barrier for each.
+DEVICE void wait_for_turn(int warpgroup) {
+    if (IN_TURN)
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
+}
+DEVICE void pass_turn(int warpgroup) {
+    if (IN_TURN)
+        asm volatile("bar.arrive %0, %1;" ::"r"(1 + (warpgroup + 1) % WARPGROUPS),
+                     "n"(2 * WARPGROUP)
+                     : "memory");
+}
+
+DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const Arguments& a, const Job& job,
+                     int tile) {
+    float factors[2];
+    job.load_factors(factors, a, tile);
+    FoldedCodes next, codes;
+    const auto fold_next = [&] {
+        memory.filled[turn.stage].wait(turn.parity);
+        PackedTile(memory.stages[turn.stage] + X_TILE_BYTES + tile * TILE_BYTES)
+            .fold(next, factors);
+    };
+    if (job.k_tiles) fold_next();
+#pragma unroll 1
+    for (u32 left = job.k_tiles; left > 0; --left) {
+        const u32 own = turn.stage;
+        to_signed(codes, next);
+#pragma unroll
+        for (int dot = 0; dot < DOTS; ++dot) pin(codes[dot]);
+        pin(sums);
+        wait_for_turn(tile / 4);
+        open_mma_group();
+#pragma unroll
+        for (int dot = 0; dot < DOTS; ++dot)
+            start_mma(sums, codes[dot], swizzled_rows(chunk_of(memory.stages[own]) + 2 * dot),
+                      true);
+        close_mma_group();
+        pass_turn(tile / 4);
+        turn.advance();
+        if (left > 1) fold_next();
+#pragma unroll
+        for (int dot = 0; dot < DOTS; ++dot) pin(next[dot]);
+        wait_for_mmas<0>();
+        pin(sums);
+#pragma unroll
+        for (int group = 0; group < TOKENS / 16; ++group) rescale(sums, memory.stages[own], group);
+        memory.emptied[own].arrive();
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_wgmma(const Arguments a) {
+    Shared& memory = *(Shared*)shared;
+    // The shuffle tells the compiler that all lanes of a warp agree.
+    const int tile = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    if (threadIdx.x < STAGES) {
+        memory.filled[threadIdx.x].init(1);
+        memory.emptied[threadIdx.x].init(ROW_TILES * WARP);
+    }
+    __syncthreads();
+    let_next_kernel_start();
+    if (tile >= ROW_TILES) {
+        give_up_registers<FILLING_REGISTERS>();
+        if (threadIdx.x == WARPGROUPS * WARPGROUP) fill_stages(memory, a);
+    } else {
+        take_registers<WORKING_REGISTERS>();
+        if (tile / 4 == WARPGROUPS - 1) pass_turn(tile / 4);
+        wait_for_previous_kernel();
+        Turn turn;
+#pragma unroll 1
+        for (u32 index = blockIdx.x; index < Job::count(a); index += gridDim.x) {
+            const Job job(a, index);
+            Sums sums = {};
+            multiply(sums, memory, turn, a, job, tile);
+            store_tile(sums, memory.transposed[tile], a, job, tile);
+        }
+        if (tile / 4 == 0) wait_for_turn(0);
+    }
+}
