@@ -78,6 +78,7 @@ def test_the_result_may_overwrite_x():
 
 W, X = sb.quantize(floats(2, 16, 128), "nf4"), floats(3, 128)
 P, ROUTES = sb.prepare(W, fold=True), np.zeros((3, 2), np.int32)
+MISLABELLED = sb.FoldedActivations((4, 128), "float32", sb.fold_activations(X).planes)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,7 @@ P, ROUTES = sb.prepare(W, fold=True), np.zeros((3, 2), np.int32)
         (lambda: sb.matmul(sb.quantize(X, "q8_act"), P[0]), sb.ArgumentError, "fold_activations"),
         (lambda: sb.matmul(sb.fold_activations(X), W[0]), sb.ArgumentError, "fold=True"),
         (lambda: sb.matmul(sb.fold_activations(X[:, :127]), P[0]), sb.ShapeError, "128"),
+        (lambda: sb.matmul(MISLABELLED, P[0]), sb.ShapeError, "planes"),
         (lambda: sb.matmul(X.astype(int), P[0]), sb.DTypeError, "int64"),
         (lambda: sb.matmul(X, P[0], X[0]), sb.ShapeError, "bias"),
         (lambda: sb.matmul(X, sb.quantize(X, "fp8_block")), sb.UnsupportedError, "fold=True"),

@@ -5,11 +5,14 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from samebits.arrays import HOST
+from samebits import arrays
+from samebits.arrays import HOST, Place
 from samebits.backend import API_VERSION, Backend, Device
 from samebits.caching import unique
 from samebits.errors import ArgumentError, BackendUnavailableError, DeviceError
@@ -27,6 +30,7 @@ _OWN = {
 _INSTALL_AS = {"cuda": "'./packages/cuda[cuda13]'"}
 
 _probed: "weakref.WeakKeyDictionary[Backend, Sequence[Device]]" = weakref.WeakKeyDictionary()
+_cuda_works: dict[Place, bool] = {}
 
 
 @dataclass(frozen=True)
@@ -96,12 +100,39 @@ def devices(backend: Backend) -> Sequence[Device]:
     return found
 
 
-@functools.cache
 def backend_for(device: str, framework: str | None = None) -> Backend:
-    """The preferred backend for data on `device`: that of the data's own library, if it can run.
+    """The preferred backend for data on `device`. Host data opens no device.
 
-    Host data opens no device.
+    A torch tensor on a GPU goes to the CUDA backend, which is the fastest, if that works there.
     """
+    if framework == "torch" and device.startswith("cuda"):
+        place = Place(framework, device)
+        # A device cannot be tried while a graph is captured, so that is left to a later call.
+        if place not in _cuda_works and not arrays.is_capturing(place):
+            _cuda_works[place] = _try_cuda(place)
+        if _cuda_works.get(place):
+            return get_backend("cuda")
+    return own_backend_for(device, framework)
+
+
+def _try_cuda(place: Place) -> bool:
+    try:
+        backend: Any = get_backend("cuda")
+        if place.device not in (found.id for found in devices(backend)):
+            return False
+    except BackendUnavailableError:
+        return False
+    try:
+        backend._check(place)
+    except Exception as error:  # CuPy and the driver have errors of their own.
+        warnings.warn(f"the CUDA backend does not work on {place.device}: {error}", stacklevel=2)
+        return False
+    return True
+
+
+@functools.cache
+def own_backend_for(device: str, framework: str | None = None) -> Backend:
+    """That of the data's own library, if it can run, or else another that takes such arrays."""
     if device == HOST:
         return get_backend(REFERENCE)
     for own_library in (framework, None):

@@ -14,6 +14,8 @@ from samebits.formats.layout import Layout
 from samebits.ops.call import Call
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
 
+PLANES = ("codes", "multipliers", "steps")
+
 
 class FoldedActivations:
     """x as folded weights take it. Made by `fold_activations`, to serve several of them."""
@@ -21,7 +23,7 @@ class FoldedActivations:
     def __init__(self, shape: tuple[int, ...], dtype: str, planes: Mapping[str, Array]) -> None:
         self.shape, self.dtype = shape, dtype
         """Those of the floats."""
-        self._planes = dict(planes)
+        self._planes = {name: planes[name] for name in PLANES}
 
     @property
     def planes(self) -> Mapping[str, Array]:
@@ -38,7 +40,7 @@ def fold_activations(x: Any, *, backend: str | Backend | None = None) -> FoldedA
     call = Call(backend, {"x": x})
     request = call.request("fold_activations", {"x": arrays.extent(x)})
     call.require(request)
-    planes = call.alloc_all({n: request.operands[n] for n in ("codes", "multipliers", "steps")})
+    planes = call.alloc_all({n: request.operands[n] for n in PLANES})
     call.run(request, {"x": call.dense(x)}, planes)
     planes = {name: call.deliver(plane, None, arrays.place(x)) for name, plane in planes.items()}
     return FoldedActivations(tuple(x.shape), dtypes.name_of(x.dtype), planes)

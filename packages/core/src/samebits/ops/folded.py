@@ -12,7 +12,7 @@ from samebits.backend import Backend, Buffers, Layout, Request
 from samebits.errors import ArgumentError, DTypeError, ShapeError
 from samebits.ops import operands, shortcuts, stacked
 from samebits.ops.call import Call
-from samebits.ops.fold import FoldedActivations, FoldedWeight
+from samebits.ops.fold import PLANES, FoldedActivations, FoldedWeight
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
 
 _Backend = str | Backend | None
@@ -53,7 +53,19 @@ class _Product:
             ordered = striding.reshape(inputs["x"], tuple(matrix.shape))
             arrays.copy(matrix, ordered, self._w._buffers["columns"])
         inputs = self.call.dense_all(inputs)
+        if "x.codes" in inputs:
+            self._check_planes(inputs)
         return inputs, self.call.target(extent, self._target, inputs.values())
+
+    def _check_planes(self, inputs: dict[str, Array]) -> None:
+        """Kernels trust their extents, and load the codes 16 bytes at a time."""
+        wanted = self.call.request("fold_activations", {"x": self.x}).operands
+        if any(arrays.extent(inputs[f"x.{name}"]) != wanted[name] for name in PLANES):
+            raise ShapeError(
+                f"the planes of x are not those of fold_activations for {self.x.shape}"
+            )
+        if arrays.address(inputs["x.codes"]) % arrays.ALIGNMENT:
+            inputs["x.codes"] = self.call.clone(inputs["x.codes"])
 
     def finish(self, result: Array) -> Array:
         result = self.call.deliver(result, self._target, operands.home(self.x_buffers))

@@ -40,12 +40,15 @@ def weight(w: Any, backend: str | Backend | None) -> tuple[str | Backend | None,
     if backend is None:
         return w._backend, w._parts[0]
     named = registry.get_backend(backend)
-    if named.name != w.backend:
-        raise ArgumentError(
-            f"backend is {named.name!r}, but w was prepared for {w.backend!r}; "
-            "unprepare it and prepare it again"
-        )
-    return named, w._parts[0]
+    if named.name == w.backend:
+        return named, w._parts[0]
+    # A program may prepare a tensor with no backend named, and later name Triton, as torch's own.
+    if w._unnamed and named.name == registry.own_backend_for(w.device, w._home.framework).name:
+        return named if w.folded else w._backend, w._parts[0]
+    raise ArgumentError(
+        f"backend is {named.name!r}, but w was prepared for {w.backend!r}; "
+        "unprepare it and prepare it again"
+    )
 
 
 def check_columns_stay(w: QuantizedTensor | PreparedWeight) -> None:

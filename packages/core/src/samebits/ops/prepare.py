@@ -35,7 +35,9 @@ def prepare(
         raise ArgumentError(f"fold is {fold!r}; expected True or False")
     check_weight(w, fold)
     call = Call(backend, operands.prefixed("w", w.planes), device)
-    return fold_on(call, w, check=check_outliers) if fold else prepare_on(call, w, share=False)
+    made = fold_on(call, w, check=check_outliers) if fold else prepare_on(call, w, share=False)
+    made._unnamed = backend is None
+    return made
 
 
 def check_weight(w: QuantizedTensor | PreparedWeight, fold: bool = False) -> None:

@@ -160,6 +160,8 @@ class PreparedWeight(_Quantized):
 
     folded = False
     """Whether `matmul` has the folded arithmetic with it."""
+    _unnamed = False
+    """Whether the caller left the choice of its backend open."""
 
     def __init__(
         self,
