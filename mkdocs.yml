@@ -48,6 +48,7 @@ nav:
   - What is promised: arithmetic.md
   - Using it:
       - api.md
+      - folded.md
       - cli.md
       - torch.md
       - parallel.md

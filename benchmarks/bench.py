@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+import folded
 import peers
 import sweep
 import timing
@@ -73,7 +74,7 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'matmul:cuda:nf4:*'")
     parser.add_argument("--backend", action="append", choices=BACKENDS, help="default: all")
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("N", "K"))
-    parser.add_argument("--tokens", type=int, nargs="+", default=sweep.TOKENS, metavar="M")
+    parser.add_argument("--tokens", type=int, nargs="+", metavar="M")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile beforehand")
     parser.add_argument("--output", type=Path, default=Path("build/bench/results.json"))
     options = parser.parse_args()
@@ -83,9 +84,10 @@ def main() -> None:
     if any(n % 128 or k % 256 for n, k in shapes):
         parser.error("N must be a multiple of 128, and K of 256")
     backends = options.backend or list(BACKENDS)
+    of_released = sweep.jobs(backends, shapes, options.tokens or sweep.TOKENS)
     jobs = [
         job
-        for job in sweep.jobs(backends, shapes, options.tokens)
+        for job in (*of_released, *folded.jobs(backends, shapes, options.tokens))
         if any(fnmatch.fnmatchcase(_name(job), pattern) for pattern in options.patterns)
     ]
     if not jobs:

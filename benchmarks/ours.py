@@ -86,18 +86,20 @@ def dequantize(floats: torch.Tensor, encoding: Encoding, backend: str) -> list[C
 
 def matmul(floats: torch.Tensor, encoding: Encoding, backend: str) -> Multiplier:
     w = weight(copy_for(backend, floats), encoding, backend)
-    copies, sample = (
-        [sb.prepare(w, backend=backend) for _ in range(copies_for(w.nbytes))],
-        sampled(w),
-    )
+    copies = [sb.prepare(w, backend=backend) for _ in range(copies_for(w.nbytes))]
+    return multiplier(copies, sampled(w), backend)
+
+
+def multiplier(copies: list[Any], sample: Any, backend: str) -> Multiplier:
+    """Of copies of a prepared weight, whose sampled rows the reference can multiply."""
 
     def calls(x: torch.Tensor) -> list[Call]:
         placed = copy_for(backend, x)
         tokens = sorted({round(each) for each in np.linspace(0, len(x) - 1, SAMPLE_TOKENS)})
         y = sb.matmul(placed, copies[0])
-        actual = np.stack([edges_of(y[token], len(floats)) for token in tokens])
+        actual = np.stack([edges_of(y[token], copies[0].shape[0]) for token in tokens])
         expected = sb.matmul(sb.to_host(x[tokens]), sample, backend="reference")
-        require_equal(f"matmul {encoding} at M={len(x)}", {"out": actual}, {"out": expected})
+        require_equal(f"matmul {copies[0]} at M={len(x)}", {"out": actual}, {"out": expected})
         return [functools.partial(sb.matmul, placed, copy) for copy in copies]
 
     return calls

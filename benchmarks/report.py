@@ -1,11 +1,13 @@
 """Turns the results of bench.py into the tables of a performance page. The site draws its plots."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+import folded_report
 import targets
 from results import BACKENDS, Results, Row
+from tables import table, time_cell
 
 MARKER = "<!-- benchmarks/report.py writes all that follows. -->"
 _STREAMS = {
@@ -15,18 +17,6 @@ _STREAMS = {
     "cast": "Casts",
     "nn": "Operations of a model, on 4096 x 4096",
 }
-
-
-def _us(us: float | None) -> str:
-    return "" if us is None else f"{us:.1f}" if us < 100 else f"{us:,.0f}"
-
-
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1) -> Iterator[str]:
-    """The columns after the first `texts` hold numbers."""
-    yield f"| {' | '.join(head)} |"
-    yield "|" + "---|" * texts + "---:|" * (len(head) - texts)
-    yield from (f"| {' | '.join(row)} |" for row in rows)
-    yield ""
 
 
 def _targets(results: Results) -> Iterator[str]:
@@ -40,7 +30,7 @@ def _targets(results: Results) -> Iterator[str]:
         (o.work, BACKENDS[o.backend], o.target, o.reached, "yes" if o.met else "**no**")
         for o in targets.outcomes(results)
     )
-    yield from _table(("Work", "Backend", "Target", "Reached", "Met"), rows, texts=5)
+    yield from table(("Work", "Backend", "Target", "Reached", "Met"), rows, texts=5)
 
 
 def _matmuls(results: Results) -> Iterator[str]:
@@ -51,19 +41,19 @@ def _matmuls(results: Results) -> Iterator[str]:
             (
                 f"`{format}`",
                 BACKENDS.get(by, by),
-                *(_us(results.matmul_us(by, format, shape, m)) for m in tokens),
+                *(time_cell(results.matmul_us(by, format, shape, m)) for m in tokens),
             )
             for format, by in sorted(
                 results.distinct("matmul", "format", "by", shape=shape), key=lambda pair: pair[0]
             )
         ]
         yield from (f"### {shape[0]} x {shape[1]}", "")
-        yield from _table(("µs", "", f"M = {tokens[0]}", *map(str, tokens[1:])), rows, texts=2)
+        yield from table(("µs", "", f"M = {tokens[0]}", *map(str, tokens[1:])), rows, texts=2)
 
 
 def _streams(results: Results) -> Iterator[str]:
     def cell(rows: list[Row]) -> str:
-        return "".join(f"{_us(row['us'])} ({results.share_of_copy(row):.0%})" for row in rows)
+        return "".join(f"{time_cell(row['us'])} ({results.share_of_copy(row):.0%})" for row in rows)
 
     gigabytes = (results.copy_bytes_per_us or 0) / 1e3
     rate = f"A device copy moves {gigabytes:,.0f} GB/s, read plus written."
@@ -83,7 +73,7 @@ def _streams(results: Results) -> Iterator[str]:
         ]
         if rows:
             yield from (f"### {title}", "")
-            yield from _table(
+            yield from table(
                 ("µs (share of copy)", *(BACKENDS.get(by, by) for by in columns)), rows
             )
 
@@ -105,13 +95,12 @@ def _memory(results: Results) -> Iterator[str]:
             "A call's is the peak that 16 tokens allocate, the result included.",
             "",
         )
-        yield from _table(
-            ("Format", "Backend", "Prepared / stored", "MiB in a call"), rows, texts=2
-        )
+        yield from table(("Format", "Backend", "Prepared / stored", "MiB in a call"), rows, texts=2)
 
 
 def tables(results: Results) -> str:
-    sections = [_targets(results)]
+    sections = [folded_report.section(results)] * bool(results.rows("folded"))
+    sections += [_targets(results)]
     sections += [_matmuls(results)] * bool(results.rows("matmul"))
     sections += [_streams(results)] * bool(results.copy_bytes_per_us)
     return "\n".join(line for section in (*sections, _memory(results)) for line in section)

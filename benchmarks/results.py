@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any
 
 BACKENDS = {"triton": "Triton", "cuda": "CUDA", "vulkan": "Vulkan"}
+ON_MMA = "cuda on mma.sync"
+"""The CUDA backend, forced to run as it does on cards other than Hopper."""
+FOLDED_FORMATS = ("int4_group", "nf4", "nf4 nested", "mxfp4", "q4_k", "q6_k", "fp8_block")
 Row = dict[str, Any]
 Shape = tuple[int, int]
 
@@ -36,8 +39,10 @@ class Results:
         found = (tuple(row[key] for key in keys) for row in self.rows(work, **wanted))
         return [each if len(keys) > 1 else each[0] for each in dict.fromkeys(found)]
 
-    def matmul_us(self, by: str, format: str, shape: Shape, m: int) -> float | None:
-        rows = self.rows("matmul", by=by, format=format, shape=shape, m=m)
+    def matmul_us(
+        self, by: str, format: str, shape: Shape, m: int, work: str = "matmul"
+    ) -> float | None:
+        rows = self.rows(work, by=by, format=format, shape=shape, m=m)
         return rows[0]["us"] if rows else None
 
     @property

@@ -106,7 +106,10 @@ def _x(job: Job, m: int) -> torch.Tensor:
 
 
 def _matmul(job: Job, measure: Measure) -> Iterator[Row]:
-    multiplier = _multiplier(job)
+    return measure_tokens(job, _multiplier(job), measure)
+
+
+def measure_tokens(job: Job, multiplier: Multiplier, measure: Measure) -> Iterator[Row]:
     for m in job.tokens:
         least = 16 if m < _MANY_TOKENS else 2
         yield job.row(measure(multiplier(_x(job, m)), backend=job.by, least=least), m=m)

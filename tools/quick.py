@@ -18,7 +18,8 @@ class Checks(NamedTuple):
 
 _ARITHMETIC = Checks(
     tuple(
-        f"{_CORE_TESTS}{name}.py" for name in ("api", "cast", "nn", "spec", "stacks", "version_1")
+        f"{_CORE_TESTS}{name}.py"
+        for name in ("api", "cast", "folded", "nn", "spec", "stacks", "version_1")
     ),
     ("triton", "vulkan", "reference"),
 )

@@ -14,8 +14,11 @@ import numpy as np
 import samebits as sb
 from samebits import arrays, spec
 from samebits.arrays import Array, dtypes
-from samebits.backend import Device, Extent, Layout, Place, Request, Workspace
+from samebits.backend import Device, Extent, Layout, Place, Request, Tiling, Workspace
 from samebits.backend.collected import CollectedBackend, Run
+from samebits.folding.weight import Folded
+from samebits.ops.call import Call
+from samebits.ops.fold import FoldedWeight
 from samebits_conformance import all_cases, execute, runner
 from samebits_conformance.case import Case, Problem
 from samebits_conformance.cases import building
@@ -25,6 +28,7 @@ from tools.fingerprints import of_cuda, of_triton, of_vulkan
 _PLANNERS = {"samebits_cuda": of_cuda, "samebits_triton": of_triton, "samebits_vulkan": of_vulkan}
 # No case is large enough to reach what the tuning does for a model's layers.
 _LAYER, _TOKENS = (4096, 4096), (1, 16, 64, 512, 4096)
+_EXPERTS = (128, 768, 4096)
 
 
 class _Noting(CollectedBackend):
@@ -96,3 +100,18 @@ def _run_layer(op: str, format: spec.Format, backend: _Noting) -> None:
         sb.dequantize(w, backend=backend)
     for tokens in _TOKENS if op == "matmul" else ():
         sb.matmul(x[:tokens], w, backend=backend)
+    if op in ("folded_matmul", "grouped_matmul") and format.folds:
+        _run_folded(op, w, x, backend)
+
+
+def _run_folded(op: str, w: sb.QuantizedTensor, x: Array, backend: _Noting) -> None:
+    """Its tiles are zeros, since folding so large a weight would only take time."""
+    shape = _EXPERTS if op == "grouped_matmul" else w.shape
+    w = sb.QuantizedTensor(layout := Layout.of(w.layout.encoding, shape), w.dtype, w.planes)
+    buffers = (call := Call(backend, {})).alloc_all(Tiling.of(layout).extents(shape))
+    folded = FoldedWeight(w, call, Folded(buffers, {}, np.empty(0)))
+    for tokens in _TOKENS:
+        if op == "folded_matmul":
+            sb.matmul(x[:tokens], folded)
+        else:
+            sb.grouped_matmul(x[:tokens], folded, np.zeros((tokens, 8), np.int32))

@@ -30,10 +30,13 @@ def pages() -> dict[str, str]:
 
 def overview() -> str:
     rows = (
-        [f"[`{name}`]({_path(name)})", markup.escape(f.title), f.home, _bits(f), _yes(f.matmul)]
+        [
+            *(f"[`{name}`]({_path(name)})", markup.escape(f.title), f.home, _bits(f)),
+            *(_yes(f.matmul), _yes(f.folds)),
+        ]
         for name, f in spec.load().formats.items()
     )
-    return markup.table(["Format", "What it is", "Home", "Bits", "Matmul"], rows)
+    return markup.table(["Format", "What it is", "Home", "Bits", "Matmul", "Folded"], rows)
 
 
 def page(format: spec.Format) -> str:
@@ -90,6 +93,12 @@ def _summary(encoding: Encoding) -> str:
         f"x is quantized to [`{encoding.activation!r}`]({encoding.activation.format.name}.md)."
         if format.matmul
         else "It cannot be the weight."
+    )
+    least = format.fold and format.fold.least_level
+    facts["[Folded matmul](../operations/folded_matmul.md)"] = (
+        f"It folds{f', with a least level of {least}' if least else ''}."
+        if format.folds
+        else "It does not fold."
     )
     return markup.join(
         f"{markup.escape(format.title)}. Defined in [`{source}`](../../{source}).",

@@ -9,6 +9,7 @@ from typing import Any
 
 from results import PUBLISHED
 from samebits import spec
+from samebits.backend.request import FOLDED_PRODUCTS
 from samebits_conformance import fingerprints
 from samebits_conformance.report import folder_digest
 from tools.site import ROOT, markup
@@ -147,7 +148,10 @@ def benchmark() -> str:
     rows = []
     for path in PUBLISHED:
         run = json.loads(path.read_text("utf-8"))
-        timed = dict.fromkeys(f"{row['work']}:{row['format']}" for row in run["rows"])
+        works = {"folded": "folded_matmul", "grouped": "grouped_matmul"}
+        timed = dict.fromkeys(
+            f"{works.get(r['work'], r['work'])}:{r['format']}" for r in run["rows"]
+        )
         for backend in run["drivers"]:
             then = run.get("fingerprints", {}).get(backend, {})
             rows.append([path.stem, backend, _stressed(_age(aged(backend, then, timed)))])
@@ -167,7 +171,9 @@ def matrix(reports: Sequence[Report]) -> str:
         "dequantize": list(loaded.formats),
         "prepare": weights,
         "matmul": weights,
+        "fold_activations": ["x"],
     }
+    subjects |= {op: [n for n, f in loaded.formats.items() if f.folds] for op in FOLDED_PRODUCTS}
     for each in (each for each in loaded.operations.values() if each.namespace):
         subjects.setdefault(each.namespace, []).append(each.name)
     header = ["", *map(_heading, reports)]
@@ -175,7 +181,8 @@ def matrix(reports: Sequence[Report]) -> str:
     for operation, names in subjects.items():
         folder = "formats" if operation in loaded.operations else "operations"
         rows = (
-            [f"[{name}]({folder}/{name}.md)", *(cell(r, f"{operation}:{name}") for r in reports)]
+            [name if name == "x" else f"[{name}]({folder}/{name}.md)"]
+            + [cell(report, f"{operation}:{name}") for report in reports]
             for name in names
         )
         table = markup.table(header, rows)
