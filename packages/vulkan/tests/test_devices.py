@@ -242,6 +242,42 @@ def test_a_faulty_path_is_dropped_and_the_device_is_kept(faulty, miscompile, cap
     assert sorted(notes) == sorted(faulty.values())
 
 
+def folded_product(tokens, backend):
+    x = np.random.default_rng(0).standard_normal((300, 256), np.float32)
+    w = sb.prepare(sb.quantize(x[:40], "q4_k", backend="reference"), backend=backend, fold=True)
+    return sb.to_host(sb.matmul(sb.to_device(x[:tokens], backend=backend), w)).tobytes()
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        {"folded_dp4a": "dp4a"},
+        {"folded_decode": "cooperative", "fold_weight": "cooperative-expanded"},
+    ],
+    ids="+".join,
+)
+def test_a_faulty_folded_path_is_dropped(faulty, miscompile, capsys):
+    if not set(VulkanBackend().paths("folded_matmul")) >= set(faulty.values()):
+        pytest.skip("the device lacks the path")
+    miscompile(faulty, spirv.F_MUL)
+    for tokens in (1, 8, 300):
+        assert folded_product(tokens, "vulkan") == folded_product(tokens, "reference")
+    cli.doctor()
+    notes = re.findall(r"note: the folded (\S+) matmul is not used", capsys.readouterr().out)
+    assert sorted(notes) == sorted(faulty.values())
+
+
+def test_a_device_that_folds_wrongly_is_kept_for_the_rest(miscompile, capsys):
+    miscompile(["fold_activations"], spirv.F_MUL)
+    refusal = "the folded matmul on vulkan:0 is refused"
+    with pytest.raises(sb.BackendUnavailableError, match=refusal):
+        folded_product(1, "vulkan")
+    w = sb.quantize(X, "nf4", backend="reference")
+    assert sb.matmul(X, w, backend="vulkan").tobytes() == sb.matmul(X, w).tobytes()
+    cli.doctor()
+    assert f"note: {refusal}" in capsys.readouterr().out
+
+
 def test_a_lost_sign_of_zero_is_named(fresh, monkeypatch):
     operands, expected = self_check.float_cases()
     operands[:2] = np.where(operands[:2] == 0, 0, np.abs(operands[:2]))

@@ -12,7 +12,7 @@ from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from samebits_conformance.runner import check_problem, run_case
 from samebits_conformance.source import Source
-from samebits_vulkan import VulkanBackend
+from samebits_vulkan import VulkanBackend, folded_tuning
 from samebits_vulkan.native import devices, queue
 
 LONGEST_K = 2**20
@@ -257,3 +257,92 @@ def test_aligned_patches_of_a_transposed_input(format):
 def test_the_matmul_tiles_of_a_gpu(format, m):
     x = floats((m, 2304)).astype(dtypes.numpy_dtype("bfloat16"))
     check(Problem("matmul", x=x, w=tensor(format, (70, 2304))), Pretending(is_cpu=False))
+
+
+def folded(op, x, w, **how):
+    return Problem(op, x=x, w=w, folded=True, prepared=True, **how)
+
+
+def routed(routes, shape):
+    """Some indices are out of range, on either side."""
+    experts = np.random.default_rng(0).integers(-1, shape[0] + 1, routes, np.int32)
+    x, w = floats((routes[0], shape[2])), tensor("int4_group", shape)
+    return folded("grouped_matmul", x, w, bias=floats(shape[:2]), arguments={"experts": experts})
+
+
+FOLDED = {
+    **{
+        f"{name} {n}": lambda name=name, n=n: folded(
+            "folded_matmul", floats((21, 1024)), tensor(name, (n, 1024)), bias=floats((n,))
+        )
+        for name, n in [("nf4", 37), ("q6_k", 150)]
+    },
+    "sums": lambda: folded("folded_sums", floats((21, 1024)), tensor("nf4", (37, 1024))),
+    "many experts": lambda: routed((9, 3), (11, 19, 200)),
+    "large experts": lambda: routed((9, 3), (3, 70, 400)),
+}
+
+
+@pytest.mark.parametrize("name", FOLDED)
+@pytest.mark.parametrize("path", [None, "dp4a", "cooperative-expanded"])
+@pytest.mark.parametrize("limit", [{"binding_bytes": 8192}, {"groups": 2}], ids=str)
+def test_lower_limits_change_no_bit_of_a_folded_product(name, path, limit, launches):
+    problem, backend = FOLDED[name](), Pretending(**limit)
+    if path not in (None, *VulkanBackend().paths(problem.op)):
+        pytest.skip("the device or the operation lacks the path")
+    VulkanBackend().notes("vulkan:0")  # It runs the folded self-check.
+    launches.clear()
+    check(problem, backend.forcing(path, problem.op) if path else backend)
+    own = [each for each in launches if each[0].startswith("fold")]
+    assert sum(name.startswith("folded") for name, _, _ in own) > 1
+    assert max(groups for _, groups, _ in own) <= limit.get("groups", 65535)
+    assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)
+
+
+def test_folded_codes_that_are_not_aligned():
+    x, stored = floats((5, 256)), tensor("q4_0", (20, 256))
+    given = sb.fold_activations(sb.to_device(x, backend="vulkan"))
+    shifted = np.append(np.int8(0), sb.to_host(given.planes["codes"]))
+    codes = sb.to_device(shifted, backend="vulkan")[1:].reshape((5, 256))
+    given = type(given)(given.shape, given.dtype, {**given.planes, "codes": codes})
+    got, wanted = (
+        sb.to_host(sb.matmul(each, sb.prepare(stored, backend=b, fold=True, check_outliers=False)))
+        for each, b in [(given, "vulkan"), (x, "reference")]
+    )
+    assert got.tobytes() == wanted.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("format", "m", "n", "path"),
+    [
+        ("nf4", 1, 70, None),
+        ("q4_k", 1, 8500, None),
+        ("q6_k", 5, 70, "dp4a"),
+        ("nf4", 9, 3300, None),
+        ("int4_group", 40, 2200, None),
+        ("q6_k", 140, 140, "cooperative-wide"),
+        ("nf4", 140, 140, "cooperative-expanded"),
+    ],
+)
+def test_the_folded_tiles_of_a_gpu(format, m, n, path):
+    if path not in (None, *VulkanBackend().paths("folded_matmul")):
+        pytest.skip("the device lacks the path")
+    k, backend = 2304 if n < 1000 else 768, Pretending(is_cpu=False)
+    problem = folded("folded_matmul", floats((m, k), "bfloat16"), tensor(format, (n, k)))
+    check(problem, backend.forcing(path, problem.op) if path else backend)
+
+
+@pytest.mark.parametrize(("path", "stages"), [("cooperative-wide", 1), ("cooperative-expanded", 2)])
+def test_folded_steps_of_half_a_block(path, stages, monkeypatch, launches):
+    if path not in VulkanBackend().paths("folded_matmul"):
+        pytest.skip("the device lacks the path")
+    # The largest tile in small, since lavapipe has too little shared memory for that.
+    tile = folded_tuning.Prefill(32, 32, 16, 16, 64, stages)
+    monkeypatch.setattr(folded_tuning, "_prefill_tiles", lambda *_: [tile])
+    problem = folded("folded_matmul", floats((70, 512)), tensor("q6_k", (70, 512)))
+    check(problem, Pretending(is_cpu=False).forcing(path, problem.op))
+    assert ("folded_prefill", 9) in [each[:2] for each in launches]
+
+
+def test_the_grouped_tiles_of_a_gpu():
+    check(routed((90, 4), (5, 100, 640)), Pretending(is_cpu=False))

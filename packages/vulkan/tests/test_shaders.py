@@ -57,7 +57,7 @@ def test_only_the_accelerated_matmuls_need_a_device_feature():
         if set(spirv.Module(shader.binary()).operands_of(spirv.CAPABILITY))
         != {(SHADER_CAPABILITY,)}
     }
-    assert needy == {"matmul_dp4a", *shaders.COOPERATIVE}
+    assert needy == {"matmul_dp4a", "folded_dp4a", *shaders.COOPERATIVE}
 
 
 @needs_compiler

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from samebits import ArgumentError
+from samebits import ArgumentError, BackendUnavailableError
 from samebits.backend import Buffers, Device, Extent, Place, Request, Slot, Workspace
 from samebits.backend.collected import CollectedBackend, Run
-from samebits.backend.request import PRODUCTS
+from samebits.backend.request import FOLDED_PRODUCTS, PRODUCTS
 from samebits_vulkan import lookups, self_check, tuning, windows
 from samebits_vulkan.array import VulkanArray
 from samebits_vulkan.capabilities import Capabilities
@@ -26,7 +26,8 @@ class ShaderBackend(CollectedBackend):
         if matmul_path is not None and matmul_path not in tuning.MATMUL_PATHS:
             paths = ", ".join(tuning.MATMUL_PATHS)
             raise ArgumentError(f"matmul_path is {matmul_path!r}; expected one of {paths}")
-        self._forced_paths = dict.fromkeys(PRODUCTS, matmul_path) if matmul_path else {}
+        products = PRODUCTS + FOLDED_PRODUCTS
+        self._forced_paths = dict.fromkeys(products, matmul_path) if matmul_path else {}
 
     @abc.abstractmethod
     def _open(self, place: Place) -> Runtime:
@@ -37,8 +38,19 @@ class ShaderBackend(CollectedBackend):
         runtime.verdict.require(lambda: self_check.check(_Unchanged(self, runtime), runtime))
         return runtime
 
+    def _check_folding(self, runtime: Runtime) -> None:
+        """Apart from the rest, so that a program that folds nothing compiles none of it."""
+        runtime.folded_verdict.require(
+            lambda: self_check.check_folded(_Unchanged(self, runtime), runtime)
+        )
+
     def notes(self, device: str) -> Sequence[str]:
-        return self._runtime(Place(self.frameworks[0], device)).notes
+        runtime = self._runtime(Place(self.frameworks[0], device))
+        try:
+            self._check_folding(runtime)
+        except BackendUnavailableError as error:
+            return [*runtime.notes, str(error)]
+        return runtime.notes
 
     def alloc(self, extent: Extent, place: Place) -> VulkanArray:
         runtime = self._runtime(place)
@@ -46,6 +58,8 @@ class ShaderBackend(CollectedBackend):
 
     def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run | None:
         runtime, constants = self._runtime(request.place), {}
+        if request.op in ("fold_activations", *FOLDED_PRODUCTS):
+            self._check_folding(runtime)
         if content := lookups.of(request):
             extent = Extent((len(content),), "uint8")
             # A plan that held this backend would keep it from being freed.

@@ -10,11 +10,12 @@ from samebits.formats import constants
 from samebits_vulkan.specialization import MOST_TABLE_SIZE
 from samebits_vulkan.windows import VECTOR_BYTES
 
+_READERS = ("quantize", "dequantize", "matmul", "slice_sums")
+
 
 def of(request: Request) -> bytes:
     """The content of a shader's buffer `lookup`, in whole vectors. Empty if it has none."""
-    is_plain = spec.load().operations[request.op].namespace
-    return b"" if is_plain else _content(request.op, request.layout.encoding)
+    return _content(request.op, request.layout.encoding) if request.op in _READERS else b""
 
 
 @functools.cache

@@ -27,6 +27,7 @@ class Runtime(abc.ABC):
         self._process = os.getpid()
         self._constants: dict[bytes, Memory] = {}
         self.verdict = Verdict(place.device)
+        self.folded_verdict = Verdict(f"the folded matmul on {place.device}")
         self.notes: list[str] = []
 
     def drop(self, path: str, fault: str) -> None:

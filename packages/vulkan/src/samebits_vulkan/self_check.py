@@ -9,7 +9,7 @@ from samebits import spec
 from samebits.arrays import HostArray
 from samebits.backend import Backend, Extent, self_check
 from samebits.formats.layout import ceil_div
-from samebits_vulkan import tuning, windows
+from samebits_vulkan import folded_tuning, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.runtime import DriverError, Runtime
 
@@ -17,6 +17,7 @@ _COUNT = 4096
 _SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 3e38, 2.0**-20], np.float32)
 # A minimum makes the longest chain of float steps.
 _FORMAT, _TOKENS = "q4_k", 35
+_ROWS, _K = 70, 1280
 _NEGATIVE_ZERO = 0x80000000
 
 
@@ -43,6 +44,33 @@ def check(backend: Backend, runtime: Runtime) -> str | None:
             fault = str(error)
         if fault:
             runtime.drop(path, fault)
+    return None
+
+
+def check_folded(backend: Backend, runtime: Runtime) -> str | None:
+    """The same for the folded matmul. Its plain path comes first, since all paths fold x alike."""
+    random, device = np.random.default_rng(0), runtime.place.device
+    x, floats = (random.standard_normal((rows, _K), np.float32) for rows in (_TOKENS, _ROWS))
+    stored = sb.quantize(floats, _FORMAT, backend="reference")
+    expected = sb.matmul(x, sb.prepare(stored, backend="reference", fold=True))
+    w = sb.prepare(stored, backend=backend, device=device, fold=True)
+    given = sb.to_device(x, backend=backend, device=device)
+
+    def product_fault(path: str) -> str | None:
+        y = sb.to_host(sb.matmul(given, w, backend=backend.forcing(path, "folded_matmul")))
+        count = int((_bits(y) != _bits(expected)).sum())
+        return f"it differs from the reference in {count} of {y.size} values" if count else None
+
+    *faster, plain = folded_tuning.paths(runtime.capabilities)
+    if fault := product_fault(plain):
+        return f"on the plain path, {fault}"
+    for path in faster:
+        try:
+            fault = product_fault(path)
+        except DriverError as error:
+            fault = str(error)
+        if fault:
+            runtime.drop(f"folded {path}", fault)
     return None
 
 

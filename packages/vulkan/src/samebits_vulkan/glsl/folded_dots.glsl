@@ -1,0 +1,82 @@
+// The folded matmul by dot products of four bytes. The including shader defines `dot4`.
+//
+// A thread folds a pair of runs in its registers, in each tile of its slice of K, and multiplies it
+// by TOKENS tokens. So 32 neighbours load one whole tile. No subgroup operation is used.
+#include "folded_product.glsl"
+#include "folded_totals.glsl"
+
+// So many tiles are asked for while the last ones are used.
+CONSTANT(4) uint STEP_TILES = 1u;
+
+// This thread's place in the workgroup's tile, and the workgroup's matrix in the windows.
+uint row_tile, row, run, matrix;
+Pair next_pairs[STEP_TILES];
+uvec2 sums[TOKENS];
+
+void fetch(uint first) {
+    UNROLL for (uint i = 0u; i < STEP_TILES; ++i) {
+        uint tile = tile_at(min(first + i, k_tiles - 1u), first_row / TILE_ROWS + row_tile);
+        next_pairs[i] = load_pair(tile + matrix * (expert_bytes / 16u), row, run);
+    }
+}
+
+int dot16(uvec4 a, uvec4 b, int sum) {
+    return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
+}
+
+void add_step(uint first, vec2 row_factors) {
+    Pair pairs[STEP_TILES];
+    uvec4 x[STEP_TILES][TOKENS][2];
+    uint multipliers[STEP_TILES][TOKENS];
+    UNROLL for (uint i = 0u; i < STEP_TILES; ++i) {
+        uint block = min(first + i, k_tiles - 1u);
+        pairs[i] = next_pairs[i];
+        UNROLL for (uint t = 0u; t < TOKENS; ++t) {
+            x[i][t][0] = load_x(x_row(t), block * BLOCK_QUADS + 2u * run);
+            x[i][t][1] = load_x(x_row(t), block * BLOCK_QUADS + 2u * run + 1u);
+            multipliers[i][t] = load_multiplier(x_row(t), block);
+        }
+    }
+    if (first + K_SLICES * STEP_TILES < k_tiles) fetch(first + K_SLICES * STEP_TILES);
+    UNROLL for (uint i = 0u; i < STEP_TILES; ++i) {
+        uvec4 w[2][2];
+        EACH_QUAD w[lower][right] = fold_quad(pairs[i], Quad(row, run, lower, right), row_factors);
+        UNROLL for (uint t = 0u; t < TOKENS; ++t) {
+            ivec2 dots = ivec2(0);
+            EACH_QUAD dots[lower] = dot16(w[lower][right], x[i][t][right], dots[lower]);
+            sums[t] += uvec2(dots) * (first + i < k_tiles ? multipliers[i][t] : 0u);
+        }
+    }
+}
+
+void main() {
+    find_tile();
+    uint expert = GROUPED ? load_word(EXPERTS, first_token) : 0u;
+    matrix = GROUPED ? expert - first_expert : 0u;
+    bool exists = !GROUPED || matrix < own_experts;
+    // grouped_matmul.range: the launch that has expert 0 also writes the NaNs.
+    if (!exists && (expert < experts || first_expert > 0u)) return;
+
+    uint own = gl_LocalInvocationIndex, team = own / TILE_PAIRS;
+    row_tile = team / K_SLICES, row = own % TILE_PAIRS / TILE_RUNS, run = own % TILE_RUNS;
+    uint start = team % K_SLICES * STEP_TILES, end = exists ? k_tiles : 0u;
+    vec2 row_factors = vec2(0.0);
+    if (start < end) {
+        fetch(start);
+        row_factors =
+            load_pair_factors(matrix * expert_rows, first_row / TILE_ROWS + row_tile, row);
+    }
+    start_totals();
+    share_factors(matrix, exists);
+    barrier();
+
+    UNROLL for (uint t = 0u; t < TOKENS; ++t)
+        sums[t] = uvec2(0u);
+    [[dont_unroll]] for (uint first = start; first < end; first += K_SLICES * STEP_TILES)
+        add_step(first, row_factors);
+    UNROLL for (uint t = 0u; t < TOKENS; ++t) {
+        add_to_total(t, row_tile * TILE_ROWS + row, sums[t].x);
+        add_to_total(t, row_tile * TILE_ROWS + row + PAIR_ROWS, sums[t].y);
+    }
+    store_totals();
+}

@@ -1,0 +1,211 @@
+"""The launches of folded_matmul, folded_sums and grouped_matmul."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from samebits import UnsupportedError
+from samebits.backend import Extent, Request, Slot, Workspace
+from samebits.backend.collected import plans
+from samebits.folding.tiling import COLUMNS, FIELDS, ROWS, Tiling, k_tiles
+from samebits.formats import constants
+from samebits.formats.layout import ceil_div
+from samebits_vulkan import folded_tuning, mapping, tuning, windows
+from samebits_vulkan.capabilities import Capabilities
+from samebits_vulkan.folded_tuning import Tile
+from samebits_vulkan.kernel import Kernel, Launch, Window
+from samebits_vulkan.planners import fold_activations
+from samebits_vulkan.shaders import COOPERATIVE
+from samebits_vulkan.specialization import LATE_DTYPE, dtype_code
+from samebits_vulkan.splitting import Axis, split
+
+# As glsl/fold_weight.comp writes a weight: its w8, and no fields.
+_EXPANDED = Tiling(8, 0, (), False, COLUMNS, 1.0, False, False, (), ROWS * COLUMNS)
+
+
+@functools.cache
+def _constants(tiling: Tiling) -> Mapping[str, Any]:
+    stored = {name: field.dtype for name, field in tiling.fields.items() if name != "factor"}
+    dtypes = {f"{name.upper()}_DTYPE": dtype_code(stored.get(name)) for name in FIELDS}
+    return constants.of_tiling(tiling) | dtypes
+
+
+class _Weight(NamedTuple):
+    tiling: Tiling
+    tiles: Slot
+    rows: Slot
+
+    @property
+    def k_tile_bytes(self) -> int:
+        return math.prod(self.tiles.shape[-2:])
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        known = _constants(self.tiling)
+        return {
+            "k_tile_bytes": self.k_tile_bytes,
+            "expert_bytes": math.prod(self.tiles.shape[-3:]),
+            "expert_rows": self.rows.shape[-2],
+            "table_words": [word for name, word in known.items() if name.startswith("TABLE_WORD")],
+        }
+
+    def windows(self, experts: range, blocks: range, rows: range) -> dict[str, Window]:
+        own, size = windows.covering(rows, ROWS), self.tiling.tile_bytes
+        return {
+            "weight": windows.of_items(
+                self.tiles,
+                (experts, math.prod(self.tiles.shape[-3:])),
+                (blocks, self.k_tile_bytes),
+                (own, size),
+                (range(size), 1),
+            ),
+            "row_factors": windows.of_items(
+                self.rows, (experts, 2 * self.rows.shape[-2]), (own, 2 * ROWS), (range(2 * ROWS), 1)
+            ),
+        }
+
+
+@plans("folded_matmul", "folded_sums", paths=folded_tuning.paths)
+def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
+    if request.path not in (None, *(paths := folded_tuning.paths(device))):
+        raise UnsupportedError(
+            f"matmul_path is {request.path!r}; {request.place.device} has only {', '.join(paths)}"
+        )
+    out = request.buffers["out"]
+    if not out.nbytes:
+        return []
+    launches, request = _with_folded_x(request, work, device)
+    weight = _Weight(request.tiling, request.buffers["tiles"], request.buffers["rows"])
+    n, k, grouped = request.sizes["N"], request.sizes["K"], "experts" in request.buffers
+    m = math.prod(out.shape[:-1])
+    dots = folded_tuning.by_dots(m, n, weight.tiling, device, request.path, grouped)
+    tile = dots
+    if not grouped:
+        tile = folded_tuning.product_tile(m, n, k, weight.tiling, device, request.path)
+    if tile.expands:
+        (copy,) = work.take({"expanded": _EXPANDED.extents((n, k))["tiles"]}).values()
+        launches += _expanding(weight, copy, n, device)
+        weight = _Weight(_EXPANDED, copy, weight.rows)
+
+    product = functools.partial(_product, request, weight, device)
+    blocks, most = range(k_tiles(k)), max(device.window_bytes // weight.k_tile_bytes, 1)
+    if len(blocks) <= most:
+        return launches + product(tile, blocks, out)
+    # The tiles go by K first, so only fewer columns make a window of them smaller.
+    sums = out if out.dtype == "int32" else work.take({"sums": Extent(out.shape, "int32")})["sums"]
+    for first in blocks[::most]:
+        launches += product(tile, blocks[first : first + most], sums)
+    return launches if sums is out else launches + product(dots, range(0), out, sums)
+
+
+@plans("grouped_matmul", paths=folded_tuning.dot_paths)
+def plan_grouped(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
+    """Each entry of `experts` is a product of one token, by dots."""
+    return plan(request, work, device)
+
+
+def _with_folded_x(
+    request: Request, work: Workspace, device: Capabilities
+) -> tuple[list[Launch], Request]:
+    """The shaders load x's codes 16 at a time, so any that are not aligned for that are copied."""
+    if request.folds_x:
+        of_x, request = request.folding_x(work)
+        return fold_activations.plan(of_x, work, device), request
+    codes = request.buffers["x.codes"]
+    if codes.address % windows.VECTOR_BYTES == 0:
+        return [], request
+    copy = work.take({"aligned": Extent(codes.shape, codes.dtype)})["aligned"]
+    launches = mapping.copy_bytes(windows.whole(codes), windows.whole(copy), device)
+    return launches, request.with_buffers({"x.codes": copy})
+
+
+def _expanding(weight: _Weight, copy: Slot, n: int, device: Capabilities) -> list[Launch]:
+    turns = 1 if device.is_cpu else folded_tuning.EXPAND_TURNS
+    copies = folded_tuning.table_copies(weight.tiling, device, 0)
+    kernel = Kernel.of(
+        "fold_weight", None, TURNS=turns, TABLE_COPIES=copies, **_constants(weight.tiling)
+    )
+    expanded = _Weight(_EXPANDED, copy, weight.rows)
+    group_rows = tuning.THREADS // folded_tuning.TILE_THREADS * turns * ROWS
+
+    def part(blocks: range, rows: range) -> Launch:
+        bound = weight.windows(range(1), blocks, rows)
+        bound["out"] = expanded.windows(range(1), blocks, rows)["weight"]
+        sizes = {"n": len(rows), "out_pitch": expanded.k_tile_bytes}
+        groups = len(blocks) * ceil_div(len(rows), group_rows)
+        return Launch(kernel, groups, bound, weight.arguments | sizes)
+
+    return split(part, device, Axis(copy.shape[0]), Axis(n, ROWS))
+
+
+def _product(
+    request: Request,
+    weight: _Weight,
+    device: Capabilities,
+    tile: Tile,
+    blocks: range,
+    out: Slot,
+    sums: Slot | None = None,
+) -> list[Launch]:
+    """Of some blocks of K. With none, the results are made of `sums`."""
+    operands, n, x_blocks = request.buffers, request.sizes["N"], k_tiles(request.sizes["K"])
+    routes, bias = operands.get("experts"), None if out.dtype == "int32" else operands.get("bias")
+    m, count = math.prod(out.shape[:-1]), 1 if routes is None else request.sizes["E"]
+    choices, height, width = m // request.tokens, tile.constants["ROWS"], tile.constants["TOKENS"]
+    dtypes = dtype_code(out.dtype), dtype_code(None if bias is None else bias.dtype)
+    # On a CPU each pipeline takes a second to compile, so all dtypes share one.
+    early = (LATE_DTYPE, LATE_DTYPE) if device.is_cpu else dtypes
+    kernel = Kernel.of(
+        tile.shader,
+        None,
+        GROUPED=routes is not None,
+        OUT_DTYPE=early[0],
+        BIAS_DTYPE=early[1],
+        ALIGNED=n % 4 == 0 and windows.aligned(device, windows.whole(out)),
+        **_constants(weight.tiling),
+        **tile.constants,
+    )
+    # Folding costs about as much as four tokens, and matrices are four times as fast as dots.
+    group_work = height * (width + 4) * COLUMNS * len(blocks)
+    group_work //= 4 if tile.shader in COOPERATIVE else 1
+    common = weight.arguments | {
+        "k_tiles": len(blocks),
+        "x_blocks": x_blocks,
+        "out_pitch": n,
+        "late_dtypes": int.from_bytes(dtypes, "little"),
+        "adds": blocks.start > 0,
+        "experts": count,
+        "choices": choices,
+    }
+
+    def part(tokens: range, rows: range, experts: range) -> Launch:
+        of_x = windows.covering(tokens, choices)
+        columns = range(blocks.start * COLUMNS, blocks.stop * COLUMNS)
+        bound = weight.windows(experts, blocks, rows) | {
+            "x_codes": windows.of_items(
+                operands["x.codes"], (of_x, x_blocks * COLUMNS), (columns, 1)
+            ),
+            "x_multipliers": windows.of_items(
+                operands["x.multipliers"], (of_x, x_blocks), (blocks, 1)
+            ),
+            "x_steps": windows.of_items(operands["x.steps"], (of_x, 1)),
+            "out": windows.of_items(out, (tokens, n), (rows, 1)),
+        }
+        if sums is not None:
+            bound["sums"] = windows.of_items(sums, (tokens, n), (rows, 1))
+        if bias is not None:
+            bound["bias"] = windows.of_items(bias, (experts, n), (rows, 1))
+        if routes is not None:
+            bound["experts"] = windows.of_items(routes, (tokens, 1))
+        sizes = {
+            "m": len(tokens),
+            "n": len(rows),
+            "first_expert": experts.start,
+            "own_experts": len(experts),
+            "skipped": tokens.start % choices,
+        }
+        groups = ceil_div(len(tokens), width) * ceil_div(len(rows), height)
+        return Launch(kernel, groups, bound, common | sizes, group_work)
+
+    return split(part, device, Axis(m), Axis(n, ROWS), Axis(count))
