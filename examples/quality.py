@@ -56,6 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--include", nargs="+", default=(), help="quantize only these layers")
     parser.add_argument("--only", nargs="+", help="rows whose names have one of these words")
     parser.add_argument("--checkpoints", nargs="+", default=(), help="quantized ones, to add")
+    parser.add_argument("--fold", nargs="+", help="only what folding adds to these formats' KL")
     options = parser.parse_args(arguments)
     load = functools.partial(load_model, device=options.device, dtype=torch.float32)
     floats, windows = load(options.model), common.windows(options, options.windows)
@@ -67,6 +68,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     def theirs(kind: str) -> Any:
         return with_bitsandbytes(copy.deepcopy(floats), swapped(ours("int8_rowwise")), kind)
+
+    if options.fold:
+        print("| Weights | KL, `exact=False` | KL, `fold=True` | Added |\n|---|---:|---:|---:|")
+        for name in options.fold:
+            inexact = score(ours(name, exact=False), windows, truths)[1]
+            folded = score(ours(name, fold=True), windows, truths)[1]
+            print(f"| {name} | {inexact:.4f} | {folded:.4f} | {folded - inexact:.4f} |", flush=True)
+        return
 
     rows: dict[str, Callable[[], Any]] = {"float32": lambda: floats}
     for name, format in spec.load().formats.items():

@@ -74,6 +74,14 @@ def test_quality_has_every_format_or_says_why_not(example):
     assert kl["float32"] == 0 <= kl["q8_0"] < kl["nf4"]
 
 
+def test_quality_shows_what_folding_adds(example):
+    rows = table(example("quality", "--text TEXT --length 8 --windows 1 --fold nf4 fp8_block"))
+    assert list(rows) == ["nf4", "fp8_block"]
+    inexact, folded, added = map(float, rows["nf4"])
+    assert inexact > 0
+    assert added == pytest.approx(folded - inexact, abs=2e-4)
+
+
 def test_lora_lowers_the_loss_and_fails_if_not(example, tmp_path):
     lines = example("lora", f"--text TEXT --length 8 --steps 3 --output {tmp_path}")
     assert lines[-1].startswith("Held-out loss")

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import samebits as sb
+from samebits.backend import registry
 from samebits.torch import (
     ColumnParallelLinear,
     Linear,
@@ -17,6 +18,7 @@ from samebits.torch import (
     load_model,
     product,
     quantize_model,
+    steps,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -221,5 +223,79 @@ def test_the_parallel_layers_run_over_nccl(backend, tmp_path):
     try:
         for kind in (ColumnParallelLinear, RowParallelLinear):
             assert same(kind(w, bias, backend=backend)(x), sb.matmul(x, w, bias))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def folded_layer():
+    """On the CPU. Most tests of folding share its kernels, since compiling them takes the time."""
+    return Linear(K, N, dtype=torch.bfloat16, format="nf4", nested=True, fold=True)
+
+
+@pytest.mark.parametrize("name", [None, "triton"])
+def test_a_folded_layer_has_the_cpus_bits_in_a_cuda_graph_too(name):
+    host, x, grad = folded_layer(), floats(3, K).requires_grad_(), floats(3, N)
+    w, bias = host.quantized_weight(), host.bias.detach().clone()
+    layer = Linear.from_quantized(w, bias, backend=name, fold=True).to(GPU)
+    decoded = sb.dequantize(w).to(GPU)
+    assert layer.backend == (name or registry.backend_for(str(x.device), "torch").name)
+    y = layer(x)
+    assert same(y, host(x.cpu()))
+    assert same(torch.autograd.grad(y, x, grad)[0], grad @ decoded)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            y, unfolded = layer(x), layer._held.floats(x.dtype)
+        x.normal_()
+        graph.replay()
+    assert same(y, host(x.cpu()))
+    assert same(unfolded, decoded)
+    assert saved(copy.deepcopy(layer)) == saved(layer.cpu()) == saved(host)
+    assert same(layer(x.cpu()), y)
+
+
+def test_a_compiled_folded_layer_has_eagers_bits():
+    layer, x, grad = folded_layer().to(GPU), floats(3, K).requires_grad_(), floats(3, N)
+    layer.requires_grad_(False)
+    ys = torch.compile(lambda x: layer(x), fullgraph=True)(x), layer(x)
+    assert same(*ys)
+    assert same(*(torch.autograd.grad(y, x, grad)[0] for y in ys))
+
+
+@torch.no_grad()
+def test_a_cuda_graph_holds_folded_experts_whatever_the_routing(tmp_path):
+    sizes = {"hidden_size": K, "intermediate_size": K, "num_attention_heads": 8, "vocab_size": 32}
+    config = transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=3, **sizes)
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    model = load_model(
+        tmp_path, format="nf4", nested=True, include="experts", device=GPU, fold=True
+    )
+    experts, x, weights = model.model.layers[0].mlp.experts, floats(3, K), floats(3, 2)
+    index, graph = torch.zeros(3, 2, dtype=torch.int64, device=GPU), torch.cuda.CUDAGraph()
+    experts(x, index, weights)
+    with torch.cuda.graph(graph):
+        y = experts(x, index, weights)
+    index.copy_(torch.tensor([[2, 1], [1, 2], [2, 1]]))
+    graph.replay()
+    with torch.enable_grad():  # They then run in turn.
+        assert same(y, experts(x.clone().requires_grad_(), index, weights))
+
+
+def test_the_steps_of_a_folded_row_parallel_layer_have_the_references_bits(tmp_path):
+    x = torch.randn(260, 700) * torch.rand(260, 700) ** 4 * 2.0 ** torch.arange(-135, 125)[:, None]
+    x[130, 3], x[131, -1], x[132], x[133], x[134] = torch.nan, -torch.inf, 0, 1, 3.4e38
+    blocks = steps.as_blocks(x.to(GPU), 6)
+    planes = steps.fold_blocks(blocks, steps.measure(blocks), range(6))
+    for name, plane in sb.fold_activations(x).planes.items():
+        torch.testing.assert_close(planes[name].cpu(), plane, rtol=0, atol=0, equal_nan=True)
+
+    host, x = folded_layer(), floats(3, K)
+    x[0, 0] = torch.nan
+    w, expected = host.quantized_weight(), host(x.cpu())
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        for kind in (ColumnParallelLinear, RowParallelLinear):
+            assert same(kind(w, host.bias, device=GPU, fold=True)(x), expected)
     finally:
         torch.distributed.destroy_process_group()

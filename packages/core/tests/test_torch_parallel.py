@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 import os
 
 import pytest
@@ -13,6 +14,7 @@ import samebits as sb
 from samebits.torch import ColumnParallelLinear, Linear, RowParallelLinear
 
 WORLD, N = 8, 21
+DTYPES = (torch.float32, torch.bfloat16, torch.half)
 # Unequal slices, a ragged end, and fewer units than ranks.
 WEIGHTS = [
     ("nf4", {"nested": True}, 19 * 256 + 64),
@@ -116,6 +118,65 @@ def a_shard_is_a_share_and_has_a_state(group):
         )
 
 
+def folded_bits(group):
+    cases = [*WEIGHTS, ("fp8_block", {}, 300), ("int8_rowwise", {}, 700), ("q8_0", {}, 0)]
+    cases += [("int8_tensorwise", {}, 257), ("nf4", {"block_size": 512}, 1024)]
+    for (format, params, k), dtype in zip(cases, itertools.cycle(DTYPES)):
+        n = 150 if format == "fp8_block" else N
+        # Each row's A and each token's top lie on one rank, and some rows are special.
+        source = torch.randn(n, k) * torch.linspace(1, 4, k)
+        x, bias = torch.randn(2, 3, k) * torch.linspace(30, 1, k), torch.randn(n)
+        source[2], x[0, 0, -1:], x[0, 1], bias[0], bias[1] = 0, torch.nan, 0, -1e-40, torch.inf
+        w, x = sb.quantize(source, format, **params), x.to(dtype)
+        whole = sb.prepare(w, fold=True)
+        for kind in (RowParallelLinear, ColumnParallelLinear):
+            layer = kind(w, bias, group=group, fold=True)
+            for given in (x, x[1, 0], x[:0]):
+                assert raw(layer(given)) == raw(sb.matmul(given, whole, bias)), (kind, format)
+
+
+def a_folded_mlp_without_a_gather(group):
+    up, down = weight("fp8_block", 5 * 128, 64), weight("nf4", N, 5 * 128)
+    x, grad = torch.randn(3, 64).requires_grad_(), torch.randn(3, N)
+    whole = [Linear.from_quantized(w, fold=True) for w in (up, down)]
+    options = {"group": group, "fold": True}
+    second = RowParallelLinear(down, input_is_parallel=True, **options)
+    first = ColumnParallelLinear(up, outputs=second.inputs, gather_output=False, **options)
+    expected, y = whole[1](whole[0](x).relu()), second(first(x).relu())
+    assert raw(y) == raw(expected)
+    grads = (torch.autograd.grad(each, x, grad) for each in (y, expected))
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-3)
+
+    other = RowParallelLinear(weight("nf4", N, 5 * 128), **options)
+    other.load_state_dict(second.state_dict())
+    inner = torch.randn(2, 5 * 128)
+    assert raw(copy.deepcopy(other)(inner)) == raw(whole[1](inner))
+    planes = {key: each for key, each in other.state_dict().items() if "row_amax" not in key}
+    with pytest.raises(RuntimeError, match=r"Missing.*row_amax"):
+        other.load_state_dict(planes)
+
+
+def only_the_whole_matrix_decides_whether_it_folds(group):
+    spiked, faint, x = torch.randn(8, 1024), torch.randn(8, 1024), torch.randn(2, 1024)
+    spiked[0, 0] = 1e4
+    # Alone, the first row or the first block would have outliers.
+    faint[0, 32:] *= 1e-3
+    faint[1:, :128] *= 1e-3
+    spiked, faint = sb.quantize(spiked, "q8_0"), sb.quantize(faint, "q8_0")
+    for kind in (RowParallelLinear, ColumnParallelLinear):
+        with pytest.raises(sb.OutlierError):
+            kind(spiked, group=group, fold=True)
+        with pytest.raises(sb.UnsupportedError, match="at most 131072"):
+            kind(weight("q8_0", 1, 2**17 + 32), group=group, fold=True)
+        expected = sb.matmul(x, sb.prepare(faint, fold=True))
+        assert raw(kind(faint, group=group, fold=True)(x)) == raw(expected)
+    crossing = weight("nf4", 70, 50)
+    expected = sb.matmul(x[:, :50], sb.prepare(crossing, fold=True))
+    assert raw(ColumnParallelLinear(crossing, group=group, fold=True)(x[:, :50])) == raw(expected)
+    with pytest.raises(sb.UnsupportedError, match="cross rows"):
+        RowParallelLinear(crossing, group=group, fold=True)
+
+
 def rank_main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -129,6 +190,16 @@ def rank_main(rank, folder):
             torch.manual_seed(size)
             check(group)
     a_shard_is_a_share_and_has_a_state(group)
+    checks = (
+        folded_bits,
+        a_folded_mlp_without_a_gather,
+        only_the_whole_matrix_decides_whether_it_folds,
+    )
+    for size in (1, 2, 3, 5, 6):
+        group = dist.new_group(list(range(WORLD - size, WORLD)))
+        for check in checks if rank >= WORLD - size else ():
+            torch.manual_seed(size)
+            check(group)
     dist.barrier()
     dist.destroy_process_group()
     (folder / f"done-{rank}").touch()

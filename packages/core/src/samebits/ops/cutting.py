@@ -7,6 +7,7 @@ import numpy as np
 
 from samebits.arrays import HostArray
 from samebits.errors import UnsupportedError
+from samebits.folding.tiling import COLUMNS
 from samebits.formats import stacks
 from samebits.formats.layout import Layout
 from samebits.formats.slicing import check_cuttable
@@ -15,24 +16,46 @@ from samebits.ops.transfer import to_host
 from samebits.reference import decode, fields
 
 
+def row_unit(w: QuantizedTensor) -> int:
+    """The matrix can be cut at the multiples of this many rows."""
+    plain = Layout.of(w.layout.encoding.unnested, w.shape)
+    granule = stacks.granule(plain)
+    return math.lcm(granule // math.gcd(granule, w.shape[1]), plain.encoding.format.blocks.rows)
+
+
+def folded_column_unit(w: QuantizedTensor) -> int:
+    """For the folded matmul, a cut along K lies between blocks of the format, and of x."""
+    return math.lcm(COLUMNS, w.layout.encoding.block_elems or 1)
+
+
 def check_row(w: QuantizedTensor, row: int) -> None:
     """Raises unless the matrix can be cut before this row."""
-    plain = Layout.of(w.layout.encoding.unnested, w.shape)
-    if row * w.shape[1] % stacks.granule(plain) or row % plain.encoding.format.blocks.rows:
+    if row % row_unit(w):
         raise UnsupportedError(
             f"a {w.layout.encoding} weight of shape {w.shape} cannot be cut at row {row}, "
             "which is inside a block"
         )
 
 
-def check_column(w: QuantizedTensor, column: int) -> None:
+def check_column(w: QuantizedTensor, column: int, *, fold: bool = False) -> None:
     """Raises unless the matrix can be cut before this column."""
-    check_cuttable(_without_plain_groups(w).layout)
-    if column < w.shape[1] and column % w.layout.block_elems:
+    (_check_cuttable_folded if fold else check_cuttable)(_without_plain_groups(w).layout)
+    if column < w.shape[1] and column % (folded_column_unit(w) if fold else w.layout.block_elems):
         raise UnsupportedError(
             f"a {w.layout.encoding} weight cannot be cut along K at column {column}, "
             "which is inside a block"
         )
+
+
+def _check_cuttable_folded(layout: Layout) -> None:
+    """Unlike the slices' sums, integer sums may share a scale that spans a row."""
+    if "group" in layout.encoding.fields:
+        reason = "g_idx orders the columns of a whole row"
+    elif layout.blocks_cross_rows:
+        reason = f"its blocks cross rows of {layout.shape[1]}"
+    else:
+        return
+    raise UnsupportedError(f"a {layout.encoding} weight cannot be cut along K, since {reason}")
 
 
 def take_rows(w: QuantizedTensor, rows: range) -> QuantizedTensor:
@@ -48,17 +71,18 @@ def take_rows(w: QuantizedTensor, rows: range) -> QuantizedTensor:
     return _of(w, part, planes)
 
 
-def take_columns(w: QuantizedTensor, columns: range) -> QuantizedTensor:
-    """A copy on the host, for `slice_sums`. Nested scales become floats."""
-    check_column(w, columns.start)
-    check_column(w, columns.stop)
+def take_columns(w: QuantizedTensor, columns: range, *, fold: bool = False) -> QuantizedTensor:
+    """A copy on the host, for `slice_sums` or to be folded. Nested scales become floats."""
+    check_column(w, columns.start, fold=fold)
+    check_column(w, columns.stop, fold=fold)
     w = _unnested(_without_plain_groups(to_host(w)))
-    encoding, (n, k) = w.layout.encoding, w.shape
+    encoding, (n, k), planes = w.layout.encoding, w.shape, dict(w.planes)
     row, before, part = (Layout.of(encoding, (1, c)) for c in (k, columns.start, len(columns)))
-    planes = {
-        name: plane.reshape(n, _size(row, name))[:, _size(before, name) :][:, : _size(part, name)]
-        for name, plane in w.planes.items()
-    }
+    for name, plane in encoding.planes.items():
+        # A scale for a whole row or tensor serves any of its columns.
+        if plane.per != "block" or encoding.block_elems is not None:
+            lines = planes[name].reshape(-1 if k else 0, _size(row, name))
+            planes[name] = lines[:, _size(before, name) :][:, : _size(part, name)]
     return _of(w, Layout.of(encoding, (n, len(columns))), planes)
 
 

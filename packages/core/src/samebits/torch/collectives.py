@@ -50,6 +50,13 @@ def gathered(own: Tensor, shares: Sequence[range], group: Group) -> Tensor:
     return _Gathered.apply(own, shares, group)  # type: ignore[no-untyped-call]
 
 
+def add_integers(own: Tensor, group: Group) -> Tensor:
+    """In place. Their sum is the same in whatever order the ranks add them."""
+    if own.numel():
+        dist.all_reduce(own, group=group)
+    return own
+
+
 def exchange_slices(
     sums: Tensor, slices: Sequence[range], features: Sequence[range], group: Group
 ) -> Tensor:

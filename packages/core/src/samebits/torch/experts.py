@@ -1,8 +1,8 @@
 """transformers' stacks of experts as a linear layer for each matrix, which can be quantized."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import samebits as sb
 from samebits.formats import stacks
 from samebits.formats.layout import Layout
+from samebits.torch.stacking import Stack
 
 
 def projections(module: Any) -> tuple[str, ...]:
@@ -27,6 +28,8 @@ class Experts(nn.Module):
 
     `leaves` has, for each stack, the layers whose results make up its own, in order. A stack that
     is whole in its file has none listed, and gets one of its own name.
+
+    If all the layers are folded, a call that needs no gradient runs all experts at once.
     """
 
     def __init__(self, fused: Any, leaves: Mapping[str, Sequence[str]]) -> None:
@@ -45,8 +48,57 @@ class Experts(nn.Module):
         # As a bound method, the default gate could not be pickled.
         gate = functools.partial(type(fused)._apply_gate, fused)
         self._activate = gate if fused.has_gate else fused.act_fn
+        self._stacks: dict[str, Stack] = {}
+        self.register_load_state_dict_post_hook(Experts._stack)  # type: ignore[no-untyped-call]
+
+    def _layers(self) -> dict[str, list[Any]]:
+        """For each leaf, every expert's."""
+        experts: list[Any] = [self._modules[str(index)] for index in range(self.num_experts)]
+        names = [name for names in self._leaves.values() for name in names]
+        return {name: [expert._modules[name] for expert in experts] for name in names}
+
+    def _is_stacked(self, layers: Mapping[str, Sequence[Any]]) -> bool:
+        return bool(self._stacks) and all(self._stacks[name].holds(layers[name]) for name in layers)
+
+    def _stack(self, *_: object) -> None:
+        """After anything that gives the layers new weights. `load_model` ends with a move."""
+        if not self._is_stacked(layers := self._layers()):
+            self._stacks = {}
+            if all(map(Stack.can_hold, layers.values())):
+                self._stacks = {name: Stack(each) for name, each in layers.items()}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._stack()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_stacks": {}}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_stacks": {}, **state})  # type: ignore[no-untyped-call]
+        self._stack()
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        layers = self._layers() if self._stacks else {}
+        if self._is_stacked(layers) and not self._needs_grad(hidden_states):
+            results = self._at_once(hidden_states, top_k_index.int(), layers)
+        else:
+            results = self._in_turn(hidden_states, top_k_index)
+        return (results * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _needs_grad(self, x: Tensor) -> bool:
+        return torch.is_grad_enabled() and (
+            x.requires_grad or any(bias.requires_grad for bias in self.parameters())
+        )
+
+    def _at_once(self, x: Tensor, experts: Tensor, layers: Mapping[str, Sequence[Any]]) -> Tensor:
+        ups, (down,) = self._leaves.values()
+        parts = [self._stacks[name].multiply(x, experts, layers[name]) for name in ups]
+        inner = self._activate(torch.cat(parts, -1).flatten(0, 1)).unflatten(0, experts.shape)
+        return self._stacks[down].multiply(inner, experts, layers[down]).to(x.dtype)
+
+    def _in_turn(self, hidden_states: Tensor, top_k_index: Tensor) -> Tensor:
         ups, (down,) = self._leaves.values()
         results = hidden_states.new_zeros(*top_k_index.shape, hidden_states.shape[-1])
         for index in top_k_index.unique().tolist():  # type: ignore[no-untyped-call]
@@ -55,7 +107,7 @@ class Experts(nn.Module):
             x = hidden_states[tokens]
             inner = self._activate(torch.cat([expert[name](x) for name in ups], -1))
             results[tokens, ranks] = expert[down](inner).to(results.dtype)
-        return (results * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        return results
 
     def restack(self, tensors: dict[str, Any], prefix: str) -> None:
         """Among a model's tensors, joins again those that came from one stack."""

@@ -5,11 +5,12 @@ graph, and as the number of its kind, a constant that all like layers share. A w
 than tensors on the layer's device, as Vulkan's is, has a ticket on the host in place of buffers.
 """
 
+import functools
 import hashlib
 import itertools
 import secrets
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,12 @@ from samebits import arrays
 from samebits.backend import registry
 from samebits.formats.slicing import Cut
 from samebits.ops.call import Call
+from samebits.ops.fold import FoldedActivations, FoldedWeight
+from samebits.ops.folded import integer_sums
+from samebits.torch import folding, unfolding
+from samebits.torch.folding import Fold
 
+_Prepare = Callable[[str | None, torch.device], sb.PreparedWeight]
 _TICKETED = 0
 # A graph may be saved, and in another process its numbers must not name some other weight.
 _tickets = itertools.count(secrets.randbits(62))
@@ -32,17 +38,26 @@ _living: "weakref.WeakValueDictionary[Hashable, Weight]" = weakref.WeakValueDict
 class Weight:
     """A prepared weight, for operands on `device`. Without `direct` they go through the host."""
 
-    def __init__(self, prepared: sb.PreparedWeight, device: torch.device, direct: bool) -> None:
-        self.prepared, self.device, self._direct = prepared, device, direct
+    def __init__(
+        self,
+        prepared: sb.PreparedWeight,
+        device: torch.device,
+        direct: bool,
+        kept: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """`kept` has the planes that a folded weight's tiles lack, if the tiles are tensors."""
+        self.prepared, self.device, self._direct, self._kept = prepared, device, direct, kept
 
     def stored(self) -> sb.QuantizedTensor:
         return with_tensors(sb.unprepare(self.prepared), self.device)
 
     def floats(self, dtype: torch.dtype) -> Tensor:
-        return as_tensor(sb.dequantize(self.prepared, dtype)).to(self.device)
+        w: Any = self.prepared
+        stored = w if self._kept is None else unfolding.unfold(w, self._kept)
+        return as_tensor(sb.dequantize(stored, dtype, backend=w._backend)).to(self.device)
 
     def linear(self, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
-        self._check_device(x)
+        self.check_device(x)
         if not exact:
             bias = bias if bias is None else bias.to(x.dtype)
             with _without_autocast(x):
@@ -52,11 +67,26 @@ class Weight:
         return sb.matmul(x.cpu(), self.prepared, bias if bias is None else bias.cpu()).to(x.device)
 
     def slice_sums(self, x: Tensor, cut: Cut) -> Tensor:
-        self._check_device(x)
-        sums = sb.slice_sums(x if self._direct else x.cpu(), self.prepared, **cut._asdict())
+        self.check_device(x)
+        sums = sb.slice_sums(self._reachable(x), self.prepared, **cut._asdict())
         return sums.to(x.device)
 
-    def _check_device(self, x: Tensor) -> None:
+    def grouped(self, x: Tensor, experts: Tensor, bias: Tensor | None) -> Tensor:
+        self.check_device(x)
+        rows, experts = self._reachable(x), self._reachable(experts)
+        bias = bias if bias is None else self._reachable(bias)
+        return sb.grouped_matmul(rows, self.prepared, experts, bias).to(x.device)
+
+    def integer_sums(self, x: FoldedActivations) -> Tensor:
+        assert isinstance(self.prepared, FoldedWeight)
+        planes = {name: self._reachable(plane) for name, plane in x.planes.items()}
+        sums = integer_sums(FoldedActivations(x.shape, x.dtype, planes), self.prepared)
+        return sums.to(self.device)
+
+    def _reachable(self, operand: Tensor) -> Tensor:
+        return operand if self._direct else operand.cpu()
+
+    def check_device(self, x: Tensor) -> None:
         if x.device != self.device:
             raise sb.DeviceError(f"x is on {x.device}, and the layer on {self.device}")
 
@@ -68,16 +98,19 @@ class Weight:
 class Held(Weight):
     """With the `buffers` and `kind` by which `find` gets it back. It never changes."""
 
-    def __init__(self, w: sb.QuantizedTensor, backend: str | None, device: torch.device) -> None:
+    def __init__(self, prepare: _Prepare, backend: str | None, device: torch.device) -> None:
         if device.type == "meta":
             raise sb.DeviceError("device is meta; a quantized layer always has its values")
         if device.type in ("cuda", "xpu") and device.index is None:
             device = torch.device(device.type, torch.get_device_module(device).current_device())
         direct = runs_on(backend, device)
-        where = device if direct else torch.device("cpu")
-        prepared = _prepare(with_tensors(w, where), backend)
-        super().__init__(prepared, device, direct)
-        self.buffers = list(prepared._parts[0].values())
+        prepared = prepare(backend, device if direct else torch.device("cpu"))
+        self.buffers, kept = list(prepared._parts[0].values()), None
+        if isinstance(prepared, FoldedWeight) and isinstance(first := self.buffers[0], Tensor):
+            kept = {name: as_tensor(each).to(first.device) for name, each in prepared._kept.items()}
+            # Of a stack, `_parts` has single matrices.
+            self.buffers = [*prepared._buffers.values(), *kept.values()]
+        super().__init__(prepared, device, direct, kept)
         if prepared._groups is None and all(
             isinstance(each, Tensor) and each.device == device for each in self.buffers
         ):
@@ -87,8 +120,31 @@ class Held(Weight):
             ticket = torch.tensor([next(_tickets)], device="cpu")
             self.kind, self.buffers = _TICKETED, [ticket]
             # A backward pass may outlive the layer, and has only the ticket.
-            own = vars(ticket)["weight"] = Weight(prepared, device, direct)
+            own = vars(ticket)["weight"] = Weight(prepared, device, direct, kept)
             _living[_key(self.buffers, self.kind)] = own
+
+
+def hold(
+    w: sb.QuantizedTensor, fold: Fold | None, backend: str | None, device: torch.device
+) -> Held:
+    if fold is None:
+        return Held(functools.partial(_prepare, w), backend, device)
+    return Held(functools.partial(folding.fold, w, fold), backend, device)
+
+
+def hold_tiles(
+    like: Weight, buffers: Mapping[str, Any], backend: str | None, device: torch.device
+) -> Held:
+    """As `folding.with_tiles`."""
+    assert isinstance(like.prepared, FoldedWeight)
+    return Held(functools.partial(folding.with_tiles, like.prepared, buffers), backend, device)
+
+
+def moved(weight: Weight, backend: str | None, device: torch.device) -> Held:
+    if not isinstance(weight.prepared, FoldedWeight):
+        return hold(weight.stored(), None, backend, device)
+    tiles = {name: arrays.to_numpy(weight.prepared._buffers[name]) for name in folding.BUFFERS}
+    return hold_tiles(weight, tiles, backend, device)
 
 
 def find(buffers: Sequence[Tensor], kind: int) -> Weight:
@@ -99,11 +155,16 @@ def find(buffers: Sequence[Tensor], kind: int) -> Weight:
         raise sb.ArgumentError(
             "the layer of this graph was moved, loaded or deleted, or is in another process"
         )
-    return Weight(_with_buffers(_shells[kind], buffers), buffers[0].device, direct=True)
+    shell, kept = _shells[kind], None
+    count = len(shell._parts[0])
+    if isinstance(shell, FoldedWeight):
+        kept = dict(zip(shell._kept, buffers[count:], strict=True))
+    return Weight(_with_buffers(shell, buffers[:count]), buffers[0].device, True, kept)
 
 
-def _prepare(w: sb.QuantizedTensor, backend: str | None) -> sb.PreparedWeight:
+def _prepare(w: sb.QuantizedTensor, backend: str | None, device: torch.device) -> sb.PreparedWeight:
     """A format that has no matmul keeps its planes, to be decoded."""
+    w = with_tensors(w, device)
     if w.layout.encoding.format.matmul:
         return sb.prepare(w, backend=backend)
     call = Call(backend, w.planes)
@@ -117,16 +178,18 @@ def _key(buffers: Sequence[Tensor], kind: int) -> Hashable:
 
 def _kind(prepared: sb.PreparedWeight) -> int:
     facts = sb.__version__, prepared.backend, prepared.device, prepared.layout.encoding
-    text = " ".join(map(str, (*facts, prepared.shape)))
+    text = " ".join(map(str, (*facts, prepared.shape))) + " folded" * prepared.folded
     kind = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7]) + 1
     _shells.setdefault(kind, _with_buffers(prepared, [None] * len(prepared._parts[0])))
     return kind
 
 
 def _with_buffers(like: sb.PreparedWeight, buffers: Sequence[Any]) -> sb.PreparedWeight:
-    new = object.__new__(sb.PreparedWeight)
+    new = object.__new__(type(like))
     part = dict(zip(like._parts[0], buffers, strict=True))
     vars(new).update(vars(like), _parts=[part], _shortcuts={}, _entries={})
+    if isinstance(like, FoldedWeight):
+        vars(new).update(_buffers=part, _kept=dict.fromkeys(like._kept), _padding=None)
     return new
 
 

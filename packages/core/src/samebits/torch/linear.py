@@ -8,19 +8,24 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
+from samebits.folding.tiling import check_folds
 from samebits.formats.encoding import Encoding
 from samebits.torch import held, ops, placeholder, product
-from samebits.torch.held import Held
+from samebits.torch.folding import Fold
 
 
 class Linear(nn.Linear):
     """`nn.Linear` on `samebits.matmul`. It keeps only the weight that the backend has prepared.
 
-    With `exact=False` it decodes the weight at each call and uses torch's matmul.
+    With `exact=False` it decodes the weight at each call and uses torch's matmul. With
+    `fold=True` it has the folded matmul, and a weight with outliers raises `OutlierError`.
     """
 
     _share = ""
     """Which part of a larger weight this is, for the keys of its state."""
+    _fold: Fold | None = None
+    _original: sb.QuantizedTensor | None = None
+    """What `save_model` writes, if a loader had to give the layer another format."""
 
     def __init__(
         self,
@@ -33,12 +38,13 @@ class Linear(nn.Linear):
         format: str,
         backend: str | None = None,
         exact: bool = True,
+        fold: bool = False,
         **params: Any,
     ) -> None:
         start = nn.Linear(in_features, out_features, bias, device, dtype)
         w = quantize_weight(start.weight, format, backend, params)
-        check_encoding(w.layout.encoding, exact)
-        self._begin(w, start.bias, backend, start.weight.device, exact)
+        check_encoding(w.layout.encoding, exact, fold)
+        self._begin(w, start.bias, backend, start.weight.device, exact, Fold() if fold else None)
 
     @classmethod
     def from_linear(
@@ -48,11 +54,14 @@ class Linear(nn.Linear):
         *,
         backend: str | None = None,
         exact: bool = True,
+        fold: bool = False,
         **params: Any,
     ) -> Self:
         """Quantizes a layer's weight, and shares its bias."""
         w, device = quantize_weight(linear.weight, format, backend, params), linear.weight.device
-        layer = cls.from_quantized(w, linear.bias, backend=backend, device=device, exact=exact)
+        layer = cls.from_quantized(
+            w, linear.bias, backend=backend, device=device, exact=exact, fold=fold
+        )
         return layer.train(linear.training)
 
     @classmethod
@@ -64,11 +73,13 @@ class Linear(nn.Linear):
         backend: str | None = None,
         device: Any = None,
         exact: bool = True,
+        fold: bool = False,
+        check_outliers: bool = True,
     ) -> Self:
         """`device` defaults to that of w's planes if they are torch's, or else to the CPU."""
-        check_operands(w, bias, exact)
-        layer = cls.__new__(cls)
-        layer._begin(w, bias, backend, device_of(w, device), exact)
+        check_operands(w, bias, exact, fold)
+        layer, how = cls.__new__(cls), Fold(check_outliers) if fold else None
+        layer._begin(w, bias, backend, device_of(w, device), exact, how)
         return layer
 
     def _begin(
@@ -78,10 +89,11 @@ class Linear(nn.Linear):
         backend: str | None,
         device: torch.device,
         exact: bool,
+        fold: Fold | None,
     ) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = w.shape
-        self.exact, self._backend = exact, backend
+        self.exact, self._backend, self._fold = exact, backend, fold
         self._dtype: torch.dtype = getattr(torch, w.dtype)
         self._hold(w, device)
         device = self._held.device
@@ -90,7 +102,7 @@ class Linear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def _hold(self, w: sb.QuantizedTensor, device: torch.device) -> None:
-        self._held = Held(w, self._backend, device)
+        self._held = held.hold(w, self._fold, self._backend, device)
 
     @property
     def format(self) -> str:
@@ -99,6 +111,10 @@ class Linear(nn.Linear):
     @property
     def backend(self) -> str:
         return self._held.prepared.backend
+
+    @property
+    def folded(self) -> bool:
+        return self._held.prepared.folded
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -114,13 +130,14 @@ class Linear(nn.Linear):
 
     def extra_repr(self) -> str:
         encoding = self._held.prepared.layout.encoding
-        return f"{super().extra_repr()}, {encoding}, backend={self.backend}, exact={self.exact}"
+        settings = f"backend={self.backend}, exact={self.exact}" + ", fold=True" * self.folded
+        return f"{super().extra_repr()}, {encoding}, {settings}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`fn` would cast the scales too, so it only shows where the weight is to go."""
         probe = fn(torch.empty(0, dtype=self._dtype, device=self._held.device))
         if probe.device != self._held.device:
-            self._hold(self.quantized_weight(), probe.device)
+            self._held = held.moved(self._held, self._backend, probe.device)
         self._dtype = probe.dtype
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
@@ -149,6 +166,7 @@ class Linear(nn.Linear):
                     old.format, old.shape, planes, dtype=old.dtype, **old.params
                 )
                 self._hold(w, self._held.device)
+                self._original = None
             except sb.Error as error:
                 errors.append(f"{prefix}weight: {error}")
         super()._load_from_state_dict(others, prefix, *more)
@@ -165,14 +183,14 @@ class Linear(nn.Linear):
         self._hold(w, next(iter(planes.values())).device)
 
 
-def check_operands(w: Any, bias: Tensor | None, exact: bool) -> None:
+def check_operands(w: Any, bias: Tensor | None, exact: bool, fold: bool) -> None:
     if not isinstance(w, sb.QuantizedTensor):
         raise sb.DTypeError(f"w is a {type(w).__name__}; expected a QuantizedTensor")
     if len(w.shape) != 2:
         raise sb.ShapeError(f"w has shape {w.shape}; expected a matrix")
     if bias is not None and bias.shape != w.shape[:1]:
         raise sb.ShapeError(f"bias has shape {tuple(bias.shape)}; expected {w.shape[:1]}")
-    check_encoding(w.layout.encoding, exact)
+    check_encoding(w.layout.encoding, exact, fold)
 
 
 def device_of(w: sb.QuantizedTensor, named: Any) -> torch.device:
@@ -181,10 +199,24 @@ def device_of(w: sb.QuantizedTensor, named: Any) -> torch.device:
     return torch.device(own if named is None else named)
 
 
-def check_encoding(encoding: Encoding, exact: bool) -> None:
-    if exact and not encoding.format.matmul:
+def check_arithmetic(exact: bool, fold: bool) -> None:
+    if fold not in (False, True):
+        raise sb.ArgumentError(f"fold is {fold!r}; expected True or False")
+    if fold and not exact:
+        raise sb.ArgumentError(
+            "fold=True is an exact matmul, and exact=False is torch's; give only one of them"
+        )
+
+
+def check_encoding(encoding: Encoding, exact: bool, fold: bool) -> None:
+    check_arithmetic(exact, fold)
+    if fold:
+        check_folds(encoding)
+    elif exact and not encoding.format.matmul:
+        unless = " unless fold=True" * encoding.format.folds
         raise sb.UnsupportedError(
-            f"{encoding.format.name} has no matmul; exact=False decodes it at each call instead"
+            f"{encoding.format.name} has no matmul{unless}; exact=False decodes it at each call "
+            "instead"
         )
 
 

@@ -15,7 +15,8 @@ from samebits.files import faults, schemes
 from samebits.files.checkpoint import Entry
 from samebits.formats.layout import Layout
 from samebits.torch import embedding, from_gguf, models, renaming, skeleton, unused
-from samebits.torch.linear import Linear, quantize_weight
+from samebits.torch.builder import Builder
+from samebits.torch.linear import quantize_weight
 from samebits.torch.renaming import Entries
 
 
@@ -27,6 +28,7 @@ def load_model(
     device: Any = "cpu",
     dtype: torch.dtype | str | None = None,
     exact: bool = True,
+    fold: bool = False,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     revision: str | None = None,
@@ -35,12 +37,14 @@ def load_model(
     """A model of transformers, its quantized weights still packed. `format` quantizes a float one.
 
     `dtype` is that of the tensors that stay float, and defaults to the config's. `revision` is a
-    branch, a tag or a commit on the Hub.
+    branch, a tag or a commit on the Hub. With `fold`, a weight that cannot be folded is left
+    unfolded, with a warning.
     """
     if format is None and (include or exclude or params):
         raise sb.ArgumentError(f"{[*params, 'include or exclude'][0]} needs a format")
     if backend is not None:
         registry.get_backend(backend)
+    builder = Builder(backend, exact, fold)
     dtype = None if dtype in (None, "auto") else getattr(torch, dtypes.float_name(dtype, "dtype"))
     checkpoint, device = sb.load(path, revision=revision), torch.device(device)
     for name, entry in checkpoint._entries.items():
@@ -53,7 +57,7 @@ def load_model(
         entries, decoded = renaming.for_model(model, checkpoint, format)
     chosen: dict[str, Any] = {}
     if format is not None:
-        chosen, params = models.choose(model, format, params, exact, include, exclude)
+        chosen, params = models.choose(model, format, params, exact, fold, include, exclude)
     tied = _tie(model, entries)
     chosen |= _packed_layers(model, entries)
     slots = model.state_dict()
@@ -72,8 +76,7 @@ def load_model(
         else:
             w = entry.read()
         bias = None if old.bias is None else renaming.floats(entries[f"{prefix}.bias"])
-        new = Linear.from_quantized(w, bias, backend=backend, device=device, exact=exact)
-        return new.to(old.weight.dtype)
+        return builder.linear(prefix, w, bias, device).to(old.weight.dtype)
 
     for name, slot in slots.items():
         (prefix, _, leaf), entry = name.rpartition("."), entries[name]
@@ -92,6 +95,7 @@ def load_model(
             f"no layer can keep {len(decoded)} tensors packed, such as {decoded[0].former_name}"
         )
         warnings.warn(f"{message}; they were decoded to floats", stacklevel=2)
+    builder.warn()
     models.mark_quantized(model)
     return model.to(device).eval()
 

@@ -15,7 +15,8 @@ from samebits.files.schemes import int4
 from samebits.files.schemes.base import is_stack
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
-from samebits.torch.linear import Linear, check_encoding, quantize_weight
+from samebits.torch.builder import Builder
+from samebits.torch.linear import check_encoding, quantize_weight
 from samebits.torch.saving import QUANTIZED, has_adapters, save_model
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,14 +28,19 @@ def quantize_model(
     backend: str | None = None,
     *,
     exact: bool = True,
+    fold: bool = False,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     **params: Any,
 ) -> Model:
-    """Swaps a model's linear layers in place, and returns it. Heads and tied weights stay float."""
+    """Swaps a model's linear layers in place, and returns it. Heads and tied weights stay float.
+
+    With `fold`, a weight that cannot be folded is left unfolded, with a warning.
+    """
     if has_adapters(model):
         raise sb.ArgumentError("the model has adapters; quantize it first, and add them after")
-    layers, params = choose(model, format, params, exact, include, exclude)
+    layers, params = choose(model, format, params, exact, fold, include, exclude)
+    builder = Builder(backend, exact, fold)
     for name, layer in layers.items():
         check_weight(name, layer.weight)
         if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
@@ -46,11 +52,11 @@ def quantize_model(
         for name in list(layers):
             old = layers.pop(name)
             w = quantize_weight(as_rows(old, old.weight), format, backend, params)
-            device = old.weight.device
-            new = Linear.from_quantized(w, old.bias, backend=backend, device=device, exact=exact)
+            new = builder.linear(name, w, old.bias, old.weight.device)
             model.set_submodule(name, new.train(old.training))
     finally:  # What has a quantized layer must be saved our way, even if memory ran out.
         mark_quantized(model)
+    builder.warn()
     return model
 
 
@@ -59,6 +65,7 @@ def choose(
     format: str,
     params: dict[str, Any],
     exact: bool,
+    fold: bool,
     include: Sequence[str],
     exclude: Sequence[str],
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -66,7 +73,7 @@ def choose(
     layer cannot take the format.
     """
     encoding = Encoding.of(format, params)
-    check_encoding(encoding, exact)
+    check_encoding(encoding, exact, fold)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     owners = collections.Counter(map(id, parameters.values()))
     candidates: dict[str, Any] = {

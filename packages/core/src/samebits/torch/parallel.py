@@ -15,11 +15,15 @@ from torch import Tensor, nn
 import samebits as sb
 from samebits import spec
 from samebits.arrays import dtypes
+from samebits.folding.tiling import COLUMNS, k_tiles
+from samebits.formats.layout import ceil_div
 from samebits.formats.slicing import Cut
 from samebits.ops import cutting
-from samebits.torch import collectives, ops
+from samebits.ops.fold import FoldedActivations
+from samebits.torch import collectives, folding, ops, steps
 from samebits.torch.collectives import Group
 from samebits.torch.linear import Linear, check_operands, device_of
+from samebits.torch.shard import FoldedColumns
 
 
 class ParallelLinear(nn.Module):
@@ -27,17 +31,21 @@ class ParallelLinear(nn.Module):
 
     shard: Linear
 
-    def __init__(self, w: sb.QuantizedTensor, bias: Tensor | None, group: Group) -> None:
+    def __init__(
+        self, w: sb.QuantizedTensor, bias: Tensor | None, group: Group, fold: bool
+    ) -> None:
         super().__init__()
-        check_operands(w, bias, exact=True)
+        check_operands(w, bias, exact=True, fold=fold)
         if not dist.is_initialized() or dist.get_rank(group) < 0:
             raise sb.ArgumentError("this process is in no such group; call init_process_group")
         self.out_features, self.in_features = w.shape
         self._group, self._rank = group, dist.get_rank(group)
         self._ranks = dist.get_world_size(group)
 
-    def _shares(self, count: int) -> list[range]:
-        edges = (rank * count // self._ranks for rank in range(self._ranks + 1))
+    def _shares(self, count: int, unit: int = 1) -> list[range]:
+        """As equal as whole units allow. The last unit may be short."""
+        units = ceil_div(count, unit)
+        edges = (min(rank * units // self._ranks * unit, count) for rank in range(self._ranks + 1))
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -71,16 +79,25 @@ class ColumnParallelLinear(ParallelLinear):
         gather_output: bool = True,
         backend: str | None = None,
         device: Any = None,
+        fold: bool = False,
     ) -> None:
-        super().__init__(w, bias, group)
-        self._outputs = self._shares(self.out_features) if outputs is None else self._agree(outputs)
+        super().__init__(w, bias, group, fold)
+        equal = self._shares(self.out_features, cutting.row_unit(w) if fold else 1)
+        self._outputs = equal if outputs is None else self._agree(outputs)
         self.outputs, self.gather_output = self._outputs[self._rank], gather_output
         # Every rank checks every cut, so that none goes on while another raises.
         for share in self._outputs:
             cutting.check_row(w, share.start)
+        if fold:
+            folding.checked_row_amax(w)  # For its test of the whole matrix.
         own = None if bias is None else _parameter(bias, self.outputs)
         self.shard = Linear.from_quantized(
-            cutting.take_rows(w, self.outputs), own, backend=backend, device=device_of(w, device)
+            cutting.take_rows(w, self.outputs),
+            own,
+            backend=backend,
+            device=device_of(w, device),
+            fold=fold,
+            check_outliers=False,
         )
         self.shard._share = f"-from-row-{self.outputs.start}"
 
@@ -99,8 +116,8 @@ class ColumnParallelLinear(ParallelLinear):
 
 
 class RowParallelLinear(ParallelLinear):
-    """A rank has the `inputs` of some whole slices of K. With `input_is_parallel`, x has only
-    those. Every rank returns all outputs.
+    """A rank has the `inputs` of some whole slices of K or, with `fold`, of some whole blocks.
+    With `input_is_parallel`, x has only those. Every rank returns all outputs.
     """
 
     def __init__(
@@ -112,20 +129,38 @@ class RowParallelLinear(ParallelLinear):
         input_is_parallel: bool = False,
         backend: str | None = None,
         device: Any = None,
+        fold: bool = False,
     ) -> None:
-        super().__init__(w, bias, group)
+        super().__init__(w, bias, group, fold)
+        self.input_is_parallel, device = input_is_parallel, device_of(w, device)
+        self.shard = (self._keep_blocks if fold else self._keep_slices)(w, backend, device)
+        self.shard._share, self._widths_agree = f"-from-column-{self.inputs.start}", False
+        self.bias = None if bias is None else _parameter(bias.to(device), range(len(bias)))
+
+    def _keep_slices(
+        self, w: sb.QuantizedTensor, backend: str | None, device: torch.device
+    ) -> Linear:
         if self._ranks > (count := spec.load().matmul.slices):
-            raise sb.ArgumentError(f"group has {self._ranks} ranks; K has only {count} slices")
-        self._slices, self.input_is_parallel = self._shares(count), input_is_parallel
+            raise sb.ArgumentError(
+                f"group has {self._ranks} ranks; K has only {count} slices, unless fold=True"
+            )
+        self._slices = self._shares(count)
         self._cut = Cut(self.in_features, self._slices[self._rank])
         self.inputs = self._cut.columns
         for slices in self._slices:
             cutting.check_column(w, Cut(self.in_features, slices).columns.start)
-        device = device_of(w, device)
         own = cutting.take_columns(w, self.inputs)
-        self.shard = Linear.from_quantized(own, backend=backend, device=device)
-        self.shard._share, self._widths_agree = f"-from-column-{self.inputs.start}", False
-        self.bias = None if bias is None else _parameter(bias.to(device), range(len(bias)))
+        return Linear.from_quantized(own, backend=backend, device=device)
+
+    def _keep_blocks(
+        self, w: sb.QuantizedTensor, backend: str | None, device: torch.device
+    ) -> Linear:
+        k, w = self.in_features, sb.to_host(w)
+        self._blocks = self._shares(k_tiles(k), cutting.folded_column_unit(w) // COLUMNS)
+        blocks = self._blocks[self._rank]
+        self.inputs = range(min(blocks.start * COLUMNS, k), min(blocks.stop * COLUMNS, k))
+        own = cutting.take_columns(w, self.inputs, fold=True)
+        return FoldedColumns.of(own, folding.checked_row_amax(w), backend, device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
@@ -150,14 +185,35 @@ class RowParallelLinear(ParallelLinear):
         self._widths_agree = True
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        add = self._add_integers if isinstance(self.shard, FoldedColumns) else self._add_slices
+        return add(ops.as_rows(x), bias).reshape(*x.shape[:-1], self.out_features)
+
+    def _add_slices(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Each rank adds up the slices of some outputs, so that few sums have to travel."""
-        sums = self.shard._held.slice_sums(ops.as_rows(x), self._cut)
+        sums = self.shard._held.slice_sums(x, self._cut)
         shares = self._shares(self.out_features)
         sums = collectives.exchange_slices(sums, self._slices, shares, self._group)
         own = shares[self._rank]
-        y = _add_up(sums, None if bias is None else bias[own.start : own.stop], x.dtype)
-        y = collectives.gathered(y, shares, self._group)
-        return y.reshape(*x.shape[:-1], self.out_features)
+        bias = None if bias is None else bias[own.start : own.stop]
+        y = steps.finish(steps.add_slices(sums), bias, x.dtype)
+        return collectives.gathered(y, shares, self._group)
+
+    def _add_integers(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """folded_sums.value."""
+        assert isinstance(self.shard, FoldedColumns)
+        weight, own = self.shard._held, self._blocks[self._rank]
+        dtype = dtypes.float_name(x.dtype, "the dtype of x")
+        weight.check_device(x)
+        blocks = steps.as_blocks(x, len(own))
+        measures = collectives.gathered(steps.measure(blocks), self._blocks, self._group)
+        planes = steps.fold_blocks(blocks, measures, own)
+        if self.inputs:
+            sums = weight.integer_sums(FoldedActivations(tuple(x.shape), dtype, planes))
+        else:
+            sums = x.new_zeros((len(x), self.out_features), dtype=torch.int32)
+        sums = collectives.add_integers(sums, self._group)
+        total = steps.scale_sums(sums, planes["steps"], self.shard.row_steps())
+        return steps.finish(total, bias, x.dtype)
 
 
 class _RowProduct(torch.autograd.Function):
@@ -174,23 +230,6 @@ class _RowProduct(torch.autograd.Function):
             ops.as_rows(grad).sum(0) if of_bias else None,
             None,
         )
-
-
-def _add_up(sums: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The last steps of matmul.order. Each is one IEEE operation on any device; a `sum` is not."""
-    total = sums[0]
-    for each in sums[1:]:
-        total = total + each
-    if bias is not None:
-        total = _flush(total + _flush(bias.float()))
-    y, nan = total.to(dtype), spec.load().arithmetic.nan(dtypes.name_of(dtype))
-    bits = y.view(torch.int32 if dtype.itemsize == 4 else torch.int16)
-    return bits.masked_fill(y.isnan(), nan).view(dtype)
-
-
-def _flush(values: Tensor) -> Tensor:
-    """arithmetic.subnormals. The product keeps the sign."""
-    return torch.where(values.abs() < torch.finfo(values.dtype).tiny, values * 0, values)
 
 
 def _cover(shares: Sequence[Any], count: int) -> bool:

@@ -20,6 +20,15 @@ def multiply(x: Tensor, weight: Held, bias: Tensor | None, features: int, exact:
     return weight.linear(x, bias, exact)
 
 
+def multiply_grouped(
+    x: Tensor, stack: Held, experts: Tensor, bias: Tensor | None, features: int
+) -> Tensor:
+    """`samebits.grouped_matmul`, for a call that needs no gradient."""
+    if torch.compiler.is_compiling() or _is_observed(x, bias):
+        return grouped(x, experts, bias, stack.buffers, stack.kind, features)
+    return stack.grouped(x, experts, bias)
+
+
 def _is_observed(x: Tensor, bias: Tensor | None) -> bool:
     """Whether autograd, a tracer, a mode or a subclass has to see the call."""
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
@@ -84,3 +93,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 linear.register_autograd(_backward, setup_context=_remember)
+
+
+@torch.library.custom_op("samebits::_grouped", mutates_args=())
+def grouped(
+    x: Tensor, experts: Tensor, bias: Tensor | None, buffers: list[Tensor], kind: int, features: int
+) -> Tensor:
+    return held.find(buffers, kind).grouped(x, experts, bias)
+
+
+@grouped.register_fake
+def _(x: Tensor, experts: Tensor, bias: Any, buffers: Any, kind: int, features: int) -> Tensor:
+    return x.new_empty((*experts.shape, features))

@@ -84,8 +84,8 @@ def _tensors(model: torch.nn.Module) -> dict[str, Any]:
     # No file ties quantized weights, so a layer with two names is written twice.
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QUANTIZED):
-            w = with_tensors(module.quantized_weight(), torch.device("cpu"))
-            tensors[f"{prefix}.weight"] = w
+            w = getattr(module, "_original", None) or module.quantized_weight()
+            tensors[f"{prefix}.weight"] = with_tensors(w, torch.device("cpu"))
             tensors |= {name: bias.detach() for name, bias in module.named_parameters(prefix)}
     for prefix, module in model.named_modules():
         if isinstance(module, QUANTIZED):

@@ -1,0 +1,89 @@
+"""A folded weight's stored planes, rebuilt on its device for a backward pass.
+
+`samebits.unprepare` goes through the host, which would take most of a training step, and which no
+CUDA graph can hold. These are its steps on bytes. docs/backends.md has the layout of the tiles.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import samebits as sb
+from samebits.folding.tiling import COLUMNS, ROWS, RUN, TileField, Tiling
+from samebits.formats.encoding import Field
+from samebits.formats.layout import ceil_div
+from samebits.ops.fold import FoldedWeight
+
+
+def unfold(w: FoldedWeight, kept: Mapping[str, Tensor]) -> sb.QuantizedTensor:
+    """`kept` has the planes that the tiles do not hold. Codes past the end of a line are zeros."""
+    layout, (n, k), tiles = w.layout, w.shape, w._buffers["tiles"]
+    tiling, fields, planes = Tiling.of(layout), layout.encoding.fields, dict(kept)
+    codes = _codes(tiling, tiles)[:n, :k]
+    if fields["code"].dtype == "int8":
+        codes = codes ^ 0x80
+    if w._groups is not None:
+        codes = torch.empty_like(codes).index_copy_(1, w._buffers["columns"].long(), codes)
+    codes = codes.reshape(layout.lines, layout.line_elems)
+    if padding := layout.line_values("code") - layout.line_elems:
+        codes = pad(codes, (0, padding))
+    _pack(fields["code"], codes[..., None], planes)
+    for name in fields.keys() & tiling.fields.keys():
+        elems = fields[name].elems or 1
+        values = _field(tiling.fields[name], tiles)[:n, :: ceil_div(elems, COLUMNS)]
+        _pack(fields[name], values[:, : ceil_div(k, elems)], planes)
+    for name, (shape, dtype) in layout.planes.items():
+        planes[name] = planes[name].flatten().view(getattr(torch, dtype)).view(shape)
+    return sb.QuantizedTensor(layout, w.dtype, planes, w._groups)
+
+
+def _codes(tiling: Tiling, tiles: Tensor) -> Tensor:
+    """A byte for each, as rows by columns."""
+
+    def part(start: int, bits: int) -> Tensor:
+        """As rows, runs and bytes."""
+        own = torch.unflatten(tiles[..., start : start + ROWS * COLUMNS * bits // 8], 2, (ROWS, -1))
+        shape = ROWS * tiles.shape[1], len(tiles) * COLUMNS // RUN, RUN * bits // 8
+        return own.permute(1, 2, 0, 3).reshape(shape)
+
+    def nibbles(packed: Tensor, together: int) -> Tensor:
+        """Each so many bytes give their low nibbles, and then their high ones."""
+        packed = torch.unflatten(packed, 2, (-1, together))
+        return torch.stack([packed & 15, packed >> 4], 3).flatten(1)
+
+    low, second, bits = part(0, 4), ROWS * COLUMNS // 2, tiling.code_bits - 4
+    if bits == 4:
+        return torch.cat([low, part(second, 4)], 2).flatten(1)
+    codes = nibbles(low, 1 if tiling.table else 4)
+    if bits:
+        words, mask = torch.unflatten(part(second, bits), 2, (-1, 4)), 0x11 * ((1 << bits) - 1)
+        high = torch.stack([words >> shift & mask for shift in range(0, 4, bits)], 3)
+        codes |= nibbles(high.flatten(2), 4) << 4
+    return codes
+
+
+def _field(field: TileField, tiles: Tensor) -> Tensor:
+    """As rows, values and bytes."""
+    size = getattr(torch, field.dtype).itemsize
+    own = tiles[..., field.start : field.start + ROWS * field.values * size]
+    own = torch.unflatten(own, 2, (ROWS // 2, field.values, 2, size)).permute(1, 4, 2, 0, 3, 5)
+    return own.reshape(ROWS * tiles.shape[1], len(tiles) * field.values, size)
+
+
+def _pack(field: Field, values: Tensor, planes: dict[str, Tensor]) -> None:
+    """Puts a field's values, whose last dimension is their bytes, into the bytes of its plane."""
+    if not field.pieces:
+        planes[field.plane] = values.contiguous()
+        return
+    values = values.reshape(-1, field.record_values, values.shape[-1])
+    if field.plane not in planes:
+        planes[field.plane] = values.new_zeros(len(values), field.record_bytes)
+    for piece in field.pieces:
+        stored = planes[field.plane][:, piece.byte : piece.byte + piece.nbytes]
+        stored = torch.unflatten(stored, 1, (-1, piece.run, piece.width))
+        own = values[:, piece.first : piece.first + piece.count, : piece.width]
+        own = torch.unflatten(own, 1, (-1, len(piece.lanes), piece.run))
+        for turn, lane in enumerate(piece.lanes):
+            stored |= (own[:, :, turn] >> piece.shift & (1 << min(piece.bits, 8)) - 1) << lane
