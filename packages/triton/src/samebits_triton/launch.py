@@ -96,6 +96,8 @@ def compiler_arguments(kernel: Any, constants: dict[str, Any], target: Any) -> d
     capability = target.arch if target.backend == "cuda" else 0
     arguments = {name: static.for_compiler(value) for name, value in constants.items()}
     arguments["enable_fp_fusion"] = False  # arithmetic.steps: Triton would fuse a * b + c.
+    if not capability:
+        arguments.pop("maxnreg", None)
     if "PTX" in kernel.arg_names:
         arguments["PTX"] = capability
     if "OVERLAP" in kernel.arg_names:

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from samebits import spec
 from samebits.backend import Array, Buffers, Encoding, Field
+from samebits.folding.tiling import FIELDS, Tiling
 from samebits.formats import constants
 from samebits_triton import buffers, tables
 
@@ -70,7 +71,8 @@ class Static:
 
 
 _DTYPES: Mapping[str, Any] = {
-    name: getattr(tl, name) for name in ("uint8", "int8", "int32", "float16", "bfloat16", "float32")
+    name: getattr(tl, name)
+    for name in ("uint8", "int8", "int16", "int32", "float16", "bfloat16", "float32")
 }
 
 
@@ -126,6 +128,34 @@ def _tables(flat: Mapping[str, Any]) -> dict[str, Any]:
 @functools.cache
 def plane_of(encoding: Encoding, field_names: tuple[str, ...]) -> Static:
     return Static(fields=tuple(getattr(format_of(encoding), name) for name in field_names))
+
+
+@functools.cache
+def tiling_of(tiling: Tiling) -> Static:
+    """The scalars of `constants.of_tiling` in lower case, and the table and each field or None."""
+    fields = {
+        name: Static(dtype=_DTYPES[field.dtype], values=field.values, start=field.start)
+        for name, field in tiling.fields.items()
+    }
+    table = tuple(_paired(tiling.table[i : i + 4]) for i in range(0, len(tiling.table), 4))
+    return Static(
+        **{name.lower(): value for name, value in constants.of_tiling(tiling).items()},
+        **dict.fromkeys(FIELDS) | fields,
+        table=table or None,
+    )
+
+
+def _paired(levels: tuple[int, ...]) -> tuple[int, ...]:
+    """Four levels in the halves of two words, and the selector of those halves' high bytes.
+
+    A level that a row lacks may overflow. The larger of two goes on top, where that does no harm.
+    """
+    words, selector = [], 0
+    for word in range(2):
+        low, high = sorted((2 * word, 2 * word + 1), key=lambda i: abs(levels[i]))
+        words.append(levels[low] + (levels[high] << 16))
+        selector |= (4 * word + 1) << 4 * low | (4 * word + 3) << 4 * high
+    return (*words, selector)
 
 
 @functools.lru_cache(maxsize=None, typed=True)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from samebits.backend import Encoding, Request
+from samebits.folding.tiling import COLUMNS, ROWS, k_tiles
 from samebits.formats.layout import ceil_div
 
 STREAM_TILE_ELEMS = 4096
@@ -115,6 +116,105 @@ def matmul_tile(request: Request) -> MatmulTile:
     if block is None and request.layout.shape[0] >= WHOLE_ROW_ENOUGH_TILES * tile.features:
         return tile._replace(split=False)
     return tile
+
+
+class FoldedTile(NamedTuple):
+    tokens: int
+    features: int
+    warps: int
+    stages: int
+    programs: int = 0
+    """How many fill the chip. K is split to get near that."""
+    registers: int | None = None
+    """The most that a thread may take, where one more would cost a processor a program."""
+    expanded: bool = False
+    """Whether the weight is folded once, into the workspace."""
+    sorted: bool = False
+    """Whether a grouped matmul sorts its pairs by expert."""
+    splits: int = 1
+    prefetched: int = 0
+    """The K tiles that a program asks for while x is being folded."""
+
+
+# For a weight that is folded in registers. The first that holds all tokens is taken, or the last.
+PACKED_TILES = (
+    FoldedTile(8, 64, 4, 4, 924),
+    FoldedTile(16, 64, 4, 4, 792),
+    FoldedTile(32, 64, 4, 4, 528),
+    FoldedTile(64, 128, 4, 3, 396),
+    FoldedTile(128, 128, 4, 3, 264),
+)
+EXPANDED_TILE = FoldedTile(128, 128, 8, 3, registers=128, expanded=True)
+EXPANDED_FROM_TOKENS = 1024
+# Of the kernel that expands: features and warps.
+EXPAND_TILE = (128, 8)
+MOST_SPLITS = 16
+# What memory can deliver while x is being folded.
+PREFETCH_BYTES = 10 << 20
+STAGED_FOLDED_BLOCKS = 32
+
+
+def _packed_tile(tokens: int) -> FoldedTile:
+    return next((tile for tile in PACKED_TILES if tokens <= tile.tokens), PACKED_TILES[-1])
+
+
+def _split(request: Request, tile: FoldedTile, groups: int) -> FoldedTile:
+    """A part of K is long enough to outweigh writing its sums."""
+    blocks, tiles = (
+        k_tiles(request.sizes["K"]),
+        groups * ceil_div(request.sizes["N"], tile.features),
+    )
+    splits = min(tile.programs // tiles, blocks // max(tile.tokens // 8, 4), MOST_SPLITS)
+    splits = max({"whole": 1, "split": min(blocks, 3)}.get(request.path or "", splits), 1)
+    step_bytes = tiles * splits * tile.features // ROWS * request.tiling.tile_bytes
+    return tile._replace(splits=splits, prefetched=PREFETCH_BYTES // step_bytes)
+
+
+def folded_tile(request: Request) -> FoldedTile:
+    many = request.tokens >= EXPANDED_FROM_TOKENS
+    if request.path == "expanded" or (many and request.path is None):
+        return EXPANDED_TILE
+    tile = _packed_tile(request.tokens)
+    return _split(request, tile, ceil_div(request.tokens, tile.tokens))
+
+
+def grouped_tile(request: Request) -> FoldedTile:
+    """While few pairs share an expert, sorting them would cost more than it saves."""
+    pairs, experts = request.sizes["M"] * request.sizes["T"], max(request.sizes["E"], 1)
+    if request.path == "direct" or (pairs <= experts and request.path is None):
+        return _split(request, PACKED_TILES[0], pairs)
+    # Most experts then fit one tile, although some get more than their share.
+    return _packed_tile(ceil_div(3 * pairs, 2 * experts))._replace(sorted=True)
+
+
+def sort_tile(pairs: int) -> tuple[int, int]:
+    """The pairs for each turn of the loop, and the warps."""
+    return (4096, 16) if pairs > 1024 else (512, 4)
+
+
+class ActivationTile(NamedTuple):
+    tokens: int
+    blocks: int
+    warps: int
+    registers: int | None
+
+
+MOST_RESIDENT_BLOCKS, STREAMED_BLOCKS = 256, 64
+WARP_BLOCKS, MOST_ACTIVATION_WARPS = 8, 16
+
+
+def activation_tile(request: Request, interpreted: bool) -> ActivationTile:
+    blocks = 1 << (k_tiles(request.sizes["K"]) - 1).bit_length()
+    if blocks > MOST_RESIDENT_BLOCKS or request.path == "streamed":
+        blocks = min(max(blocks // 4, 1), STREAMED_BLOCKS)
+    least = 4 * WARP_BLOCKS
+    if interpreted:
+        least = max(least, interpreted_tile_elems(request.tokens * request.sizes["K"]) // COLUMNS)
+    tokens = max(least // blocks, 1)
+    warps = tokens * blocks // WARP_BLOCKS
+    # Two of the largest programs then fit a processor, so that one loads while the other computes.
+    registers = 64 if warps == MOST_ACTIVATION_WARPS else None
+    return ActivationTile(tokens, blocks, min(warps, MOST_ACTIVATION_WARPS), registers)
 
 
 class StreamTile(NamedTuple):

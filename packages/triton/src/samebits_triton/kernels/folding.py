@@ -1,0 +1,286 @@
+"""Folds tiles of a weight to int8 (fold.codes). docs/backends.md gives their layout.
+
+A warp takes a tile, and a thread takes one run of row g and of row g + 8. Tensors are indexed
+[thread, which of the two rows, word], and all work is on whole words of four or eight codes.
+
+A tensor core wants each thread to hold 4 columns of every 16. So that no code has to change
+threads, the product takes a block's columns in *operand order*: column 32 * run + 4 * j + i comes
+at 16 * j + 4 * run + i. x is staged in the same order.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits import spec
+from samebits.folding import tiling
+from samebits_triton.kernels import floats
+
+ROWS, COLUMNS, RUN = map(tl.constexpr, (tiling.ROWS, tiling.COLUMNS, tiling.RUN))
+_FIRST_PART_WORDS = tl.constexpr(256)
+_NIBBLES, _EVEN_BYTES, _HALVES = map(tl.constexpr, (0x0F0F0F0F, 0x00FF00FF, 0x10001))
+# A half of a word holds qw * r + c + 128, and 32768 more so that it never borrows from the other.
+# Its high byte is then w8 + 128. Both constants are 0x80808080.
+_BIASES = _SIGNS = tl.constexpr(0x80808080 - 2**32)
+assert spec.load().fold.fraction_bits == 8
+
+_FIRST_WITH_E4M3 = tl.constexpr(89)
+# The product is exact, so fusing changes nothing. Beside 1536, an f16's low byte is an integer.
+_FOLD_E4M3 = tl.constexpr("""{
+.reg .b16 low, high;
+.reg .b32 first, second, rounder;
+mov.b32 {low, high}, $1;
+mov.b32 rounder, 0x66006600;
+cvt.rn.f16x2.e4m3x2 first, low;
+cvt.rn.f16x2.e4m3x2 second, high;
+fma.rn.f16x2 first, first, $2, rounder;
+fma.rn.f16x2 second, second, $2, rounder;
+prmt.b32 $0, first, second, 0x6420;
+}""")
+
+
+class Threads(NamedTuple):
+    """Where each thread reads, in any K tile."""
+
+    tile: tl.tensor
+    """The first word of its tile."""
+    lane: tl.tensor
+    """4 * g + run."""
+    row_factor: tl.tensor
+    """F."""
+
+
+@triton.jit
+def threads(
+    rows: tl.tensor,
+    first_tile: tl.tensor,
+    row_tiles: tl.tensor,
+    FEATURES: tl.constexpr,
+    TILING: tl.constexpr,
+) -> Threads:
+    """For FEATURES rows from `first_tile` on. The last tile stands in for those past it."""
+    thread = tl.arange(0, FEATURES // ROWS * 32)[:, None, None]
+    tile, lane = tl.minimum(thread >> 5, row_tiles - 1 - first_tile), thread & 31
+    row = (first_tile + tile) * ROWS + (lane >> 2) + 8 * tl.arange(0, 2)[None, :, None]
+    return Threads(tile * (TILING.tile_bytes // 4), lane, tl.load(rows + 2 * row))
+
+
+@triton.jit
+def address(
+    tiles: tl.tensor,
+    k_tile: tl.tensor,
+    row_tile: tl.tensor,
+    row_tiles: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    index = tl.cast(k_tile, tl.int64) * row_tiles + row_tile
+    return tiles.to(tl.pointer_type(tl.int32)) + index * (TILING.tile_bytes // 4)
+
+
+@triton.jit
+def _prmt(low: tl.tensor, high: tl.tensor, selector: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Four of eight bytes, by the selector's low four nibbles, each of which is below 8."""
+    if PTX:
+        CODE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        operands = [low, high, tl.cast(selector, tl.int32)]
+        return tl.inline_asm_elementwise(CODE, "=r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        both = high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64)
+        byte = tl.arange(0, 4)
+        picks = tl.expand_dims(tl.cast(selector, tl.int32), -1) >> 4 * byte & 7
+        return tl.sum((tl.expand_dims(both, -1) >> 8 * picks & 255).to(tl.int32) << 8 * byte, -1)
+
+
+@triton.jit
+def _runs(part: tl.tensor, at: Threads, word: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """From runs of WORDS words. In one load, the two rows would meet in shared memory's banks."""
+    upper = part + (at.tile + WORDS * at.lane + word)
+    return tl.where(
+        tl.arange(0, 2)[None, :, None] == 0, tl.load(upper), tl.load(upper + 32 * WORDS)
+    )
+
+
+@triton.jit
+def _field_bits(tiles: tl.tensor, at: Threads, value: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """In the low bits. Triton prefetches nothing narrower than a word, so whole words are read."""
+    SIZE: tl.constexpr = FIELD.dtype.primitive_bitwidth // 8
+    half = tl.arange(0, 2)[None, :, None]
+    byte = ((at.lane >> 2) * FIELD.values + value) * (2 * SIZE)
+    words = tiles + (at.tile + FIELD.start // 4 + (byte >> 2))
+    if SIZE == 4:
+        return tl.load(words + half)
+    else:
+        return tl.load(words) >> 8 * ((byte & 3) + half * SIZE)
+
+
+@triton.jit
+def _field(tiles: tl.tensor, at: Threads, FIELD: tl.constexpr) -> tl.tensor:
+    """The value for each word of codes, as an int32 or an f32."""
+    run = at.lane & 3
+    if FIELD.values <= 4:
+        bits = _field_bits(tiles, at, run * FIELD.values >> 2, FIELD)
+    else:
+        first, second = (
+            _field_bits(tiles, at, 2 * run, FIELD),
+            _field_bits(tiles, at, 2 * run + 1, FIELD),
+        )
+        bits = tl.where(tl.arange(0, 4)[None, None, :] < 2, first, second)
+    if FIELD.dtype.is_fp32():
+        return floats.from_bits(bits)
+    elif FIELD.dtype.is_floating():
+        return floats.upcast(bits.to(tl.int16).to(FIELD.dtype, bitcast=True))
+    else:
+        return bits.to(FIELD.dtype).to(tl.int32)
+
+
+@triton.jit
+def _r(tiles: tl.tensor, at: Threads, TILING: tl.constexpr) -> tl.tensor:
+    """One that is out of range meets only levels of 0, or lies in a row that gives NaN."""
+    if TILING.factor is not None:
+        return _field(tiles, at, TILING.factor)
+    else:
+        dw = _field(tiles, at, TILING.scale)
+        if TILING.ue8m0_scales:
+            dw = floats.from_bits(dw << 23)
+        if TILING.sub_scale is not None:
+            dw *= _field(tiles, at, TILING.sub_scale).to(tl.float32)
+        if TILING.level_factor != 1.0:
+            dw *= TILING.level_factor
+        return floats.nearest_integer(dw * at.row_factor)
+
+
+@triton.jit
+def _addend(tiles: tl.tensor, at: Threads, r: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """What both halves of a word add to code * r."""
+    c = r * -TILING.code_offset
+    if TILING.zero_point is not None:
+        c -= r * _field(tiles, at, TILING.zero_point)
+    if TILING.minimum is not None:
+        minimum = _field(tiles, at, TILING.minimum)
+        if TILING.sub_minimum is not None:
+            minimum *= _field(tiles, at, TILING.sub_minimum).to(tl.float32)
+        scaled = floats.nearest_integer(minimum * at.row_factor)
+        c += scaled if TILING.adds_minimum else -scaled
+    return c * _HALVES + _BIASES
+
+
+@triton.jit
+def _fold_bytes(
+    codes: tl.tensor, r: tl.tensor, addend: tl.tensor, BITS: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """Four unsigned codes, by one multiply-add for each two."""
+    even = (codes & _EVEN_BYTES) * r + addend
+    if PTX and BITS > 4:  # With 4 bits, this mask merges with the one before it.
+        odd = _prmt(codes, tl.zeros_like(codes), 0x4341, PTX) * r + addend
+    else:
+        odd = (codes >> 8 & _EVEN_BYTES) * r + addend
+    if PTX:
+        return _prmt(even, odd, 0x7351, PTX) ^ _SIGNS
+    else:
+        return (even >> 8 & _EVEN_BYTES | odd & ~_EVEN_BYTES) ^ _SIGNS
+
+
+@triton.jit
+def _fold_entries(r: tl.tensor, ENTRIES: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Four entries of a table, as `static.tiling_of` pairs them."""
+    return _prmt(r * ENTRIES[0] + _BIASES, r * ENTRIES[1] + _BIASES, ENTRIES[2], PTX) ^ _SIGNS
+
+
+@triton.jit
+def _look_up(codes: tl.tensor, r: tl.tensor, TILING: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """Folds the table. Four codes then take a prmt for each half of it, and one to choose."""
+    t0, t1 = _fold_entries(r, TILING.table[0], PTX), _fold_entries(r, TILING.table[1], PTX)
+    t2, t3 = _fold_entries(r, TILING.table[2], PTX), _fold_entries(r, TILING.table[3], PTX)
+    index, half = codes & 0x77777777, codes >> 1 & 0x44444444 | 0x32103210
+    first = _prmt(_prmt(t0, t1, index, PTX), _prmt(t2, t3, index, PTX), half, PTX)
+    index, half = index >> 16, half >> 16
+    return first, _prmt(_prmt(t0, t1, index, PTX), _prmt(t2, t3, index, PTX), half, PTX)
+
+
+@triton.jit
+def _look_up_crossing(
+    codes: tl.tensor, tiles: tl.tensor, at: Threads, TILING: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """Where blocks cross rows, one may end inside a word. So a word is folded with both its r."""
+    SIZE: tl.constexpr = TILING.sub_block_elems
+    column = (at.lane & 3) * RUN + 8 * tl.arange(0, 4)[None, None, :]
+    column += _field(tiles, at, TILING.phase)
+    r = _field_bits(tiles, at, column // SIZE, TILING.factor).to(tl.int16).to(tl.int32)
+    first, second = _look_up(codes, r, TILING, PTX)
+    r = _field_bits(tiles, at, (column + 7) // SIZE, TILING.factor).to(tl.int16).to(tl.int32)
+    next_first, next_second = _look_up(codes, r, TILING, PTX)
+    # A mask of the bytes from the block's end on. Two shifts, since it may move by all 64 bits.
+    shift = 4 * tl.minimum(SIZE - column % SIZE, 8).to(tl.int64)
+    later = tl.full(shift.shape, -1, tl.int64) << shift << shift
+    first ^= (first ^ next_first) & later.to(tl.int32)
+    return first, second ^ (second ^ next_second) & (later >> 32).to(tl.int32)
+
+
+@triton.jit
+def _fold_floats(codes: tl.tensor, f: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """fold.float_levels, for four codes. The low 16 bits of `f` are its f16."""
+    if PTX >= _FIRST_WITH_E4M3:
+        twice = (f & 0xFFFF) * _HALVES
+        return tl.inline_asm_elementwise(_FOLD_E4M3, "=r,r,r", [codes, twice], tl.int32, True, 1)
+    else:
+        shift = 8 * tl.arange(0, 4)
+        code = tl.expand_dims(codes, -1) >> shift
+        # In the places of an f16's bits, those of an E4M3 are its level / 256.
+        level = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+        factor = f.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        w8 = floats.nearest_integer(level.to(tl.float32) * tl.expand_dims(factor, -1))
+        return tl.sum((w8 & 255) << shift, -1)
+
+
+@triton.jit
+def _bytes(words: tl.tensor) -> tl.tensor:
+    """Adds two dimensions of 2, for the bytes of each word from the lowest on."""
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    return tl.join(even, tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8)))
+
+
+@triton.jit
+def fold(tiles: tl.tensor, at: Threads, TILING: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """w8 of the tiles from this `address` on, as rows by columns in operand order."""
+    BITS: tl.constexpr = TILING.code_bits
+    tl.static_assert(BITS < 8 or TILING.sub_block_elems >= RUN)
+    word = tl.arange(0, 4)[None, None, :]
+    codes = _runs(tiles, at, word, 4)
+    second_part = tiles + _FIRST_PART_WORDS
+    if BITS == 8:
+        first, second = codes, _runs(second_part, at, word, 4)
+    elif TILING.table is None:
+        first, second = codes & _NIBBLES, codes >> 4 & _NIBBLES
+    if BITS == 5 or BITS == 6:
+        EXTRA: tl.constexpr = BITS - 4
+        MASK: tl.constexpr = 0x10101010 * ((1 << EXTRA) - 1)
+        high = _runs(second_part, at, 0, EXTRA)
+        if EXTRA == 2:
+            high = tl.where(word < 2, high, _runs(second_part, at, 1, EXTRA))
+        high >>= EXTRA * word & 3
+        first, second = first | high << 4 & MASK, second | high & MASK
+
+    if TILING.phase is not None:
+        first, second = _look_up_crossing(codes, tiles, at, TILING, PTX)
+    elif TILING.table is not None:
+        first, second = _look_up(codes, _r(tiles, at, TILING), TILING, PTX)
+    elif TILING.float_levels:
+        f = _field_bits(tiles, at, 0, TILING.factor)
+        first, second = _fold_floats(first, f, PTX), _fold_floats(second, f, PTX)
+    else:
+        r = _r(tiles, at, TILING)
+        addend = _addend(tiles, at, r, TILING)
+        first = _fold_bytes(first, r, addend, BITS, PTX)
+        second = _fold_bytes(second, r, addend, BITS, PTX)
+
+    words = tl.join(first, second)
+    if BITS == 8:
+        words = tl.permute(words, (0, 1, 3, 2))
+    TILES: tl.constexpr = at.lane.numel // 32
+    w8 = tl.reshape(_bytes(words), (TILES, 8, 4, 2, 8, 4))  # Tile, g, run, half, j, i.
+    w8 = tl.reshape(tl.permute(w8, (0, 3, 1, 4, 2, 5)), (TILES * ROWS, COLUMNS))
+    if PTX:
+        # If Triton saw a join behind an operand of mma.sync, it would want another order.
+        w8 = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [w8], tl.int8, False, 4)
+    return w8
