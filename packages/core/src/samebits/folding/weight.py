@@ -39,15 +39,10 @@ def fold(
     """`amax` stands in for each row's own A, where the rows are parts of longer ones."""
     stored = _Stored(layout, planes, columns)
     tiling, (n, k), count = stored.tiling, layout.shape[-2:], math.prod(layout.shape[:-2])
-    extents = tiling.extents((count, n, k))
-    made = {name: np.zeros(*extent) for name, extent in extents.items()}
-    run_peaks = np.zeros((count, n, ceil_div(k, spec.load().fold.outlier_run)), np.float32)
+    made = {name: np.zeros(*extent) for name, extent in tiling.extents((count, n, k)).items()}
 
-    def fold_band(matrix: int, band: slice) -> None:
+    def fold_band(matrix: int, band: slice, codes: HostArray, largest: HostArray) -> None:
         own = range(matrix * n + band.start, matrix * n + band.stop)
-        codes = stored.codes(own)
-        found, largest = rows.peaks(layout.encoding, tiling, codes, stored.terms(own))
-        run_peaks[matrix, band] = found[:, : run_peaks.shape[2]]
         given = largest if amax is None else amax.ravel()[own.start : own.stop]
         made["rows"][matrix, band] = factors = rows.factors(tiling, given)
         held = {"code": codes, **stored.tile_fields(own, factors[:, :1])}
@@ -55,30 +50,39 @@ def fold(
         into = made["tiles"][matrix, :, band.start // ROWS : ceil_div(band.stop, ROWS)]
         tiles.pack(tiling, {name: np.pad(each, below) for name, each in held.items()}, into)
 
-    _each_band(layout, fold_band)
-    for matrix in range(count * check):
-        rows.check_outliers(run_peaks[matrix], f"matrix {matrix} of w" if count > 1 else "w")
-    buffers = {
-        name: made[name].reshape(e.shape) for name, e in tiling.extents(layout.shape).items()
-    }
+    _measure(layout, stored, check, fold_band)
+    extents = tiling.extents(layout.shape)
+    buffers = {name: made[name].reshape(extent.shape) for name, extent in extents.items()}
     kept = {name: planes[name].copy() for name in _kept_planes(layout)}
     return Folded(buffers, kept, stored.padding())
 
 
 def row_amax(
-    layout: Layout, planes: Mapping[str, HostArray], columns: HostArray | None
+    layout: Layout, planes: Mapping[str, HostArray], columns: HostArray | None, *, check: bool
 ) -> HostArray:
     """Each row's A."""
-    stored, n = _Stored(layout, planes, columns), layout.shape[-2]
-    found = np.zeros((math.prod(layout.shape[:-2]), n), np.float32)
+    return _measure(layout, _Stored(layout, planes, columns), check, lambda *_: None)
 
-    def measure(matrix: int, band: slice) -> None:
+
+def _measure(
+    layout: Layout, stored: "_Stored", check: bool, visit: Callable[..., None]
+) -> HostArray:
+    """Gives each row's A. `visit` gets each band with its codes, while they are in the cache."""
+    (n, k), count = layout.shape[-2:], math.prod(layout.shape[:-2])
+    amax = np.zeros((count, n), np.float32)
+    run_peaks = np.zeros((count, n, ceil_div(k, spec.load().fold.outlier_run)), np.float32)
+
+    def measure_band(matrix: int, band: slice) -> None:
         own = range(matrix * n + band.start, matrix * n + band.stop)
-        terms = stored.codes(own), stored.terms(own)
-        found[matrix, band] = rows.peaks(layout.encoding, stored.tiling, *terms)[1]
+        codes = stored.codes(own)
+        found, largest = rows.peaks(layout.encoding, stored.tiling, codes, stored.terms(own))
+        run_peaks[matrix, band], amax[matrix, band] = found[:, : run_peaks.shape[2]], largest
+        visit(matrix, band, codes, largest)
 
-    _each_band(layout, measure)
-    return found.reshape(layout.shape[:-1])
+    _each_band(layout, measure_band)
+    for matrix in range(count if check else 0):
+        rows.check_outliers(run_peaks[matrix], f"matrix {matrix} of w" if count > 1 else "w")
+    return amax.reshape(layout.shape[:-1])
 
 
 def unfold(layout: Layout, folded: Folded, columns: HostArray | None) -> dict[str, HostArray]:

@@ -101,9 +101,9 @@ def fold_on(
     )
 
 
-def row_amax(w: QuantizedTensor) -> HostArray:
+def row_amax(w: QuantizedTensor, *, check: bool = False) -> HostArray:
     """The A of fold.amax, for each row."""
-    return weight.row_amax(w.layout, _on_host(w), _columns(w))
+    return weight.row_amax(w.layout, _on_host(w), _columns(w), check=check)
 
 
 def _on_host(w: QuantizedTensor) -> dict[str, HostArray]:

@@ -3,16 +3,15 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 import samebits as sb
-from samebits import arrays, spec
+from samebits import spec
 from samebits.arrays import Array, HostArray
-from samebits.folding import rows, weight
-from samebits.formats.layout import Layout, ceil_div
+from samebits.folding import weight
+from samebits.formats.layout import Layout
 from samebits.ops.call import Call
-from samebits.ops.fold import FoldedWeight, _columns, fold_on
+from samebits.ops.fold import FoldedWeight, fold_on, row_amax
 from samebits.ops.prepare import check_weight
 
 BUFFERS = ("tiles", "rows")
@@ -57,20 +56,7 @@ def with_tiles(
 def checked_row_amax(w: sb.QuantizedTensor) -> HostArray:
     """Tests a whole matrix for outliers before it is cut, and gives each row's A."""
     check_foldable(w)
-    planes = {name: arrays.to_numpy(plane) for name, plane in w.planes.items()}
-    stored, (n, k) = weight._Stored(w.layout, planes, _columns(w)), w.shape
-    peaks = np.zeros((n, ceil_div(k, spec.load().fold.outlier_run)), np.float32)
-    amax = np.zeros(n, np.float32)
-
-    def measure(matrix: int, band: slice) -> None:
-        own = range(band.start, band.stop)
-        terms = stored.codes(own), stored.terms(own)
-        found, amax[band] = rows.peaks(w.layout.encoding, stored.tiling, *terms)
-        peaks[band] = found[:, : peaks.shape[1]]
-
-    weight._each_band(w.layout, measure)
-    rows.check_outliers(peaks, "w")
-    return amax
+    return row_amax(w, check=True)
 
 
 def _call(backend: str | None, device: torch.device) -> Call:
