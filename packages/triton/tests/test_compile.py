@@ -31,7 +31,12 @@ FORBIDDEN_LLVM = (
 ONE_STEP_AMD = r"v_fma_mix_f32 \S+ \S+ (1\.0,|\S+ neg\(0\))"
 FUSED_AMD = rf"(?!{ONE_STEP_AMD})v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix)"
 # On AMD, exact division is itself built from FMAs, that of 64-bit integers too.
-DIVIDING = ("quantize", "center", "prepare", "unprepare", "transpose", "rms_norm")
+DIVIDING = (
+    *("quantize", "center", "prepare", "unprepare", "transpose", "rms_norm"),
+    *("fold_activations", "stage_folded"),
+)
+# fold.float_levels: the product is exact, and adding the rounder is the one step that rounds.
+ROUNDING_PTX = r"fma\.rn\.f16x2 \w+, \w+, \S+ rounder;"
 
 
 def searches_compile(target):
@@ -71,12 +76,34 @@ def launch_everything(format, target):
     return compiled
 
 
+def launch_folded(name, target):
+    """One product of each format, and every path for int4_group."""
+    encoding, backend = building.default(FORMATS[name]), CompilingBackend(target)
+    x = torch.zeros((128, 512), dtype=torch.bfloat16)
+
+    def folded(*shape):
+        return sb.prepare(building.ones(encoding, shape), backend=backend, fold=True)
+
+    w = folded(64, 512)
+    sb.matmul(x[:16], w)
+    if name == "nf4":
+        sb.matmul(x[:1, :45], folded(1, 45))
+    if name == "int4_group":
+        x_folded = sb.fold_activations(x, backend=backend)
+        for path in ("split", "expanded"):
+            sb.matmul(x_folded, w, x[0, :64], backend=backend.forcing(path, "folded_matmul"))
+        for tokens in (1, 128):
+            experts = torch.zeros((tokens, 2), dtype=torch.int32)
+            sb.grouped_matmul(x[:tokens], folded(2, 64, 512), experts)
+    return backend.compiled
+
+
 def check(kernel, target):
     assert kernel.metadata.shared <= SHARED_BYTES[target], kernel.name
     if target == "sm_90":
         code, int8_dot = kernel.asm["ptx"], r"mma[\w.]*\.s32\.s8\.s8"
         assert kernel.asm["cubin"]
-        assert not re.search(FORBIDDEN_PTX, code), kernel.name
+        assert not re.search(FORBIDDEN_PTX, re.sub(ROUNDING_PTX, "", code)), kernel.name
     else:
         code, int8_dot = kernel.asm["amdgcn"], r"v_mfma_i32_\w+_i8|v_dot4\w*_i32_i8"
         assert kernel.asm["hsaco"]
@@ -109,7 +136,8 @@ SOME = ("nf4", "int4_group", "q4_k", "int8_rowwise", "int8_tensorwise", "fp8_blo
 def test_every_kernel_compiles_to_exact_arithmetic(target, formats):
     names = set()
     for format in formats:
-        for kernel in launch_everything(FORMATS[format], target):
+        folded = launch_folded(format, target) if FORMATS[format].folds else []
+        for kernel in (*launch_everything(FORMATS[format], target), *folded):
             check(kernel, target)
             names.add(kernel.name)
     backend = CompilingBackend(target)
@@ -121,6 +149,19 @@ def test_every_kernel_compiles_to_exact_arithmetic(target, formats):
     assert names == launched_kernels() - (
         set() if searches_compile(target) else {"quantize_records"}
     )
+
+
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("sm_120", marks=pytest.mark.slow)])
+def test_folded_codes_reach_the_tensor_cores_in_their_registers(target):
+    """Another layout would give the same bits, through shared memory and far more slowly."""
+    products = [k for k in launch_folded("int4_group", target) if k.name == "matmul_packed"]
+    assert len(products) == 4
+    # Without wgmma, warps share the rows of the tile for 128 tokens.
+    for kernel in products if target == "sm_90" else products[::2]:
+        code = kernel.asm["ptx"]
+        loop = code[: list(re.finditer(r"mma[\w.]*\.s32\.s8\.s8", code))[-1].start()]
+        loop = loop[loop.rindex("cp.async.wait_group") :]
+        assert not re.search(r"st\.shared|stmatrix|shfl", loop)
 
 
 @pytest.mark.parametrize("target", SHARED_BYTES)

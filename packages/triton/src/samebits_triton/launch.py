@@ -14,7 +14,7 @@ from samebits.backend import Device, Place
 from samebits_triton import interpreter, static
 
 _FIRST_WITH_INT8_DOT = (8, 0)
-_FIRST_WITH_OVERLAP = 90
+_FIRST_WITH_OVERLAP = _TUNED_FOR = 90
 _OLDEST, _FIRST_RIGHT_ON_BLACKWELL = (3, 6), (3, 7, 1)
 _BLACKWELL = 10
 # Triton shows a kernel's launcher to other threads before its code is on the device.
@@ -96,8 +96,8 @@ def compiler_arguments(kernel: Any, constants: dict[str, Any], target: Any) -> d
     capability = target.arch if target.backend == "cuda" else 0
     arguments = {name: static.for_compiler(value) for name, value in constants.items()}
     arguments["enable_fp_fusion"] = False  # arithmetic.steps: Triton would fuse a * b + c.
-    if not capability:
-        arguments.pop("maxnreg", None)
+    if capability != _TUNED_FOR:
+        arguments.pop("maxnreg", None)  # Elsewhere it would only make a kernel spill.
     if "PTX" in kernel.arg_names:
         arguments["PTX"] = capability
     if "OVERLAP" in kernel.arg_names:

@@ -199,6 +199,7 @@ class ActivationTile(NamedTuple):
     registers: int | None
 
 
+PROCESSORS = 132
 MOST_RESIDENT_BLOCKS, STREAMED_BLOCKS = 256, 64
 WARP_BLOCKS, MOST_ACTIVATION_WARPS = 8, 16
 
@@ -213,7 +214,7 @@ def activation_tile(request: Request, interpreted: bool) -> ActivationTile:
     tokens = max(least // blocks, 1)
     warps = tokens * blocks // WARP_BLOCKS
     # Two of the largest programs then fit a processor, so that one loads while the other computes.
-    registers = 64 if warps == MOST_ACTIVATION_WARPS else None
+    registers = 64 if warps == MOST_ACTIVATION_WARPS and request.tokens > PROCESSORS else None
     return ActivationTile(tokens, blocks, min(warps, MOST_ACTIVATION_WARPS), registers)
 
 

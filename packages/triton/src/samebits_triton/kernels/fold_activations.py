@@ -1,8 +1,7 @@
 """fold_activations, and x as the folded products read it.
 
 A program takes ROWS tokens: in registers if RESIDENT, or else thrice from the cache. Tensors are
-indexed [block, token, run, column of the run]. In that order few threads share a block, and so few
-repeat its divisions.
+indexed [block, token, run, column of the run].
 """
 
 from typing import NamedTuple
@@ -42,14 +41,16 @@ class Folded(NamedTuple):
 
 
 @triton.jit
-def _columns(block: tl.tensor) -> tl.tensor:
-    return block * COLUMNS + tl.arange(0, COLUMNS // RUN)[:, None] * RUN + tl.arange(0, RUN)
-
-
-@triton.jit
 def _load(rows: tl.tensor, block: tl.tensor, k: tl.tensor) -> tl.tuple:
-    """The blocks, and the bits of their amax."""
-    x = floats.upcast(tl.load(rows + _columns(block), _columns(block) < k, FILL))
+    """The blocks, and the bits of their amax.
+
+    With a load for each run, few threads share a block, and so few repeat its divisions.
+    """
+    x = 0.0
+    for run in tl.static_range(COLUMNS // RUN):
+        column = block * COLUMNS + run * RUN + tl.arange(0, RUN)
+        loaded = floats.upcast(tl.load(rows + column, column < k, FILL))
+        x = tl.where(tl.arange(0, COLUMNS // RUN)[:, None] == run, loaded, x)
     return x, tl.max(
         tl.max(floats.bits_of(x) & floats.MAGNITUDE, 2, keep_dims=True), 3, keep_dims=True
     )
@@ -177,7 +178,7 @@ def stage_folded(
     index = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None, None, None]
     token, block = index // blocks, index % blocks
     in_x = token < m
-    codes = tl.load(x.codes + _columns(index), in_x, FILL)
+    codes = tl.load(x.codes + index * COLUMNS + tl.arange(0, COLUMNS), in_x, FILL)
     previous = tl.load(x.multipliers + index - 1, in_x & (block > 0), FILL)
     ratio = _ratio(previous, tl.load(x.multipliers + index, in_x, FILL))
     _store_codes(out, codes, index, in_x, True)

@@ -52,6 +52,12 @@ class Threads(NamedTuple):
 
 
 @triton.jit
+def _both_rows(upper: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Of a single load, Triton would give the two rows to two threads."""
+    return tl.where(tl.arange(0, 2)[None, :, None] == 0, tl.load(upper), tl.load(upper + DISTANCE))
+
+
+@triton.jit
 def threads(
     rows: tl.tensor,
     first_tile: tl.tensor,
@@ -62,8 +68,8 @@ def threads(
     """For FEATURES rows from `first_tile` on. The last tile stands in for those past it."""
     thread = tl.arange(0, FEATURES // ROWS * 32)[:, None, None]
     tile, lane = tl.minimum(thread >> 5, row_tiles - 1 - first_tile), thread & 31
-    row = (first_tile + tile) * ROWS + (lane >> 2) + 8 * tl.arange(0, 2)[None, :, None]
-    return Threads(tile * (TILING.tile_bytes // 4), lane, tl.load(rows + 2 * row))
+    row = (first_tile + tile) * ROWS + (lane >> 2)
+    return Threads(tile * (TILING.tile_bytes // 4), lane, _both_rows(rows + 2 * row, 2 * 8))
 
 
 @triton.jit
@@ -94,11 +100,8 @@ def _prmt(low: tl.tensor, high: tl.tensor, selector: tl.tensor, PTX: tl.constexp
 
 @triton.jit
 def _runs(part: tl.tensor, at: Threads, word: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """From runs of WORDS words. In one load, the two rows would meet in shared memory's banks."""
-    upper = part + (at.tile + WORDS * at.lane + word)
-    return tl.where(
-        tl.arange(0, 2)[None, :, None] == 0, tl.load(upper), tl.load(upper + 32 * WORDS)
-    )
+    """From runs of WORDS words."""
+    return _both_rows(part + (at.tile + WORDS * at.lane + word), 32 * WORDS)
 
 
 @triton.jit
@@ -224,13 +227,14 @@ def _fold_floats(codes: tl.tensor, f: tl.tensor, PTX: tl.constexpr) -> tl.tensor
         twice = (f & 0xFFFF) * _HALVES
         return tl.inline_asm_elementwise(_FOLD_E4M3, "=r,r,r", [codes, twice], tl.int32, True, 1)
     else:
-        shift = 8 * tl.arange(0, 4)
-        code = tl.expand_dims(codes, -1) >> shift
         # In the places of an f16's bits, those of an E4M3 are its level / 256.
-        level = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
         factor = f.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-        w8 = floats.nearest_integer(level.to(tl.float32) * tl.expand_dims(factor, -1))
-        return tl.sum((w8 & 255) << shift, -1)
+        folded = tl.zeros_like(codes)
+        for shift in tl.static_range(0, 32, 8):
+            bits = (codes >> shift & 0x80) << 8 | (codes >> shift & 0x7F) << 7
+            level = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+            folded |= (floats.nearest_integer(level * factor) & 255) << shift
+        return folded
 
 
 @triton.jit
