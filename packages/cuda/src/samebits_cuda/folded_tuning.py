@@ -2,19 +2,27 @@
 
 from typing import NamedTuple
 
+from samebits.folding.tiling import COLUMNS, ROWS
 from samebits.formats.layout import ceil_div
 from samebits_cuda import sizes
 from samebits_cuda.tuning import FIRST_WITH_INT8_MMA, HOPPER, Gpu, has_tensor_cores
 
 PATHS = ("decode", "decode-large", "dp4a", "mma", "mma-split", "wgmma", "wgmma-split")
-"""What conformance forces: each kernel's smallest tile and its largest, and K whole and split."""
+"""What conformance forces. The large tiles of `mma` and `wgmma` also expand the weight."""
 MOST_SORTED_EXPERTS = 2048
 
 _MOST_DECODE_TOKENS = 16
 _DECODE_ROW_TILES = (1, 2, 4, 7, 14)
+# The tiles that a warp has on their way. More only delay x, which queues behind them.
+_DECODE_DEPTH = 7
+# Of a thread, in a decode kernel that folds its one token itself.
+_MOST_FUSED_RUNS = 4
+_MOST_STAGES = 8
 _MOST_SPLITS, _LEAST_SPLIT_K_TILES = 8, 4
-# The kernels assert at compile time that their shared memory is as large as they need.
-_TRANSPOSED_BYTES, _ROW_TERMS_BYTES = 1280, 16
+# From so many tokens on, folding once beats folding for each tile of them.
+_LEAST_EXPANDING_TOKENS = 2048
+# By tokens and warpgroups, the µs that a job of the wgmma kernel takes for a K tile.
+_STEP_US = {(32, 2): 0.33, (64, 2): 0.35, (64, 4): 0.69, (128, 2): 0.5, (256, 2): 0.78}
 
 
 class Problem(NamedTuple):
@@ -23,8 +31,10 @@ class Problem(NamedTuple):
     row_tiles: int
     k_tiles: int
     tile_bytes: int
-    experts: int | None
+    experts: int | None = None
     """Of a grouped matmul."""
+    floats: bool = False
+    """Whether x has yet to be folded."""
 
 
 class Decode(NamedTuple):
@@ -34,62 +44,69 @@ class Decode(NamedTuple):
     stages: int
     """That a warp holds in shared memory."""
     tensor_cores: bool
+    runs: int
+    """Of each thread, if the kernel folds x itself. Otherwise 0."""
     threads: int
     shared_bytes: int
+
+    def blocks(self, problem: Problem) -> int:
+        groups = ceil_div(problem.m, self.tokens) if problem.experts is None else problem.m
+        return groups * ceil_div(problem.row_tiles, self.row_tiles)
 
 
 class Prefill(NamedTuple):
     kernel: str
     tokens: int
     split_k_tiles: int
+    expanded: bool
     constants: dict[str, int]
+
+    def x_tiles(self, problem: Problem) -> int:
+        """For a grouped matmul, the most that any routing needs."""
+        if problem.experts is None:
+            return ceil_div(problem.m, self.tokens)
+        return min(problem.m // self.tokens + problem.experts + 1, problem.m)
+
+    def splits(self, problem: Problem) -> int:
+        return ceil_div(problem.k_tiles, self.split_k_tiles)
+
+    def jobs(self, problem: Problem) -> int:
+        row_groups = ceil_div(problem.row_tiles, self.constants["ROW_TILES"])
+        return self.x_tiles(problem) * row_groups * self.splits(problem)
 
 
 def paths(gpu: Gpu) -> tuple[str, ...]:
-    absent = ("wgmma",) * (gpu.capability != HOPPER) + ("mma",) * (
-        gpu.capability < FIRST_WITH_INT8_MMA
-    )
-    return tuple(path for path in PATHS if not path.startswith(absent))
+    has = {"wgmma": gpu.capability == HOPPER, "mma": gpu.capability >= FIRST_WITH_INT8_MMA}
+    return tuple(path for path in PATHS if has.get(path.partition("-")[0], True))
 
 
 def choose(problem: Problem, gpu: Gpu, path: str | None) -> Decode | Prefill:
-    if problem.experts is None:
-        many = problem.m > _MOST_DECODE_TOKENS
-    else:
-        # Sorting pays once most experts have several tokens.
-        many = problem.m > max(2 * problem.experts, _MOST_DECODE_TOKENS)
+    # Sorting pairs pays once most experts have several tokens.
+    many = problem.m > max(2 * (problem.experts or 0), _MOST_DECODE_TOKENS)
     prefills = ("mma" in path if path else many) and has_tensor_cores(gpu, path)
     if prefills and (problem.experts or 0) <= MOST_SORTED_EXPERTS:
         return _prefill(problem, gpu, path)
     return _decode(problem, gpu, path)
 
 
-def decode_blocks(problem: Problem, row_tiles: int, tokens: int) -> int:
-    groups = ceil_div(problem.m, tokens) if problem.experts is None else problem.m
-    return groups * ceil_div(problem.row_tiles, row_tiles)
-
-
 def _decode(problem: Problem, gpu: Gpu, path: str | None) -> Decode:
-    tensor_cores, alone = has_tensor_cores(gpu, path), problem.experts is not None or problem.m == 1
+    tensor_cores, dense = has_tensor_cores(gpu, path), problem.experts is None
+    alone = problem.m == 1 or not dense
     few = alone or (problem.m <= sizes.TILE_TOKENS and path != "decode-large") or path == "decode"
     tokens = (8 if few else 16) if tensor_cores else 1 if alone else 4
+    choices = _DECODE_ROW_TILES if tensor_cores and dense else (1, 2, 4)
+    tiles = (decode_tile(problem, gpu, rows, tokens, tensor_cores) for rows in choices)
+    fitting = [
+        t for t in tiles if t.shared_bytes <= gpu.shared_bytes and t.row_tiles <= problem.row_tiles
+    ]
 
-    def cost(row_tiles: int) -> int:
+    def cost(tile: Decode) -> int:
         """The busiest multiprocessor's work. Loading x costs a block about one more tile."""
-        return ceil_div(decode_blocks(problem, row_tiles, tokens), gpu.multiprocessors) * (
-            row_tiles + 1
-        )
+        return ceil_div(tile.blocks(problem), gpu.multiprocessors) * (tile.row_tiles + 1)
 
-    choices = _DECODE_ROW_TILES if tensor_cores and problem.experts is None else (1, 2, 4)
-    tiles = (
-        decode_tile(problem, gpu, rows, tokens, tensor_cores)
-        for rows in choices
-        if rows <= problem.row_tiles
-    )
-    fitting = [tile for tile in tiles if tile.shared_bytes <= gpu.shared_bytes]
     if path in ("decode", "decode-large"):
         return fitting[0 if path == "decode" else -1]
-    return min(fitting, key=lambda tile: cost(tile.row_tiles))
+    return min(fitting, key=cost)
 
 
 def decode_tile(
@@ -99,115 +116,113 @@ def decode_tile(
     tokens: int,
     tensor_cores: bool,
     warps: int = 8,
-    most_depth: int = 24,
+    depth: int = _DECODE_DEPTH,
+    stage_tiles: int = 0,
 ) -> Decode:
-    rows = row_tiles * sizes.TILE_ROWS
-    other_bytes = rows * _ROW_TERMS_BYTES + 4 * tokens + 16
-    one_each = decode_blocks(problem, row_tiles, tokens) <= gpu.multiprocessors
-    room = (gpu.shared_bytes if one_each else gpu.shared_bytes // 2 - 1024) - other_bytes
-    room_tiles = min(room // (warps * problem.tile_bytes), most_depth)
-    # Tiles of one stage share their waits and their addresses.
-    stage_tiles = max(
-        t
-        for t in range(1, row_tiles + 1)
-        if row_tiles % t == 0 and t <= max(min(room_tiles // 2, 7), 1)
+    rows, threads = row_tiles * ROWS, warps * sizes.WARP
+    runs = 1 << (ceil_div(problem.k_tiles * COLUMNS, threads * sizes.X_RUN) - 1).bit_length()
+    runs *= (
+        problem.floats and problem.m == 1 and problem.experts is None and runs <= _MOST_FUSED_RUNS
     )
-    # A ring need not hold more than the warp has, and few sizes make few kernels.
-    turns = max(1 << (ceil_div(problem.k_tiles, warps) - 1).bit_length(), 2)
-    stages = max(min(room_tiles, turns * row_tiles) // stage_tiles, 2)
-    ring_bytes = stages * stage_tiles * problem.tile_bytes
-    used = warps * max(ring_bytes, tokens * (rows + 4) * 4) + other_bytes
+    other_bytes = 16 * rows + 4 * tokens + 17 * runs * threads + 64
+    # A little is left for the kernel's own variables.
+    depth = min(depth, (gpu.shared_bytes - other_bytes - 1024) // (warps * problem.tile_bytes))
+    # A stage is folded in registers, beside the sums.
+    stage_tiles = stage_tiles or next(
+        t
+        for t in (7, 2, 1)
+        if row_tiles % t == 0 and t <= depth and (t < 7 or row_tiles * tokens <= 112)
+    )
+    stages = max(depth // stage_tiles, 1)
+    used = (
+        warps * max(stages * stage_tiles * problem.tile_bytes, tokens * (rows + 4) * 4)
+        + other_bytes
+    )
+    tile = Decode(row_tiles, tokens, stage_tiles, stages, tensor_cores, runs, threads, used)
     # Blocks that start early go wherever there is room, and two on one multiprocessor would leave
     # another idle. Asking for over half of its shared memory prevents that.
-    least = gpu.shared_bytes // 2 + 1024 if one_each else 0
-    return Decode(
-        row_tiles, tokens, stage_tiles, stages, tensor_cores, warps * sizes.WARP, max(used, least)
-    )
-
-
-def x_tile_count(problem: Problem, tokens: int) -> int:
-    """For a grouped matmul, the most that any routing needs."""
-    if problem.experts is None:
-        return ceil_div(problem.m, tokens)
-    return min(problem.m // tokens + problem.experts + 1, problem.m)
-
-
-def job_count(problem: Problem, tile: Prefill) -> int:
-    row_groups = ceil_div(problem.row_tiles, tile.constants["ROW_TILES"])
-    return (
-        x_tile_count(problem, tile.tokens)
-        * row_groups
-        * ceil_div(problem.k_tiles, tile.split_k_tiles)
-    )
+    least = gpu.shared_bytes // 2 + 1024 if tile.blocks(problem) <= gpu.multiprocessors else 0
+    return tile._replace(shared_bytes=max(used, least))
 
 
 def _prefill(problem: Problem, gpu: Gpu, path: str | None) -> Prefill:
     wgmma = path.startswith("wgmma") if path else gpu.capability == HOPPER
-    build, choices = (wgmma_tile, (32, 64, 128, 256)) if wgmma else (mma_tile, (32, 64, 128))
-    if path is not None:
-        split = path.endswith("split")
-        return build(
-            problem, gpu, choices[0 if split else -1], 3 if split and problem.experts is None else 1
-        )
+    build, dense = wgmma_tile if wgmma else mma_tile, problem.experts is None
+    if path is not None and path.endswith("split"):
+        return build(problem, gpu, 32, 3 if dense else 1)
+    if path is not None or (dense and problem.m >= _LEAST_EXPANDING_TOKENS):
+        return build(problem, gpu, 256 if wgmma else 128, 1, expanded=dense)
     if problem.experts is not None:
         share = problem.m // max(problem.experts, 1)
         return build(problem, gpu, 32 if share <= 24 else 64 if share <= 96 else 128, 1)
 
     def cost(tile: Prefill) -> float:
-        """In cycles of the busiest multiprocessor."""
-        step, splits = (
-            max(4.4 * tile.tokens, 400 + 2 * tile.tokens),
-            ceil_div(problem.k_tiles, tile.split_k_tiles),
+        """In µs of the busiest multiprocessor."""
+        step = (
+            _STEP_US[tile.tokens, tile.constants["ROW_TILES"] // 4]
+            if wgmma
+            else 0.8 + tile.tokens / 100
         )
-        job = (tile.split_k_tiles * step + 1000 + 10 * tile.tokens) * (1 if wgmma else 3)
-        sums = splits * problem.m * problem.row_tiles * sizes.TILE_ROWS
-        return ceil_div(job_count(problem, tile), gpu.multiprocessors) * job + (splits > 1) * (
-            3000 + sums / 300
-        )
+        job = tile.split_k_tiles * step + 0.6 + tile.tokens / 200
+        sums = tile.splits(problem) * problem.m * problem.row_tiles * ROWS
+        adding = 1.7 + 1.5e-6 * sums if tile.splits(problem) > 1 else 0
+        return ceil_div(tile.jobs(problem), gpu.multiprocessors) * job + adding
 
-    most_splits = max(min(problem.k_tiles // _LEAST_SPLIT_K_TILES, _MOST_SPLITS), 1)
-    tiles = (
-        build(problem, gpu, t, splits) for t in choices for splits in range(1, most_splits + 1)
-    )
-    return min((t for t in tiles if t.constants["SHARED_BYTES"] <= gpu.shared_bytes), key=cost)
+    splits = range(1, max(min(problem.k_tiles // _LEAST_SPLIT_K_TILES, _MOST_SPLITS), 1) + 1)
+    if wgmma:
+        tiles = [wgmma_tile(problem, gpu, t, s, warpgroups=w) for t, w in _STEP_US for s in splits]
+    else:
+        tiles = [mma_tile(problem, gpu, t, s) for t in (32, 64, 128) for s in splits]
+    return min(tiles, key=cost)
 
 
-def _stage_bytes(problem: Problem, row_tiles: int, tokens: int) -> int:
-    return ceil_div(sizes.folded_x_tile_bytes(tokens) + row_tiles * problem.tile_bytes, 1024) * 1024
+def _stage_bytes(problem: Problem, row_tiles: int, tokens: int, expanded: bool) -> int:
+    weights = row_tiles * (ROWS * COLUMNS if expanded else problem.tile_bytes)
+    return ceil_div(sizes.folded_x_tile_bytes(tokens) + weights, 1024) * 1024
+
+
+def _stores_bytes(row_tiles: int, tokens: int) -> int:
+    """The kernels assert at compile time that their shared memory is as large as they need."""
+    return row_tiles * (ROWS * 128 + 2 * tokens)
 
 
 def wgmma_tile(
-    problem: Problem, gpu: Gpu, tokens: int, splits: int, warpgroups: int = 2
+    problem: Problem,
+    gpu: Gpu,
+    tokens: int,
+    splits: int,
+    expanded: bool = False,
+    warpgroups: int = 2,
 ) -> Prefill:
     row_tiles = 4 * warpgroups
-    stage_bytes, other_bytes = (
-        _stage_bytes(problem, row_tiles, tokens),
-        (row_tiles + 1) * _TRANSPOSED_BYTES,
-    )
-    stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, 16)
+    stage_bytes = _stage_bytes(problem, row_tiles, tokens, expanded)
+    other_bytes = _stores_bytes(row_tiles, tokens) + 256
+    stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_STAGES)
     constants = {
         "ROW_TILES": row_tiles,
+        "WARP_TILES": 1,
         "THREADS": 128 * (warpgroups + 1),
         "STAGES": stages,
-        "SHARED_BYTES": stages * stage_bytes + other_bytes,
-        "GROUP_M": 8,
+        "SHARED_BYTES": max(stages * stage_bytes + other_bytes, gpu.shared_bytes // 2 + 1024),
         # A multiprocessor has 512 registers for each thread of a warpgroup.
         "FILLING_REGISTERS": 40 if warpgroups == 2 else 32,
         "WORKING_REGISTERS": {2: 232, 3: 160, 4: 112}[warpgroups],
-        "IN_TURN": tokens >= 128,
     }
-    return Prefill("folded_wgmma", tokens, ceil_div(problem.k_tiles, splits), constants)
+    return Prefill("folded_wgmma", tokens, ceil_div(problem.k_tiles, splits), expanded, constants)
 
 
-def mma_tile(problem: Problem, gpu: Gpu, tokens: int, splits: int) -> Prefill:
+def mma_tile(
+    problem: Problem, gpu: Gpu, tokens: int, splits: int, expanded: bool = False
+) -> Prefill:
     # Half as many rows, where two stages would not fit.
-    row_tiles = 16 if 2 * _stage_bytes(problem, 16, tokens) <= gpu.shared_bytes else 8
-    stage_bytes = _stage_bytes(problem, row_tiles, tokens)
-    stages = max(min(gpu.shared_bytes // stage_bytes, 4), 2)
+    row_tiles = 16 if 2 * _stage_bytes(problem, 16, tokens, expanded) <= gpu.shared_bytes else 8
+    stage_bytes = _stage_bytes(problem, row_tiles, tokens, expanded)
+    stages = min(gpu.shared_bytes // stage_bytes, 4)
+    shared_bytes = max(stages * stage_bytes, _stores_bytes(row_tiles, tokens))
     constants = {
         "ROW_TILES": row_tiles,
+        "WARP_TILES": row_tiles // 8,
         "STAGES": stages,
-        "SHARED_BYTES": stages * stage_bytes,
-        "GROUP_M": 8,
+        "SHARED_BYTES": shared_bytes,
     }
-    return Prefill("folded_mma", tokens, ceil_div(problem.k_tiles, splits), constants)
+    return Prefill("folded_mma", tokens, ceil_div(problem.k_tiles, splits), expanded, constants)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from samebits.backend import Encoding, Request
-from samebits.folding.tiling import COLUMNS, ROWS, k_tiles
+from samebits.folding.tiling import COLUMNS, k_tiles
 from samebits.formats.layout import ceil_div
 
 STREAM_TILE_ELEMS = 4096
@@ -132,25 +132,21 @@ class FoldedTile(NamedTuple):
     sorted: bool = False
     """Whether a grouped matmul sorts its pairs by expert."""
     splits: int = 1
-    prefetched: int = 0
-    """The K tiles that a program asks for while x is being folded."""
 
 
 # For a weight that is folded in registers. The first that holds all tokens is taken, or the last.
 PACKED_TILES = (
-    FoldedTile(8, 64, 4, 4, 924),
+    FoldedTile(8, 128, 4, 4, 528),
     FoldedTile(16, 64, 4, 4, 792),
     FoldedTile(32, 64, 4, 4, 528),
     FoldedTile(64, 128, 4, 3, 396),
     FoldedTile(128, 128, 4, 3, 264),
 )
-EXPANDED_TILE = FoldedTile(128, 128, 8, 3, registers=128, expanded=True)
+EXPANDED_TILE = FoldedTile(128, 128, 4, 3, expanded=True)
 EXPANDED_FROM_TOKENS = 1024
 # Of the kernel that expands: features and warps.
 EXPAND_TILE = (128, 8)
 MOST_SPLITS = 16
-# What memory can deliver while x is being folded.
-PREFETCH_BYTES = 10 << 20
 STAGED_FOLDED_BLOCKS = 32
 
 
@@ -166,8 +162,7 @@ def _split(request: Request, tile: FoldedTile, groups: int) -> FoldedTile:
     )
     splits = min(tile.programs // tiles, blocks // max(tile.tokens // 8, 4), MOST_SPLITS)
     splits = max({"whole": 1, "split": min(blocks, 3)}.get(request.path or "", splits), 1)
-    step_bytes = tiles * splits * tile.features // ROWS * request.tiling.tile_bytes
-    return tile._replace(splits=splits, prefetched=PREFETCH_BYTES // step_bytes)
+    return tile._replace(splits=splits)
 
 
 def folded_tile(request: Request) -> FoldedTile:
@@ -175,6 +170,8 @@ def folded_tile(request: Request) -> FoldedTile:
     if request.path == "expanded" or (many and request.path is None):
         return EXPANDED_TILE
     tile = _packed_tile(request.tokens)
+    if tile.tokens == 128 and request.sizes["N"] * request.tokens <= 1 << 19:
+        tile = tile._replace(features=64, programs=396)  # More tiles, and so fewer splits.
     return _split(request, tile, ceil_div(request.tokens, tile.tokens))
 
 

@@ -100,10 +100,10 @@ def _preferred_paths(m: int, n: int, tiling: Tiling) -> Iterator[str]:
     if m <= _MOST_DOT_TOKENS:
         return
     # The more that folding costs, the sooner it pays to do so only once.
-    if m >= (256 if tiling.float_levels else 512 if tiling.table else 1024):
+    if m >= (1024 if tiling.float_levels else 4096):
         yield EXPANDED
     # Only the decode shader splits K, which a product of few tiles needs to fill a GPU.
-    if m > _MOST_DECODE_TOKENS and ceil_div(n, 128) * ceil_div(m, 64) >= _ENOUGH_GROUPS:
+    if m > _MOST_DECODE_TOKENS and ceil_div(n, 128) * ceil_div(m, 128) >= _ENOUGH_GROUPS:
         yield "cooperative-wide"
     yield from ("cooperative", "cooperative-wide")
 
@@ -113,6 +113,7 @@ def _dot_tile(m: int, n: int, grouped: bool) -> Dots:
     tiles = ceil_div(n, ROWS) * ceil_div(m, tokens)
     # A multiprocessor holds two workgroups, and tiles are as tall as make one round of those.
     count = next((each for each in (1, 2, 4) if tiles <= 2 * each * _MULTIPROCESSORS), 8)
+    count = 1 if m == 1 else count
     return Dots(count * ROWS, tokens, 2 if tokens == 1 else 1)
 
 
@@ -133,7 +134,7 @@ def _decode_tiles(m: int, n: int, k: int, tiling: Tiling, shape: MatrixShape) ->
 def _prefill_tiles(m: int, n: int, expanded: bool) -> Iterator[Prefill]:
     """The fastest first. Large tiles read L2 the least."""
     if ceil_div(n, 128) * ceil_div(m, 128) > 2 * _MULTIPROCESSORS:
-        yield Prefill(128, 128, 64, 64, 64, stages=2 if expanded else 1)
+        yield Prefill(128, 128, 64, 64, 64)
     for tile in (Prefill(128, 128, 64, 32), Prefill(128, 64, 32, 32)):
         if ceil_div(n, tile.rows) * ceil_div(m, tile.tokens) >= _ENOUGH_GROUPS:
             yield tile

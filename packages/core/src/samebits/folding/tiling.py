@@ -67,6 +67,10 @@ class Tiling:
         }
 
 
+EXPANDED = Tiling(8, 0, (), False, COLUMNS, 1.0, False, False, (), ROWS * COLUMNS)
+"""For a backend's own copy of a weight as w8 itself, which has no fields."""
+
+
 def k_tiles(k: int) -> int:
     """One at least, so that no kernel has a case for K = 0."""
     return ceil_div(k, COLUMNS) or 1

@@ -20,6 +20,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_splits(const Arguments
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[i] += own.word[i];
     }
-    store_chunk(a.out + (token * a.n + row) * sizeof(Out), results(sums, step, rows),
+    Chunk<4 * sizeof(Out)> results{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) results.put<8 * sizeof(Out)>(i, result(sums[i], step, rows[i]));
+    store_chunk(a.out + (token * a.n + row) * sizeof(Out), results,
                 valid_items(row, a.n, 4) * sizeof(Out));
 }

@@ -2,10 +2,11 @@
 //
 // A thread block takes ROW_TILES tiles of rows and TOKENS tokens or, if GROUPED, one pair of a
 // token and an expert. Its warps take K tiles in turn, and their integer sums meet in shared
-// memory. Each warp keeps a ring of STAGES stages of STAGE_TILES tiles, which it fills while the
-// kernel ahead is still folding x.
+// memory. Each warp keeps a ring of STAGES stages of STAGE_TILES tiles, and one more stage folded
+// in its registers. It fills both while the kernel ahead is still folding x.
 #include "folded_result.cuh"
 #include "folded_tile.cuh"
+#include "folded_token.cuh"
 
 constexpr int WARPS = THREADS / WARP, ROWS = ROW_TILES * TILE_ROWS;
 constexpr int STAGE_BYTES = STAGE_TILES * TILE_BYTES, TURN_STAGES = ROW_TILES / STAGE_TILES;
@@ -83,11 +84,28 @@ struct Shared {
     };
     RowTerms rows[ROWS];
     float steps[TOKENS];
+    Chunk<X_RUN> codes[same<X, Absent> ? 1 : RUNS * THREADS];
+    int multipliers[same<X, Absent> ? 1 : RUNS * THREADS / SHARING];
 };
 extern __shared__ __align__(16) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared) && ROWS <= THREADS);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(const Arguments a) {
+// If X is a type, x is one token of floats. Each thread block then folds it into shared memory,
+// which is quicker than waiting for another kernel. Either way, this gives the Dx of a token.
+template <class T> DEVICE float wait_for_x(Arguments& a, Shared& memory, i64 token) {
+    wait_for_previous_kernel();
+    if constexpr (same<T, Absent>) {
+        return a.steps[token];
+    } else {
+        Token folded;
+        fold_token<T, 1>(folded, a.codes, a.k, a.k_tiles);
+        write_planes(folded, (u8*)memory.codes, memory.multipliers, a.k_tiles);
+        a.codes = (u8*)memory.codes, a.multipliers = memory.multipliers;
+        return folded.step;
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(Arguments a) {
     Shared& memory = *(Shared*)shared;
     // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
@@ -122,39 +140,50 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(const Arg
         factors = a.rows[u64(expert) * a.row_tiles() * TILE_ROWS + first_row + threadIdx.x];
 #pragma unroll
     for (int ahead = 0; ahead < STAGES; ++ahead) fetch(memory.rings[warp][ahead], warp, ahead);
+    float step = 0.0f;
+    if constexpr (!same<X, Absent>) step = wait_for_x<X>(a, memory, 0);
     if (threadIdx.x < ROWS) memory.rows[threadIdx.x].factors.factor = factors.factor;
     __syncthreads();
 
-    wait_for_previous_kernel();
+    FoldedCodes ready[STAGE_TILES];
+    u8 *const ring = memory.rings[warp][0], *stage = ring;
+    const auto fold_stage = [&](u32 k_tile, int ahead) {
+        wait_for_copies<STAGES - 1>();
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < STAGE_TILES; ++i) {
+            const RowTerms* rows =
+                memory.rows + (ahead % TURN_STAGES * STAGE_TILES + i) * TILE_ROWS + lane / 4;
+            PackedTile(stage + i * TILE_BYTES)
+                .fold(ready[i], {rows[0].factors.factor, rows[8].factors.factor});
+        }
+        __syncwarp();
+        fetch(stage, k_tile, ahead + STAGES);
+        stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+    };
+    fold_stage(warp, 0);
+
+    // The step and the row's terms are not needed before the end, so their loads are not waited
+    // for.
+    if constexpr (same<X, Absent>)
+        step = wait_for_x<X>(a, memory, first_token + smaller(int(threadIdx.x), tokens - 1));
     Block next;
     if (warp < k_tiles) next.load(a, first_token, tokens, warp);
-    // These are not needed before the end, and so their loads are not waited for.
-    const float step = a.steps[first_token + smaller(int(threadIdx.x), tokens - 1)];
     const RowTerms own_row = row_terms(a, expert, first_row + smaller(int(threadIdx.x), ROWS - 1));
 
     int totals[ROW_TILES][SUMMED][2] = {};
-    u8 *const ring = memory.rings[warp][0], *stage = ring;
 #pragma unroll 1
     for (u32 k_tile = warp; k_tile < k_tiles; k_tile += WARPS, source += turn_bytes) {
         const Block x = next;
-        if (k_tile + WARPS < k_tiles) next.load(a, first_token, tokens, k_tile + WARPS);
+        const bool more = k_tile + WARPS < k_tiles;
+        if (more) next.load(a, first_token, tokens, k_tile + WARPS);
         const Products products(x);
 #pragma unroll
         for (int part = 0; part < TURN_STAGES; ++part) {
-            wait_for_copies<STAGES - 1>();
-            __syncwarp();
 #pragma unroll
-            for (int i = 0; i < STAGE_TILES; ++i) {
-                const int tile = part * STAGE_TILES + i;
-                const RowTerms* rows = memory.rows + tile * TILE_ROWS + lane / 4;
-                FoldedCodes codes;
-                PackedTile(stage + i * TILE_BYTES)
-                    .fold(codes, {rows[0].factors.factor, rows[8].factors.factor});
-                products.add(totals[tile], codes, x);
-            }
-            __syncwarp();
-            fetch(stage, k_tile, part + STAGES);
-            stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+            for (int i = 0; i < STAGE_TILES; ++i)
+                products.add(totals[part * STAGE_TILES + i], ready[i], x);
+            if (part + 1 < TURN_STAGES || more) fold_stage(k_tile, part + 1);
         }
     }
 
@@ -176,11 +205,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(const Arg
     for (int first = 0; first < TOKENS * ROWS; first += THREADS) {
         const int token = (first + threadIdx.x) / ROWS, row = (first + threadIdx.x) % ROWS;
         if (token >= tokens || first_row + row >= a.n) continue;
-        int total[1] = {};
+        int total = 0;
 #pragma unroll
-        for (int each = 0; each < WARPS; ++each) total[0] += memory.sums[each][token][row];
-        const RowTerms terms[1] = {memory.rows[row]};
+        for (int each = 0; each < WARPS; ++each) total += memory.sums[each][token][row];
         store_bits<Out>(a.out, (first_result + token) * a.n + first_row + row,
-                        results(total, memory.steps[token], terms).word[0]);
+                        result(total, memory.steps[token], memory.rows[row]));
     }
 }

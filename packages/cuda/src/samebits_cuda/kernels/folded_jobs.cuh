@@ -5,13 +5,11 @@
 #include "folded_tile.cuh"
 #include "folded_x_tiles.cuh"
 
+constexpr u32 GROUP_M = 8;
 // The swizzle of an x tile starts at a multiple of 1024.
 constexpr int STAGE_BYTES = ceil_div(X_TILE_BYTES + ROW_TILES * TILE_BYTES, 1024) * 1024;
 // A thread's sums for one tile of rows: [8 slots][row half][slot 2t or 2t + 1].
 using Sums = int[TOKENS / 2];
-// A warp's sums for 16 slots, on their way to being stored by rows. The padding avoids bank
-// conflicts.
-using Transposed = int[16][TILE_ROWS + 4];
 
 struct Job {
     u32 x_tile, first_tile, tiles, split, expert, first_k_tile, k_tiles;
@@ -47,19 +45,14 @@ struct Job {
         return a.tile(expert, first_k_tile + step, first_tile);
     }
     DEVICE i64 first_row(int tile) const { return i64(first_tile + tile) * TILE_ROWS; }
-
-    DEVICE void load_factors(float (&factors)[2], const Arguments& a, int tile) const {
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-            factors[half] =
-                row_terms(a, expert, first_row(tile) + 8 * half + threadIdx.x % WARP / 4)
-                    .factors.factor;
-    }
 };
 
-DEVICE void to_signed(FoldedCodes& into, const FoldedCodes& biased) {
+// A tile of expand_tiles.cu.
+DEVICE void load_expanded(FoldedCodes& codes, const u8* tile) {
 #pragma unroll
-    for (int i = 0; i < 4 * DOTS; ++i) into[i / 4][i % 4] = biased[i / 4][i % 4] ^ SIGNS;
+    for (int i = 0; i < 4 * DOTS; ++i)
+        codes[i / 4][i % 4] =
+            Chunk<16>(((const Chunk<16>*)tile)[i / 4 * WARP + threadIdx.x % WARP]).word[i % 4];
 }
 
 // Once a block is added: the sums of 16 slots, from units of its multiplier to those of the next.
@@ -67,45 +60,4 @@ DEVICE void rescale(Sums& sums, const u8* stage, int group) {
     const auto ratios = ((const Chunk<16>*)(stage + RATIOS_START))[4 * group + threadIdx.x % 4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[8 * group + i] *= ratios.word[i / 4 * 2 + i % 2];
-}
-
-// A lane stores 8 neighbouring rows of one token at a time.
-DEVICE void store_tile(const Sums& sums, Transposed& transposed, const Arguments& a, const Job& job,
-                       int tile) {
-    constexpr int GROUPS = TOKENS / 16;
-    const int lane = threadIdx.x % WARP;
-    const i64 first_row = job.first_row(tile) + lane % 2 * 8,
-              first_slot = i64(job.x_tile) * TOKENS + lane / 2;
-    const int valid = valid_items(first_row, a.n, 8);
-    const int slots = GROUPED ? TOKENS : valid_items(first_slot, a.m, TOKENS);
-    RowTerms rows[8];
-    float steps[GROUPS];
-    int pairs[GROUPS];
-#pragma unroll
-    for (int i = 0; i < 8 && !SPLIT; ++i) rows[i] = row_terms(a, job.expert, first_row + i);
-#pragma unroll
-    for (int group = 0; group < GROUPS && !SPLIT; ++group) {
-        steps[group] = a.steps[first_slot + 16 * group];
-        if (GROUPED) pairs[group] = a.pairs[first_slot + 16 * group];
-    }
-#pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-            transposed[i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] =
-                sums[8 * group + i];
-        __syncwarp();
-        const auto own = *(const Chunk<32>*)&transposed[lane / 2][lane % 2 * 8];
-        const i64 result = GROUPED ? pairs[group] : first_slot + 16 * group;
-        if (16 * group >= slots || result < 0 || !valid) continue;
-        if constexpr (SPLIT) {
-            const i64 row_start = (job.split * a.m + result) * a.row_tiles() * TILE_ROWS;
-            *(Chunk<32>*)(a.partial_sums + row_start + first_row) = own;
-        } else {
-            store_chunk(a.out + (result * a.n + first_row) * sizeof(Out),
-                        results((const int (&)[8])own.word, steps[group], rows),
-                        valid * sizeof(Out));
-        }
-    }
 }

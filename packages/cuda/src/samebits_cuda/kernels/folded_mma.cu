@@ -2,13 +2,13 @@
 //
 // A thread block has one job. Each warp takes WARP_TILES tiles of rows by all its slots, so a
 // weight is folded once, and a fragment of x serves that many MMAs.
-#include "folded_jobs.cuh"
+#include "folded_stores.cuh"
 
-constexpr int WARP_TILES = ROW_TILES * WARP / THREADS;
+static_assert(THREADS == TEAMS * TEAM);
 
 union Shared {
     u8 stages[STAGES][STAGE_BYTES];
-    Transposed transposed[THREADS / WARP];
+    TeamMemory teams[TEAMS];
 };
 extern __shared__ __align__(1024) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
@@ -22,32 +22,32 @@ template <int MOST> DEVICE void start_copies(u8* to, const u8* from, u32 bytes) 
     }
 }
 
-DEVICE void add_stage(Sums (&sums)[WARP_TILES], const u8* stage, int first_tile,
-                      const float (&factors)[WARP_TILES][2]) {
+DEVICE void add_stage(Sums (&sums)[WARP_TILES], const u8* stage, int warp, const JobTerms& terms) {
     const int lane = threadIdx.x % WARP;
     FoldedCodes codes[WARP_TILES];
 #pragma unroll
     for (int i = 0; i < WARP_TILES; ++i) {
-        PackedTile(stage + X_TILE_BYTES + (first_tile + i) * TILE_BYTES).fold(codes[i], factors[i]);
-        to_signed(codes[i], codes[i]);
+        const u8* tile = stage + X_TILE_BYTES + (warp * WARP_TILES + i) * TILE_BYTES;
+        EXPANDED ? load_expanded(codes[i], tile) : terms.fold(codes[i], tile, i);
+        if (!EXPANDED) to_signed(codes[i], codes[i]);
     }
+    // Sixteen slots at a time make enough independent sums to cover an MMA's latency.
 #pragma unroll
-    for (int j = 0; j < TOKENS / TILE_TOKENS; ++j) {
-        u32 x[DOTS][2];
+    for (int group = 0; group < TOKENS / 16; ++group) {
+        u32 x[DOTS][2][2];
 #pragma unroll
-        for (int dot = 0; dot < DOTS; dot += 2)
-            load_matrices(x[dot], x[dot + 1],
-                          stage + j * TILE_TOKENS * FOLD_BLOCK_ELEMS +
-                              chunk_start(lane % 8, 2 * dot + lane / 8));
+        for (int dot = 0; dot < DOTS; ++dot)
+            load_matrices(x[dot][0], x[dot][1],
+                          stage + 16 * group * FOLD_BLOCK_ELEMS +
+                              chunk_start(lane / 16 * 8 + lane % 8, 2 * dot + lane / 8 % 2));
 #pragma unroll
-        for (int turn = 0; turn < DOTS * WARP_TILES; ++turn) {
-            const int dot = turn / WARP_TILES, i = turn % WARP_TILES;
-            mma_16x8x32((int (&)[4])sums[i][4 * j], codes[i][dot], x[dot]);
+        for (int turn = 0; turn < DOTS * 2 * WARP_TILES; ++turn) {
+            const int dot = turn / (2 * WARP_TILES), j = turn % 2, i = turn / 2 % WARP_TILES;
+            mma_16x8x32((int (&)[4])sums[i][8 * group + 4 * j], codes[i][dot], x[dot][j]);
         }
-    }
 #pragma unroll
-    for (int turn = 0; turn < TOKENS / 16 * WARP_TILES; ++turn)
-        rescale(sums[turn % WARP_TILES], stage, turn / WARP_TILES);
+        for (int i = 0; i < WARP_TILES; ++i) rescale(sums[i], stage, group);
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_mma(const Arguments a) {
@@ -68,9 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_mma(const Argume
     };
 #pragma unroll
     for (int step = 0; step < STAGES - 1; ++step) fetch(step);
-    float factors[WARP_TILES][2];
-#pragma unroll
-    for (int i = 0; i < WARP_TILES; ++i) job.load_factors(factors[i], a, warp * WARP_TILES + i);
+    const JobTerms terms(a, job, warp);
 
     Sums sums[WARP_TILES] = {};
 #pragma unroll 1
@@ -79,10 +77,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_mma(const Argume
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         fetch(step + STAGES - 1);
-        add_stage(sums, memory.stages[step % STAGES], warp * WARP_TILES, factors);
+        add_stage(sums, memory.stages[step % STAGES], warp, terms);
     }
     __syncthreads();
-#pragma unroll
-    for (int i = 0; i < WARP_TILES; ++i)
-        store_tile(sums[i], memory.transposed[warp], a, job, warp * WARP_TILES + i);
+    store_job(sums, terms, memory.teams[warp / 4], a, job, warp);
 }

@@ -12,13 +12,13 @@ struct Arguments {
     const RowFactors* rows;
     const u8* bias;
     u8* out;
-    const u8* codes;  // x's, as a plane or as tiles.
+    const u8* codes;  // x's, as a plane or as tiles. A kernel that folds x has the floats here.
     const int* multipliers;
     const float* steps;
-    const int* experts;  // Of each pair of a token and a choice or, once sorted, of each x tile.
-    const int* pairs;    // Once sorted: the pair in each slot of the x tiles, or -1.
-    int* partial_sums;   // [split][token][padded row]
-    i64 m, n, k_tiles;   // `m` counts the rows of the result.
+    const int* experts;    // Of each pair of a token and a choice or, once sorted, of each x tile.
+    const int* pairs;      // Once sorted: the pair in each slot of the x tiles, or -1.
+    int* partial_sums;     // [split][token][padded row]
+    i64 m, n, k, k_tiles;  // `m` counts the rows of the result.
     i64 expert_count, pairs_per_token, split_k_tiles;
 
     DEVICE u32 row_tiles() const { return ceil_div(n, TILE_ROWS); }
@@ -44,23 +44,13 @@ DEVICE RowTerms row_terms(const Arguments& a, u32 expert, i64 row) {
     return terms;
 }
 
-// folded_matmul.output, or folded_sums.value, for neighbouring rows of one token.
-template <int COUNT>
-DEVICE Chunk<COUNT * sizeof(Out)> results(const int (&sums)[COUNT], float dx,
-                                          const RowTerms (&rows)[COUNT]) {
-    if constexpr (same<Out, int>) {
-        Chunk<COUNT * sizeof(Out)> chunk;
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) chunk.word[i] = rows[i].factors.factor ? sums[i] : 0;
-        return chunk;
-    } else {
-        float y[COUNT];
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) {
-            y[i] = float(sums[i]) * (dx * rows[i].factors.step);
-            if constexpr (!same<Bias, Absent>) y[i] = flush(y[i] + rows[i].bias);
-        }
-        if constexpr (COUNT == 1) return {downcast<Out>(y[0])};
-        if constexpr (COUNT > 1) return downcast_all<Out, COUNT>(y);
-    }
+// folded_matmul.output, before its rounding.
+DEVICE float scaled(int sum, float dx, RowTerms row) {
+    const float y = float(sum) * (dx * row.factors.step);
+    return same<Bias, Absent> ? y : flush(y + row.bias);
+}
+
+// The bits of a result, which may be folded_sums.value.
+DEVICE u32 result(int sum, float dx, RowTerms row) {
+    return same<Out, int> ? row.factors.factor ? sum : 0 : downcast<Out>(scaled(sum, dx, row));
 }

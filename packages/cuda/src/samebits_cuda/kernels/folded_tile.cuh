@@ -189,3 +189,8 @@ struct PackedTile {
         }
     }
 };
+
+DEVICE void to_signed(FoldedCodes& into, const FoldedCodes& biased) {
+#pragma unroll
+    for (int i = 0; i < 4 * DOTS; ++i) into[i / 4][i % 4] = biased[i / 4][i % 4] ^ SIGNS;
+}

@@ -3,15 +3,14 @@
 // A thread block stays for many jobs. One thread fills a ring of stages, and each other warpgroup
 // multiplies 64 rows. It folds the next K tile while its MMAs run, and rescales its sums while
 // another warpgroup's do.
-#include "folded_jobs.cuh"
+#include "folded_stores.cuh"
 #include "hopper.cuh"
 
-constexpr int WARPGROUPS = ROW_TILES / 4;
-static_assert(THREADS == (WARPGROUPS + 1) * WARPGROUP);
+static_assert(WARP_TILES == 1 && THREADS == (TEAMS + 1) * WARPGROUP);
 
 struct Shared {
     u8 stages[STAGES][STAGE_BYTES];
-    Transposed transposed[ROW_TILES];
+    TeamMemory teams[TEAMS];
     Barrier filled[STAGES], emptied[STAGES];
 };
 extern __shared__ __align__(1024) u8 shared[];
@@ -33,9 +32,9 @@ DEVICE void fetch_weights(Shared& memory, u32 stage, const Arguments& a, const J
 }
 
 DEVICE void fill_stages(Shared& memory, const Arguments& a) {
-    // The weights do not come from the kernel that folds x, so they can start before it ends.
+    // Packed weights do not come from the kernel that folds x, so they can start before it ends.
     u32 early = 0;
-    if constexpr (!GROUPED) {
+    if constexpr (!GROUPED && !EXPANDED) {
         const Job first(a, blockIdx.x);
 #pragma unroll 1
         for (; early < smaller(first.k_tiles, u32(STAGES)); ++early)
@@ -58,51 +57,34 @@ DEVICE void fill_stages(Shared& memory, const Arguments& a) {
     }
 }
 
-// Warpgroups that started their MMAs together would also rescale together, with the tensor cores
-// idle. So they start in turn, through a named barrier for each.
-DEVICE void wait_for_turn(int warpgroup) {
-    if (IN_TURN)
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
-}
-DEVICE void pass_turn(int warpgroup) {
-    if (IN_TURN)
-        asm volatile("bar.arrive %0, %1;" ::"r"(1 + (warpgroup + 1) % WARPGROUPS),
-                     "n"(2 * WARPGROUP)
-                     : "memory");
-}
-
-DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const Arguments& a, const Job& job,
+DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& terms, u32 k_tiles,
                      int tile) {
-    float factors[2];
-    job.load_factors(factors, a, tile);
     FoldedCodes next, codes;
-    const auto fold_next = [&] {
+    const auto weights = [&] {
         memory.filled[turn.stage].wait(turn.parity);
-        PackedTile(memory.stages[turn.stage] + X_TILE_BYTES + tile * TILE_BYTES)
-            .fold(next, factors);
+        return memory.stages[turn.stage] + X_TILE_BYTES + tile * TILE_BYTES;
     };
-    if (job.k_tiles) fold_next();
+    if (k_tiles) EXPANDED ? load_expanded(codes, weights()) : terms.fold(next, weights(), 0);
 #pragma unroll 1
-    for (u32 left = job.k_tiles; left > 0; --left) {
+    for (u32 left = k_tiles; left > 0; --left) {
         const u32 own = turn.stage;
-        to_signed(codes, next);
+        if (!EXPANDED) to_signed(codes, next);
 #pragma unroll
         for (int dot = 0; dot < DOTS; ++dot) pin(codes[dot]);
         pin(sums);
-        wait_for_turn(tile / 4);
         open_mma_group();
 #pragma unroll
         for (int dot = 0; dot < DOTS; ++dot)
             start_mma(sums, codes[dot], swizzled_rows(chunk_of(memory.stages[own]) + 2 * dot),
                       true);
         close_mma_group();
-        pass_turn(tile / 4);
         turn.advance();
-        if (left > 1) fold_next();
+        if (!EXPANDED && left > 1) terms.fold(next, weights(), 0);
 #pragma unroll
-        for (int dot = 0; dot < DOTS; ++dot) pin(next[dot]);
+        for (int dot = 0; dot < DOTS && !EXPANDED; ++dot) pin(next[dot]);
         wait_for_mmas<0>();
         pin(sums);
+        if (EXPANDED && left > 1) load_expanded(codes, weights());
 #pragma unroll
         for (int group = 0; group < TOKENS / 16; ++group) rescale(sums, memory.stages[own], group);
         memory.emptied[own].arrive();
@@ -121,19 +103,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_wgmma(const Argu
     let_next_kernel_start();
     if (tile >= ROW_TILES) {
         give_up_registers<FILLING_REGISTERS>();
-        if (threadIdx.x == WARPGROUPS * WARPGROUP) fill_stages(memory, a);
+        if (threadIdx.x == TEAMS * WARPGROUP) fill_stages(memory, a);
     } else {
         take_registers<WORKING_REGISTERS>();
-        if (tile / 4 == WARPGROUPS - 1) pass_turn(tile / 4);
         wait_for_previous_kernel();
         Turn turn;
 #pragma unroll 1
         for (u32 index = blockIdx.x; index < Job::count(a); index += gridDim.x) {
             const Job job(a, index);
-            Sums sums = {};
-            multiply(sums, memory, turn, a, job, tile);
-            store_tile(sums, memory.transposed[tile], a, job, tile);
+            const JobTerms terms(a, job, tile);
+            Sums sums[1] = {};
+            multiply(sums[0], memory, turn, terms, job.k_tiles, tile);
+            store_job(sums, terms, memory.teams[tile / 4], a, job, tile);
         }
-        if (tile / 4 == 0) wait_for_turn(0);
     }
 }

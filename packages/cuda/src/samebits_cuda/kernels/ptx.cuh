@@ -121,6 +121,11 @@ DEVICE u32 fused_f16_pair(u32 a, u32 b, u32 c) {
     return c;
 }
 
+// Like __syncthreads, for COUNT threads that agree on a number from 1 to 15.
+template <int COUNT> DEVICE void named_barrier(int number) {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(COUNT) : "memory");
+}
+
 // Copies 16 aligned bytes to shared memory: from Ampere on, in the background and bypassing L1.
 DEVICE void start_copy(u8* to, const u8* from) {
 #if __CUDA_ARCH__ >= 800

@@ -1,27 +1,33 @@
 """The launches of fold_activations, and of the products of a folded weight."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from samebits import arrays
-from samebits.backend import Extent, Request, Workspace
+from samebits.backend import Extent, Request, Tiling, Workspace
 from samebits.backend.collected import plans
 from samebits.backend.request import FOLDED_PRODUCTS
-from samebits.folding.tiling import COLUMNS, k_tiles
+from samebits.folding.tiling import COLUMNS, EXPANDED, ROWS, k_tiles
 from samebits.formats import constants
 from samebits.formats.layout import ceil_div
+from samebits.ops.fold import PLANES
 from samebits_cuda import folded_tuning, sizes, tuning
 from samebits_cuda.folded_tuning import Decode, Prefill, Problem
-from samebits_cuda.kernel import Constant, Kernel, Launch, cpp_type, pointer
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer
 from samebits_cuda.tuning import Gpu
 
-_PLANES = ("codes", "multipliers", "steps")
-_X_PLANES = tuple(f"x.{name}" for name in _PLANES)
+_X_PLANES = tuple(f"x.{name}" for name in PLANES)
 
 
 @plans("fold_activations")
 def fold_activations(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    return [_fold(request, [request.buffers[name] for name in _PLANES])]
+    return [_fold(request, [request.buffers[name] for name in PLANES])]
+
+
+def _has_whole_runs(request: Request) -> bool:
+    address = pointer(request.buffers.get("x"))
+    return request.sizes["K"] % sizes.X_RUN == address % arrays.ALIGNMENT == 0
 
 
 def _fold(
@@ -41,7 +47,7 @@ def _fold(
         RUNS=1 << (ceil_div(runs, threads) - 1).bit_length(),
         TILED=tile is not None,
         TOKENS=tile.tokens if tile else 1,
-        ALIGNED=k % sizes.X_RUN == 0 and pointer(x) % arrays.ALIGNMENT == 0,
+        ALIGNED=_has_whole_runs(request),
     )
     copies = 1 if slots is None else slots.shape[0] // request.tokens
     sizing = k, k_tiles(k), tile.split_k_tiles if tile else 0
@@ -53,7 +59,9 @@ def _fold(
 def product(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
     *stack, k_count, row_tiles, tile_bytes = request.buffers["tiles"].shape
     m = request.sizes["M"] * request.sizes["T"] if stack else request.tokens
-    problem = Problem(m, row_tiles, k_count, tile_bytes, stack[0] if stack else None)
+    problem = Problem(
+        m, row_tiles, k_count, tile_bytes, stack[0] if stack else None, request.folds_x
+    )
     tile = folded_tuning.choose(problem, gpu, request.path)
     if isinstance(tile, Decode):
         return _decode(request, work, problem, tile)
@@ -61,54 +69,68 @@ def product(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
 
 
 def _decode(request: Request, work: Workspace, problem: Problem, tile: Decode) -> list[Launch]:
-    before = []
-    if request.folds_x:
+    before, own = [], {name.upper(): value for name, value in tile._asdict().items()}
+    if tile.runs:
+        x = request.buffers["x"]
+        own |= {"X": cpp_type(x.dtype), "ALIGNED": _has_whole_runs(request)}
+        request = request.with_buffers({"x.codes": x})
+    else:
+        own |= {"X": cpp_type(None), "RUNS": 1}
+    if request.folds_x and not tile.runs:
         of_x, request = request.folding_x(work)
-        before = [_fold(of_x, [of_x.buffers[name] for name in _PLANES])]
-    own = {name.upper(): value for name, value in tile._asdict().items()}
-    blocks = folded_tuning.decode_blocks(problem, tile.row_tiles, tile.tokens)
-    return [*before, _launch("folded_decode", blocks, request, problem, **own)]
+        before = [_fold(of_x, [of_x.buffers[name] for name in PLANES])]
+    return [*before, _launch("folded_decode", tile.blocks(problem), request, problem, **own)]
 
 
 def _prefill(
     request: Request, work: Workspace, gpu: Gpu, problem: Problem, tile: Prefill
 ) -> list[Launch]:
-    x_tiles, launches = folded_tuning.x_tile_count(problem, tile.tokens), []
-    splits, padded_n = (
-        ceil_div(problem.k_tiles, tile.split_k_tiles),
-        problem.row_tiles * sizes.TILE_ROWS,
-    )
-    extents = {
-        "x.codes": Extent(
-            (x_tiles, problem.k_tiles, sizes.folded_x_tile_bytes(tile.tokens)), "uint8"
-        ),
-        "x.steps": Extent((x_tiles * tile.tokens,), "float32"),
-    }
-    if splits > 1:
-        extents["partial_sums"] = Extent((splits, problem.m, padded_n), "int32")
-    if problem.experts is not None:
-        counts = {"slots": problem.m, "pairs": x_tiles * tile.tokens, "experts": 1 + x_tiles}
-        extents |= {name: Extent((count,), "int32") for name, count in counts.items()}
-    own = dict(
-        zip(extents, work.take({f"tiled {n}": e for n, e in extents.items()}).values(), strict=True)
-    )
-
+    extents, launches, tiling = _workspace(problem, tile), [], request.tiling
+    # An x that is folded already has buffers of some of these names.
+    taken = work.take({f"own {name}": extent for name, extent in extents.items()})
+    own = dict(zip(extents, taken.values(), strict=True))
     if problem.experts is not None:
         most = folded_tuning.MOST_SORTED_EXPERTS
         kernel = Kernel.of("sort_pairs", None, THREADS=1024, TOKENS=tile.tokens, MOST_EXPERTS=most)
         buffers = request.buffers["experts"], own["slots"], own["pairs"], own["experts"]
+        arguments = [*map(pointer, buffers), problem.m, problem.experts]
+        launches.append(Launch(kernel, 1, arguments, dependent=True))
+    if tile.expanded:
+        blocks = ceil_div(problem.k_tiles * problem.row_tiles * sizes.WARP, tuning.THREADS)
         launches.append(
-            Launch(kernel, 1, [*map(pointer, buffers), problem.m, problem.experts], dependent=True)
+            _launch("expand_tiles", blocks, request.with_buffers({"out": own["tiles"]}), problem)
         )
+        tiling = EXPANDED
     launches.append(_fold(request, [own.get(name) for name in _X_PLANES], tile, own.get("slots")))
-    request, jobs = request.with_buffers(own), folded_tuning.job_count(problem, tile)
+
+    request, jobs, split = request.with_buffers(own), tile.jobs(problem), tile.splits(problem) > 1
     blocks = min(jobs, gpu.multiprocessors) if tile.kernel == "folded_wgmma" else jobs
-    geometry = {"TOKENS": tile.tokens, "SPLIT": splits > 1, **tile.constants}
-    launches.append(_launch(tile.kernel, blocks, request, problem, tile.split_k_tiles, **geometry))
-    if splits > 1:
-        blocks = ceil_div(problem.m * padded_n // 4, tuning.THREADS)
-        launches.append(_launch("add_splits", blocks, request, problem, tile.split_k_tiles))
+    aligned = pointer(request.buffers["out"]) % arrays.ALIGNMENT == request.sizes["N"] % 8 == 0
+    geometry = {"TOKENS": tile.tokens, "SPLIT": split, "EXPANDED": tile.expanded, **tile.constants}
+    launch = functools.partial(
+        _launch, request=request, problem=problem, split_k_tiles=tile.split_k_tiles, ALIGNED=aligned
+    )
+    launches.append(launch(tile.kernel, blocks, tiling=tiling, **geometry))
+    if split:
+        blocks = ceil_div(problem.m * problem.row_tiles * ROWS // 4, tuning.THREADS)
+        launches.append(launch("add_splits", blocks, tiling=EXPANDED))
     return launches
+
+
+def _workspace(problem: Problem, tile: Prefill) -> dict[str, Extent]:
+    x_tiles, x_tile_bytes = tile.x_tiles(problem), sizes.folded_x_tile_bytes(tile.tokens)
+    extents = {
+        "x.codes": Extent((x_tiles, problem.k_tiles, x_tile_bytes), "uint8"),
+        "x.steps": Extent((x_tiles * tile.tokens,), "float32"),
+    }
+    if tile.expanded:
+        extents["tiles"] = Extent((problem.k_tiles, problem.row_tiles, ROWS * COLUMNS), "uint8")
+    if (splits := tile.splits(problem)) > 1:
+        extents["partial_sums"] = Extent((splits, problem.m, problem.row_tiles * ROWS), "int32")
+    if problem.experts is not None:
+        counts = {"slots": problem.m, "pairs": x_tiles * tile.tokens, "experts": 1 + x_tiles}
+        extents |= {name: Extent((count,), "int32") for name, count in counts.items()}
+    return extents
 
 
 def _launch(
@@ -117,26 +139,18 @@ def _launch(
     request: Request,
     problem: Problem,
     split_k_tiles: int = 0,
-    **geometry: Constant,
+    tiling: Tiling | None = None,
+    **geometry: Any,
 ) -> Launch:
     """Of a kernel with the arguments of folded_result.cuh."""
-    buffers, n, fields = request.buffers, request.sizes["N"], request.tiling.fields
-    bias, out = buffers.get("bias"), buffers["out"]
-    format: dict[str, Any] = constants.of_tiling(request.tiling)
+    buffers, tiling = request.buffers, tiling or request.tiling
+    bias, own = buffers.get("bias"), constants.of_tiling(tiling) | geometry
     for type_name, field in (("Scale", "scale"), ("SubScale", "sub_scale")):
-        format[type_name] = cpp_type(fields[field].dtype if field in fields else "uint8")
-    kernel = Kernel.of(
-        name,
-        None,
-        Out=cpp_type(out.dtype),
-        Bias=cpp_type(bias and bias.dtype),
-        GROUPED=problem.experts is not None,
-        # A prefill kernel's thread stores half a tile's rows at once.
-        ALIGNED=bool(split_k_tiles) and pointer(out) % arrays.ALIGNMENT == n % 8 == 0,
-        **({"TILE_BYTES": 0} if name == "add_splits" else format),
-        **geometry,
-    )
+        own[type_name] = cpp_type(tiling.fields[field].dtype if field in tiling.fields else "uint8")
+    own |= {"Out": cpp_type(buffers["out"].dtype), "Bias": cpp_type(bias and bias.dtype)}
+    kernel = Kernel.of(name, None, GROUPED=problem.experts is not None, **own)
     names = ("tiles", "rows", "bias", "out", *_X_PLANES, "experts", "pairs", "partial_sums")
-    sizing = problem.m, n, problem.k_tiles, problem.experts or 0, problem.m // request.tokens
-    arguments = [*(pointer(buffers.get(each)) for each in names), *sizing, split_k_tiles]
+    sizing = problem.m, request.sizes["N"], request.sizes["K"], problem.k_tiles
+    routing = problem.experts or 0, problem.m // request.tokens
+    arguments = [*(pointer(buffers.get(each)) for each in names), *sizing, *routing, split_k_tiles]
     return Launch(kernel, blocks, arguments, dependent=True)

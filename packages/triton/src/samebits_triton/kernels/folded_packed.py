@@ -33,9 +33,7 @@ def _ratios(pointers: tl.tensor, FEATURES: tl.constexpr, WARPS: tl.constexpr) ->
     return tl.reshape(every, (FEATURES, TOKENS))
 
 
-@triton.jit(
-    do_not_specialize=["m", "x_rows", "blocks", "groups", "splits", "expert_count", "prefetched"]
-)
+@triton.jit(do_not_specialize=["m", "x_rows", "blocks", "groups", "splits", "expert_count"])
 def matmul_packed(
     x: Folded,
     tiles: tl.tensor,
@@ -49,7 +47,6 @@ def matmul_packed(
     groups: tl.tensor,
     splits: tl.tensor,
     expert_count: tl.tensor,
-    prefetched: tl.tensor,
     TILING: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -63,19 +60,13 @@ def matmul_packed(
     split, tile = program // (groups * feature_tiles), program % (groups * feature_tiles)
     first_block, end_block = split * blocks // splits, (split + 1) * blocks // splits
     row_tiles = tl.cdiv(n, ROWS)
+    overlap.wait_for_earlier(OVERLAP)
     # Neighbours share the weight, or with experts their rows of x.
     if routes.experts is None:
         group, first_tile = tile % groups, tile // groups * (FEATURES // ROWS)
         expert, known, start, end = 0, True, group.to(tl.int64) * TOKENS, m
-        if OVERLAP:
-            # Memory would be idle while x is being folded.
-            size = tl.minimum(row_tiles - first_tile, FEATURES // ROWS) * TILING.tile_bytes
-            for block in range(first_block, tl.minimum(first_block + prefetched, end_block)):
-                overlap.prefetch(folding.address(tiles, block, first_tile, row_tiles, TILING), size)
-        overlap.wait_for_earlier(OVERLAP)
     else:
         group, first_tile = tile // feature_tiles, tile % feature_tiles * (FEATURES // ROWS)
-        overlap.wait_for_earlier(OVERLAP)
         if routes.groups is None:
             expert, start, end = tl.load(routes.experts + group), group, group + 1
         else:
@@ -139,7 +130,7 @@ def plan(
         matmul_packed,
         groups * ceil_div(n, tile.features) * tile.splits,
         *(x, request.buffers["tiles"], routes, to, partials, m, n, request.tokens),
-        *(k_tiles(sizes["K"]), groups, tile.splits, expert_count, tile.prefetched),
+        *(k_tiles(sizes["K"]), groups, tile.splits, expert_count),
         TILING=static.tiling_of(request.tiling),
         TOKENS=tile.tokens,
         FEATURES=tile.features,

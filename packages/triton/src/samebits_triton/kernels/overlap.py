@@ -15,19 +15,3 @@ def wait_for_earlier(OVERLAP: tl.constexpr) -> None:
         gdc.gdc_wait()
         # Any sooner, a kernel two further on would pile up on whichever processors have room.
         gdc.gdc_launch_dependents()
-
-
-_PREFETCH = tl.constexpr("""{
-.reg .pred first;
-.reg .b32 thread;
-mov.u32 thread, %tid.x;
-setp.eq.u32 first, thread, 0;
-@first cp.async.bulk.prefetch.L2.global [$1], $2;
-mov.u32 $0, 0;
-}""")
-
-
-@triton.jit
-def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
-    """Asks for bytes to be in L2, which is safe before the wait. Both are multiples of 16."""
-    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [pointer.to(tl.int64), size], tl.int32, False, 1)

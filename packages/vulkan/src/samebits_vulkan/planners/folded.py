@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from samebits import UnsupportedError
 from samebits.backend import Extent, Request, Slot, Workspace
 from samebits.backend.collected import plans
-from samebits.folding.tiling import COLUMNS, FIELDS, ROWS, Tiling, k_tiles
+from samebits.folding.tiling import COLUMNS, EXPANDED, FIELDS, ROWS, Tiling, k_tiles
 from samebits.formats import constants
 from samebits.formats.layout import ceil_div
 from samebits_vulkan import folded_tuning, mapping, tuning, windows
@@ -19,9 +19,6 @@ from samebits_vulkan.planners import fold_activations
 from samebits_vulkan.shaders import COOPERATIVE
 from samebits_vulkan.specialization import LATE_DTYPE, dtype_code
 from samebits_vulkan.splitting import Axis, split
-
-# As glsl/fold_weight.comp writes a weight: its w8, and no fields.
-_EXPANDED = Tiling(8, 0, (), False, COLUMNS, 1.0, False, False, (), ROWS * COLUMNS)
 
 
 @functools.cache
@@ -84,9 +81,9 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
     if not grouped:
         tile = folded_tuning.product_tile(m, n, k, weight.tiling, device, request.path)
     if tile.expands:
-        (copy,) = work.take({"expanded": _EXPANDED.extents((n, k))["tiles"]}).values()
+        (copy,) = work.take({"expanded": EXPANDED.extents((n, k))["tiles"]}).values()
         launches += _expanding(weight, copy, n, device)
-        weight = _Weight(_EXPANDED, copy, weight.rows)
+        weight = _Weight(EXPANDED, copy, weight.rows)
 
     product = functools.partial(_product, request, weight, device)
     blocks, most = range(k_tiles(k)), max(device.window_bytes // weight.k_tile_bytes, 1)
@@ -126,7 +123,7 @@ def _expanding(weight: _Weight, copy: Slot, n: int, device: Capabilities) -> lis
     kernel = Kernel.of(
         "fold_weight", None, TURNS=turns, TABLE_COPIES=copies, **_constants(weight.tiling)
     )
-    expanded = _Weight(_EXPANDED, copy, weight.rows)
+    expanded = _Weight(EXPANDED, copy, weight.rows)
     group_rows = tuning.THREADS // folded_tuning.TILE_THREADS * turns * ROWS
 
     def part(blocks: range, rows: range) -> Launch:

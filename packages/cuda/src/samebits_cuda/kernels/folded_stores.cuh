@@ -1,0 +1,103 @@
+// From a prefill kernel's sums to memory. A team of four warps turns its results in shared memory,
+// some tokens at a time, so that its stores fill whole cache lines.
+#pragma once
+#include "folded_jobs.cuh"
+
+constexpr int TEAM = 4 * WARP, TEAMS = ROW_TILES / (4 * WARP_TILES);
+constexpr int RESULT_BYTES = SPLIT ? 4 : sizeof(Out),
+              LINE_BYTES = 4 * WARP_TILES * TILE_ROWS * RESULT_BYTES;
+constexpr int PASS_TOKENS = smaller(TOKENS, 128 / RESULT_BYTES);
+
+struct TeamMemory {
+    Chunk<16> results[PASS_TOKENS][LINE_BYTES / 16];  // Chunk c of token t is at c ^ t % 8.
+    float2 steps[TOKENS / 2];
+    int pairs[TOKENS];
+};
+
+// What a thread loads at the start of a job, so that the end waits for nothing.
+struct JobTerms {
+    static constexpr int SLOTS = ceil_div(TOKENS, TEAM);
+    RowTerms rows[WARP_TILES][2];
+    float steps[SLOTS];
+    int pairs[SLOTS];
+
+    DEVICE JobTerms(const Arguments& a, const Job& job, int warp) {
+#pragma unroll
+        for (int i = 0; i < 2 * WARP_TILES; ++i)
+            rows[i / 2][i % 2] = row_terms(
+                a, job.expert, job.first_row(warp * WARP_TILES) + 8 * i + threadIdx.x % WARP / 4);
+#pragma unroll
+        for (int i = 0; i < SLOTS && !SPLIT; ++i) {
+            const i64 slot = i64(job.x_tile) * TOKENS + (i * TEAM + threadIdx.x % TEAM) % TOKENS;
+            steps[i] = a.steps[slot], pairs[i] = GROUPED ? a.pairs[slot] : 0;
+        }
+    }
+
+    DEVICE void fold(FoldedCodes& codes, const u8* tile, int i) const {
+        PackedTile(tile).fold(codes, {rows[i][0].factors.factor, rows[i][1].factors.factor});
+    }
+};
+
+// The bits of one row's results for two tokens.
+DEVICE void two_results(u32 (&bits)[2], const int* sums, float2 dx, RowTerms row) {
+    if constexpr (RESULT_BYTES == 2) {
+        // Rounding makes a NaN 0x7fff, and a signed minimum makes that, and nothing else, the
+        // spec's.
+        const u32 rounded = round_pair<Out>(scaled(sums[0], dx.x, row), scaled(sums[1], dx.y, row));
+        bits[0] = __vmins2(rounded, NAN_BITS<Out> * 0x10001), bits[1] = bits[0] >> 16;
+    } else {
+        bits[0] = SPLIT ? sums[0] : result(sums[0], dx.x, row);
+        bits[1] = SPLIT ? sums[1] : result(sums[1], dx.y, row);
+    }
+}
+
+DEVICE void store_job(const Sums (&sums)[WARP_TILES], const JobTerms& terms, TeamMemory& memory,
+                      const Arguments& a, const Job& job, int warp) {
+    constexpr int CHUNKS = LINE_BYTES / 16, CHUNK_ROWS = 16 / RESULT_BYTES;
+    const u32 own = threadIdx.x % TEAM, g = own % WARP / 4, t = own % 4;
+    const auto wait_for_team = [&] { named_barrier<TEAM>(1 + warp / 4); };
+    wait_for_team();
+#pragma unroll
+    for (int i = 0; i < JobTerms::SLOTS && !SPLIT && own < TOKENS; ++i) {
+        ((float*)memory.steps)[i * TEAM + own] = terms.steps[i];
+        if (GROUPED) memory.pairs[i * TEAM + own] = terms.pairs[i];
+    }
+    const i64 pitch = SPLIT ? a.row_tiles() * TILE_ROWS : a.n,
+              first_slot = i64(job.x_tile) * TOKENS;
+    const i64 row = job.first_row(warp / 4 * 4 * WARP_TILES) + own % CHUNKS * CHUNK_ROWS;
+    const int valid = valid_items(row, pitch, CHUNK_ROWS) * RESULT_BYTES,
+              slots = valid_items(first_slot, a.m, TOKENS);
+    u8* out =
+        (SPLIT ? (u8*)(a.partial_sums + job.split * a.m * pitch) : a.out) + row * RESULT_BYTES;
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += PASS_TOKENS) {
+        if (first > 0 || !SPLIT) wait_for_team();
+#pragma unroll
+        for (int turn = 0; turn < PASS_TOKENS / 8 * WARP_TILES * 2; ++turn) {
+            const int group = turn / (2 * WARP_TILES), tile = turn / 2 % WARP_TILES,
+                      half = turn % 2;
+            const u32 byte =
+                ((warp % 4 * WARP_TILES + tile) * TILE_ROWS + 8 * half + g) * RESULT_BYTES;
+            u32 bits[2];
+            two_results(bits, &sums[tile][first / 2 + 4 * group + 2 * half],
+                        memory.steps[first / 2 + 4 * group + t], terms.rows[tile][half]);
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                u8* at = (u8*)&memory.results[8 * group + 2 * t + i][byte / 16 ^ (2 * t + i)] +
+                         byte % 16;
+                RESULT_BYTES == 2 ? store_bits<u16>(at, 0, bits[i])
+                                  : store_bits<u32>(at, 0, bits[i]);
+            }
+        }
+        wait_for_team();
+#pragma unroll
+        for (int turn = 0; turn < PASS_TOKENS * CHUNKS / TEAM; ++turn) {
+            const int token = turn * (TEAM / CHUNKS) + own / CHUNKS, slot = first + token;
+            const Chunk<16> chunk = memory.results[token][own % CHUNKS ^ token % 8];
+            const i64 line = GROUPED ? memory.pairs[slot] : first_slot + slot;
+            if (GROUPED ? line >= 0 : slot < slots)
+                store_chunk<16, 16, ALIGNED || SPLIT>(out + line * pitch * RESULT_BYTES, chunk,
+                                                      valid);
+        }
+    }
+}
