@@ -52,6 +52,7 @@ def kernels_for(capability):
             sb.matmul(x[:1], stack[0])
             if format.name == "nf4":
                 sb.matmul(x, stack[0], backend=backend.forcing("mma-split", "folded_matmul"))
+                sb.matmul(x, stack[0], backend=backend.forcing("mma", "folded_matmul"))
                 sb.grouped_matmul(x, stack, np.zeros((40, 2), np.int32))
     for case in select(["*:known:*", *ONCE]):
         problem = case.build()
@@ -86,6 +87,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
     hoppers = set() if capability == 90 else {"matmul_prefill", "make_x_tiles", "expand_codes"}
     hoppers |= set() if capability == 90 else {"folded_wgmma"}
     amperes = set() if capability >= 80 else {"folded_mma", "add_splits", "sort_pairs"}
+    amperes |= amperes and {"expand_tiles"}
     assert {kernel.name for kernel in kernels} == names - hoppers - amperes
     for kernel in kernels:
         ptx = cached_ptx(kernel, capability)

@@ -13,8 +13,9 @@ MOST_SORTED_EXPERTS = 2048
 
 _MOST_DECODE_TOKENS = 16
 _DECODE_ROW_TILES = (1, 2, 4, 7, 14)
-# The tiles that a warp has on their way. More only delay x, which queues behind them.
-_DECODE_DEPTH = 7
+# The tiles that a warp has on their way. More only delay x, which queues behind them, unless the
+# weight is so large that only the stream matters.
+_DECODE_DEPTH, _STREAMING_DEPTH = 4, 6
 # Of a thread, in a decode kernel that folds its one token itself.
 _MOST_FUSED_RUNS = 4
 _MOST_STAGES = 8
@@ -22,7 +23,7 @@ _MOST_SPLITS, _LEAST_SPLIT_K_TILES = 8, 4
 # From so many tokens on, folding once beats folding for each tile of them.
 _LEAST_EXPANDING_TOKENS = 2048
 # By tokens and warpgroups, the µs that a job of the wgmma kernel takes for a K tile.
-_STEP_US = {(32, 2): 0.33, (64, 2): 0.35, (64, 4): 0.69, (128, 2): 0.5, (256, 2): 0.78}
+_STEP_US = {(32, 2): 0.39, (64, 2): 0.45, (64, 4): 0.85, (128, 2): 0.62, (256, 2): 0.92}
 
 
 class Problem(NamedTuple):
@@ -116,8 +117,7 @@ def decode_tile(
     tokens: int,
     tensor_cores: bool,
     warps: int = 8,
-    depth: int = _DECODE_DEPTH,
-    stage_tiles: int = 0,
+    depth: int = 0,
 ) -> Decode:
     rows, threads = row_tiles * ROWS, warps * sizes.WARP
     runs = 1 << (ceil_div(problem.k_tiles * COLUMNS, threads * sizes.X_RUN) - 1).bit_length()
@@ -126,13 +126,9 @@ def decode_tile(
     )
     other_bytes = 16 * rows + 4 * tokens + 17 * runs * threads + 64
     # A little is left for the kernel's own variables.
-    depth = min(depth, (gpu.shared_bytes - other_bytes - 1024) // (warps * problem.tile_bytes))
-    # A stage is folded in registers, beside the sums.
-    stage_tiles = stage_tiles or next(
-        t
-        for t in (7, 2, 1)
-        if row_tiles % t == 0 and t <= depth and (t < 7 or row_tiles * tokens <= 112)
-    )
+    room = (gpu.shared_bytes - other_bytes - 1024) // (warps * problem.tile_bytes)
+    depth = min(depth or (_STREAMING_DEPTH if row_tiles > 7 else _DECODE_DEPTH), room)
+    stage_tiles = 2 if row_tiles % 2 == 0 else 1
     stages = max(depth // stage_tiles, 1)
     used = (
         warps * max(stages * stage_tiles * problem.tile_bytes, tokens * (rows + 4) * 4)
@@ -163,9 +159,9 @@ def _prefill(problem: Problem, gpu: Gpu, path: str | None) -> Prefill:
             if wgmma
             else 0.8 + tile.tokens / 100
         )
-        job = tile.split_k_tiles * step + 0.6 + tile.tokens / 200
+        job = tile.split_k_tiles * step + 0.5 + tile.tokens / 250
         sums = tile.splits(problem) * problem.m * problem.row_tiles * ROWS
-        adding = 1.7 + 1.5e-6 * sums if tile.splits(problem) > 1 else 0
+        adding = 1.7 + 1.3e-6 * sums if tile.splits(problem) > 1 else 0
         return ceil_div(tile.jobs(problem), gpu.multiprocessors) * job + adding
 
     splits = range(1, max(min(problem.k_tiles // _LEAST_SPLIT_K_TILES, _MOST_SPLITS), 1) + 1)

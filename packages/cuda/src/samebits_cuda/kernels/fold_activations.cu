@@ -13,6 +13,7 @@ struct Arguments {
     Planes from, to;  // Floats are in the place of codes, and so are x tiles.
     i64 k, blocks, split_blocks;
     const int* slots;  // If there are any: where each of a token's copies goes.
+    int* pairs;        // The inverse of that.
     i64 copies;
 };
 
@@ -53,6 +54,7 @@ DEVICE void write_tiles(Token& token, const Arguments& a) {
     for (u32 copy = 0; copy < a.copies; ++copy) {
         const u32 slot = a.slots ? a.slots[blockIdx.x * a.copies + copy] : blockIdx.x;
         if (threadIdx.x == 0) a.to.steps[slot] = token.step;
+        if (threadIdx.x == 0 && a.slots) a.pairs[slot] = blockIdx.x * a.copies + copy;
 #pragma unroll
         for (int run = 0; run < RUNS; ++run) {
             if (block_of(run) >= a.blocks) break;

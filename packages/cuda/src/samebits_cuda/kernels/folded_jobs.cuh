@@ -55,9 +55,13 @@ DEVICE void load_expanded(FoldedCodes& codes, const u8* tile) {
             Chunk<16>(((const Chunk<16>*)tile)[i / 4 * WARP + threadIdx.x % WARP]).word[i % 4];
 }
 
-// Once a block is added: the sums of 16 slots, from units of its multiplier to those of the next.
-DEVICE void rescale(Sums& sums, const u8* stage, int group) {
-    const auto ratios = ((const Chunk<16>*)(stage + RATIOS_START))[4 * group + threadIdx.x % 4];
+// The lane's, for a group of 16 slots.
+DEVICE Chunk<16> ratios_of(const u8* stage, int group) {
+    return ((const Chunk<16>*)(stage + RATIOS_START))[4 * group + threadIdx.x % 4];
+}
+
+// Once a block is added: a group's sums, from units of its multiplier to those of the next.
+DEVICE void rescale(Sums& sums, int group, const Chunk<16>& ratios) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[8 * group + i] *= ratios.word[i / 4 * 2 + i % 2];
 }

@@ -34,6 +34,7 @@ DEVICE void add_stage(Sums (&sums)[WARP_TILES], const u8* stage, int warp, const
     // Sixteen slots at a time make enough independent sums to cover an MMA's latency.
 #pragma unroll
     for (int group = 0; group < TOKENS / 16; ++group) {
+        const Chunk<16> ratios = ratios_of(stage, group);
         u32 x[DOTS][2][2];
 #pragma unroll
         for (int dot = 0; dot < DOTS; ++dot)
@@ -46,7 +47,7 @@ DEVICE void add_stage(Sums (&sums)[WARP_TILES], const u8* stage, int warp, const
             mma_16x8x32((int (&)[4])sums[i][8 * group + 4 * j], codes[i][dot], x[dot][j]);
         }
 #pragma unroll
-        for (int i = 0; i < WARP_TILES; ++i) rescale(sums[i], stage, group);
+        for (int i = 0; i < WARP_TILES; ++i) rescale(sums[i], group, ratios);
     }
 }
 

@@ -57,6 +57,10 @@ DEVICE void fill_stages(Shared& memory, const Arguments& a) {
     }
 }
 
+// Loads are slow while another warpgroup's MMAs read shared memory. So as many ratios as there are
+// registers for are asked for before they are needed.
+constexpr int GROUPS = TOKENS / 16, EARLY_GROUPS = EXPANDED ? GROUPS : smaller(GROUPS, 8);
+
 DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& terms, u32 k_tiles,
                      int tile) {
     FoldedCodes next, codes;
@@ -79,14 +83,25 @@ DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& ter
                       true);
         close_mma_group();
         turn.advance();
+        Chunk<16> ratios[GROUPS];
+#pragma unroll
+        for (int group = 0; group < EARLY_GROUPS; ++group)
+            ratios[group] = ratios_of(memory.stages[own], group);
         if (!EXPANDED && left > 1) terms.fold(next, weights(), 0);
+#pragma unroll
+        for (int group = 0; group < EARLY_GROUPS; ++group) pin(ratios[group].word);
 #pragma unroll
         for (int dot = 0; dot < DOTS && !EXPANDED; ++dot) pin(next[dot]);
         wait_for_mmas<0>();
         pin(sums);
-        if (EXPANDED && left > 1) load_expanded(codes, weights());
 #pragma unroll
-        for (int group = 0; group < TOKENS / 16; ++group) rescale(sums, memory.stages[own], group);
+        for (int group = EARLY_GROUPS; group < GROUPS; ++group)
+            ratios[group] = ratios_of(memory.stages[own], group);
+        // After the last K tile, this only reads that one's weights again.
+        if (EXPANDED)
+            load_expanded(codes, left > 1 ? weights() : memory.stages[own] + X_TILE_BYTES);
+#pragma unroll
+        for (int group = 0; group < GROUPS; ++group) rescale(sums, group, ratios[group]);
         memory.emptied[own].arrive();
     }
 }

@@ -18,6 +18,7 @@ from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer
 from samebits_cuda.tuning import Gpu
 
 _X_PLANES = tuple(f"x.{name}" for name in PLANES)
+_MANY_TOKENS = 1024
 
 
 @plans("fold_activations")
@@ -31,14 +32,19 @@ def _has_whole_runs(request: Request) -> bool:
 
 
 def _fold(
-    request: Request, into: Sequence[Any], tile: Prefill | None = None, slots: Any = None
+    request: Request,
+    into: Sequence[Any],
+    tile: Prefill | None = None,
+    slots: Any = None,
+    pairs: Any = None,
 ) -> Launch:
     """Of the request's x into planes or, for a prefill kernel, into x tiles."""
     k, x = request.sizes["K"], request.buffers.get("x")
     source = [request.buffers.get(name) for name in _X_PLANES] if x is None else [x, None, None]
     runs = k_tiles(k) * COLUMNS // sizes.X_RUN
-    # Small blocks fit beside a matmul that is still running, and so start at once when it ends.
-    threads = min(max(1 << (ceil_div(runs, 4) - 1).bit_length(), 256 if runs > 128 else 128), 1024)
+    # Few tokens wait for one thread's work. With many, what each thread repeats counts for more.
+    least = sizes.WARP if request.tokens >= _MANY_TOKENS else tuning.THREADS
+    threads = min(max(1 << (ceil_div(runs, 4) - 1).bit_length(), least), 1024)
     kernel = Kernel.of(
         "fold_activations",
         None,
@@ -51,7 +57,7 @@ def _fold(
     )
     copies = 1 if slots is None else slots.shape[0] // request.tokens
     sizing = k, k_tiles(k), tile.split_k_tiles if tile else 0
-    arguments = [*map(pointer, (*source, *into)), *sizing, pointer(slots), copies]
+    arguments = [*map(pointer, (*source, *into)), *sizing, pointer(slots), pointer(pairs), copies]
     return Launch(kernel, request.tokens, arguments, dependent=True)
 
 
@@ -101,7 +107,11 @@ def _prefill(
             _launch("expand_tiles", blocks, request.with_buffers({"out": own["tiles"]}), problem)
         )
         tiling = EXPANDED
-    launches.append(_fold(request, [own.get(name) for name in _X_PLANES], tile, own.get("slots")))
+    launches.append(
+        _fold(
+            request, [own.get(name) for name in _X_PLANES], tile, own.get("slots"), own.get("pairs")
+        )
+    )
 
     request, jobs, split = request.with_buffers(own), tile.jobs(problem), tile.splits(problem) > 1
     blocks = min(jobs, gpu.multiprocessors) if tile.kernel == "folded_wgmma" else jobs
