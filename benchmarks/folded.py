@@ -119,6 +119,9 @@ def _stack() -> torch.Tensor:
 def jobs(
     backends: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int] | None
 ) -> Iterator[Job]:
+    for by in ("torch", *backends):
+        format = "bf16" if by == "torch" else "int4_group"
+        yield Job("grouped", by, format, EXPERT_SHAPE, _grouped, tokens or GROUPED_TOKENS)
     wanted = tokens or TOKENS
     for shape in shapes:
         yield Job("folded", "cuBLAS", "bf16", shape, _dense, wanted)
@@ -130,6 +133,3 @@ def jobs(
             yield from (Job("folded", by, name, shape, _dense, wanted) for by in backends)
             if "cuda" in backends:
                 yield Job("folded", ON_MMA, name, shape, _dense, wanted[-1:])
-    for by in ("torch", *backends):
-        format = "bf16" if by == "torch" else "int4_group"
-        yield Job("grouped", by, format, EXPERT_SHAPE, _grouped, tokens or GROUPED_TOKENS)

@@ -140,6 +140,15 @@ def test_the_outlier_test_is_exact_and_of_each_matrix():
     assert sb.prepare(stack(5000), fold=True, check_outliers=False).folded
 
 
+def test_rows_of_very_different_sizes_are_no_outliers():
+    floats = np.random.default_rng(2).standard_normal((64, 256), F)
+    floats[:40] *= 1e-3
+    assert sb.prepare(sb.quantize(floats, "nf4"), fold=True).folded
+    floats[50, 7] = 1000
+    with pytest.raises(sb.OutlierError, match="row 50"):
+        sb.prepare(sb.quantize(floats, "nf4"), fold=True)
+
+
 def test_formats_that_fold_alike_share_their_kernels():
     rules = (Encoding.of("mxfp4", {"scale_rule": rule}) for rule in ("floor", "ceil"))
     assert len({sb.backend.Tiling.of(sb.backend.Layout.of(each, (16, 128))) for each in rules}) == 1

@@ -65,10 +65,10 @@ rules:
     cases: ["folded_matmul:*:extremes:*"]
   fold.outliers:
     text: >-
-      A row is cut into runs of outlier_run columns, and a run's peak is its largest magnitude. Of a
-      matrix' peaks that are finite and not 0 or subnormal, take the largest and the lower median. The matrix is
-      refused if the first is above outlier_ratio times the second, compared exactly. Each matrix of
-      a stack is tested alone. The caller may turn the test off, which changes no bit.
+      A row is cut into runs of outlier_run columns, and a run's peak is its largest magnitude. Only
+      peaks that are finite, and neither 0 nor subnormal, count. A matrix is refused if a peak is above
+      outlier_ratio times both the matrix' lower median and its own row's, compared exactly. Each
+      matrix of a stack is tested alone. The caller may turn the test off, which changes no bit.
     cases: ["folded_matmul:*:refused:outlier"]
   fold.size:
     text: >-

@@ -228,6 +228,33 @@ def test_loaders_leave_outliers_unfolded_and_save_the_stored_bytes(format, left,
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("format", ["nf4", "fp8_block"])
+@pytest.mark.filterwarnings("ignore:these layers")
+def test_the_state_decides_what_is_folded(format):
+    plain, spiked = (nn.Sequential(nn.Linear(256, 64)) for _ in range(2))
+    with_outlier(spiked[0].weight)
+    models = [quantize_model(each, format, fold=True) for each in (plain, spiked)]
+    x, states = torch.randn(3, 256), [copy.deepcopy(each.state_dict()) for each in models]
+    expected = [(raw(each(x)), saved(each), each[0].folded) for each in models]
+    with pytest.warns(UserWarning, match="0.weight was left unfolded"):
+        models[0].load_state_dict(states[1])
+    models[1].load_state_dict(states[0])
+    for each, wanted in zip(models, expected[::-1], strict=True):
+        assert (raw(each(x)), saved(each), each[0].folded) == wanted
+        assert saved(copy.deepcopy(each)) == wanted[1]
+
+
+def test_folded_experts_skip_the_index_of_no_expert_and_have_no_forward_derivative(tmp_path):
+    generated("mixtral", **MIXTURE).save_pretrained(tmp_path)
+    experts = load_model(tmp_path, format="nf4", fold=True).model.layers[0].mlp.experts
+    x, weights = torch.randn(1, 128), torch.tensor([[1.0, 0.0]])
+    expected = experts(x, torch.tensor([[0, 1]]), weights)
+    for each in (x, x.clone().requires_grad_()):
+        assert torch.equal(experts(each, torch.tensor([[0, 3]]), weights), expected)
+    with pytest.raises(sb.UnsupportedError, match="forward-mode"):
+        torch.func.jvp(lambda x: experts(x, torch.tensor([[0, 1]]), weights), (x,), (x,))
+
+
 def test_rows_that_are_too_long_stay_unfolded():
     model = nn.ModuleDict({"short": nn.Linear(64, 2), "long": nn.Linear(2**17 + 64, 2)})
     with pytest.warns(UserWarning, match="long .*at most 131072"):

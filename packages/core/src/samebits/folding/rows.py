@@ -72,14 +72,21 @@ def check_outliers(run_peaks: HostArray, name: str) -> None:
     # As bits, since a CPU in a flush mode would take a subnormal for 0.
     bits = run_peaks.view(np.uint32)
     bits = np.where(np.isfinite(run_peaks) & (bits >> 23 > 0), bits, 0)
-    counted = bits[bits > 0].view(np.float32)
-    if not counted.size:
+    most = spec.load().fold.outlier_ratio
+    if not bits.any():
         return
-    middle, most = (counted.size - 1) // 2, spec.load().fold.outlier_ratio
-    largest, median = float(counted.max()), float(np.partition(counted, middle)[middle])
-    if largest > most * median:
-        raise OutlierError(
-            f"{name} cannot be folded: row {bits.argmax() // bits.shape[1]} has a weight of "
-            f"{largest:.3g}, which is {largest / median:.0f} times the matrix' usual peak. Beyond "
-            f"{most} times, the rest of such a row loses too many bits; leave it unfolded"
-        )
+    usual, largest = _lower_median(bits), bits.max(axis=1).view(np.float32).astype(np.float64)
+    for row in np.flatnonzero(largest > most * usual):
+        if largest[row] > most * (median := max(usual, _lower_median(bits[row]))):
+            raise OutlierError(
+                f"{name} cannot be folded: row {row} has a weight of {largest[row]:.3g}, which is "
+                f"{largest[row] / median:.0f} times the usual peak. Beyond {most} times, the rest "
+                "of such a row loses too many bits; leave it unfolded"
+            )
+
+
+def _lower_median(bits: HostArray) -> float:
+    """Of those that are not 0."""
+    counted = bits[bits > 0].view(np.float32)
+    middle = (counted.size - 1) // 2
+    return float(np.partition(counted, middle)[middle])

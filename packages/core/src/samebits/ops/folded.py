@@ -143,7 +143,7 @@ def grouped_matmul(
         raise ShapeError(f"w has shape {w.shape}; expected a stack of E matrices of N rows by K")
     product = _Product(x, w, backend, out, experts=arrays.adopt(experts, "experts"), bias=bias)
     shape, routes = product.x.shape, product.described["experts"].shape
-    if len(routes) == 2 and shape[:-1] not in (routes[:1], routes):
+    if len(routes) == 2 and shape not in ((routes[0], w.shape[2]), (*routes, w.shape[2])):
         raise ShapeError(
             f"x has shape {shape}; expected {(routes[0], w.shape[2])} or {(*routes, w.shape[2])}"
         )

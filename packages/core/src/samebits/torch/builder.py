@@ -1,16 +1,14 @@
-"""Makes the linear layers of one model, and decides what becomes of a weight that cannot fold."""
+"""Makes the linear layers of one model, and says which of them could not be folded."""
 
-import functools
 import warnings
 
 import torch
 from torch import Tensor
 
 import samebits as sb
-from samebits.torch import folding, held
-from samebits.torch.linear import Linear, check_arithmetic, quantize_weight
+from samebits.torch.folding import Fold
+from samebits.torch.linear import Linear, check_arithmetic, check_operands
 
-_STAND_IN = "q8_0"
 _MOST_NAMED = 4
 
 
@@ -24,35 +22,18 @@ class Builder:
     def linear(
         self, name: str, w: sb.QuantizedTensor, bias: Tensor | None, device: torch.device
     ) -> Linear:
-        make = functools.partial(
-            Linear.from_quantized, backend=self._backend, device=device, exact=self._exact
-        )
         if not self._fold:
-            return make(w, bias)
-        # A backend that lacks the folded matmul raises, since a model's bits must not depend on it.
+            return Linear.from_quantized(
+                w, bias, backend=self._backend, device=device, exact=self._exact
+            )
+        check_operands(w, bias, exact=False, fold=False)
+        layer = Linear.__new__(Linear)
         try:
-            folding.check_foldable(w)
-        except sb.UnsupportedError as error:
-            cause = str(error)
-        else:
-            try:
-                return make(w, bias, fold=True)
-            except sb.OutlierError:
-                cause = "it has outliers"
-        if w.layout.encoding.format.matmul:
-            self._unfolded[name] = cause
-            return make(w, bias)
-        w = sb.to_host(w)
-        try:
-            floats = held.as_tensor(sb.dequantize(w, "float32")).to(device)
-            stand_in = quantize_weight(floats, _STAND_IN, self._backend, {})
+            layer._begin(w, bias, self._backend, device, True, Fold(if_possible=True))
         except sb.ShapeError as error:
-            raise sb.ShapeError(f"layer {name} cannot be folded ({cause}), and {error}") from None
-        stand_in.dtype = w.dtype
-        layer = make(stand_in, bias)
-        planes = {key: plane.copy() for key, plane in w.planes.items()}  # Not those of a file.
-        layer._original = sb.QuantizedTensor(w.layout, w.dtype, planes)
-        self._unfolded[name] = f"{cause}; it is now {_STAND_IN}, as {w.format} has no other matmul"
+            raise sb.ShapeError(f"layer {name}: {error}") from None
+        if layer._unfolded_because:
+            self._unfolded[name] = layer._unfolded_because
         return layer
 
     def warn(self) -> None:

@@ -83,6 +83,8 @@ class Experts(nn.Module):
         layers = self._layers() if self._stacks else {}
         if self._is_stacked(layers) and not self._needs_grad(hidden_states):
             results = self._at_once(hidden_states, top_k_index.int(), layers)
+            # transformers marks a choice that another rank serves with the number of experts.
+            results = results.masked_fill((top_k_index == self.num_experts)[..., None], 0)
         else:
             results = self._in_turn(hidden_states, top_k_index)
         return (results * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
@@ -101,7 +103,7 @@ class Experts(nn.Module):
     def _in_turn(self, hidden_states: Tensor, top_k_index: Tensor) -> Tensor:
         ups, (down,) = self._leaves.values()
         results = hidden_states.new_zeros(*top_k_index.shape, hidden_states.shape[-1])
-        for index in top_k_index.unique().tolist():  # type: ignore[no-untyped-call]
+        for index in top_k_index[top_k_index != self.num_experts].unique().tolist():  # type: ignore[no-untyped-call]
             expert: Any = self._modules[str(index)]
             tokens, ranks = torch.where(top_k_index == index)
             x = hidden_states[tokens]

@@ -23,13 +23,15 @@ class Fold(NamedTuple):
     check_outliers: bool = True
     amax: HostArray | None = None
     """Each row's A, if the weight is some columns of a wider one."""
+    if_possible: bool = False
+    """Whether a weight that cannot be folded is left unfolded, and not refused."""
 
 
 def check_foldable(w: sb.QuantizedTensor) -> None:
     """Raises if the format or the shape rules folding out, whatever the values and the backend."""
     check_weight(w, fold=True)
     if (k := w.shape[-1]) > (most := spec.load().fold.max_k):
-        raise sb.UnsupportedError(f"w has rows of {k}; a folded weight's are at most {most}")
+        raise sb.ShapeError(f"w has rows of {k}; a folded weight's are at most {most}")
 
 
 def fold(

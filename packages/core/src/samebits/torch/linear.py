@@ -1,6 +1,7 @@
 """A linear layer whose weight is quantized and frozen."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 import samebits as sb
 from samebits.folding.tiling import check_folds
 from samebits.formats.encoding import Encoding
-from samebits.torch import held, ops, placeholder, product
+from samebits.torch import fallback, held, ops, placeholder, product
 from samebits.torch.folding import Fold
 
 
@@ -25,7 +26,8 @@ class Linear(nn.Linear):
     """Which part of a larger weight this is, for the keys of its state."""
     _fold: Fold | None = None
     _original: sb.QuantizedTensor | None = None
-    """What `save_model` writes, if a loader had to give the layer another format."""
+    """What is saved, if a loader had to give the layer another format."""
+    _unfolded_because: str | None = None
 
     def __init__(
         self,
@@ -102,7 +104,16 @@ class Linear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def _hold(self, w: sb.QuantizedTensor, device: torch.device) -> None:
-        self._held = held.hold(w, self._fold, self._backend, device)
+        if self._fold and self._fold.if_possible:
+            choice = fallback.choose(w, self._backend, device)
+            self._held, self._unfolded_because, self._original = choice
+        else:
+            self._held = held.hold(w, self._fold, self._backend, device)
+
+    def _stored(self) -> sb.QuantizedTensor:
+        if self._original is None:
+            return self.quantized_weight()
+        return held.with_tensors(self._original, self._held.device)
 
     @property
     def format(self) -> str:
@@ -144,17 +155,17 @@ class Linear(nn.Linear):
     def _key(self, prefix: str, plane: str) -> str:
         """Planes alone tell neither nf4 from fp4, nor a flat weight from its transpose."""
         shape = f"{self.out_features}x{self.in_features}{self._share}"
-        return f"{prefix}weight.{self.format}.{shape}.{plane}"
+        return f"{prefix}weight.{(self._original or self).format}.{shape}.{plane}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         _refuse_transformers_saving()
-        for name, plane in self.quantized_weight().planes.items():
+        for name, plane in self._stored().planes.items():
             destination[self._key(prefix, name)] = plane
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any) -> None:
         *_, missing_keys, _, errors = more
-        old, others = self._held.prepared, dict(state_dict)
+        old, others = self._original or self._held.prepared, dict(state_dict)
         encoding = old.layout.encoding
         names = [n for n, p in encoding.format.planes.items() if p.optional or n in encoding.planes]
         planes = {n: others.pop(key) for n in names if (key := self._key(prefix, n)) in others}
@@ -166,13 +177,14 @@ class Linear(nn.Linear):
                     old.format, old.shape, planes, dtype=old.dtype, **old.params
                 )
                 self._hold(w, self._held.device)
-                self._original = None
+                if cause := self._unfolded_because:
+                    warnings.warn(f"{prefix}weight was left unfolded ({cause})", stacklevel=2)
             except sb.Error as error:
                 errors.append(f"{prefix}weight: {error}")
         super()._load_from_state_dict(others, prefix, *more)
 
     def __getstate__(self) -> dict[str, Any]:
-        w = self.quantized_weight()
+        w = self._stored()
         stored = (w.format, w.shape, dict(w.planes), {"dtype": w.dtype, **w.params})
         return {**super().__getstate__(), "_held": stored}  # type: ignore[no-untyped-call]
 

@@ -12,10 +12,7 @@ from samebits.torch.held import Held
 
 def multiply(x: Tensor, weight: Held, bias: Tensor | None, features: int, exact: bool) -> Tensor:
     """An operator's dispatch takes longer than a decode kernel, so it is only used when needed."""
-    compiling = torch.compiler.is_compiling()
-    if not compiling and torch.autograd.forward_ad._current_level >= 0:
-        raise UnsupportedError("a quantized layer has no forward-mode derivative")
-    if compiling or _is_observed(x, bias):
+    if _needs_operator(x, bias):
         return linear(x, bias, weight.buffers, weight.kind, features, exact)
     return weight.linear(x, bias, exact)
 
@@ -24,9 +21,17 @@ def multiply_grouped(
     x: Tensor, stack: Held, experts: Tensor, bias: Tensor | None, features: int
 ) -> Tensor:
     """`samebits.grouped_matmul`, for a call that needs no gradient."""
-    if torch.compiler.is_compiling() or _is_observed(x, bias):
+    if _needs_operator(x, bias):
         return grouped(x, experts, bias, stack.buffers, stack.kind, features)
     return stack.grouped(x, experts, bias)
+
+
+def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise UnsupportedError("a quantized layer has no forward-mode derivative")
+    return _is_observed(x, bias)
 
 
 def _is_observed(x: Tensor, bias: Tensor | None) -> bool:
