@@ -10,6 +10,12 @@ search_ceiling_log2: 30
 elems_limit_log2: 60
 workspace_fill: 0
 nan_bits: {float32: 0x7fc00000, float16: 0x7e00, bfloat16: 0x7fc0}
+# As f32 bit patterns. A polynomial's coefficients start with that of the highest power.
+log2_e: 0x3fb8aa3b
+ln_2: 0x3f317218
+root_half: 0x3f3504f3
+exp2_polynomial: [0x3aaddd0a, 0x3c1e7544, 0x3d635ba9, 0x3e75fcde, 0x3f317215, 0x3f800000]
+log_polynomial: [0x3e638e39, 0x3e924925, 0x3ecccccd, 0x3f2aaaab, 0x40000000]
 
 rules:
   arithmetic.steps:
@@ -59,6 +65,17 @@ rules:
       It overflows to infinity. A rounded scale can so carry f16's largest values past its range.
     cases: ["dequantize:*:scales:*", "matmul:*:extremes:*", "matmul:*:dtypes:*",
             "matmul:*:hazard:large_activations"]
+  arithmetic.exp2:
+    text: >-
+      No device's own exponential is used. For z from -125 to 125, exp2(z) = P(z - n) * 2^n, where
+      n = rne(z) and P is the exp2 polynomial. A polynomial is evaluated by Horner's rule: start with
+      the first coefficient, and for each further one, multiply by the argument and then add it.
+    cases: ["nn:silu_mul:*", "nn:log_softmax:tail:*"]
+  arithmetic.log:
+    text: >-
+      For a normal s above 0, write s = m * 2^e with root_half <= m < 2 * root_half. With
+      t = (m - 1) / (m + 1) and Q the log polynomial, log(s) = f32(e) * ln_2 + t * Q(t * t).
+    cases: ["nn:log_softmax:tail:*"]
   memory.extent:
     text: >-
       No load or store leaves the extent of its buffer, at any size. Every element of an output is

@@ -39,7 +39,7 @@ def page(operation: spec.Operation) -> str:
     source = f"spec/operations/{operation.name}.yaml"
     loaded, name = spec.load(), operation.name
     constants = (
-        [f"`{key}`", each.value if each.log2 is None else f"2<sup>{each.log2}</sup>", each.text]
+        [f"`{key}`", each.number if each.log2 is None else f"2<sup>{each.log2}</sup>", each.text]
         for key, each in operation.constants.items()
     )
     limits = (_limit(limit, vars(loaded.constants(name))) for limit in loaded.limits(name))
@@ -142,6 +142,6 @@ def _constants(owner: spec.Arithmetic) -> str:
             f"2<sup>{value}</sup>" if name.endswith("_log2") else value,
         ]
         for name, value in values.items()
-        if isinstance(value, int | str)
+        if isinstance(value, int | float | str | tuple)
     )
     return markup.table(["Constant", "Value"], rows)

@@ -16,7 +16,7 @@ from samebits.formats.slicing import Cut
 from samebits.reference import fields, product
 from samebits_conformance import select
 from samebits_conformance.case import Problem
-from samebits_conformance.cases import building
+from samebits_conformance.cases import attention, building
 from samebits_conformance.source import Source
 from tools.site import markup
 
@@ -91,7 +91,7 @@ def of_format(encoding: Encoding) -> str:
 
 
 def of_operation(name: str) -> str:
-    if spec.load().operations[name].namespace:
+    if spec.load().operations[name].namespace and name not in attention.OPERATIONS:
         return _known(spec.load().operations[name])
     if name == "matmul":
         return _matmul()

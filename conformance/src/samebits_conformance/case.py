@@ -14,7 +14,7 @@ from samebits_conformance.source import Source
 
 _ON_EVERY_VARIANT = (
     *("shape", "tail", "extremes", "empty", "huge"),
-    *("slices", "slice_sums", "groups", "large_sums"),
+    *("slices", "slice_sums", "groups", "large_sums", "mixes", "pages", "window"),
 )
 
 

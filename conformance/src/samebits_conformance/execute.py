@@ -1,6 +1,7 @@
 """Makes a problem's call through the public interface, with every buffer guarded."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import samebits as sb
 from samebits import arrays, spec
 from samebits.arrays import Array, HostArray
 from samebits.backend import Backend, Extent, Layout, Place, Plan, registry
+from samebits.ops.apply import apply
 from samebits.ops.folded import integer_sums
 from samebits.reference import ReferenceBackend
 from samebits.spec.operation import LEADING
@@ -30,6 +32,9 @@ def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any
     """The problem's operation on these operands. `w` is already prepared, if it is to be."""
     if (operation := problem.operation).namespace:
         function = operator.attrgetter(str(operation.function))(sb)
+        # A public function refuses some integers on the host that kernels must survive on a device.
+        if any(each.dtype == "int32" for each in operation.operands.values()):
+            function = functools.partial(apply, operation.name)
         given = {} if out is None else {"out": out}
         result = function(**problem.arguments, backend=backend, **given)
         mutated = {name: problem.arguments[name] for name in operation.mutates}

@@ -36,6 +36,65 @@ def test_eps_is_any_scalar_and_out_may_be_x(eps):
     assert x.tobytes() == sb.nn.rms_norm(X, WEIGHT, 0.5).tobytes()
 
 
+Q, K = np.ones((3, 4, 32), np.float32), np.ones((5, 2, 32), np.float32)
+CACHE, TABLE = sb.nn.new_cache(2, 16, 2, 32), sb.nn.rotary_table(8, 32)
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sb.nn.add(X, X[0]), "b has shape"),
+        (lambda: sb.nn.silu_mul(X, X.astype(np.float16)), "up is float16"),
+        (lambda: sb.nn.rotary(Q, [0, 1, 8], TABLE), "holds 8"),
+        (lambda: sb.nn.rotary(Q, [0, 1, 2.5], TABLE), "expected integers"),
+        (lambda: sb.nn.rotary(Q, [0, 1, 2**32], TABLE), "fit an int32"),
+        (lambda: sb.nn.rotary(Q[..., :30], range(3), TABLE), "16 pairs"),
+        (lambda: sb.nn.rotary(Q, range(3), TABLE, "no"), "True or False"),
+        (lambda: sb.nn.rotary_table(8, 31), "even"),
+        (lambda: sb.nn.rotary_table(8, 32, 0), "theta"),
+        (lambda: sb.nn.rotary_table(8, 32, scaling={"rope_type": "dynamic"}), "dynamic"),
+        (lambda: sb.nn.rotary_table(8, 32, scaling={"type": "llama3", "factor": 2}), "needs"),
+        (lambda: sb.nn.rotary_table(8, 32, scaling=YARN | {"beta": 1}), "would ignore"),
+        (lambda: sb.nn.sample(X, 0, 0, temperature=-1), "temperature"),
+        (lambda: sb.nn.sample(X, 0, 0, top_k=0), "at least 1, or None"),
+        (lambda: sb.nn.sample(X, [1, 2], 0), "seeds has shape"),
+        (lambda: sb.nn.sample(X[:, :0], 0, 0), "empty"),
+        (lambda: sb.nn.attention(K, K[:3], K[:3]), "5 queries and 3 keys"),
+        (lambda: sb.nn.attention(Q, K, K[:4]), "v has shape"),
+        (lambda: sb.nn.attention(Q, K, K, q_lengths=[1, 2]), "k_lengths adds up to 3"),
+        (lambda: sb.nn.attention(Q, K, K, q_lengths=[4, -1], k_lengths=[4, 1]), "below 0"),
+        (lambda: sb.nn.attention(Q, K, K, q_lengths=[3], k_lengths=[4, 1]), "k_lengths has shape"),
+        (lambda: sb.nn.attention(Q, K, K, window=0), "window"),
+        (lambda: sb.nn.attention(Q, K, K, start=-1), "start"),
+        (lambda: sb.nn.attention(Q, K, K, start=[0, 0]), "no lengths"),
+        (lambda: sb.nn.new_cache(2, 24, 2, 32), "multiple of 16"),
+        (lambda: sb.nn.new_cache(2, 16, 2, 20), "steps of 16"),
+        (lambda: sb.nn.write_cache(CACHE, K, K, [0, 1, 2, 3, 32]), "holds 32"),
+        (lambda: sb.nn.write_cache(CACHE, K, K, [0, 1, 1, -1, -1]), "1 more than once"),
+        (lambda: sb.nn.paged_attention(Q, CACHE, [[0]], [4], [4]), "adds up to 4"),
+        (lambda: sb.nn.paged_attention(Q, CACHE, [[0]], [3], [131073]), "at most 131072"),
+        (lambda: sb.nn.paged_attention(Q, CACHE[..., :99], [[0]], [3], [3]), "new_cache"),
+    ],
+)
+def test_bad_calls_of_the_other_operations_are_named(call, message):
+    with pytest.raises(sb.ArgumentError, match=message):
+        call()
+
+
+def test_a_cache_of_tensors_is_written_in_place_under_compile():
+    def step(cache, q, k, slots, table, lengths):
+        ops.write_cache(cache, k, k, slots)
+        return ops.paged_attention(q, cache, table, lengths, lengths, window=4)
+
+    q, k, cache = torch.randn(5, 4, 32), torch.randn(5, 2, 32), torch.zeros(CACHE.shape).byte()
+    numbers = (torch.tensor(each, dtype=torch.int32) for each in (range(16, 21), [[1]], [5]))
+    y = torch.compile(step, backend="aot_eager", fullgraph=True)(cache, q, k, *numbers)
+    assert torch.equal(y, sb.nn.attention(q, k, k, window=4))
+    assert torch.equal(y, ops.attention(q, k, k, window=4))
+    assert cache[1].any() and not cache[0].any()
+
+
 def test_operators_compile_once_for_all_sizes():
     def both(x, packed):
         return ops.rms_norm(x, x[0], 1e-6), ops.extend_to_u16(packed, 2 * packed.numel())

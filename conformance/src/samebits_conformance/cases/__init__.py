@@ -8,6 +8,7 @@ import samebits as sb
 from samebits import spec
 from samebits_conformance.case import Case
 from samebits_conformance.cases import (
+    attention,
     casts,
     dequantize,
     fold_activations,
@@ -19,6 +20,7 @@ from samebits_conformance.cases import (
     prepare,
     quantize,
     refusals,
+    rotary_tables,
     seeded,
     signatures,
 )
@@ -41,10 +43,19 @@ def all_cases() -> Mapping[str, Case]:
     formats = spec.load().formats.values()
     found = (case for module in modules for format in formats for case in module.cases(format))
     plain = (op for op in spec.load().operations.values() if op.namespace)
-    derived = (case for op in plain if op.name not in casts.FORMS for case in signatures.cases(op))
+    written = (*casts.FORMS, *attention.OPERATIONS)
+    derived = (case for op in plain if op.name not in written for case in signatures.cases(op))
     # Sizes derived in different ways may coincide, and are then one case.
     return {
-        case.name: case for case in (*found, *casts.cases(), *fold_activations.cases(), *derived)
+        case.name: case
+        for case in (
+            *found,
+            *casts.cases(),
+            *fold_activations.cases(),
+            *attention.cases(),
+            *rotary_tables.cases(),
+            *derived,
+        )
     }
 
 

@@ -28,6 +28,11 @@ _MANY_ROWS = 65537
 
 def cases(operation: spec.Operation) -> Iterator[Case]:
     """A case is the usual call, which has the first of each of the trials, with a few changes."""
+    return filter(None, _cases(operation))
+
+
+def _cases(operation: spec.Operation) -> Iterator[Case | None]:
+    """None stands for sizes that the signature refuses."""
     trials, operands = operation.trials, operation.operands.values()
     names = dict.fromkeys(size for each in operands for size in each.shape if isinstance(size, str))
     sizes = {name: trials.sizes.get(name, (_USUAL_SIZE,)) for name in names if name != LEADING}
@@ -35,7 +40,10 @@ def cases(operation: spec.Operation) -> Iterator[Case]:
     usual = {"leading": (3,), **{n: v[0] for n, v in (*sizes.items(), *trials.attributes.items())}}
     usual |= choices[0]
 
-    def case(family: str, builder: Any = _problem, **changes: Any) -> Case:
+    def case(family: str, builder: Any = _problem, **changes: Any) -> Case | None:
+        values = vars(spec.load().constants(operation.name)) | usual | changes
+        if not all(expressions.evaluate(each.test, values) for each in operation.requires):
+            return None
         name = f"{operation.namespace}:{operation.name}:{family}:{parameters_text(changes)}"
         return Case(name, functools.partial(builder, operation=operation, call=usual | changes))
 
@@ -47,6 +55,11 @@ def cases(operation: spec.Operation) -> Iterator[Case]:
     yield from (case("extremes", _extremes, **choice) for choice in choices)
     for name, tried in trials.attributes.items():
         yield from (case("attributes", _extremes, **{name: value}) for value in tried)
+    for mix in trials.mixes:
+        yield from (
+            case("mixes", leading=(19,), **mix, **choice)
+            for choice in choices[:: len(choices) - 1 or 1]
+        )
     yield from (case("strides", view=view, **next(in_turn)) for view in views.STRIDED[:-1])
     yield from (case("stream", graph=library) for library in ("torch", "cupy"))
     if LEADING in names:
@@ -91,6 +104,9 @@ def _problem(source: Source, operation: spec.Operation, call: Mapping[str, Any])
         name: (source.floats if extent.dtype in dtypes.FLOATS else source.bits)(*extent)
         for name, extent in _extents(operation, call).items()
     }
+    for name, size in operation.trials.indices.items():
+        drawn = source.integers(arguments[name].shape, call[size] + 2) - 1
+        arguments[name] = np.asarray(drawn, arguments[name].dtype)
     arguments |= {name: call[name] for name in operation.attributes}
     how = {name: call[name] for name in ("view", "graph") if name in call}
     return Problem.of(operation.name, arguments, **how)

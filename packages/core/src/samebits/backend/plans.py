@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 from samebits import arrays
 from samebits.arrays import Array, Extent
+from samebits.backend import composed
 from samebits.backend.request import Request
-from samebits.backend.slots import Slot
+from samebits.backend.slots import Slot, dense_slots
 
 Buffers: TypeAlias = Mapping[str, Array]
 # Prompts come in any length, and a process should not keep something for each.
@@ -49,7 +50,8 @@ class Table:
 
     def takes(self, request: Request) -> bool:
         """Asked before any buffer is allocated. `plan` may still decline."""
-        return request.op in self._operations
+        parts = composed.PARTS.get(request.op, [request.op])
+        return request.op in self._operations or self._operations.issuperset(parts)
 
     def plan(self, request: Request, inputs: Buffers, outputs: Buffers) -> Plan | None:
         buffers = {**inputs, **outputs}
@@ -60,10 +62,28 @@ class Table:
             slots = {name: Slot.like(name, array) for name, array in buffers.items()}
         path = self._backend._forced_paths.get(request.op)
         whole = dataclasses.replace(request, buffers=slots, path=path)
-        plan = self._backend.planners[request.op](whole)
+        plan = self._backend.planners.get(request.op, self._compose)(whole)
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
         return self._plans.setdefault(key, plan)
+
+    def _compose(self, request: Request) -> Plan | None:
+        steps, workspace = composed.attention(request)
+        slots, plans = {**request.buffers, **dense_slots(workspace)}, []
+        for step, names in steps:
+            if step.sizes.get("T") == 0:  # No backend plans a call that has nothing to do.
+                continue
+            if (plan := self.plan(step, {own: slots[n] for own, n in names.items()}, {})) is None:
+                return None
+            private = {own: f"{step.op}.{own}" for own in plan.workspace}
+            workspace |= {private[own]: extent for own, extent in plan.workspace.items()}
+            plans.append((plan, {**names, **private}))
+
+        def run(buffers: Buffers) -> None:
+            for plan, names in plans:
+                plan.run({own: buffers[name] for own, name in names.items()})
+
+        return Plan(run, workspace)
 
 
 def _in_memory(array: Array) -> tuple[Any, ...]:

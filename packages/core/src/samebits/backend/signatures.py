@@ -1,10 +1,13 @@
 """Holds a call to its operation's signature, and works out the extents of its results."""
 
+import dataclasses
 import math
 import operator
 import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from samebits import spec
 from samebits.arrays import Extent, dtypes
@@ -30,6 +33,12 @@ def check_attributes(operation: Operation, given: Mapping[str, Any]) -> dict[str
 
 
 def _attribute(name: str, kind: Attribute, value: Any) -> Any:
+    if value is None and kind.optional:
+        return None
+    if kind.type == "bool":
+        if not isinstance(value, bool | np.bool_):
+            raise ArgumentError(f"{name} is {value!r}; expected {expected(kind)}")
+        return bool(value)
     if kind.type == "dtype":
         value = dtypes.float_name(value, name)
         if kind.choices and value not in kind.choices:
@@ -57,6 +66,10 @@ def _as_f32(number: float) -> float:
 
 def expected(kind: Attribute) -> str:
     """The values that an attribute takes, in words."""
+    if kind.optional:
+        return f"{expected(dataclasses.replace(kind, optional=False))}, or None"
+    if kind.type == "bool":
+        return "True or False"
     if kind.choices or kind.type == "dtype":
         return _either(kind.choices or dtypes.FLOATS)
     noun = {"int": "an integer", "float": "a number"}.get(kind.type, f"a {kind.type}")
@@ -154,7 +167,7 @@ def check_limits(
         ):
             continue
         most = expressions.evaluate(limit.most, vars(loaded.constants(operation.name)))
-        if sizes[limit.size] > most:
+        if sizes.get(limit.size, 0) > most:
             owner = next(
                 name for name, each in operation.operands.items() if limit.size in each.shape
             )

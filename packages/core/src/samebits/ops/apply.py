@@ -29,6 +29,9 @@ def apply(op: str, backend: str | Backend | None, out: Any = None, **arguments: 
         name: call.resident(array) if operation.operands[name].strided else call.dense(array)
         for name, array in given.items()
     }
+    for name, array in inputs.items():
+        if operation.operands[name].aligned and arrays.address(array) % arrays.ALIGNMENT:
+            inputs[name] = call.clone(array)
     mutated = {name: inputs.pop(name) for name in operation.mutates if name in inputs}
     for name, array in inputs.items():
         if any(striding.may_overlap(array, each) for each in mutated.values()):
@@ -37,7 +40,9 @@ def apply(op: str, backend: str | Backend | None, out: Any = None, **arguments: 
         name: call.target(request.operands[name], target, [*inputs.values(), *mutated.values()])
         for name in operation.results
     }
-    call.run(request, inputs, mutated | results)
+    # With no result, empty inputs leave nothing to change.
+    if results or not all(0 in each.shape for each in inputs.values()):
+        call.run(request, inputs, mutated | results)
     home = arrays.place(next(iter(given.values())))
     for name, array in mutated.items():
         call.deliver(array, given[name], home)

@@ -1,5 +1,7 @@
 """How floats enter and leave the arithmetic (spec/arithmetic.yaml)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from samebits import spec
@@ -50,6 +52,36 @@ def from_e4m3(codes: HostArray) -> HostArray:
 def to_ue8m0(scale: HostArray) -> HostArray:
     """Of a power of two, zero or NaN."""
     return (scale.view(np.uint32) >> np.uint32(23)).astype(np.uint8)
+
+
+def floored(values: HostArray, floor: float) -> HostArray:
+    """The F() of several rules."""
+    return np.where(np.abs(values) < np.float32(floor), ZERO, values)
+
+
+def polynomial(coefficients: Sequence[float], x: HostArray) -> HostArray:
+    """By Horner's rule, in the dtype of x."""
+    total = np.full_like(x, coefficients[0])
+    for each in coefficients[1:]:
+        total = total * x + x.dtype.type(each)
+    return total
+
+
+def exp2(z: HostArray, coefficients: Sequence[float] | None = None) -> HostArray:
+    """arithmetic.exp2."""
+    n = np.rint(z)
+    fraction = polynomial(coefficients or spec.load().arithmetic.exp2_polynomial, z - n)
+    return np.ldexp(fraction, np.nan_to_num(n).astype(np.int32))
+
+
+def log(s: HostArray) -> HostArray:
+    """arithmetic.log."""
+    arithmetic = spec.load().arithmetic
+    e = (s.view(np.int32) - np.float32(arithmetic.root_half).view(np.int32)) >> 23
+    m = np.ldexp(s, -e)
+    t = (m - ONE) / (m + ONE)
+    series = t * polynomial(arithmetic.log_polynomial, t * t)
+    return e.astype(np.float32) * np.float32(arithmetic.ln_2) + series
 
 
 def read_factor(factor: HostArray) -> HostArray:

@@ -19,8 +19,7 @@ def rms_norm(x: HostArray, weight: HostArray, eps: float) -> HostArray:
     d = squares.astype(np.float32) / np.float32(x.shape[-1]) + (np.float32(eps) * s) * s
     r = np.where(d == 0, floats.ZERO, floats.ONE / np.sqrt(d))
     r = np.where(np.isfinite(amax), r, floats.NAN)
-
-    def floored(factor: HostArray) -> HostArray:
-        return np.where(np.abs(factor) < np.float32(constants.factor_floor), floats.ZERO, factor)
-
-    return floats.write(floored(t * r) * floored(floats.read(weight)), x.dtype.name)
+    first, second = (
+        floats.floored(f, constants.factor_floor) for f in (t * r, floats.read(weight))
+    )
+    return floats.write(first * second, x.dtype.name)

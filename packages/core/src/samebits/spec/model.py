@@ -8,7 +8,7 @@ from typing import Literal
 
 from samebits.spec.format import Format
 from samebits.spec.operation import Limit, Operation
-from samebits.spec.values import Rule
+from samebits.spec.values import F32, Rule
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Arithmetic:
     elems_limit_log2: int
     workspace_fill: int
     nan_bits: Mapping[Literal["float32", "float16", "bfloat16"], int]
+    log2_e: F32
+    ln_2: F32
+    root_half: F32
+    exp2_polynomial: tuple[F32, ...]
+    log_polynomial: tuple[F32, ...]
     rules: Mapping[str, Rule]
 
     def nan(self, dtype: str) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from samebits.spec.values import Rule
+from samebits.spec.values import F32, Rule
 
 LEADING = "..."
 """In a shape, any number of leading dimensions. They are the same wherever they stand."""
@@ -28,16 +28,20 @@ class Operand(Result):
     """Whether an array of no dimensions stands for one of one element."""
     strided: bool = False
     """Whether a backend is offered the caller's strides. Otherwise it gets a dense array."""
+    aligned: bool = False
+    """Whether a backend may rely on its address being a multiple of 16."""
 
 
 @dataclass(frozen=True)
 class Attribute:
     """A scalar argument. A plan is made for its value."""
 
-    type: Literal["int", "float", "dtype", "format", "range"]
+    type: Literal["int", "float", "bool", "dtype", "format", "range"]
     least: int | float | None = None
     most: int | float | None = None
     choices: tuple[int | str, ...] = ()
+    optional: bool = False
+    """Whether it may be None."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +68,19 @@ class Constant:
     value: int | str | None = None
     log2: int | None = None
     """In place of `value`, for a float that is a power of two."""
+    f32: F32 | None = None
+    """In place of `value`, for another float, as its bits."""
 
     @property
     def number(self) -> int | float | str:
-        return 2.0**self.log2 if self.log2 is not None else self.value or 0
+        return 2.0**self.log2 if self.log2 is not None else self.f32 or self.value or 0
 
 
 @dataclass(frozen=True)
 class Example:
     """A call that was worked out by hand. Arrays are flat, and take their shapes from `sizes`."""
 
-    arguments: Mapping[str, tuple[int | float, ...] | int | float | str]
+    arguments: Mapping[str, tuple[int | float, ...] | bool | int | float | str]
     results: Mapping[str, tuple[int | float, ...]]
     sizes: Mapping[str, int]
 
@@ -84,7 +90,11 @@ class Trials:
     """What conformance tries beyond the edges that it tries for every operation."""
 
     sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    attributes: Mapping[str, tuple[int | float | str, ...]] = field(default_factory=dict)
+    attributes: Mapping[str, tuple[bool | int | float | str, ...]] = field(default_factory=dict)
+    indices: Mapping[str, str] = field(default_factory=dict)
+    """For an operand of integers, the size that they index. A few are drawn outside it."""
+    mixes: tuple[Mapping[str, bool | int | float], ...] = ()
+    """Sizes and attributes to change together."""
     examples: tuple[Example, ...] = ()
 
 

@@ -25,8 +25,8 @@ def _problems(operation: Operation, operations: Mapping[str, Operation]) -> Iter
     for name in set(operation.mutates) - operation.operands.keys():
         yield f"it mutates {name}, which is not an operand"
     for name, constant in operation.constants.items():
-        if (constant.value is None) == (constant.log2 is None):
-            yield f"constant {name} needs either value or log2"
+        if [constant.value, constant.log2, constant.f32].count(None) != 2:
+            yield f"constant {name} needs either value or log2 or f32"
 
     sizes, named = set(), {*operation.attributes}
     for name, each in (*operation.operands.items(), *operation.results.items()):

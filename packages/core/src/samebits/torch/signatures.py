@@ -12,7 +12,7 @@ from samebits.arrays import Extent, dtypes
 from samebits.backend import signatures
 from samebits.ops.apply import apply
 
-_TYPES = {"int": "SymInt", "float": "float", "dtype": "ScalarType"}
+_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "dtype": "ScalarType"}
 
 
 def register(operation: spec.Operation) -> None:
@@ -44,7 +44,8 @@ def register(operation: spec.Operation) -> None:
 
 def _defaults(operation: spec.Operation) -> dict[str, Any]:
     parameters = inspect.signature(operator.attrgetter(str(operation.function))(sb)).parameters
-    return {n: p.default for n, p in parameters.items() if p.default is not p.empty and n != "out"}
+    own = {n: p.default for n, p in parameters.items() if p.default is not p.empty and n != "out"}
+    return {name: None for name, each in operation.operands.items() if each.optional} | own
 
 
 def schema(operation: spec.Operation) -> str:
@@ -52,7 +53,9 @@ def schema(operation: spec.Operation) -> str:
         name: f"Tensor{f'(a{index}!)' * (name in operation.mutates)}{'?' * operand.optional}"
         for index, (name, operand) in enumerate(operation.operands.items())
     }
-    types |= {name: _TYPES[kind.type] for name, kind in operation.attributes.items()}
+    types |= {
+        name: _TYPES[kind.type] + "?" * kind.optional for name, kind in operation.attributes.items()
+    }
     defaults = {name: f"={value}" for name, value in _defaults(operation).items()}
     arguments = (
         f"{kind} {n}{defaults.get(n, '')}" for n, kind in (types | {"backend": "str?"}).items()
