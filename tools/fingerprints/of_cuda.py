@@ -21,10 +21,12 @@ _DEFINES = re.compile(
 )
 
 
-def launches(function: Callable[..., Any], request: Request, work: Workspace) -> list[str]:
+def launches(function: Callable[..., Any], request: Request, work: Workspace) -> list[str] | None:
+    if (planned := function(request, work, DEVICE)) is None:
+        return None
     return [
         repr((_code(kernel), blocks, [(int(a), getattr(a, "buffer", "")) for a in args], early))
-        for kernel, blocks, args, early in function(request, work, DEVICE)
+        for kernel, blocks, args, early in planned
     ]
 
 

@@ -34,7 +34,7 @@ class CudaBackend(CollectedBackend):
         if place.device != arrays.HOST:  # There, kernels are only planned.
             self_check.require(CudaBackend, place, compiler.KERNELS, repr(compiler.OPTIONS))
 
-    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run:
-        place = request.place
-        self._check(place)
-        return self._runtime.bind(place, function(request, work, self._runtime.gpu(place)))
+    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run | None:
+        self._check(place := request.place)
+        launches = function(request, work, self._runtime.gpu(place))
+        return None if launches is None else self._runtime.bind(place, launches)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from samebits import arrays
+from samebits.arrays import striding
 from samebits.backend import Array, Buffers, Encoding
 from samebits.spec import FIELD_NAMES
 from samebits_cuda import tuning
@@ -63,6 +64,25 @@ def cpp_type(dtype: str | None) -> str:
 
 def pointer(array: Array | None) -> int:
     return 0 if array is None else arrays.address(array)
+
+
+def is_aligned(buffers: Sequence[Array], counts: Sequence[int], run: int) -> bool:
+    """Whether runs of so many elements are whole, and start at multiples of 16 bytes."""
+    return not any(
+        [*(pointer(each) % arrays.ALIGNMENT for each in buffers), *(n % run for n in counts)]
+    )
+
+
+def token_stride(array: Array, dimensions: int) -> int | None:
+    """From one token to the next, if that is always the same, and each one's last so many
+    dimensions are dense."""
+    shape, steps = tuple(array.shape), arrays.strides(array)
+    if not striding.is_dense(arrays.view(array, shape[-dimensions:], steps[-dimensions:])):
+        return None
+    tokens = striding.matrix_view(
+        arrays.view(array, (*shape[:-dimensions], 1), (*steps[:-dimensions], 1))
+    )
+    return None if tokens is None else arrays.strides(tokens)[0] * (tokens.shape[0] > 1)
 
 
 def planes(encoding: Encoding, operands: Buffers, prefix: str = "") -> list[int]:

@@ -23,6 +23,16 @@ template <int COUNT, class T, class Combine> DEVICE T reduce(T value, Combine co
     return value;
 }
 
+// The sum of this lane's value and those of the lanes before it.
+template <class T> DEVICE T warp_prefix_sum(T value) {
+#pragma unroll
+    for (int step = 1; step < WARP; step *= 2) {
+        const T before = __shfl_up_sync(ALL_LANES, value, step);
+        if (threadIdx.x % WARP >= step) value += before;
+    }
+    return value;
+}
+
 template <int COUNT> DEVICE float reduce_amax(float largest) {
     return reduce<COUNT>(largest, [](float a, float b) { return larger_or_nan(a, b); });
 }

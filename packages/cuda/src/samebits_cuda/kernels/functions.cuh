@@ -1,0 +1,49 @@
+// The spec's own exp2 and log, and the floor on a factor, for the operations of a model.
+#pragma once
+#include "floats.cuh"
+
+DEVICE float floored(float factor, float floor) { return fabsf(factor) < floor ? 0.0f : factor; }
+
+template <class... Rest> DEVICE float horner(float x, float total, Rest... rest) {
+    ((total = total * x + rest), ...);
+    return total;
+}
+
+// polynomial(z - n) * 2^n. The rounded sum has n in its low bits, and those go into the exponent.
+template <class... Each> DEVICE float power_of_two(float z, Each... coefficients) {
+    const float rounded = z + ROUNDER, fraction = horner(z - (rounded - ROUNDER), coefficients...);
+    return __uint_as_float(__float_as_uint(fraction) + (__float_as_uint(rounded) << 23));
+}
+
+// arithmetic.exp2.
+DEVICE float exact_exp2(float z) {
+    return power_of_two(z, EXP2_0, EXP2_1, EXP2_2, EXP2_3, EXP2_4, EXP2_5);
+}
+
+// arithmetic.log.
+DEVICE float exact_log(float s) {
+    const int e = (__float_as_int(s) - __float_as_int(ROOT_HALF)) >> 23;
+    const float m = __uint_as_float(__float_as_uint(s) - (u32(e) << 23)),
+                t = (m - 1.0f) / (m + 1.0f);
+    return float(e) * LN_2 + t * horner(t * t, LOG_0, LOG_1, LOG_2, LOG_3, LOG_4);
+}
+
+// COUNT neighbouring floats. Those from `valid` on are `fill`.
+template <class T, int COUNT>
+DEVICE void load_run(float (&values)[COUNT], const u8* from, int valid, float fill = 0.0f) {
+    const auto chunk = load_chunk<COUNT * sizeof(T)>(from, valid * int(sizeof(T)));
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+        values[i] =
+            fill == 0.0f || i < valid ? upcast<T>(chunk.template get<8 * sizeof(T)>(i)) : fill;
+}
+
+// None may be subnormal.
+template <class T, int COUNT>
+DEVICE void store_run(u8* to, const float (&values)[COUNT], int valid) {
+    if constexpr (COUNT == 1) {
+        store_bits<T>(to, 0, downcast<T>(values[0]));
+    } else {
+        store_chunk(to, downcast_all<T, COUNT>(values), valid * int(sizeof(T)));
+    }
+}

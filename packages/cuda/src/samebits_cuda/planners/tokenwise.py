@@ -1,0 +1,109 @@
+"""The launches of the operations on each token alone, but for rms_norm."""
+
+import math
+
+from samebits.arrays import dtypes, striding
+from samebits.backend import Request, Workspace
+from samebits.backend.collected import plans
+from samebits.backend.scalars import Sampling
+from samebits.formats.layout import ceil_div
+from samebits_cuda import sizes, tuning
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, token_stride
+from samebits_cuda.tuning import Gpu
+
+_RUN, _MOST_THREADS = 8, 1024
+# Up to here, a thread of linear has a whole row of the weight.
+_LONGEST_SHORT_ROW = 64
+
+
+def _per_thread(kernel: Kernel, count: int, *arguments: int) -> list[Launch]:
+    return [Launch(kernel, ceil_div(count, tuning.THREADS), arguments, dependent=True)]
+
+
+@plans("add", "silu_mul")
+def pointwise(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
+    names = ("a", "b", "out") if request.op == "add" else ("gate", "up", "out")
+    buffers = [request.buffers[name] for name in names]
+    (m, k), (first, second) = (
+        striding.as_matrix(buffers[0].shape),
+        (token_stride(each, 1) for each in buffers[:2]),
+    )
+    if first is None or second is None:
+        return None
+    aligned = is_aligned(buffers, [k, first, second], _RUN)
+    kernel = Kernel.of(
+        "pointwise",
+        None,
+        X=cpp_type(buffers[0].dtype),
+        RUN=_RUN,
+        GATED=request.op != "add",
+        ALIGNED=aligned,
+    )
+    return _per_thread(kernel, m * ceil_div(k, _RUN), *map(pointer, buffers), m, k, first, second)
+
+
+@plans("rotary")
+def rotary(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
+    x, positions, table, out = (request.buffers[n] for n in ("x", "positions", "table", "out"))
+    heads, size, rows, pairs = (request.sizes[name] for name in "HDPR")
+    if (stride := token_stride(x, 2)) is None:
+        return None
+    aligned = is_aligned([x, table, out], [size, pairs, stride], _RUN)
+    run, tokens = _RUN if aligned else 1, math.prod(positions.shape)
+    kernel = Kernel.of(
+        "rotary",
+        None,
+        X=cpp_type(x.dtype),
+        RUN=run,
+        INTERLEAVED=request.attributes["interleaved"],
+        ALIGNED=aligned,
+    )
+    pointers = map(pointer, (x, positions, table, out))
+    return _per_thread(
+        kernel, tokens * heads * size // run, *pointers, tokens, heads, size, stride, rows, pairs
+    )
+
+
+@plans("linear", paths=("warp", "thread"))
+def linear(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
+    x, weight, _ = buffers = [request.buffers[name] for name in ("x", "weight", "out")]
+    m, (n, k) = request.tokens, weight.shape
+    by_warp = request.path == "warp" if request.path else k > _LONGEST_SHORT_ROW
+    sharing, tile = (sizes.WARP, 4 if m >= 4 else 1) if by_warp else (1, 2)
+    kernel = Kernel.of(
+        "linear",
+        None,
+        X=cpp_type(x.dtype),
+        Weight=cpp_type(weight.dtype),
+        SHARING=sharing,
+        TILE=tile,
+    )
+    count = ceil_div(m, tile) * ceil_div(n, tile) * sharing
+    return _per_thread(kernel, count, *map(pointer, buffers), m, n, k)
+
+
+@plans("log_softmax")
+def log_softmax(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
+    x, out, size = request.buffers["x"], request.buffers["out"], request.sizes["V"]
+    # Large blocks keep the rows that are under way few enough to stay in L2.
+    threads = _MOST_THREADS if size > 8192 else 128
+    kernel = Kernel.of(
+        "log_softmax",
+        None,
+        X=cpp_type(x.dtype),
+        THREADS=threads,
+        ALIGNED=is_aligned([x, out], [size], _RUN),
+    )
+    return [Launch(kernel, request.tokens, [pointer(x), pointer(out), size], dependent=True)]
+
+
+@plans("sample")
+def sample(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
+    logits, *_ = buffers = [request.buffers[n] for n in ("logits", "seeds", "positions", "out")]
+    rows, size = striding.as_matrix(logits.shape)
+    how, aligned = Sampling.of(size, **request.attributes), is_aligned([logits], [size], _RUN)
+    kernel = Kernel.of(
+        "sample", None, X=cpp_type(logits.dtype), THREADS=_MOST_THREADS, ALIGNED=aligned
+    )
+    arguments = [*map(pointer, buffers), size, dtypes.f32_bits(how.factor), how.top_k, how.share]
+    return [Launch(kernel, rows, arguments, dependent=True)]
