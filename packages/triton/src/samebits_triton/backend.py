@@ -10,7 +10,7 @@ from samebits import BackendUnavailableError
 from samebits.backend import Array, Device, Extent, Place, Request, Workspace, self_check
 from samebits.backend.collected import CollectedBackend, Run
 from samebits.backend.request import PRODUCTS
-from samebits_triton import allocation
+from samebits_triton import allocation, strides
 
 if TYPE_CHECKING:
     from samebits_triton.launch import Launch
@@ -48,12 +48,15 @@ class TritonBackend(CollectedBackend):
 
         return launch.devices()
 
-    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run:
+    def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run | None:
         from samebits_triton import replay
 
         launch = self.launcher(request.place)
         notes = replay.Notes(launch.interpreted)
-        function(request, work, notes)
+        try:
+            function(request, work, notes)
+        except strides.DeclinedError:
+            return None
         return replay.bind(launch, notes.steps)
 
     def alloc(self, extent: Extent, place: Place) -> Array:

@@ -1,0 +1,57 @@
+"""The spec's own exponential and logarithm (arithmetic.exp2, arithmetic.log), and its F()."""
+
+import triton
+import triton.language as tl
+
+from samebits import spec
+from samebits.arrays import dtypes
+from samebits_triton.kernels import floats
+
+_ARITHMETIC = spec.load().arithmetic
+LOG2_E, LN_2 = tl.constexpr(_ARITHMETIC.log2_e), tl.constexpr(_ARITHMETIC.ln_2)
+ROOT_HALF_BITS = tl.constexpr(dtypes.f32_bits(_ARITHMETIC.root_half))
+EXP2_POLYNOMIAL = tl.constexpr(tuple(_ARITHMETIC.exp2_polynomial))
+LOG_POLYNOMIAL = tl.constexpr(tuple(_ARITHMETIC.log_polynomial))
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def floored(value: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
+    """+0 for a smaller magnitude. A NaN stays."""
+    return tl.where(tl.abs(value) < FLOOR, 0.0, value)
+
+
+@triton.jit
+def _horner(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    total = x * COEFFICIENTS[0] + COEFFICIENTS[1]
+    for i in tl.static_range(2, len(COEFFICIENTS.value)):
+        total = total * x + COEFFICIENTS[i]
+    return total
+
+
+@triton.jit
+def exp2(z: tl.tensor, POLYNOMIAL: tl.constexpr = EXP2_POLYNOMIAL) -> tl.tensor:
+    """The low bits of `rounded` are n, and shifting them to the exponent drops all others."""
+    rounded = z + floats.ROUNDER
+    fraction = _horner(z - (rounded - floats.ROUNDER), POLYNOMIAL)
+    return floats.from_bits(floats.bits_of(fraction) + (floats.bits_of(rounded) << 23))
+
+
+@triton.jit
+def integer_exp2(z: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """rne(exp2(z) * UNIT) as an int64, for z <= 0 and a power of two up to 2^40.
+
+    It is rounded in two halves, since a GPU is slow to convert a float to 64 bits.
+    """
+    scaled = exp2(z) * (UNIT / 2**20)
+    rounded = scaled + floats.ROUNDER
+    low = floats.nearest_integer((scaled - (rounded - floats.ROUNDER)) * 2.0**20)
+    return (floats.bits_of(rounded) - floats.ROUNDER_BITS).to(tl.int64) * 2**20 + low
+
+
+@triton.jit
+def log(s: tl.tensor) -> tl.tensor:
+    e = (floats.bits_of(s) - ROOT_HALF_BITS) >> 23
+    m = floats.from_bits(floats.bits_of(s) - (e << 23))
+    t = floats.divide(m - 1.0, m + 1.0)
+    return e.to(tl.float32) * LN_2 + t * _horner(t * t, LOG_POLYNOMIAL)
