@@ -278,6 +278,41 @@ def test_a_device_that_folds_wrongly_is_kept_for_the_rest(miscompile, capsys):
     assert f"note: {refusal}" in capsys.readouterr().out
 
 
+def attention(queries, backend):
+    x = np.random.default_rng(0).standard_normal((300, 8, 32), np.float32)
+    return sb.nn.attention(x[:queries], x, x, backend=backend).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("faulty", "dropped"),
+    [
+        (["attention_dp4a"], ["dp4a", "dp4a-decode"]),
+        (["attention_matrices"], ["cooperative"]),
+    ],
+)
+def test_a_faulty_path_of_attention_is_dropped(faulty, dropped, miscompile, capsys):
+    if not set(VulkanBackend().paths("paged_attention")) >= set(dropped):
+        pytest.skip("the device lacks the path")
+    miscompile(faulty, spirv.F_MUL)
+    for queries in (1, 300):
+        assert attention(queries, "vulkan") == attention(queries, "reference")
+    with pytest.raises(sb.UnsupportedError, match="has only"):
+        attention(1, VulkanBackend().forcing(dropped[0], "paged_attention"))
+    cli.doctor()
+    notes = re.findall(r"note: the attention (\S+) path is not used", capsys.readouterr().out)
+    assert sorted(notes) == dropped
+
+
+def test_a_device_that_attends_wrongly_is_kept_for_the_rest(miscompile, capsys):
+    miscompile(["attention_sum"], spirv.F_MUL)
+    refusal = "attention on vulkan:0 is refused"
+    with pytest.raises(sb.BackendUnavailableError, match=refusal):
+        attention(1, "vulkan")
+    assert sb.nn.add(X, X, backend="vulkan").tobytes() == (X + X).tobytes()
+    cli.doctor()
+    assert f"note: {refusal}" in capsys.readouterr().out
+
+
 def test_a_lost_sign_of_zero_is_named(fresh, monkeypatch):
     operands, expected = self_check.float_cases()
     operands[:2] = np.where(operands[:2] == 0, 0, np.abs(operands[:2]))

@@ -346,3 +346,118 @@ def test_folded_steps_of_half_a_block(path, stages, monkeypatch, launches):
 
 def test_the_grouped_tiles_of_a_gpu():
     check(routed((90, 4), (5, 100, 640)), Pretending(is_cpu=False))
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def sampling(rows, size):
+    keys = {"seeds": np.arange(rows, dtype=np.int64), "positions": ints(range(rows))}
+    filters = {"temperature": 0.9, "top_k": 50, "top_p": 0.9}
+    return casting("sample", logits=floats((rows, size)), **keys, **filters)
+
+
+def turning(tokens, heads, positions):
+    arguments = {"x": floats((tokens, heads, 40)), "table": floats((positions, 16, 2))}
+    at = ints(np.linspace(-1, positions, tokens))
+    return casting("rotary", **arguments, positions=at, interleaved=False)
+
+
+OF_A_MODEL = {
+    "add": lambda: casting("add", a=floats((3, 3001)), b=floats((3001, 3)).reshape(3, -1)),
+    "silu_mul": lambda: casting("silu_mul", gate=floats((3, 3001)), up=-floats((3, 3001))),
+    "rotary by tokens and positions": lambda: turning(90, 3, 150),
+    "rotary by heads": lambda: turning(3, 70, 5),
+    "linear": lambda: casting("linear", x=floats((30, 100)), weight=floats((70, 100))),
+    "log_softmax": lambda: casting("log_softmax", x=floats((9, 301))),
+    "sample": lambda: sampling(9, 301),
+}
+
+
+@pytest.mark.parametrize("name", OF_A_MODEL)
+@pytest.mark.parametrize("limit", [{"binding_bytes": 8192}, {"groups": 1}], ids=str)
+def test_lower_limits_change_no_bit_of_a_model(name, limit, launches):
+    check(OF_A_MODEL[name](), Pretending(**limit))
+    own = [each for each in launches if each[0] != "gather"]
+    assert len(own) > 1
+    assert max(groups for _, groups, _ in own) <= limit.get("groups", 65535)
+    assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)
+
+
+def attending(path, **capabilities):
+    if path not in VulkanBackend().paths("paged_attention"):
+        pytest.skip("the device lacks the path")
+    VulkanBackend().notes("vulkan:0")  # It runs the self-check of attention.
+    return Pretending(**capabilities).forcing(path, "paged_attention")
+
+
+def attention(q_lengths, k_lengths, heads, kv_heads, d, dtype="float32"):
+    """The last rows of q are in no sequence."""
+    k, v = floats((2, sum(k_lengths), kv_heads, d), dtype)
+    arguments = {"q": floats((sum(q_lengths) + 3, heads, d), dtype), "k": k, "v": v}
+    lengths = {"q_lengths": ints(q_lengths), "k_lengths": ints(k_lengths), "starts": None}
+    return casting("attention", **arguments, **lengths, scale=None, window=None, start=100)
+
+
+@pytest.mark.parametrize("path", ["plain", "plain-decode", "cooperative"])
+@pytest.mark.parametrize(
+    "limit", [{"binding_bytes": 1 << 16}, {"groups": 3}, {"work": 1 << 21}], ids=str
+)
+def test_lower_limits_change_no_bit_of_attention(path, limit, launches):
+    backend = attending(path, **limit)
+    launches.clear()
+    check(attention([40, 0, 1, 9], [50, 3, 35, 9], 12, 2, 32 + 16 * ("work" not in limit)), backend)
+    own = [each for each in launches if each[0] != "gather"]
+    assert sum(name in ("attention_plain", "attention_matrices") for name, _, _ in own) > 1
+    assert max(groups for _, groups, _ in own) <= limit.get("groups", 65535)
+    assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)
+
+
+def test_a_cache_that_outgrows_a_binding_is_refused():
+    backend, cache = attending("plain", binding_bytes=8192), sb.nn.new_cache(6, 16, 1, 32)
+    x = floats((1, 1, 32))
+    with pytest.raises(sb.UnsupportedError, match=r"the cache .* has 9984 bytes"):
+        sb.nn.write_cache(cache, x, x, [0], backend=backend)
+    with pytest.raises(sb.UnsupportedError, match=r"the cache .* has 9984 bytes"):
+        sb.nn.paged_attention(x, cache, [[0]], [1], [1], backend=backend)
+
+
+@pytest.mark.parametrize("path", ["plain", "cooperative"])
+def test_the_most_keys_of_the_largest_head(path):
+    # It comes nearest to lavapipe's limit on loops. The table names two pages again and again.
+    k, v = floats((2, 256, 1, 256))
+    sb.nn.write_cache(cache := sb.nn.new_cache(2, 128, 1, 256), k, v, range(256))
+    table = ints([[0] * 1024 + [1]])
+    lengths = {"q_lengths": ints([1]), "k_lengths": ints([2**17]), "starts": ints([127])}
+    arguments = {"q": floats((1, 1, 256)), "cache": cache, "page_table": table, **lengths}
+    options = {"scale": None, "window": None, "consecutive": False}
+    check(casting("paged_attention", **arguments, **options), attending(path))
+
+
+@pytest.mark.parametrize(
+    ("path", "queries", "d", "shared_bytes"),
+    [
+        ("dp4a-decode", 1, 128, 32 << 10),
+        ("dp4a", 40, 80, 32 << 10),
+        ("plain", 40, 256, 16 << 10),
+        ("cooperative", 40, 128, 32 << 10),
+    ],
+)
+def test_the_attention_blocks_of_a_gpu(path, queries, d, shared_bytes):
+    backend = attending(path, is_cpu=False, shared_bytes=shared_bytes)
+    check(attention([queries] * 2, [1200, 140], 2, 2, d, "bfloat16"), backend)
+
+
+@pytest.mark.parametrize("op", ["add", "silu_mul", "rotary", "linear", "log_softmax", "sample"])
+def test_the_operations_of_a_model_as_a_gpu_specializes_them(op):
+    rows = floats((8, 1200), "bfloat16")
+    problem = {
+        "add": lambda: casting("add", a=rows, b=rows[::-1].copy()),
+        "silu_mul": lambda: casting("silu_mul", gate=rows, up=rows[::-1].copy()),
+        "rotary": lambda: turning(9, 3, 20),
+        "linear": lambda: casting("linear", x=rows[:1], weight=rows),
+        "log_softmax": lambda: casting("log_softmax", x=rows),
+        "sample": lambda: sampling(3, 1200),
+    }[op]()
+    check(problem, Pretending(is_cpu=False))

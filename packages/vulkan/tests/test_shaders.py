@@ -17,6 +17,10 @@ needs_compiler = pytest.mark.skipif(
 )
 STALE = "the SPIR-V is stale; run: python3 run.py shaders"
 SHADER_CAPABILITY = 1
+WITHOUT_FLOATS = (
+    *("gather", "transpose_u4", "repack_codes", "repack_field"),
+    *("page_keys", "page_slots", "attention_sequences"),
+)
 
 
 def test_the_binaries_were_built_from_this_glsl_and_this_spec():
@@ -47,17 +51,17 @@ def test_no_float_step_may_be_fused(name):
     module = spirv.Module(shaders.all_shaders()[name].binary())
     steps = {operands[1] for opcode, operands in module.instructions if opcode in spirv.FLOAT_STEPS}
     assert steps <= module.decorated(spirv.NO_CONTRACTION).keys()
-    assert bool(steps) == (name not in ("gather", "transpose_u4", "repack_codes", "repack_field"))
+    assert bool(steps) == (name not in WITHOUT_FLOATS)
 
 
-def test_only_the_accelerated_matmuls_need_a_device_feature():
+def test_only_the_accelerated_products_need_a_device_feature():
     needy = {
         name
         for name, shader in shaders.all_shaders().items()
         if set(spirv.Module(shader.binary()).operands_of(spirv.CAPABILITY))
         != {(SHADER_CAPABILITY,)}
     }
-    assert needy == {"matmul_dp4a", "folded_dp4a", *shaders.COOPERATIVE}
+    assert needy == {"matmul_dp4a", "folded_dp4a", "attention_dp4a", *shaders.COOPERATIVE}
 
 
 @needs_compiler

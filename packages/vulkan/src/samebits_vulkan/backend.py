@@ -44,13 +44,20 @@ class ShaderBackend(CollectedBackend):
             lambda: self_check.check_folded(_Unchanged(self, runtime), runtime)
         )
 
+    def _check_attention(self, runtime: Runtime) -> None:
+        runtime.attention_verdict.require(
+            lambda: self_check.check_attention(_Unchanged(self, runtime), runtime)
+        )
+
     def notes(self, device: str) -> Sequence[str]:
         runtime = self._runtime(Place(self.frameworks[0], device))
-        try:
-            self._check_folding(runtime)
-        except BackendUnavailableError as error:
-            return [*runtime.notes, str(error)]
-        return runtime.notes
+        refusals = []
+        for check in (self._check_folding, self._check_attention):
+            try:
+                check(runtime)
+            except BackendUnavailableError as error:
+                refusals.append(str(error))
+        return [*runtime.notes, *refusals]
 
     def alloc(self, extent: Extent, place: Place) -> VulkanArray:
         runtime = self._runtime(place)
@@ -60,6 +67,8 @@ class ShaderBackend(CollectedBackend):
         runtime, constants = self._runtime(request.place), {}
         if request.op in ("fold_activations", *FOLDED_PRODUCTS):
             self._check_folding(runtime)
+        if request.op == "paged_attention":
+            self._check_attention(runtime)
         if content := lookups.of(request):
             extent = Extent((len(content),), "uint8")
             # A plan that held this backend would keep it from being freed.

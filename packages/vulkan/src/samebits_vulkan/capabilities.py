@@ -35,7 +35,7 @@ class Capabilities(NamedTuple):
     work: int = MOST_WORK
     """The most `Launch.work` in one submission."""
     dropped: frozenset[str] = frozenset()
-    """The matmul paths that failed the self-check."""
+    """The paths that failed the self-check."""
 
     @property
     def window_bytes(self) -> int:

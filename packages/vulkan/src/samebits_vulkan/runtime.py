@@ -28,11 +28,12 @@ class Runtime(abc.ABC):
         self._constants: dict[bytes, Memory] = {}
         self.verdict = Verdict(place.device)
         self.folded_verdict = Verdict(f"the folded matmul on {place.device}")
+        self.attention_verdict = Verdict(f"attention on {place.device}")
         self.notes: list[str] = []
 
-    def drop(self, path: str, fault: str) -> None:
+    def drop(self, path: str, fault: str, kind: str = "matmul") -> None:
         self.capabilities = self.capabilities._replace(dropped=self.capabilities.dropped | {path})
-        self.notes.append(f"the {path} matmul is not used, since {fault}")
+        self.notes.append(f"the {path} {kind} is not used, since {fault}")
 
     def constant(self, content: bytes) -> Memory:
         """Memory that holds `content`, uploaded on first use and kept."""

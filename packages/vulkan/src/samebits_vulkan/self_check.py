@@ -9,7 +9,7 @@ from samebits import spec
 from samebits.arrays import HostArray
 from samebits.backend import Backend, Extent, self_check
 from samebits.formats.layout import ceil_div
-from samebits_vulkan import folded_tuning, tuning, windows
+from samebits_vulkan import attention_tuning, folded_tuning, tuning, windows
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.runtime import DriverError, Runtime
 
@@ -18,6 +18,8 @@ _SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 3e38, 2.0**-
 # A minimum makes the longest chain of float steps.
 _FORMAT, _TOKENS = "q4_k", 35
 _ROWS, _K = 70, 1280
+# Two tiles of keys, and several blocks of rows whose last is not full.
+_QUERIES, _KEYS, _HEADS, _HEAD_SIZE = 19, 128 + 32, 2, 80
 _NEGATIVE_ZERO = 0x80000000
 
 
@@ -58,8 +60,7 @@ def check_folded(backend: Backend, runtime: Runtime) -> str | None:
 
     def product_fault(path: str) -> str | None:
         y = sb.to_host(sb.matmul(given, w, backend=backend.forcing(path, "folded_matmul")))
-        count = int((_bits(y) != _bits(expected)).sum())
-        return f"it differs from the reference in {count} of {y.size} values" if count else None
+        return _difference(y, expected)
 
     *faster, plain = folded_tuning.paths(runtime.capabilities)
     if fault := product_fault(plain):
@@ -72,6 +73,38 @@ def check_folded(backend: Backend, runtime: Runtime) -> str | None:
         if fault:
             runtime.drop(f"folded {path}", fault)
     return None
+
+
+def check_attention(backend: Backend, runtime: Runtime) -> str | None:
+    """The same for attention, with the write into its cache."""
+    random, device = np.random.default_rng(0), runtime.place.device
+    shapes = (_QUERIES, _HEADS), (_KEYS, 1), (_KEYS, 1)
+    floats = [random.standard_normal((*shape, _HEAD_SIZE), np.float32) for shape in shapes]
+    expected = sb.nn.attention(floats[0], floats[1], floats[2], backend="reference")
+    q, k, v = (sb.to_device(each, backend=backend, device=device) for each in floats)
+
+    def path_fault(path: str) -> str | None:
+        y = sb.nn.attention(q, k, v, backend=backend.forcing(path, "paged_attention"))
+        return _difference(sb.to_host(y), expected)
+
+    for path in reversed(attention_tuning.paths(runtime.capabilities)):
+        is_plain = path.startswith("plain")
+        try:
+            fault = path_fault(path)
+        except DriverError as error:
+            if is_plain:
+                raise
+            fault = str(error)
+        if fault and is_plain:
+            return f"on the {path} path, {fault}"
+        if fault:
+            runtime.drop(f"attention {path}", fault, "path")
+    return None
+
+
+def _difference(y: HostArray, expected: HostArray) -> str | None:
+    count = int((_bits(y) != _bits(expected)).sum())
+    return f"it differs from the reference in {count} of {y.size} values" if count else None
 
 
 def _bits(values: HostArray) -> HostArray:

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 SPIRV = Path(__file__).with_name("spirv")
 MANIFEST = SPIRV / "manifest.json"
-COOPERATIVE = ("matmul_decode", "matmul_prefill", "folded_decode", "folded_prefill")
+COOPERATIVE = (
+    "matmul_decode",
+    "matmul_prefill",
+    "folded_decode",
+    "folded_prefill",
+    "attention_matrices",
+)
 
 
 class Shader(NamedTuple):

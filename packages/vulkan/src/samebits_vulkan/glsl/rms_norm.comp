@@ -97,14 +97,7 @@ uvec2 reduce(uvec2 value, bool adding) {
     return value;
 }
 
-// Correctly rounded, below 2^63. The last of the 31 bits that are kept stands for all those
-// dropped.
-float to_float(uvec2 number) {
-    uint shift = number.y == 0u ? number.x >> 31u : findMSB(number.y) + 2u;
-    uint kept = shift == 0u ? number.x : rest_left(number.y, shift % 32u) | number.x >> shift % 32u;
-    kept = (shift == 32u ? number.y : kept) | uint((number.x & low_bits(shift)) != 0u);
-    return float(int(kept)) * uintBitsToFloat(127u + shift << 23u);
-}
+#include "wide.glsl"
 
 float floored(float factor) { return is_below(factor, RMS_NORM_FACTOR_FLOOR) ? 0.0 : factor; }
 

@@ -1,0 +1,157 @@
+"""The launches of paged_attention."""
+
+from samebits import UnsupportedError, spec
+from samebits.arrays import dtypes
+from samebits.backend import Extent, Request, Slot, Workspace, scalars
+from samebits.backend.collected import plans
+from samebits.formats.layout import ceil_div
+from samebits_vulkan import attention_tuning, windows
+from samebits_vulkan.attention_tuning import DECODE, Block
+from samebits_vulkan.capabilities import Capabilities
+from samebits_vulkan.kernel import Kernel, Launch
+from samebits_vulkan.planners.cache import with_cache
+from samebits_vulkan.specialization import dtype_code
+from samebits_vulkan.splitting import Axis, split
+from samebits_vulkan.strided import Heads
+
+# Three of bytes make a score, and two a weighted value.
+_PRODUCTS = 5
+_VECTOR_WORDS = 4
+
+
+@plans("paged_attention", paths=attention_tuning.paths)
+def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
+    if request.path not in (None, *(paths := attention_tuning.paths(device))):
+        raise UnsupportedError(
+            f"attention's path is {request.path!r}; {request.place.device} has only "
+            + ", ".join(paths)
+        )
+    buffers, sizes = request.buffers, request.sizes
+    if not buffers["out"].nbytes:
+        return []
+    if (q := Heads.of(buffers["q"])) is None:
+        return None
+    # The vectors of glsl/attention_sequences.comp, and the terms of glsl/attention_order.glsl.
+    sequences = work.take({"sequences": Extent((sizes["B"] + 2, 4), "int32")})["sequences"]
+    row_words = _VECTOR_WORDS + _most_tiles(request, 1) * (_VECTOR_WORDS + sizes["D"])
+    terms = Extent((sizes["T"], sizes["H"], row_words), "float32")
+    block = _choose(request, terms, device)
+    target = work.take({"terms": terms})["terms"] if block.constants["DECODE"] else buffers["out"]
+
+    lengths = {n: buffers[n] for n in ("q_lengths", "k_lengths", "starts") if n in buffers}
+    bound = {
+        name: windows.whole(each) for name, each in (lengths | {"sequences": sequences}).items()
+    }
+    arguments = {"sequences": sizes["B"], "has_starts": "starts" in buffers}
+    return [
+        Launch(Kernel.of("attention_sequences", None), 1, bound, arguments),
+        *with_cache(_tiles(request, block, q, sequences, target, device), buffers["cache"], device),
+        *(_sums(target, buffers["out"], device) if block.constants["DECODE"] else ()),
+    ]
+
+
+def _most_tiles(request: Request, queries: int) -> int:
+    """That so many neighbouring queries can see. The host does not know the lengths."""
+    sizes, given = request.sizes, request.attributes
+    slots = sizes["S"] * (sizes["P"] if given["consecutive"] else sizes["W"])
+    keys = min(slots, scalars.window_keys(given["window"]) + queries - 1)
+    tile: int = spec.load().constants("attention").tile_keys
+    return ceil_div(max(keys - 1, 0), tile) + 1
+
+
+def _choose(request: Request, terms: Extent, device: Capabilities) -> Block:
+    """A path that cannot take the sizes gives way to the next, even if it is forced."""
+    sizes, paths = request.sizes, attention_tuning.paths(device)
+    rows = ceil_div(sizes["T"] * sizes["H"] // sizes["G"], max(sizes["B"], 1))
+    if request.path is None:
+        decodes = sizes["T"] * sizes["H"] <= attention_tuning.MOST_DECODE_ROWS
+    else:
+        decodes, paths = request.path.endswith(DECODE), (request.path, *paths)
+    decodes &= terms.nbytes <= min(attention_tuning.MOST_TERM_BYTES, device.window_bytes)
+    blocks = (
+        attention_tuning.block(path, rows, sizes["D"], sizes["S"], device)
+        for path in paths
+        if path.endswith(DECODE) == decodes
+    )
+    return next(filter(None, blocks))
+
+
+def _tiles(
+    request: Request, block: Block, q: Heads, sequences: Slot, target: Slot, device: Capabilities
+) -> list[Launch]:
+    """The rows of q past the last sequence count as one more."""
+    sizes, given, table = request.sizes, request.attributes, request.buffers["page_table"]
+    kernel = Kernel.of(block.shader, None, **block.constants)
+    group_heads, width, row_items = sizes["H"] // sizes["G"], sizes["W"], target.shape[-1]
+    out = Heads(target, sizes["H"] * row_items, row_items)
+    tiles = _most_tiles(request, block.rows)
+    tile_work = _PRODUCTS * block.rows * spec.load().constants("attention").tile_keys * sizes["D"]
+    common = {
+        "dtype": dtype_code(q.slot.dtype),
+        "head_size": sizes["D"],
+        "q_pitch": q.pitch,
+        "q_head_pitch": q.head_pitch,
+        "out_pitch": out.pitch,
+        "out_head_pitch": out.head_pitch,
+        "all_kv_heads": sizes["G"],
+        "group_heads": group_heads,
+        "pages": sizes["P"],
+        "page_size": sizes["S"],
+        "table_width": width,
+        "consecutive": given["consecutive"],
+        "window": scalars.window_keys(given["window"]),
+        "factor_bits": dtypes.f32_bits(scalars.score_factor(given["scale"], sizes["D"])),
+    }
+
+    def part(queries: range, own: range, kv_heads: range) -> Launch:
+        heads = range(kv_heads.start * group_heads, kv_heads.stop * group_heads)
+        real = range(own.start, min(own.stop, sizes["B"]))
+        full_blocks = len(queries) * group_heads // block.rows
+        groups, parts = (full_blocks + len(own)) * len(kv_heads), 1
+        if block.constants["DECODE"]:
+            parts = attention_tuning.decode_parts(groups, tiles, device)
+        # A block without rows ends at once.
+        busy = min(
+            full_blocks + min(len(own), len(queries)),
+            len(queries) * ceil_div(group_heads, block.rows),
+        )
+        bound = {
+            "q": q.window(queries, heads),
+            "page_table": windows.of_items(table, (real, width), (range(width), 1)),
+            "sequences": windows.of_items(sequences, (range(4 * own.start, 4 * own.stop + 4), 1)),
+            "out": out.window(queries, heads),
+        }
+        arguments = common | {
+            "first_query": queries.start,
+            "queries": len(queries),
+            "sequences": len(own),
+            "real_sequences": len(real),
+            "first_kv_head": kv_heads.start,
+            "kv_heads": len(kv_heads),
+            "parts": parts,
+        }
+        all_work = busy * len(kv_heads) * tiles * tile_work
+        return Launch(kernel, groups * parts, bound, arguments, ceil_div(all_work, groups * parts))
+
+    return split(part, device, Axis(sizes["T"]), Axis(sizes["B"] + 1), Axis(sizes["G"]))
+
+
+def _sums(terms: Slot, out: Slot, device: Capabilities) -> list[Launch]:
+    (queries, heads, d), row_words, threads = (
+        out.shape,
+        terms.shape[-1],
+        attention_tuning.SUM_THREADS,
+    )
+    ahead = 1 if device.is_cpu else attention_tuning.SUM_TILES_AHEAD
+    kernel = Kernel.of("attention_sum", None, AHEAD=ahead, GROUP_THREADS=threads)
+    common = {"head_size": d, "row_words": row_words, "dtype": dtype_code(out.dtype)}
+
+    def part(rows: range) -> Launch:
+        bound = {
+            "terms": windows.of_items(terms, (rows, row_words), (range(row_words), 1)),
+            "out": windows.of_items(out, (rows, d), (range(d), 1)),
+        }
+        groups = ceil_div(len(rows) * d // _VECTOR_WORDS, threads)
+        return Launch(kernel, groups, bound, common | {"rows": len(rows)})
+
+    return split(part, device, Axis(queries * heads))
