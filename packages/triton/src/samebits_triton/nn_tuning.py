@@ -5,11 +5,12 @@ Unlike that of `tuning`, it is chosen from the compiled code and has not been ti
 
 from typing import NamedTuple
 
+from samebits import spec
 from samebits.backend import Request
 from samebits.formats.layout import ceil_div
 
-# Two for each processor of an H200.
-FILLING_PROGRAMS = 264
+PROCESSORS = 132  # Of an H200.
+_TILE_KEYS = spec.load().constants("paged_attention").tile_keys
 _MOST_INTERPRETED_ELEMS = 1 << 18
 
 
@@ -56,7 +57,7 @@ def row_parts(request: Request, programs: int, tile: RowTile) -> int:
         return 2 if request.path == "split" else 1
     if columns < LEAST_SPLIT_COLUMNS:
         return 1
-    wanted = min(FILLING_PROGRAMS // programs, ceil_div(columns, tile.elems))
+    wanted = min(2 * PROCESSORS // programs, ceil_div(columns, tile.elems))
     return power_of_two(wanted, 1, MOST_ROW_PARTS)
 
 
@@ -85,6 +86,10 @@ class AttentionTile(NamedTuple):
     rows: int
     warps: int
     stages: int
+    resident: int
+    """How many such programs a processor holds."""
+    registers: int | None = None
+    """The most that a thread may take, where one more would cost a processor a program."""
     row_tiles: int = 0
     """A bound on how many there are, for one head of the keys."""
     decodes: bool = False
@@ -92,41 +97,53 @@ class AttentionTile(NamedTuple):
     """Among how many programs a decode shares the keys of a tile of rows."""
 
 
-PROMPT_TILE, STEP_TILE = AttentionTile(64, 4, 2), AttentionTile(16, 4, 2)
-# For heads of more than 128, whose sums would not fit the registers of PROMPT_TILE.
-WIDE_PROMPT_TILE = AttentionTile(32, 8, 2)
+# With heads of 128, two of these take all of a Hopper processor's shared memory, to the byte.
+PROMPT_TILE = AttentionTile(64, 4, 2, 2)
+# Pages that do not hold whole tiles of keys need a little more, so only one program fits.
+SMALL_PAGE_PROMPT_TILE = AttentionTile(128, 8, 2, 1)
+STEP_TILE = AttentionTile(16, 4, 2, 3, registers=168)
+# For larger heads, whose sums would not fit the registers of those.
+WIDE_PROMPT_TILE, WIDE_STEP_TILE = AttentionTile(32, 8, 2, 1), AttentionTile(16, 8, 2, 1)
+MOST_NARROW_HEAD = 128
 SCANNED_SEQUENCES = 128
-ADD_TILES_UNROLL = 8
-# A decode pays for a second launch, and its workspace has a term for each row and tile of keys.
+ADD_TILES_UNROLL = 16
+# A decode pays for a second launch, and its workspace has terms for each row and tile of keys.
 LEAST_DECODE_TILES, MOST_DECODE_ROWS, MOST_DECODE_BYTES = 4, 2048, 512 << 20
+
+
+def _attention_shape(request: Request, rows: int, interpreted: bool) -> AttentionTile:
+    """`rows` are those of all sequences, for one head of the keys."""
+    wide = request.sizes["D"] > MOST_NARROW_HEAD
+    if rows <= STEP_TILE.rows * request.sizes["B"]:
+        return WIDE_STEP_TILE if wide else STEP_TILE
+    if interpreted:
+        return PROMPT_TILE._replace(rows=power_of_two(rows // 2, PROMPT_TILE.rows, 512))
+    if wide:
+        return WIDE_PROMPT_TILE
+    return SMALL_PAGE_PROMPT_TILE if request.sizes["S"] % _TILE_KEYS else PROMPT_TILE
 
 
 def attention_tile(request: Request, key_tiles: int, interpreted: bool) -> AttentionTile:
     """`key_tiles` is the most that a row can see."""
     queries, batch, heads, kv_heads, d = (request.sizes[name] for name in "TBHGD")
-    group = heads // kv_heads
-    tile = PROMPT_TILE if d <= 128 else WIDE_PROMPT_TILE
-    if queries * group <= STEP_TILE.rows * batch:
-        tile = STEP_TILE
-    elif interpreted:
-        tile = tile._replace(rows=power_of_two(queries * group // 2, tile.rows, 512))
-    if not request.attributes["consecutive"]:  # A stage for the page numbers.
-        tile = tile._replace(stages=tile.stages + 1)
+    group, rows = heads // kv_heads, queries * heads
+    tile = _attention_shape(request, queries * group, interpreted)
     # Each sequence can leave a tile part empty, and so can the queries after the last.
     row_tiles = min(
         ceil_div(queries * group, tile.rows) + batch, queries * ceil_div(group, tile.rows)
     )
-    programs, rows = row_tiles * kv_heads, queries * heads
+    parts = min(PROCESSORS * tile.resident // (row_tiles * kv_heads), key_tiles)
     decodes = (
-        programs < FILLING_PROGRAMS
+        parts > 1
         and key_tiles >= LEAST_DECODE_TILES
         and rows <= MOST_DECODE_ROWS
         and rows * key_tiles * (d + 3) * 4 <= MOST_DECODE_BYTES
     )
     if not (request.path == "decode" if request.path else decodes):
         return tile._replace(row_tiles=row_tiles)
-    parts = 2 if interpreted else max(2 * FILLING_PROGRAMS // programs, 1)
-    return tile._replace(row_tiles=row_tiles, decodes=True, parts=min(parts, key_tiles))
+    return tile._replace(
+        row_tiles=row_tiles, decodes=True, parts=2 if interpreted else max(parts, 1)
+    )
 
 
 def added_rows(rows: int, interpreted: bool) -> int:

@@ -149,10 +149,11 @@ def attend(
         in_keys, in_values = in_head[:, None] & there[None, :], there[:, None] & in_head[None, :]
         kh = tl.load(at_high[None, :] + column[:, None], in_keys, 0)
         kl = tl.load(at_low[None, :] + column[:, None], in_keys, 0)
-        values = tl.load(at_values[:, None] + column[None, :] * S, in_values, 0)
         dk, dv = tl.load(at_dk, there, 0.0), floats.nan_unless(there, tl.load(at_dv, there, 0.0))
-
         s = attention_terms.scores(qh, ql, dq, kh, kl, dk)
+
+        # Loaded only now, so that without a pipeline they take the shared memory of the keys.
+        values = tl.load(at_values[:, None] + column[None, :] * S, in_values, 0)
         is_edge = (first < all_from) | (first + TILE_KEYS - 1 > all_to)
         m, p_sum, top, pv = attention_terms.of_tile(s, values, dv, first, lowest, highest, is_edge)
         if terms.pv is None:
@@ -237,6 +238,7 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         ELEMS=elems,
         STAGES=tile.stages,
         num_warps=tile.warps,
+        maxnreg=tile.registers,
     )
     if tile.decodes:
         added = nn_tuning.added_rows(rows, launch.interpreted)

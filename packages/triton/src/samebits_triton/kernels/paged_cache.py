@@ -90,7 +90,9 @@ def write_cache(
     at_high, at_low, at_values, at_dk, at_dv = entries(cache_ptr, page_head, slot % S, D, S)
     tl.store(at_high[:, None] + column[None, :], high, written)
     tl.store(at_low[:, None] + column[None, :], low, written)
-    tl.store(at_values[None, :] + column[:, None] * S, tl.trans(values), tl.trans(written))
+    # In one dimension, so that neighbouring threads take neighbouring tokens.
+    at_values = at_values[None, :] + column[:, None] * S
+    tl.store(tl.ravel(at_values), tl.ravel(tl.trans(values)), tl.ravel(tl.trans(written)))
     tl.store(at_dk, tl.where(finite, dk, 0.0), in_cache)
     tl.store(at_dv, floats.nan_unless(finite, dv), in_cache)
 

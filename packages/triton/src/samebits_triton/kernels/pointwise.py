@@ -65,7 +65,7 @@ def silu_mul(
     overlap.wait_for_earlier(OVERLAP)
     program, row_tiles = tl.program_id(0), tl.cdiv(k, ELEMS)
     row = (program // row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = program % row_tiles * ELEMS + tl.arange(0, ELEMS)[None, :]
+    column = (program % row_tiles).to(tl.int64) * ELEMS + tl.arange(0, ELEMS)[None, :]
     inside = (row < m) & (column < k)
     gate = floats.upcast(tl.load(gate_ptr + row * gate_stride + column, inside, FILL))
     up = floats.upcast(tl.load(up_ptr + row * up_stride + column, inside, FILL))
