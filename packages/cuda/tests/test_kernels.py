@@ -67,6 +67,8 @@ ONCE = [
     "matmul:nf4:hazard:nan_in_next_row",
     "quantize:nf4:mean:*blocks=4097*",
     "*:nf4:scales:*nested=True;offset=0",
+    "nn:attention:shape:batch=step;*",
+    "nn:paged_attention:heads:*1x256",
     "quantize:nf4:strides:*shape=67x128*transposed",
 ]
 

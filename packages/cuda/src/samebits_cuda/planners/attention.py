@@ -9,9 +9,10 @@ from samebits_cuda import sizes, tuning
 from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, token_stride
 from samebits_cuda.tuning import Gpu
 
-_RUN, _WARPS = 16, 4
-# Tiles are split between warps if whole sequences would leave the card idle, within this workspace.
-_WARPS_PER_MULTIPROCESSOR, _MOST_STORED_BYTES = 8, 1 << 28
+_RUN, _WARPS, _MOST_STAGES = 16, 4, 3
+# Tiles are split between thread blocks if whole sequences would leave the card idle, or most of a
+# block's rows empty. The terms must fit this workspace.
+_MOST_STORED_BYTES = 1 << 28
 
 
 @plans("page_keys")
@@ -48,17 +49,20 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
     )
     if (q_stride := token_stride(q, 2)) is None:
         return None
-    # Each sequence, and the padding, may end in a job that is not full.
-    jobs = queries * heads // key_heads // sizes.TILE_ROWS + min(sequences + 1, queries)
     window = scalars.window_keys(given["window"])
     most_keys = min(page * (pages if given["consecutive"] else width), window)
     tiles = most_keys // spec.load().constants(request.op).tile_keys + 2
     stored = Extent((queries, heads, tiles, size + 4), "float32")
-    few = (
-        jobs * key_heads < _WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors
-        and stored.nbytes <= _MOST_STORED_BYTES
+    rows = queries * heads // key_heads
+    few = rows * key_heads < _WARPS * sizes.TILE_ROWS * gpu.multiprocessors or queries <= sequences
+    split = (
+        request.path == "decode" if request.path else few and stored.nbytes <= _MOST_STORED_BYTES
     )
-    split = request.path == "decode" if request.path else few
+    warps = 1 if split and rows <= sizes.TILE_ROWS * sequences else _WARPS
+    # Each sequence, and the padding, may end in a job that is not full.
+    jobs = rows // (warps * sizes.TILE_ROWS) + min(sequences + 1, queries)
+    stage_bytes = ceil_div(size, 64) * 8192 + 512
+    stages = min(gpu.shared_bytes // stage_bytes, _MOST_STAGES)
 
     names = ("q", "cache", "page_table", "q_lengths", "k_lengths", "starts", "out", "stored")
     buffers = {**request.buffers, **work.take({"stored": stored} if split else {})}
@@ -75,10 +79,12 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
         PAGE=page,
         SPLIT=split,
         TENSOR_CORES=tuning.has_tensor_cores(gpu, request.path),
-        THREADS=_WARPS * sizes.WARP,
+        THREADS=warps * sizes.WARP,
+        STAGES=stages,
+        SHARED_BYTES=stages * stage_bytes,
         ALIGNED=is_aligned([q, out], [q_stride], _RUN),
     )
-    blocks = ceil_div(jobs * (tiles + 1 if split else 1), _WARPS) * key_heads
+    blocks = jobs * (tiles + 1 if split else 1) * key_heads
     launches = [Launch(kernel, blocks, arguments, dependent=True)]
     if split:
         threads = ceil_div(size, sizes.WARP) * sizes.WARP

@@ -50,17 +50,27 @@ def rotary(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
         return None
     aligned = is_aligned([x, table, out], [size, pairs, stride], _RUN)
     run, tokens = _RUN if aligned else 1, math.prod(positions.shape)
+    together = 1 if heads % 4 else 4
     kernel = Kernel.of(
         "rotary",
         None,
         X=cpp_type(x.dtype),
         RUN=run,
+        HEADS=together,
         INTERLEAVED=request.attributes["interleaved"],
         ALIGNED=aligned,
     )
     pointers = map(pointer, (x, positions, table, out))
     return _per_thread(
-        kernel, tokens * heads * size // run, *pointers, tokens, heads, size, stride, rows, pairs
+        kernel,
+        tokens * heads // together * size // run,
+        *pointers,
+        tokens,
+        heads,
+        size,
+        stride,
+        rows,
+        pairs,
     )
 
 
