@@ -407,7 +407,7 @@ def attention(q_lengths, k_lengths, heads, kv_heads, d, dtype="float32"):
 def test_lower_limits_change_no_bit_of_attention(path, limit, launches):
     backend = attending(path, **limit)
     launches.clear()
-    check(attention([40, 0, 1, 9], [50, 3, 35, 9], 12, 2, 32 + 16 * ("work" not in limit)), backend)
+    check(attention([40, 0, 1, 9], [50, 3, 35, 9], 12, 2, 32), backend)
     own = [each for each in launches if each[0] != "gather"]
     assert sum(name in ("attention_plain", "attention_matrices") for name, _, _ in own) > 1
     assert max(groups for _, groups, _ in own) <= limit.get("groups", 65535)

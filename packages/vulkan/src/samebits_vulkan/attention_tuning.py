@@ -12,6 +12,8 @@ DECODE = "-decode"
 """Ends the name of a path that stores the tiles' terms, and adds them in a second dispatch."""
 MOST_DECODE_ROWS = 2048
 MOST_TERM_BYTES = 1 << 26
+LEAST_MATRIX_ROWS = 16
+"""With fewer rows to a sequence, most of a block of matrices would be padding."""
 SUM_THREADS, SUM_TILES_AHEAD = 64, 8
 
 # A decode shares its tiles out among about so many workgroups.

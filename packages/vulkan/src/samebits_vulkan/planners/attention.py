@@ -65,8 +65,11 @@ def _choose(request: Request, terms: Extent, device: Capabilities) -> Block:
     rows = ceil_div(sizes["T"] * sizes["H"] // sizes["G"], max(sizes["B"], 1))
     if request.path is None:
         decodes = sizes["T"] * sizes["H"] <= attention_tuning.MOST_DECODE_ROWS
+        if rows < attention_tuning.LEAST_MATRIX_ROWS:
+            paths = tuple(path for path in paths if path != "cooperative")
     else:
-        decodes, paths = request.path.endswith(DECODE), (request.path, *paths)
+        decodes = request.path.endswith(DECODE)
+        paths = (request.path, request.path.removesuffix(DECODE), *paths)
     decodes &= terms.nbytes <= min(attention_tuning.MOST_TERM_BYTES, device.window_bytes)
     blocks = (
         attention_tuning.block(path, rows, sizes["D"], sizes["S"], device)
