@@ -15,7 +15,7 @@ from samebits import spec
 from samebits_conformance import execute, select
 from samebits_conformance.cases import building
 from samebits_conformance.source import Source
-from samebits_triton import kernels, launch, tuning
+from samebits_triton import kernels, launch, nn_tuning, tuning
 from samebits_triton.offline import CompilingBackend
 
 FORMATS = spec.load().formats
@@ -33,7 +33,8 @@ FUSED_AMD = rf"(?!{ONE_STEP_AMD})v_(pk_)?(fma|fmac|fmaak|fmamk|mad|mac)_(f32|mix
 # On AMD, exact division is itself built from FMAs, that of 64-bit integers too.
 DIVIDING = (
     *("quantize", "center", "prepare", "unprepare", "transpose", "rms_norm"),
-    *("fold_activations", "stage_folded"),
+    *("fold_activations", "stage_folded", "silu_mul", "log_softmax", "sample"),
+    *("write_cache", "attend", "add_tiles"),
 )
 # fold.float_levels: the product is exact, and adding the rounder is the one step that rounds.
 ROUNDING_PTX = r"fma\.rn\.f16x2 \w+, \w+, \S+ rounder;"
@@ -98,6 +99,22 @@ def launch_folded(name, target):
     return backend.compiled
 
 
+def attend(backend, queries, head_size, page_size):
+    """One sequence, with 4 heads over 1."""
+    cache = torch.zeros((1, 1, page_size, 3 * head_size + 8), dtype=torch.uint8)
+    q, table = torch.zeros((queries, 4, head_size)).bfloat16(), torch.zeros((1, 64)).int()
+    sb.nn.paged_attention(q, cache, table, table[0, :1], table[0, :1], backend=backend)
+    return backend.compiled
+
+
+def launch_what_has_no_example(backend):
+    """The heads are the smallest, which compile soonest."""
+    x = torch.zeros((64, 1, 32), dtype=torch.bfloat16)
+    sb.nn.attention(x, x, x, backend=backend)
+    attend(backend.forcing("decode", "paged_attention"), 1, 32, 16)
+    sb.nn.log_softmax(x, backend=backend.forcing("split", "log_softmax"))
+
+
 def check(kernel, target):
     assert kernel.metadata.shared <= SHARED_BYTES[target], kernel.name
     if target == "sm_90":
@@ -110,7 +127,7 @@ def check(kernel, target):
         assert not re.search(FORBIDDEN_LLVM, kernel.asm["llir"]), kernel.name
         if not kernel.name.startswith(DIVIDING):
             assert not re.search(FUSED_AMD, code), kernel.name
-    if kernel.name.startswith("matmul"):
+    if kernel.name.startswith(("matmul", "attend")):
         assert re.search(int8_dot, code), f"{kernel.name} has no int8 dot instruction"
 
 
@@ -143,6 +160,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(target, formats):
     backend = CompilingBackend(target)
     for case in select(["*:known:*", "cast:*:strides:*offset"]):
         execute.call(case.build(), backend, None, None, None)
+    launch_what_has_no_example(backend)
     for kernel in backend.compiled:
         check(kernel, target)
         names.add(kernel.name)
@@ -162,6 +180,27 @@ def test_folded_codes_reach_the_tensor_cores_in_their_registers(target):
         loop = code[: list(re.finditer(r"mma[\w.]*\.s32\.s8\.s8", code))[-1].start()]
         loop = loop[loop.rindex("cp.async.wait_group") :]
         assert not re.search(r"st\.shared|stmatrix|shfl", loop)
+
+
+@pytest.mark.parametrize(
+    ("queries", "page_size", "tile"),
+    [
+        pytest.param(4096, 128, nn_tuning.PROMPT_TILE, id="prefill", marks=pytest.mark.slow),
+        pytest.param(1, 16, nn_tuning.STEP_TILE, id="decode"),
+    ],
+)
+def test_attention_reads_whole_vectors_and_fills_a_hopper_processor(queries, page_size, tile):
+    kernel = attend(CompilingBackend("sm_90"), queries, 128, page_size)[0]
+    assert not re.search(FORBIDDEN_PTX, kernel.asm["ptx"])
+    assert not re.search(r"ld\.global[\w.]*\.b(8|16)\b", kernel.asm["ptx"])
+    # The driver keeps 1 KB of the 228 for each program.
+    assert tile.resident * (kernel.metadata.shared + 1024) <= 228 * 1024
+
+
+@pytest.mark.parametrize("queries", [1, pytest.param(4096, marks=pytest.mark.slow)])
+def test_the_largest_heads_fit_a_consumer_card(queries):
+    kernel = attend(CompilingBackend("sm_120"), queries, 256, 16)[0]
+    assert kernel.metadata.shared <= SHARED_BYTES["sm_90"]
 
 
 @pytest.mark.parametrize("target", SHARED_BYTES)

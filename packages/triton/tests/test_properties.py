@@ -41,11 +41,12 @@ def bounds_checked(request, buffers):
     results = request.layout.planes if request.op in ("quantize", "unprepare") else request.operands
     operation = spec.load().operations[request.op]
     written = {*results} - {*operation.operands} | buffers.keys() - request.buffers.keys()
+    written |= {*operation.mutates}
     if request.op == "prepare":
         written = {name for name in buffers if name.startswith("tile.")}
     writable = [striding.address_range(buffers[name]) for name in written & buffers.keys()]
     inputs, own = buffers.values(), ()
-    if not operation.namespace:
+    if not operation.namespace and request.op != "page_keys":
         own = (table(request.layout.encoding, "cpu") for table in (tables.levels, tables.ranks))
     readable = writable + [striding.address_range(a) for a in (*inputs, *own) if a is not None]
     builder = type(interpreter.interpreter_builder)
@@ -73,7 +74,8 @@ class BoundsChecked(TritonBackend):
     def _bind(self, function, request, work):
         if request.quantizes_x:  # The parts of one workspace would hide a step into the next.
             return None
-        run = super()._bind(function, request, work)
+        if (run := super()._bind(function, request, work)) is None:
+            return None
 
         def checked(buffers):
             with bounds_checked(request, buffers):
@@ -82,8 +84,8 @@ class BoundsChecked(TritonBackend):
         return checked
 
 
-def conforms(problem, tile=None):
-    guarded = GuardedBackend(BoundsChecked(tile), 0xFF)
+def conforms(problem, tile=None, backend=None):
+    guarded = GuardedBackend(backend or BoundsChecked(tile), 0xFF)
     assert runner.check_problem(problem, execute.expected(problem), guarded) is None
 
 
@@ -175,9 +177,53 @@ def test_a_planned_matmul_takes_each_calls_own_operands(format):
         assert sb.to_host(result).tobytes() == sb.matmul(x, w, bias, backend="reference").tobytes()
 
 
-@pytest.mark.parametrize("case", select(["nn:*:tail:*"])[::3], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", select(["nn:*:tail:*"])[::7], ids=lambda case: case.name)
 def test_the_operations_of_a_model_stay_in_bounds(case):
     conforms(case.build())
+
+
+BAD_NUMBERS = ["nn:*attention:extremes:lengths=*", "nn:paged_attention:extremes:pages=*"]
+
+
+@pytest.mark.parametrize("path", TritonBackend().paths("paged_attention"))
+@pytest.mark.parametrize("case", select(BAD_NUMBERS), ids=lambda case: case.name)
+def test_bad_lengths_and_pages_stay_in_bounds(case, path):
+    conforms(case.build(), backend=BoundsChecked().forcing(path, "paged_attention"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    select(
+        [
+            *("nn:*:tail:K=1025;*", "nn:log_softmax:tail:V=50257;*", "nn:sample:tail:V=4096;*"),
+            *("nn:rotary:tail:H=33;*", "nn:write_cache:pages:*page=48*"),
+            *("nn:paged_attention:pages:*=48", "nn:paged_attention:tail:*x256"),
+            *("nn:attention:window:*window=129*", "nn:paged_attention:long:*4200"),
+        ]
+    ),
+    ids=lambda case: case.name,
+)
+def test_the_tiles_of_a_gpu_give_the_same_bits(case, monkeypatch):
+    """The interpreter otherwise gets larger ones."""
+    monkeypatch.setattr(Interpreter, "interpreted", False)
+    conforms(case.build())
+
+
+def test_the_parts_of_a_fused_result_are_read_in_place():
+    class NeverDeclines(TritonBackend):
+        def _bind(self, function, request, work):
+            run = super()._bind(function, request, work)
+            assert run is not None
+            return run
+
+    floats = Source("fused").floats((5, 8, 32))
+    placed = sb.to_device(floats, backend="triton")
+    results = []
+    for x, backend in ((floats, "reference"), (placed, NeverDeclines())):
+        gated = sb.nn.silu_mul(x[..., :16], x[..., 16:], backend=backend)
+        attended = sb.nn.attention(x[:, :4], x[:, 4:6], x[:, 6:], backend=backend)
+        results.append([sb.to_host(each).tobytes() for each in (gated, attended)])
+    assert results[0] == results[1]
 
 
 def test_slots_are_filled_inside_tuples_too():

@@ -88,7 +88,8 @@ def rotary(
 @plans("rotary")
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
     x, positions, table, out = (request.buffers[n] for n in ("x", "positions", "table", "out"))
-    m, (heads, d, table_rows, pairs) = math.prod(positions.shape), map(request.sizes.get, "HDPR")
+    heads, d, table_rows, pairs = (request.sizes[name] for name in "HDPR")
+    m = math.prod(positions.shape)
     tile = nn_tuning.row_tile(nn_tuning.ROTARY_TILE, m * heads, d, launch.interpreted)
     tile_heads = nn_tuning.power_of_two(heads, 1, tile.rows)
     tokens = tile.rows // tile_heads
