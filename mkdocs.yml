@@ -49,6 +49,7 @@ nav:
   - Using it:
       - api.md
       - folded.md
+      - nn.md
       - cli.md
       - torch.md
       - parallel.md

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import folded
+import model_ops
 import peers
 import sweep
 import timing
@@ -87,7 +88,11 @@ def main() -> None:
     of_released = sweep.jobs(backends, shapes, options.tokens or sweep.TOKENS)
     jobs = [
         job
-        for job in (*of_released, *folded.jobs(backends, shapes, options.tokens))
+        for job in (
+            *of_released,
+            *folded.jobs(backends, shapes, options.tokens),
+            *model_ops.jobs(backends),
+        )
         if any(fnmatch.fnmatchcase(_name(job), pattern) for pattern in options.patterns)
     ]
     if not jobs:

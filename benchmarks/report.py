@@ -16,6 +16,7 @@ _STREAMS = {
     "dequantize": "Dequantize",
     "cast": "Casts",
     "nn": "Operations of a model, on 4096 x 4096",
+    "model": "Operations of a model, on 4,096 tokens",
 }
 
 
@@ -78,6 +79,23 @@ def _streams(results: Results) -> Iterator[str]:
             )
 
 
+def _attention(results: Results) -> Iterator[str]:
+    columns = results.distinct("attention", "by")
+    rows = [
+        (
+            work,
+            *(
+                "".join(time_cell(r["us"]) for r in results.rows("attention", format=work, by=by))
+                for by in columns
+            ),
+        )
+        for work in results.distinct("attention", "format")
+    ]
+    if rows:
+        yield from ("## Attention", "", "These are for 32 heads over 8 of 128.", "")
+        yield from table(("µs", *(BACKENDS.get(by, by) for by in columns)), rows)
+
+
 def _memory(results: Results) -> Iterator[str]:
     rows = [
         (
@@ -103,7 +121,9 @@ def tables(results: Results) -> str:
     sections += [_targets(results)]
     sections += [_matmuls(results)] * bool(results.rows("matmul"))
     sections += [_streams(results)] * bool(results.copy_bytes_per_us)
-    return "\n".join(line for section in (*sections, _memory(results)) for line in section)
+    return "\n".join(
+        line for section in (*sections, _attention(results), _memory(results)) for line in section
+    )
 
 
 def main() -> None:

@@ -46,9 +46,13 @@ _SHARES = {
     "dequantize": (0.85, 0.75),
     "cast": (0.85, 0.75),
     "nn": (0.75, 0.6),
+    "model": (0.8, 0.65),
     "quantize": (0.65, 0.5),
     "quantize transposed": (0.65, 0.5),
 }
+# On Triton, CUDA and Vulkan: in µs, or in multiples of the faster peer's time.
+_ATTENTION_US = {"causal, 4,096 tokens": (560, 400, 2000), "decode, 16 of 4,096": (70, 60, 100)}
+_ATTENTION_OVER_PEER = (1.3, 1, 2)
 
 
 class Outcome(NamedTuple):
@@ -126,6 +130,25 @@ def _streams(results: Results) -> Iterator[Outcome]:
                 yield Outcome(work, backend, f"{least:.0%} of copy", reached, not below)
 
 
+def _attention(results: Results) -> Iterator[Outcome]:
+    for row in (row for row in results.rows("attention") if row["by"] in BACKENDS):
+        work, index = row["format"], list(BACKENDS).index(row["by"])
+        peers = [r["us"] for r in results.rows("attention", format=work) if r["by"] not in BACKENDS]
+        if work in _ATTENTION_US or peers:
+            most = (
+                _ATTENTION_US[work][index]
+                if work in _ATTENTION_US
+                else _ATTENTION_OVER_PEER[index] * min(peers)
+            )
+            yield Outcome(
+                f"attention, {work}",
+                row["by"],
+                f"{most:,.0f} µs",
+                f"{row['us']:,.0f} µs",
+                row["us"] <= most,
+            )
+
+
 def _host(results: Results) -> Iterator[Outcome]:
     for theirs in results.rows("host", by="bitsandbytes"):
         for row in (row for row in results.rows("host") if row["by"] in BACKENDS):
@@ -141,4 +164,10 @@ def _host(results: Results) -> Iterator[Outcome]:
 
 def outcomes(results: Results) -> list[Outcome]:
     """Of those targets that the run has figures for."""
-    return [*_speedups(results), *_vulkan(results), *_streams(results), *_host(results)]
+    return [
+        *_speedups(results),
+        *_vulkan(results),
+        *_streams(results),
+        *_attention(results),
+        *_host(results),
+    ]

@@ -1,4 +1,4 @@
-"""The options and the text that quality.py, lora.py and switchback.py share."""
+"""The options and the text that the examples which measure a model share."""
 
 import argparse
 from pathlib import Path

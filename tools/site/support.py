@@ -148,9 +148,12 @@ def benchmark() -> str:
     rows = []
     for path in PUBLISHED:
         run = json.loads(path.read_text("utf-8"))
-        works = {"folded": "folded_matmul", "grouped": "grouped_matmul"}
+        works = {"folded": "folded_matmul", "grouped": "grouped_matmul", "model": "nn"}
         timed = dict.fromkeys(
             f"{works.get(r['work'], r['work'])}:{r['format']}" for r in run["rows"]
+        )
+        timed = dict.fromkeys(
+            "nn:paged_attention" if each.startswith("attention") else each for each in timed
         )
         for backend in run["drivers"]:
             then = run.get("fingerprints", {}).get(backend, {})

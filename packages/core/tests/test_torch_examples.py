@@ -50,6 +50,12 @@ def table(lines):
     return {name: values for name, *values in rows}
 
 
+def test_a_key_bias_harms_bf16_attention_more_than_ours(example):
+    rows = table(example("attention_quality", "--text TEXT --length 40 --key-bias 0 4000"))
+    (plain, _), (bf16, ours) = (map(float, rows[bias]) for bias in ("0", "4000"))
+    assert abs(plain) < bf16 > 10 * abs(ours)
+
+
 def test_generate_takes_a_float_or_an_nf4_folder(example, folder, tmp_path):
     sb.save(sb.quantize_checkpoint(sb.load(folder / "model"), "nf4"), tmp_path / "nf4")
     lines = example("generate", "--tokens 2 --backends reference reference")
