@@ -12,14 +12,18 @@ from samebits import arrays
 from samebits.backend import Request, Slot, Workspace
 from samebits_triton import launch, offline, replay
 from samebits_triton.static import Static
+from samebits_triton.strides import DeclinedError
 
 PACKAGE = "samebits_triton.kernels"
 DEVICE = offline.TARGETS["sm_90"]
 
 
-def launches(function: Callable[..., Any], request: Request, work: Workspace) -> list[str]:
+def launches(function: Callable[..., Any], request: Request, work: Workspace) -> list[str] | None:
     notes, texts = replay.Notes(interpreted=False), []
-    function(request, work, notes)
+    try:
+        function(request, work, notes)
+    except DeclinedError:
+        return None
     for kernel, programs, args, constants in notes.steps:
         code, attributes = _reached(kernel.fn)
         given = launch.compiler_arguments(kernel, constants, DEVICE)
