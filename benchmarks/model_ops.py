@@ -66,7 +66,7 @@ def _attention(job: Job, measure: Measure) -> Iterator[Row]:
     k, v = (_floats(count * keys, KEY_HEADS, HEAD_SIZE) for _ in range(2))
     copies = range(min(copies_for(2 * k.nbytes), _MOST_COPIES) if queries == 1 else 1)
     if job.by in _PEERS:
-        q, k, v = (each.unflatten(0, (count, -1)).transpose(1, 2) for each in (q, k, v))
+        q, k, v = (each.view(count, -1, *each.shape[1:]).transpose(1, 2) for each in (q, k, v))
         attend = functools.partial(
             torch.nn.functional.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True
         )

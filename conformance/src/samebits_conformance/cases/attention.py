@@ -92,7 +92,7 @@ def _ints(values: Any) -> HostArray:
     return np.array(values, np.int32)
 
 
-def _qkv(source: Source, sequences: _Sequences, heads: Shape, dtype: str) -> dict[str, HostArray]:
+def _qkv(source: Source, sequences: _Sequences, heads: Shape, dtype: str) -> dict[str, Any]:
     (h, g, d), (queries, keys) = heads, _ints(sequences).reshape(-1, 2).sum(axis=0).tolist()
     shapes = {"q": (queries, h, d), "k": (keys, g, d), "v": (keys, g, d)}
     return {name: source.floats(shape, dtype) for name, shape in shapes.items()}

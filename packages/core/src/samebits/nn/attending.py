@@ -147,7 +147,9 @@ def _check_lengths(
         if (values > most).any() and (name != "start" or keys is None):
             raise ShapeError(f"{name} holds {values.max()}; a sequence has at most {most} keys")
     for name, operand, rows in (("q_lengths", "q", queries), ("k_lengths", "k", keys)):
-        total = known[name].sum() if name in known and rows is not None else rows
+        if name not in known or rows is None:
+            continue
+        total = known[name].sum()
         if total != rows and not (keys is None and total < rows):
             raise ShapeError(f"{name} adds up to {total}, and {operand} has {rows} tokens")
     both = [known[name] for name in ("q_lengths", "k_lengths") if name in known]

@@ -31,7 +31,8 @@ def entries(cache: HostArray) -> Entries:
     high, low, values = (flat[..., i * size * d :][..., : size * d].view(np.int8) for i in range(3))
     steps = flat[..., 3 * size * d :].view(np.float32)
     return Entries(
-        *(each.reshape(pages, heads, size, d).transpose(0, 2, 1, 3) for each in (high, low)),
+        high.reshape(pages, heads, size, d).transpose(0, 2, 1, 3),
+        low.reshape(pages, heads, size, d).transpose(0, 2, 1, 3),
         values.reshape(pages, heads, d, size).transpose(0, 3, 1, 2),
         steps[..., :size].transpose(0, 2, 1),
         steps[..., size:].transpose(0, 2, 1),

@@ -48,7 +48,7 @@ def _fold(
     kernel = Kernel.of(
         "fold_activations",
         None,
-        X=cpp_type(x and x.dtype),
+        X=cpp_type(None if x is None else x.dtype),
         THREADS=threads,
         RUNS=1 << (ceil_div(runs, threads) - 1).bit_length(),
         TILED=tile is not None,
@@ -116,11 +116,11 @@ def _prefill(
     request, jobs, split = request.with_buffers(own), tile.jobs(problem), tile.splits(problem) > 1
     blocks = min(jobs, gpu.multiprocessors) if tile.kernel == "folded_wgmma" else jobs
     aligned = pointer(request.buffers["out"]) % arrays.ALIGNMENT == request.sizes["N"] % 8 == 0
-    geometry = {"TOKENS": tile.tokens, "SPLIT": split, "EXPANDED": tile.expanded, **tile.constants}
+    geometry: dict[str, Any] = {"TOKENS": tile.tokens, "SPLIT": split, "EXPANDED": tile.expanded}
     launch = functools.partial(
         _launch, request=request, problem=problem, split_k_tiles=tile.split_k_tiles, ALIGNED=aligned
     )
-    launches.append(launch(tile.kernel, blocks, tiling=tiling, **geometry))
+    launches.append(launch(tile.kernel, blocks, tiling=tiling, **geometry, **tile.constants))
     if split:
         blocks = ceil_div(problem.m * problem.row_tiles * ROWS // 4, tuning.THREADS)
         launches.append(launch("add_splits", blocks, tiling=EXPANDED))
@@ -154,10 +154,12 @@ def _launch(
 ) -> Launch:
     """Of a kernel with the arguments of folded_result.cuh."""
     buffers, tiling = request.buffers, tiling or request.tiling
-    bias, own = buffers.get("bias"), constants.of_tiling(tiling) | geometry
+    bias = buffers.get("bias")
+    own: dict[str, Any] = constants.of_tiling(tiling) | geometry
     for type_name, field in (("Scale", "scale"), ("SubScale", "sub_scale")):
         own[type_name] = cpp_type(tiling.fields[field].dtype if field in tiling.fields else "uint8")
-    own |= {"Out": cpp_type(buffers["out"].dtype), "Bias": cpp_type(bias and bias.dtype)}
+    own["Out"] = cpp_type(buffers["out"].dtype)
+    own["Bias"] = cpp_type(None if bias is None else bias.dtype)
     kernel = Kernel.of(name, None, GROUPED=problem.experts is not None, **own)
     names = ("tiles", "rows", "bias", "out", *_X_PLANES, "experts", "pairs", "partial_sums")
     sizing = problem.m, request.sizes["N"], request.sizes["K"], problem.k_tiles
