@@ -1,0 +1,233 @@
+// folded_matmul, folded_sums and grouped_matmul. The weight is folded as it is read: in registers
+// for one token, and into a panel in L1 for several.
+#include "tiles.h"
+
+// The accumulators of the inner loop: vectors of rows by tokens, as many as the registers hold.
+#define PANEL_VECTORS (AVX2 ? 2 : 4)
+#define GROUP_TOKENS (AVX512 ? 6 : PORTABLE ? 2 : 4)
+#define PANEL_ROWS (PANEL_VECTORS * LANES)
+#define PANEL_TILES (PANEL_ROWS / TILE_ROWS)
+// For one token, so many row tiles go through all of K together. They are contiguous for each K
+// tile.
+#define BAND_TILES 64
+// A core's own prefetcher keeps too few lines under way to reach the memory's speed.
+#define PREFETCH_TILES (4096 / TILE_BYTES + 1)
+
+typedef struct {
+    const u8* tiles;
+    const float* rows;
+    const i8* codes;
+    const i32* multipliers;
+    const float* steps;
+    i32* excess;  // For each token, what W_BIAS adds to its sums.
+    const i32* experts;
+    Floats bias, out;
+    i64 gives_sums, n, row_tiles, k_tiles;
+    i64 results, results_per_token, expert_count, block_results;
+} Product;
+
+typedef VECTOR(i32, TILE_ROWS) TileSums;
+typedef VECTOR(float, 2 * LANES) RowFactors;
+
+// An item is a token.
+KERNEL(sum_excess, Product) {
+    for (i64 token = first; token < end; ++token) {
+        i32v total = 0;
+        for (i64 block = token * a->k_tiles; block < (token + 1) * a->k_tiles; ++block) {
+            i32v sum = 0;
+            EACH(v, TILE_QUADS / LANES) {
+                sum =
+                    dot(sum, W_BIASES, READ(i32v, a->codes + block * TILE_COLUMNS + 4 * LANES * v));
+            }
+            total += sum * a->multipliers[block];
+        }
+        a->excess[token] = __builtin_reduce_add(total);
+    }
+}
+
+// The F of a tile's rows, in the order of the lanes.
+INLINE void read_factors(const Product* a, i64 row_tile, f32v factors[TILE_VECTORS]) {
+    const VECTOR(float, 2 * TILE_ROWS) both =
+        READ(VECTOR(float, 2 * TILE_ROWS), a->rows + 2 * TILE_ROWS * row_tile);
+    EACH(lane, TILE_ROWS) factors[lane / LANES][lane % LANES] = both[lane / 2 * 2 + lane % 2 * 16];
+}
+
+// folded_matmul.output, for one row of the result and some consecutive tiles.
+OUTLINE void finish(const Product* a, i64 result, i64 row_tile, i64 count, const i32v* sums) {
+    const i64 token = result / a->results_per_token, n = a->n;
+    const Floats bias = a->bias, out = a->out;
+    for (i64 t = 0; t < count; ++t) {
+        const TileSums by_lane = READ(TileSums, sums + t * TILE_VECTORS);
+        i32v by_row[TILE_VECTORS];
+        EACH(row, TILE_ROWS) by_row[row / LANES][row % LANES] = by_lane[row % 8 * 2 + row / 8];
+        ROLLED for (int v = 0; v < TILE_VECTORS; ++v) {
+            const i64 row = (row_tile + t) * TILE_ROWS + v * LANES;
+            const RowFactors factors = READ(RowFactors, a->rows + 2 * row);
+            const i32v s = factors.even == 0 ? 0 : by_row[v] - (W_BIAS ? a->excess[token] : 0);
+            if (a->gives_sums) {
+                copy_bytes(out.data + 4 * (result * n + row), &s, 4 * MIN(n - row, LANES));
+                continue;
+            }
+            f32v y = CONVERT(s, f32v) * (a->steps[token] * factors.odd);
+            if (bias.data) y += load(bias, row, n - row);
+            store(out, result * n + row, n - row, y);
+        }
+    }
+}
+
+INLINE const u8* tile_at(const Product* a, i64 k_tile, i64 row_tile) {
+    return a->tiles + (k_tile * a->row_tiles + row_tile) * TILE_BYTES;
+}
+
+// One of RUNS parts of a tile, so that the requests are spread between the arithmetic.
+INLINE void prefetch_part(const u8* tile, int part) {
+    enum { LINES = (TILE_BYTES + 63) / 64 };
+    UNROLL for (int line = part * LINES / RUNS; line < (part + 1) * LINES / RUNS; ++line) {
+        __builtin_prefetch(tile + 64 * line, 0, 2);
+    }
+}
+
+OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count) {
+    const i64 block = result / a->results_per_token * a->k_tiles;
+    i32v sums[BAND_TILES][TILE_VECTORS];
+    f32v factors[BAND_TILES][TILE_VECTORS];
+    for (i64 t = 0; t < count; ++t) {
+        read_factors(a, row_tile + t, factors[t]);
+        EACH(v, TILE_VECTORS) sums[t][v] = 0;
+    }
+    i64 ahead_k = PREFETCH_TILES / count, ahead_t = PREFETCH_TILES % count;
+    for (i64 k = 0; k < a->k_tiles; ++k) {
+        const i8* x = a->codes + (block + k) * TILE_COLUMNS;
+        ROLLED for (i64 t = 0; t < count; ++t) {
+            const u8* tile = tile_at(a, k, row_tile + t);
+            // After the band's last K tile comes the first of the next band.
+            const u8* ahead = ahead_k < a->k_tiles ? tile_at(a, ahead_k, row_tile + ahead_t)
+                                                   : tile_at(a, 0, row_tile + count + ahead_t);
+            if (++ahead_t == count) ahead_t = 0, ++ahead_k;
+            ROLLED for (int v = 0; v < TILE_VECTORS; ++v) {
+                const Terms terms = terms_of(tile, v * LANES, factors[t][v]);
+                const HighBits high = high_bits_of(tile, v * LANES);
+                i32v chains[2] = {}, quads[RUN_QUADS];
+                EACH(run, RUNS) {
+                    if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead, run);
+                    fold_run(tile, v * LANES, run, &terms, &high, quads);
+                    EACH(q, RUN_QUADS) {
+                        const i32v xs = broadcast_quad(x + run * RUN_COLUMNS + 4 * q);
+                        chains[q % 2] = dot_symmetric(chains[q % 2], quads[q], xs);
+                    }
+                }
+                sums[t][v] += (chains[0] + chains[1]) * a->multipliers[block + k];
+            }
+        }
+    }
+    finish(a, result, row_tile, count, sums[0]);
+}
+
+typedef i32v Panel[PANEL_VECTORS][TILE_QUADS];
+
+OUTLINE void fold_tile(const u8* tile, const u8* ahead, const f32v factors[TILE_VECTORS],
+                       i32v into[TILE_VECTORS][TILE_QUADS]) {
+    ROLLED for (int v = 0; v < TILE_VECTORS; ++v) {
+        const Terms terms = terms_of(tile, v * LANES, factors[v]);
+        const HighBits high = high_bits_of(tile, v * LANES);
+        EACH(run, RUNS) {
+            i32v quads[RUN_QUADS];
+            if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead, run);
+            fold_run(tile, v * LANES, run, &terms, &high, quads);
+            EACH(q, RUN_QUADS) into[v][run * RUN_QUADS + q] = quads[q];
+        }
+    }
+}
+
+// Adds one block of x, for `tokens` tokens. `blocks` has the number of each one's first.
+INLINE void multiply_group(const Product* a, const Panel panel, const i64* blocks, i64 k,
+                           int tokens, i32v sums[][PANEL_VECTORS]) {
+    i32v dots[GROUP_TOKENS][PANEL_VECTORS] = {};
+    const i8* x[GROUP_TOKENS];
+    EACH(i, tokens) {
+        x[i] = a->codes + (blocks[i] + k) * TILE_COLUMNS;
+        EACH(line, 2) __builtin_prefetch(a->codes + (blocks[i + tokens] + k) * TILE_COLUMNS + 64 * line);
+    }
+    UNROLL_BY(2) for (int q = 0; q < TILE_QUADS; ++q)
+        EACH(i, tokens) {
+            const i32v xs = broadcast_quad(x[i] + 4 * q);
+            EACH(v, PANEL_VECTORS) dots[i][v] = dot_symmetric(dots[i][v], panel[v][q], xs);
+        }
+    EACH(i, tokens)
+        EACH(v, PANEL_VECTORS) sums[i][v] += dots[i][v] * a->multipliers[blocks[i] + k];
+}
+
+// For at most FOLDED_BLOCK_TOKENS rows of the result, and at most a panel's tiles.
+OUTLINE void multiply_several(const Product* a, const i64* results, i64 tokens, i64 row_tile,
+                              i64 count) {
+    Panel panel;
+    i32v sums[FOLDED_BLOCK_TOKENS + 1][PANEL_VECTORS];
+    f32v factors[PANEL_TILES][TILE_VECTORS];
+    // The last token is repeated, for a last group that is not full and for its prefetches.
+    i64 blocks[FOLDED_BLOCK_TOKENS + 2 * GROUP_TOKENS];
+    for (i64 i = 0; i < tokens + 2 * GROUP_TOKENS; ++i) {
+        const i64 result = results[MIN(i, tokens - 1)];
+        blocks[i] =
+            (a->results_per_token > 1 ? result / a->results_per_token : result) * a->k_tiles;
+    }
+    __builtin_memset(sums, 0, (tokens + 1) * sizeof sums[0]);
+    if (count < PANEL_TILES) __builtin_memset(panel, 0, sizeof panel);
+    for (i64 t = 0; t < count; ++t) read_factors(a, row_tile + t, factors[t]);
+
+    for (i64 k = 0; k < a->k_tiles; ++k) {
+        for (i64 t = 0; t < count; ++t) {
+            const u8* ahead = k + 1 < a->k_tiles ? tile_at(a, k + 1, row_tile + t)
+                                                 : tile_at(a, 0, row_tile + count + t);
+            fold_tile(tile_at(a, k, row_tile + t), ahead, factors[t], panel + t * TILE_VECTORS);
+        }
+        i64 i = 0;
+        for (; i + GROUP_TOKENS <= tokens; i += GROUP_TOKENS)
+            multiply_group(a, panel, blocks + i, k, GROUP_TOKENS, sums + i);
+        for (; i < tokens; i += 2) multiply_group(a, panel, blocks + i, k, 2, sums + i);
+    }
+    for (i64 i = 0; i < tokens; ++i) finish(a, results[i], row_tile, count, sums[i]);
+}
+
+static void multiply(const Product* a, const i64* results, i64 tokens, i64 first, i64 end) {
+    if (tokens == 1)
+        for (i64 t = first; t < end; t += BAND_TILES)
+            multiply_one(a, results[0], t, MIN(end - t, BAND_TILES));
+    if (tokens > 1)
+        for (i64 t = first; t < end; t += PANEL_TILES)
+            multiply_several(a, results, tokens, t, MIN(end - t, PANEL_TILES));
+}
+
+// An item is a row tile, for one block of the tokens.
+KERNEL(product, Product) {
+    for (i64 block = first / a->row_tiles; block * a->row_tiles < end; ++block) {
+        const i64 start = block * a->row_tiles, result = block * a->block_results;
+        const i64 tokens = MIN(a->results - result, a->block_results);
+        i64 results[FOLDED_BLOCK_TOKENS];
+        ROLLED for (i64 i = 0; i < tokens; ++i)
+            results[i] = result + i;
+        multiply(a, results, tokens, MAX(first - start, 0), MIN(end - start, a->row_tiles));
+    }
+}
+
+// An item is a row tile of one expert. One more expert stands for those that do not exist.
+KERNEL(grouped_product, Product) {
+    for (i64 expert = first / a->row_tiles; expert * a->row_tiles < end; ++expert) {
+        const i64 start = expert * a->row_tiles;
+        const i64 from = MAX(first - start, 0), to = MIN(end - start, a->row_tiles);
+        Product own = *a;
+        own.tiles += start * a->k_tiles * TILE_BYTES, own.rows += 2 * TILE_ROWS * start;
+        if (own.bias.data) own.bias.data += expert * a->n * size_of(own.bias.dtype);
+        i64 results[FOLDED_BLOCK_TOKENS], tokens = 0;
+        for (i64 result = 0; result < a->results; ++result) {
+            if (MIN((u32)a->experts[result], a->expert_count) != expert) continue;
+            if (expert < a->expert_count)
+                results[tokens++] = result;
+            else
+                for (i64 row = from * TILE_ROWS; row < to * TILE_ROWS; row += LANES)
+                    store(a->out, result * a->n + row, a->n - row, NAN);
+            if (tokens == FOLDED_BLOCK_TOKENS)
+                multiply(&own, results, tokens, from, to), tokens = 0;
+        }
+        multiply(&own, results, tokens, from, to);
+    }
+}

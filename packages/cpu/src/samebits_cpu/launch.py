@@ -1,0 +1,78 @@
+"""What a planner gives: calls of kernels, with their arguments and the size of their work."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from samebits import arrays, spec
+from samebits.arrays import Array, striding
+from samebits.backend import Buffers, Layout
+from samebits.formats.layout import ceil_div
+from samebits_cpu.preamble import DTYPES, Source
+
+# In nanoseconds. Another thread is worth its cache misses for the first so much work, and a thread
+# takes several tasks, in case it is slower than the others, if each still has the second.
+_LEAST_SHARE, _LEAST_TASK, _TASKS_PER_THREAD = 2_000, 30_000, 8
+
+
+class Launch(NamedTuple):
+    source: Source
+    kernel: str
+    arguments: Sequence[int | float]
+    """The members of the kernel's struct. A `LateAddress` is a pointer, and a float a double."""
+    items: int
+    item_ns: float
+    """Roughly what one item takes."""
+    together: int = 1
+    """A task has a multiple of so many items."""
+
+
+class Cpu(NamedTuple):
+    """What a call may use."""
+
+    isa: str
+    threads: int
+    always_divides: bool = False
+    """For conformance, whose calls are too small to be worth a second thread."""
+
+    def divide(self, launch: Launch) -> tuple[int, int]:
+        """The items of a task, and the threads that take tasks."""
+        work = launch.items * launch.item_ns
+        threads = self.threads if self.always_divides else min(self.threads, work // _LEAST_SHARE)
+        if threads < 2:
+            return launch.items, 1
+        each = min(max(work / threads // _LEAST_TASK, 1), _TASKS_PER_THREAD)
+        groups = ceil_div(launch.items, launch.together * int(threads * each))
+        return groups * launch.together, int(threads)
+
+
+def pointer(array: Array | None) -> int:
+    return 0 if array is None else arrays.address(array)
+
+
+def floats(array: Array | None) -> tuple[int, int]:
+    """The Floats of floats.h."""
+    return pointer(array), 0 if array is None else DTYPES[arrays.dtype(array)]
+
+
+def tensor(layout: Layout, buffers: Buffers) -> list[int]:
+    """The Tensor of fields.h."""
+    fields = layout.encoding.fields
+    planes = (
+        buffers.get(fields[name].plane) if name in fields else None for name in spec.FIELD_NAMES
+    )
+    sub_blocks = layout.line_values("sub_scale" if "sub_scale" in fields else "scale")
+    return [
+        *map(pointer, planes),
+        *(layout.line_elems, layout.line_values("code")),
+        *(layout.encoding.sub_block_elems or layout.block_elems, sub_blocks),
+        *(layout.matrix_rows, layout.matrix_scale_rows),
+    ]
+
+
+def token_stride(array: Array, dimensions: int) -> int | None:
+    """From one token to the next. None if that varies, or if a token's own dimensions have gaps."""
+    shape, steps = tuple(array.shape), arrays.strides(array)
+    if not striding.is_dense(arrays.view(array, shape[-dimensions:], steps[-dimensions:])):
+        return None
+    starts = arrays.view(array, (*shape[:-dimensions], 1), (*steps[:-dimensions], 1))
+    return None if (tokens := striding.matrix_view(starts)) is None else arrays.strides(tokens)[0]

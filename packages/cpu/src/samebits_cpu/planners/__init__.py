@@ -1,0 +1,1 @@
+"""For each operation, a function from a request to its launches."""
