@@ -1,10 +1,12 @@
 """Takes a name that is no local path to the Hugging Face Hub, and fetches only what is needed."""
 
+import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from samebits.errors import FileError
 from samebits.files.faults import need
@@ -35,23 +37,53 @@ def resolve(name: str | os.PathLike[str], revision: str | None) -> Path:
 
 
 class _Snapshot:
+    """It lists a revision by the name that it was given, which is all that some mirrors take."""
+
+    _folder: Path
+
     def __init__(self, name: str, repository: str, revision: str | None) -> None:
         self._name, self._repository, self._revision = name, repository, revision
-        self._patterns: list[str] = []
+        self._hub = need("huggingface_hub")
+        with self._refusal():
+            self._files = self._listing()
 
-    def _fetch(self, patterns: Iterable[str], *, ignored: Iterable[str] = ("*/*",)) -> Path:
-        """Each request repeats a file that it has, since the client warns if nothing matches."""
-        download = need("huggingface_hub").snapshot_download
-        wanted = {"allow_patterns": [*self._patterns, *patterns], "ignore_patterns": [*ignored]}
+    @contextlib.contextmanager
+    def _refusal(self) -> Iterator[None]:
         try:
-            folder = Path(download(self._repository, revision=self._revision, **wanted))
+            yield
         except Exception as error:  # The Hub's client has many ways to say no.
             reason = " ".join(str(error).split()) or type(error).__name__
             raise FileError(self._name, None, f"{_REFUSED}: {reason:.400}") from error
-        # A branch may move between two requests. The folder has the name of its commit.
-        self._folder, self._revision = folder, folder.name
-        self._patterns = [self._pattern(path) for path in folder.rglob("*") if path.is_file()][:1]
-        return folder
+
+    def _listing(self) -> list[str]:
+        """What the Hub has or, if it cannot be asked, what was fetched before."""
+        where: dict[str, Any] = {"repo_id": self._repository, "revision": self._revision}
+        try:
+            tree = list(self._hub.list_repo_tree(**where, recursive=True))
+        except Exception as error:
+            try:
+                cached = self._hub.snapshot_download(
+                    **where, local_files_only=True, allow_patterns=[]
+                )
+            except Exception:
+                raise error from None
+            self._folder, self._revision = Path(cached), Path(cached).name
+            return [
+                p.relative_to(cached).as_posix() for p in self._folder.rglob("*") if p.is_file()
+            ]
+        return [each.path for each in tree if hasattr(each, "blob_id")]
+
+    def _fetch(self, patterns: Iterable[str], *, ignored: Iterable[str] = ("*/*",)) -> Path:
+        wanted = {"allow_patterns": [*patterns], "ignore_patterns": [*ignored]}
+        for name in self._hub.utils.filter_repo_objects(self._files, **wanted):
+            with self._refusal():
+                file = self._hub.hf_hub_download(self._repository, name, revision=self._revision)
+            # A branch may move between two requests. The folder has the name of its commit.
+            self._folder = Path(file).parents[name.count("/")]
+            self._revision = self._folder.name
+        if not hasattr(self, "_folder"):
+            raise FileError(self._name, None, f"{_REFUSED}: the repository has no such file")
+        return self._folder
 
     def _pattern(self, file: Path) -> str:
         """It matches the file and, if that is a numbered shard, the others of its set."""
@@ -77,7 +109,8 @@ class _Snapshot:
         return file
 
     def model(self) -> Path:
-        folder = self._fetch(_COMPANIONS)
+        is_bare = all(name.endswith((*_SUFFIXES, ".md")) for name in self._files)
+        folder = self._fetch([locate.WEIGHTS, "*.md"] if is_bare else _COMPANIONS)
         if (main := locate.named_weights(folder)) is not None:
             self._fetch_files([main])
         if main is None or not main.exists():
