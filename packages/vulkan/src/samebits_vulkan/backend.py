@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from samebits import ArgumentError, BackendUnavailableError
-from samebits.backend import Buffers, Device, Extent, Place, Request, Slot, Workspace
+from samebits.backend import Buffers, Device, Extent, Place, Plan, Request, Slot, Workspace
 from samebits.backend.collected import CollectedBackend, Run
 from samebits.backend.request import FOLDED_PRODUCTS, PRODUCTS
 from samebits_vulkan import lookups, self_check, tuning, windows
@@ -111,6 +111,10 @@ class VulkanBackend(ShaderBackend):
 
     def batch(self) -> contextlib.AbstractContextManager[None]:
         return devices.batch()
+
+    def record(self, calls: Sequence[tuple[Plan, Buffers]]) -> Callable[[], None]:
+        place = next(iter(calls[0][1].values())).place
+        return devices.open_device(place.device).recorded(super().record(calls))
 
     def _default_device(self) -> Capabilities:
         # A path that the self-check has dropped stays here, so that conformance shows it.

@@ -199,3 +199,9 @@ def current_stream(where: Place) -> int:
 def is_capturing(where: Place) -> bool:
     """Whether that stream is recording a CUDA graph, during which no result can be read."""
     return _named(where.framework).is_capturing(where)
+
+
+def captured(work: Callable[[], None], where: Place) -> Callable[[], None]:
+    """`work` as a CUDA graph, which runs on the stream that is current then. Elsewhere, itself."""
+    on_cuda = where.device.startswith("cuda")
+    return _named(where.framework).captured(work, where) if on_cuda else work

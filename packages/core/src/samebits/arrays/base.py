@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -74,6 +75,9 @@ class Adapter(abc.ABC):
 
     def current_stream(self, where: Place) -> int:
         return 0
+
+    def captured(self, work: Callable[[], None], where: Place) -> Callable[[], None]:
+        return work
 
     def empty(self, extent: Extent, where: Place) -> Array:
         raise NotImplementedError(f"{where.framework} arrays come from their backend's alloc")

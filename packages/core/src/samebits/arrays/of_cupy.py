@@ -1,6 +1,7 @@
 """CuPy's arrays. They are moved as integers, since CuPy has no kernels for bf16 or float8."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,23 @@ class Cupy(Adapter):
 
     def current_stream(self, where: Place) -> int:
         return self._cupy.cuda.get_current_stream(device_index(where)).ptr
+
+    def captured(self, work: Callable[[], None], where: Place) -> Callable[[], None]:
+        cuda = self._cupy.cuda
+        device, pool = cuda.Device(device_index(where)), cuda.MemoryPool()
+        with device, cuda.using_allocator(pool.malloc), cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
+
+        # The graph uses whatever a copy took from this pool, so the two live equally long.
+        def replay(pool: Any = pool) -> None:
+            with device:
+                graph.launch()
+
+        return replay
 
     def empty(self, extent: Extent, where: Place) -> Array:
         with self._cupy.cuda.Device(device_index(where)):

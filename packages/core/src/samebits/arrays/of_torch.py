@@ -1,6 +1,7 @@
 """torch's tensors."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,18 @@ class Torch(Adapter):
     def current_stream(self, where: Place) -> int:
         # The public call builds a Stream object, which takes longer than a launch.
         return self._torch._C._cuda_getCurrentRawStream(device_index(where))
+
+    def captured(self, work: Callable[[], None], where: Place) -> Callable[[], None]:
+        cuda, index = self._torch.cuda, device_index(where)
+        graph = cuda.CUDAGraph()
+        # `torch.cuda.graph` would also empty the allocator's cache, which takes many steps' time.
+        with cuda.device(index), cuda.stream(cuda.Stream(index)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph.replay
 
     def empty(self, extent: Extent, where: Place) -> Array:
         torch = self._torch

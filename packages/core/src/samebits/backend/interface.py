@@ -3,13 +3,13 @@
 import abc
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from samebits import arrays
 from samebits.arrays import Array, Extent, HostArray, Place
-from samebits.backend.plans import KEPT, Buffers, Planner
+from samebits.backend.plans import KEPT, Buffers, Plan, Planner
 from samebits.backend.tasks import BoundMatmul, Cast, Task
 
 API_VERSION = 2
@@ -110,6 +110,19 @@ class Backend(Version1, abc.ABC):
     def batch(self) -> contextlib.AbstractContextManager[None]:
         """For `samebits.batch`: within it, work may wait to be submitted together."""
         return contextlib.nullcontext()
+
+    def record(self, calls: Sequence[tuple[Plan, Buffers]]) -> Callable[[], None]:
+        """A function that runs these plans on these buffers, for little of the host's time.
+
+        Each has run once already. A plan is one of this backend's, or core's `plans.COPY`. The
+        caller keeps the buffers alive.
+        """
+
+        def run() -> None:
+            for plan, buffers in calls:
+                plan.run(buffers)
+
+        return arrays.captured(run, arrays.place(next(iter(calls[0][1].values()))))
 
     def alloc(self, extent: Extent, place: Place) -> Array:
         """A dense, uninitialized array, aligned to 16 bytes."""

@@ -29,6 +29,9 @@ class Plan:
     """Of prepare: the buffers that it fills. Without any, a matmul gets the stored planes."""
 
 
+COPY = Plan(lambda buffers: arrays.copy(buffers["source"], buffers["out"], buffers.get("columns")))
+"""Between two arrays of one device, with any strides."""
+
 Planner: TypeAlias = Callable[[Request], Plan | None]
 """None declines the request."""
 

@@ -8,8 +8,10 @@ from typing import Any
 from samebits import arrays, spec
 from samebits.arrays import HOST, Array, Extent, Place, striding
 from samebits.backend import Backend, Buffers, Plan, Request, adapters, registry, signatures
+from samebits.backend.plans import COPY
 from samebits.backend.signatures import Described
 from samebits.errors import DeviceError, UnsupportedError
+from samebits.ops import recording
 
 _REQUESTS_KEPT = 1024
 
@@ -82,7 +84,7 @@ class Call:
         return UnsupportedError(f"backend {self.backend.name} does not support {what}")
 
     def alloc(self, extent: Extent) -> Array:
-        return self.backend.alloc(extent, self.place)
+        return (recording.current() or self.backend).alloc(extent, self.place)
 
     def alloc_all(self, extents: Mapping[str, Extent]) -> dict[str, Array]:
         return {name: self.alloc(extent) for name, extent in extents.items()}
@@ -99,7 +101,12 @@ class Call:
         if (plan := self.table.plan(request, inputs, outputs)) is None:
             inputs = self.dense_all(inputs)  # A backend may decline strides.
             plan = self.plan(request, inputs, outputs)
-        plan.run({**inputs, **outputs, **self.alloc_all(plan.workspace)})
+        _start(plan, {**inputs, **outputs, **self.alloc_all(plan.workspace)})
+
+    def copy(self, source: Array, into: Array, columns: Array | None = None) -> None:
+        """As `arrays.copy`, between arrays of the device."""
+        chosen = {} if columns is None else {"columns": columns}
+        _start(COPY, {"source": source, "out": into, **chosen})
 
     def _in_place(self, array: Array) -> Array | None:
         """The array as the backend can use it without a copy, if it can."""
@@ -117,7 +124,7 @@ class Call:
         if resident is None:
             self.backend.upload(arrays.to_numpy(array), copy)
         else:
-            arrays.copy(resident, copy)
+            self.copy(resident, copy)
         return copy
 
     def resident(self, array: Array) -> Array:
@@ -160,9 +167,15 @@ class Call:
         if resident is None:
             arrays.copy(self.backend.download(result), out)
         elif arrays.address(resident) != arrays.address(result):
-            arrays.copy(result, resident)
+            self.copy(result, resident)
         arrays.mark_written(out)
         return out
+
+
+def _start(plan: Plan, buffers: Buffers) -> None:
+    plan.run(buffers)
+    if (noting := recording.current()) is not None:
+        noting.calls.append((plan, buffers))
 
 
 @functools.lru_cache(_REQUESTS_KEPT)

@@ -51,7 +51,7 @@ class _Product:
         if groups is not None and groups.moves_columns:
             matrix, inputs["x"] = self.call.matrix(inputs["x"]), self.call.alloc(self.x)
             ordered = striding.reshape(inputs["x"], tuple(matrix.shape))
-            arrays.copy(matrix, ordered, self._w._buffers["columns"])
+            self.call.copy(matrix, ordered, self._w._buffers["columns"])
         inputs = self.call.dense_all(inputs)
         if "x.codes" in inputs:
             self._check_planes(inputs)

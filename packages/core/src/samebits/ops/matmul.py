@@ -100,7 +100,7 @@ def quantize_x(call: Call, request: Request, x: Array, w: PreparedWeight) -> Buf
     matrix = call.matrix(x)
     if w._groups is not None and w._groups.moves_columns:
         ordered = call.alloc(arrays.extent(matrix))
-        arrays.copy(matrix, ordered, w._parts[0]["columns"])
+        call.copy(matrix, ordered, w._parts[0]["columns"])
         matrix = ordered
     planes = call.alloc_all(request.layout.planes)
     call.run(request, {"x": matrix}, planes)

@@ -7,7 +7,7 @@ from samebits import arrays
 from samebits.arrays import Array
 from samebits.backend import Request
 from samebits.backend.slots import Slot
-from samebits.ops import operands
+from samebits.ops import operands, recording
 from samebits.ops.call import Call
 from samebits.ops.tensor import PreparedWeight
 
@@ -24,7 +24,7 @@ def key(x: Any, bias: Any, dtype: Any, backend: Any) -> Hashable | None:
         hash((dtype, backend))
     except TypeError:
         return None
-    return (of_x, of_bias, dtype, backend) if of_x and of_bias else None
+    return (of_x, of_bias, dtype, backend) if of_x and of_bias and not recording.current() else None
 
 
 def make(call: Call, request: Request, x: Array, w: PreparedWeight, bias: Array) -> Shortcut | None:

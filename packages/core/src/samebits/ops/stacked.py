@@ -83,4 +83,4 @@ def multiply(
             call.run(
                 request, {**w._parts[0], **xs[i], **operands.present(bias=biases)}, {"out": whole}
             )
-            arrays.copy(arrays.view(whole, (m, n), (count * n, 1), int(j) * n), out)
+            call.copy(arrays.view(whole, (m, n), (count * n, 1), int(j) * n), out)

@@ -120,7 +120,8 @@ def _prefill(
     launch = functools.partial(
         _launch, request=request, problem=problem, split_k_tiles=tile.split_k_tiles, ALIGNED=aligned
     )
-    launches.append(launch(tile.kernel, blocks, tiling=tiling, **geometry, **tile.constants))
+    geometry |= tile.constants
+    launches.append(launch(tile.kernel, blocks, tiling=tiling, **geometry))
     if split:
         blocks = ceil_div(problem.m * problem.row_tiles * ROWS // 4, tuning.THREADS)
         launches.append(launch("add_splits", blocks, tiling=EXPANDED))

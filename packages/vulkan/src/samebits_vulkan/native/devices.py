@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +22,10 @@ _STAGING_BYTES = 16 << 20
 
 
 class _Batches(threading.local):
-    """How many `samebits.batch` this thread is within."""
-
     depth = 0
+    """How many `samebits.batch` this thread is within."""
+    noted: list[Launch] | None = None
+    """While this thread records, its launches go here and not to the device."""
 
 
 _batches = _Batches()
@@ -168,7 +170,28 @@ class NativeRuntime(Runtime):
             for launch in launches:
                 queue.dispatch(launch)
 
-        self.with_queue(record)
+        if _batches.noted is None:
+            self.with_queue(record)
+        else:
+            _batches.noted += launches
+
+    def recorded(self, work: Callable[[], None]) -> Callable[[], None]:
+        """The launches that `work` would make, in command buffers that can be submitted again."""
+        launches: list[Launch] = []
+        kept: list[Any] = []
+        try:
+            _batches.noted = launches
+            work()
+        finally:
+            _batches.noted = None
+        self.with_queue(lambda queue: kept.extend(queue.keep(launches)))
+
+        # The launches hold their memory, so they must live as long as the commands.
+        def replay(launches: object = launches) -> None:
+            self.with_queue(lambda queue: queue.replay(kept))
+
+        weakref.finalize(replay, self.queue.forgotten.extend, kept)
+        return replay
 
     def _close(self) -> None:
         """A driver whose threads are still working may crash as the process unloads it."""

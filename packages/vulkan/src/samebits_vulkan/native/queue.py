@@ -5,6 +5,7 @@ up where it stopped, since the commands that are recorded belong to calls that h
 """
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 from samebits.formats.layout import ceil_div
@@ -24,14 +25,16 @@ _FOREVER = 2**64 - 1
 class _Submission:
     """A command buffer with its fence and descriptor sets, all used again once it is done."""
 
-    def __init__(self, device: Any, family: int, set_layout: Any) -> None:
+    def __init__(self, device: Any, family: int, set_layout: Any, level: int) -> None:
         vk = api.binding()
         self._device, self._set_layout = device, set_layout
         self.pool = api.create(
             "CommandPool", device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family)
         )
         self.commands = vk.ffi.new("VkCommandBuffer[1]")
-        info = vk.VkCommandBufferAllocateInfo(commandPool=self.pool, commandBufferCount=1)
+        info = vk.VkCommandBufferAllocateInfo(
+            commandPool=self.pool, level=level, commandBufferCount=1
+        )
         api.call("vkAllocateCommandBuffers", device, api.pointer(info), self.commands)
         self.info = vk.VkSubmitInfo(commandBufferCount=1, pCommandBuffers=self.commands)
         self.fence = vk.ffi.new("VkFence[1]", [api.create("Fence", device, vk.VkFenceCreateInfo())])
@@ -65,6 +68,9 @@ class _Submission:
         self.dispatches += 1
         return self._sets[self.dispatches - 1]
 
+    def has_room(self, work: int, most_work: int) -> bool:
+        return self.dispatches < MOST_DISPATCHES and self.work + work <= most_work
+
 
 class Queue:
     """Not safe for threads: its runtime holds a lock."""
@@ -80,6 +86,8 @@ class Queue:
         self._recording: _Submission | None = None
         self._in_flight: collections.deque[_Submission] = collections.deque()
         self._idle: list[_Submission] = []
+        self.forgotten: list[_Submission] = []
+        """What `keep` gave, once nobody will replay it."""
 
         # Filled anew for each command, since building a structure takes tens of microseconds.
         self._begin = vk.VkCommandBufferBeginInfo(
@@ -123,24 +131,29 @@ class Queue:
             ):
                 self._retire()
             if not self._idle:
-                self._idle.append(
-                    _Submission(self._device, self._family, self.pipelines.set_layout)
-                )
+                self._idle.append(self._new(self._vk.VK_COMMAND_BUFFER_LEVEL_PRIMARY))
             self._idle[-1].begin(self._begin)
             self._recording = self._idle.pop()
         return self._recording
+
+    def _new(self, level: int) -> _Submission:
+        return _Submission(self._device, self._family, self.pipelines.set_layout, level)
 
     def _order_before(self, kind: tuple[int, int, int]) -> Any:
         """Lets the next command, of that kind, see all earlier ones. Gives the command buffer.
 
         Each barrier waits only for the kind before it. They form a chain, which covers the rest.
         """
-        commands, null = self.recording().commands[0], self._vk.ffi.NULL
-        self._barrier.srcAccessMask, self._barrier.dstAccessMask = self._last[1], kind[1] | kind[2]
-        barriers = (1, api.pointer(self._barrier), 0, null, 0, null)
-        self._vk.lib.vkCmdPipelineBarrier(commands, self._last[0], kind[0], 0, *barriers)
+        commands = self.recording().commands[0]
+        self._order(commands, self._last, kind)
         self._last = self._last if kind is self._host else kind
         return commands
+
+    def _order(self, commands: Any, first: tuple[int, ...], then: tuple[int, ...]) -> None:
+        null = self._vk.ffi.NULL
+        self._barrier.srcAccessMask, self._barrier.dstAccessMask = first[1], then[1] | then[2]
+        barriers = (1, api.pointer(self._barrier), 0, null, 0, null)
+        self._vk.lib.vkCmdPipelineBarrier(commands, first[0], then[0], 0, *barriers)
 
     def copy(self, source: Any, source_offset: int, target: Any, offset: int, nbytes: int) -> None:
         region = self._vk.ffi.new("VkBufferCopy*", (source_offset, offset, nbytes))
@@ -150,23 +163,57 @@ class Queue:
         self._order_before(self._host)
 
     def dispatch(self, launch: Launch) -> None:
-        vk, pipeline, layout = self._vk, self.pipelines.of(launch.kernel), self.pipelines.layout
-        own = self.recording()
-        if own.dispatches == MOST_DISPATCHES or own.work + launch.work > self.most_work:
+        if not self.recording().has_room(launch.work, self.most_work):
             self.submit()
-        self.recording().work += launch.work
+        self._order_before(self._shader)
+        self._dispatch_in(self.recording(), launch)
+
+    def keep(self, launches: Sequence[Launch]) -> list[_Submission]:
+        """The launches in secondary command buffers, for `replay`."""
+        vk, kept = self._vk, list[_Submission]()
+        info = vk.VkCommandBufferBeginInfo(
+            flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT,
+            pInheritanceInfo=vk.VkCommandBufferInheritanceInfo(),
+        )
+        for launch in launches:
+            if kept and kept[-1].has_room(launch.work, self.most_work):
+                self._order(kept[-1].commands[0], self._shader, self._shader)
+            else:
+                kept.append(self._secondary())
+                kept[-1].begin(info)
+            self._dispatch_in(kept[-1], launch)
+        for each in kept:
+            api.call("vkEndCommandBuffer", each.commands[0])
+        return kept
+
+    def _secondary(self) -> _Submission:
+        if not self.forgotten:
+            return self._new(self._vk.VK_COMMAND_BUFFER_LEVEL_SECONDARY)
+        found = self.forgotten.pop()
+        self.finish()  # Its last replay may still be running.
+        return found
+
+    def replay(self, kept: Sequence[_Submission]) -> None:
+        for each in kept:
+            if not self.recording().has_room(each.work, self.most_work):
+                self.submit()
+            self.recording().work += each.work
+            self._vk.lib.vkCmdExecuteCommands(self._order_before(self._shader), 1, each.commands)
+
+    def _dispatch_in(self, own: _Submission, launch: Launch) -> None:
+        vk, pipeline, layout = self._vk, self.pipelines.of(launch.kernel), self.pipelines.layout
+        own.work += launch.work
         starts, bound = [], launch.bound()
         for slot, (memory, start, stop) in enumerate(bound):
             first = start // BINDING_ALIGNMENT * BINDING_ALIGNMENT
             size = ceil_div(stop - first, 4) * 4
             self._buffers[slot] = (memory.block.buffer.handle, memory.offset + first, size)
             starts.append(start - first)
-        descriptors = self.recording().next_set()
+        descriptors, commands = own.next_set(), own.commands[0]
         self._write.dstSet, self._write.descriptorCount = descriptors[0], len(bound)
         lib, null, point = vk.lib, vk.ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE
         lib.vkUpdateDescriptorSets(self._device, 1, api.pointer(self._write), 0, null)
         words = vk.ffi.new("uint32_t[]", launch.push_words(starts))
-        commands = self._order_before(self._shader)
         lib.vkCmdBindPipeline(commands, point, pipeline)
         lib.vkCmdBindDescriptorSets(commands, point, layout, 0, 1, descriptors, 0, null)
         lib.vkCmdPushConstants(
