@@ -30,7 +30,7 @@ REPORTS = "build/conformance"
 COMPILED = {"SAMEBITS_COMPILE_REPORT": REPORTS}
 CHECKERS = ("ruff", "mypy", "types-PyYAML", "nox", "hatchling")
 TESTERS = (
-    *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build", "peft"),
+    *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build", "peft", "sentencepiece"),
     *("bitsandbytes", "gguf", "transformers", "accelerate", "compressed-tensors", "torchao"),
 )
 WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")

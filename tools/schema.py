@@ -25,12 +25,14 @@ _SCALARS: dict[Any, dict[str, Any]] = {
 
 def text() -> str:
     named: dict[str, Any] = {}
-    files = [_of(kind, named) for kind in (spec.Format, spec.Operation, spec.Arithmetic)]
+    files = [
+        _of(kind, named) for kind in (spec.Format, spec.Operation, spec.Arithmetic, spec.WholeModel)
+    ]
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "$comment": "Made from samebits.spec by `python3 run.py generate`.",
         "title": "A file of the samebits spec",
-        "oneOf": files,
+        "anyOf": files,
     }
     lines = (f'  "{name}": {json.dumps(each)}' for name, each in sorted(named.items()))
     return json.dumps(schema, indent=1)[:-2] + ',\n "$defs": {\n' + ",\n".join(lines) + "\n }\n}\n"

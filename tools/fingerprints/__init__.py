@@ -20,7 +20,7 @@ from samebits.folding.weight import Folded
 from samebits.ops.call import Call
 from samebits.ops.fold import FoldedWeight
 from samebits_conformance import all_cases, execute, runner
-from samebits_conformance.case import Case, Problem
+from samebits_conformance.case import Case, Problem, Program
 from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from tools.fingerprints import of_cuda, of_triton, of_vulkan
@@ -76,7 +76,9 @@ def _hash(texts: Iterable[str]) -> str:
 def _calls(cases: Iterable[Case]) -> Iterator[tuple[str, Callable[[_Noting], object]]]:
     subjects = {}
     for case in cases:
-        if not case.needs_gpu and isinstance(problem := case.build(), Problem):
+        if isinstance(problem := None if case.needs_gpu else case.build(), Program):
+            yield case.subject, problem.run
+        elif isinstance(problem, Problem):
             subjects[case.subject] = case.op
             yield case.subject, lambda backend: _run_case(case, problem, backend)  # noqa: B023
     for subject, op in subjects.items():

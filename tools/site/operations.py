@@ -15,14 +15,15 @@ from tools.site import markup, rules, worked
 
 
 def paths() -> list[str]:
-    return [rules.SHARED_PAGE, *map(_path, _in_order())]
+    return [rules.SHARED_PAGE, *map(_path, _in_order()), rules.MODEL_PAGE]
 
 
 def pages() -> dict[str, str]:
     loaded = spec.load()
-    return {rules.SHARED_PAGE: _shared(loaded.arithmetic)} | {
-        _path(operation): page(operation) for operation in _in_order()
-    }
+    return {
+        rules.SHARED_PAGE: _shared(loaded.arithmetic),
+        rules.MODEL_PAGE: _model(loaded.model),
+    } | {_path(operation): page(operation) for operation in _in_order()}
 
 
 def overview() -> str:
@@ -112,6 +113,16 @@ def _shared(arithmetic: spec.Arithmetic) -> str:
             "Constants", _constants(arithmetic), markup.table(["Type", "Its one NaN"], patterns)
         ),
         rules.differences(arithmetic.rules),
+    )
+
+
+def _model(model: spec.WholeModel) -> str:
+    return markup.join(
+        "# A whole model",
+        "How [`sb.Model`](../model.md) puts the operations together. Defined in "
+        "[`spec/model.yaml`](../../spec/model.yaml).",
+        markup.section("Rules", rules.definitions(model.rules, rules.MODEL_PAGE)),
+        rules.differences(model.rules),
     )
 
 

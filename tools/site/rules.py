@@ -9,7 +9,7 @@ from samebits import spec
 from samebits_conformance.cases import all_cases
 from tools.site import markup
 
-SHARED_PAGE = "operations/shared.md"
+SHARED_PAGE, MODEL_PAGE = "operations/shared.md", "operations/model.md"
 
 
 def page_of(name: str) -> str:
@@ -19,7 +19,7 @@ def page_of(name: str) -> str:
         for owner in owners.values():
             if name in owner.rules:
                 return f"{folder}/{owner.name}.md"
-    return SHARED_PAGE
+    return MODEL_PAGE if name in loaded.model.rules else SHARED_PAGE
 
 
 def link(name: str) -> str:

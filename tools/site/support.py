@@ -179,12 +179,13 @@ def matrix(reports: Sequence[Report]) -> str:
     subjects |= {op: [n for n, f in loaded.formats.items() if f.folds] for op in FOLDED_PRODUCTS}
     for each in (each for each in loaded.operations.values() if each.namespace):
         subjects.setdefault(each.namespace, []).append(each.name)
+    subjects["model"] = ["tiny"]
     header = ["", *map(_heading, reports)]
     parts = []
     for operation, names in subjects.items():
         folder = "formats" if operation in loaded.operations else "operations"
         rows = (
-            [name if name == "x" else f"[{name}]({folder}/{name}.md)"]
+            [name if name == "x" or operation == "model" else f"[{name}]({folder}/{name}.md)"]
             + [cell(report, f"{operation}:{name}") for report in reports]
             for name in names
         )

@@ -72,12 +72,25 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Program:
+    """Many calls, such as a model's. Their buffers are used again and again, and have no guards."""
+
+    inputs: Mapping[str, HostArray | sb.QuantizedTensor]
+    run: Callable[[Backend], dict[str, HostArray]]
+    """It raises `Violation` if two ways to one result differ."""
+
+
+class Violation(Exception):
+    """The backend broke a rule that no comparison of results would show."""
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     """operation:format:family:parameters. It seeds the inputs, so it never changes."""
-    builder: Callable[[Source], Problem | Refusal]
+    builder: Callable[[Source], Problem | Refusal | Program]
 
-    def build(self) -> Problem | Refusal:
+    def build(self) -> Problem | Refusal | Program:
         return self.builder(Source(self.name))
 
     @property
@@ -88,7 +101,7 @@ class Case:
     @property
     def op(self) -> str:
         first, second = self.subject.split(":")
-        return first if first in spec.load().operations else second
+        return first if first in (*spec.load().operations, "model") else second
 
     @property
     def family(self) -> str:

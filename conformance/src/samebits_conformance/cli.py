@@ -14,7 +14,7 @@ import samebits as sb
 from samebits import spec
 from samebits.backend import registry
 from samebits_conformance import digests, execute, export, pool, report, rules, sampling
-from samebits_conformance.case import Case, Problem
+from samebits_conformance.case import Case, Refusal
 from samebits_conformance.cases import all_cases, select
 from samebits_conformance.guard import GUARD_BYTES
 from samebits_conformance.runner import Outcome
@@ -104,7 +104,7 @@ def _freeze(cases: Sequence[Case]) -> int:
         {
             name: digests.digest(problem, execute.expected(problem))
             for name, problem in problems.items()
-            if isinstance(problem, Problem)
+            if not isinstance(problem, Refusal)
         }
     )
 

@@ -14,19 +14,19 @@ import numpy as np
 import samebits as sb
 from samebits import arrays
 from samebits.arrays import HostArray
-from samebits_conformance.case import Problem
+from samebits_conformance.case import Problem, Program
 
 FILE = Path(__file__).with_name("digests.txt")
 
 
-def inputs(problem: Problem) -> dict[str, HostArray]:
+def inputs(problem: Problem | Program) -> dict[str, HostArray]:
     named: dict[str, HostArray] = {}
-    for name, operand in (
-        ("x", problem.x),
-        ("w", problem.w),
-        ("bias", problem.bias),
-        *problem.arguments.items(),
-    ):
+    if isinstance(problem, Program):
+        given: Mapping[str, object] = problem.inputs
+    else:
+        given = {"x": problem.x, "w": problem.w, "bias": problem.bias}
+        given = {n: v for n, v in given.items() if v is not None} | dict(problem.arguments)
+    for name, operand in given.items():
         if isinstance(operand, sb.QuantizedTensor | sb.FoldedActivations):
             named |= {f"{name}.{plane}": array for plane, array in operand.planes.items()}
         elif isinstance(operand, np.ndarray):
@@ -34,7 +34,7 @@ def inputs(problem: Problem) -> dict[str, HostArray]:
     return named
 
 
-def digest(problem: Problem, expected: Mapping[str, HostArray]) -> str:
+def digest(problem: Problem | Program, expected: Mapping[str, HostArray]) -> str:
     hasher = hashlib.sha256()
     for name, array in (*inputs(problem).items(), *expected.items()):
         hasher.update(f"{name} {arrays.dtype(array)} {list(array.shape)}\n".encode())

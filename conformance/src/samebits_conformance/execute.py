@@ -16,12 +16,9 @@ from samebits.ops.apply import apply
 from samebits.ops.folded import integer_sums
 from samebits.reference import ReferenceBackend
 from samebits.spec.operation import LEADING
-from samebits_conformance.case import Problem
+from samebits_conformance.case import Problem, Program
+from samebits_conformance.case import Violation as Violation
 from samebits_conformance.guard import GuardedBackend
-
-
-class Violation(Exception):
-    """The backend broke a rule that no comparison of results would show."""
 
 
 def default_place(backend: Backend) -> Place:
@@ -73,9 +70,10 @@ def by_name(result: Any) -> dict[str, Array]:
     return result if isinstance(result, dict) else {"out": result}
 
 
-def expected(problem: Problem) -> dict[str, HostArray]:
+def expected(problem: Problem | Program) -> dict[str, HostArray]:
     """The reference's result. For a repeated operand, that is one period of it."""
-    return _on_host(problem, registry.get_backend(registry.REFERENCE))
+    reference = registry.get_backend(registry.REFERENCE)
+    return problem.run(reference) if isinstance(problem, Program) else _on_host(problem, reference)
 
 
 def result_extents(problem: Problem) -> dict[str, Extent]:

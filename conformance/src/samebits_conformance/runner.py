@@ -12,7 +12,7 @@ from samebits.arrays import HostArray
 from samebits.backend import Backend, adapters, registry, tasks
 from samebits.backend.request import PRODUCTS
 from samebits_conformance import compare, digests, execute, graphs
-from samebits_conformance.case import Case, Problem, Refusal
+from samebits_conformance.case import Case, Problem, Program, Refusal
 from samebits_conformance.guard import GUARD_BYTES, POISONS, GuardedBackend
 
 Status = Literal["passed", "failed", "unsupported", "not run"]
@@ -35,6 +35,9 @@ def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Ou
     guards: list[GuardedBackend] = []
     try:
         problem = case.build()
+        if isinstance(problem, Program):
+            fault = _check_program(case, problem, backend)
+            return Outcome(case.name, "failed" if fault else "passed", fault or "", ran=True)
         if isinstance(problem, Refusal):
             fault = _check_refusal(problem, GuardedBackend(backend, POISONS[0], guard_bytes))
         else:
@@ -93,8 +96,21 @@ def _check(case: Case, problem: Problem, guarded: GuardedBackend) -> str | None:
     return compare.difference(results, expected)
 
 
-def check_reference(case: Case, problem: Problem, expected: dict[str, HostArray]) -> str | None:
-    if found := compare.difference(expected, problem.known):
+def _check_program(case: Case, program: Program, backend: Backend) -> str | None:
+    try:
+        results = program.run(backend)
+    except execute.Violation as violation:
+        return str(violation)
+    if digests.digest(program, results) == digests.frozen().get(case.name):
+        return None
+    expected = execute.expected(program)
+    return check_reference(case, program, expected) or compare.difference(results, expected)
+
+
+def check_reference(
+    case: Case, problem: Problem | Program, expected: dict[str, HostArray]
+) -> str | None:
+    if isinstance(problem, Problem) and (found := compare.difference(expected, problem.known)):
         return f"the reference misses the known answer: {found}"
     frozen, current = digests.frozen().get(case.name), digests.digest(problem, expected)
     if frozen is None:

@@ -1,5 +1,6 @@
 """Tiny generated models, for the tests of files."""
 
+import functools
 import json
 
 import numpy as np
@@ -21,6 +22,19 @@ CONFIG = {
     "rms_norm_eps": 1e-5,
     "vocab_size": 8,
     "tie_word_embeddings": True,
+}
+# For sb.Model, whose heads have 32 elements at least.
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "vocab_size": 259,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
 }
 TOKENIZER = {
     "added_tokens": [{"id": 0, "content": "<end>", "special": True}],
@@ -119,3 +133,37 @@ def refusal(capsys, tmp_path):
         return message
 
     return fail
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Saves a tiny model of transformers, once for each set of settings, and gives its folder."""
+
+    @functools.cache
+    def save(described):
+        import torch
+        import transformers
+
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(**TINY | json.loads(described))
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for name, values in model.named_parameters():
+            values.data.normal_(float("norm" in name), 0.3 if values.ndim == 1 else 0.11)
+        model.save_pretrained(folder := tmp_path_factory.mktemp("tiny"))
+        byte_tokenizer().save(str(folder / "tokenizer.json"))
+        return folder
+
+    return lambda family="llama", **more: save(json.dumps({"model_type": family, **more}))
+
+
+def byte_tokenizer():
+    import tokenizers
+
+    steps = tokenizers.pre_tokenizers
+    tokens = ["<end>", "<start>", *sorted(steps.ByteLevel.alphabet()), "ab"]
+    model = tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, [("a", "b")])
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.add_special_tokens(tokens[:2])
+    tokenizer.pre_tokenizer = steps.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer

@@ -16,6 +16,7 @@ from samebits_conformance.cases import (
     gpu,
     hazards,
     matmul,
+    models,
     nested,
     prepare,
     quantize,
@@ -55,6 +56,7 @@ def all_cases() -> Mapping[str, Case]:
             *attention.cases(),
             *rotary_tables.cases(),
             *derived,
+            *models.cases(),
         )
     }
 

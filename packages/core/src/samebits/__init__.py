@@ -22,6 +22,8 @@ from samebits.files.inspect.compare import inspect_checkpoint
 from samebits.files.load import load
 from samebits.files.quantize import quantize_checkpoint
 from samebits.files.save import save
+from samebits.model.generation import Generation
+from samebits.model.model import Model, TokenSequence
 from samebits.ops.fold import FoldedActivations, fold_activations
 from samebits.ops.folded import grouped_matmul
 from samebits.ops.matmul import matmul
@@ -46,12 +48,15 @@ __all__ = [
     "Error",
     "FileError",
     "FoldedActivations",
+    "Generation",
+    "Model",
     "OutOfMemoryError",
     "OutlierError",
     "PreparedWeight",
     "QuantizedTensor",
     "ShapeError",
     "SpecError",
+    "TokenSequence",
     "UnsupportedError",
     "backends",
     "batch",

@@ -164,6 +164,29 @@ def best_backend() -> Backend:
     return get_backend(REFERENCE)
 
 
+def fastest(device: Any = None) -> Backend:
+    """For a caller with no arrays of its own, and so no library to prefer."""
+    # An index, or CuPy's device, may be any backend's.
+    wanted = (
+        "" if device is None or isinstance(device, int) or hasattr(device, "id") else str(device)
+    )
+    for name in ("cuda", "triton", "vulkan") if wanted != HOST else ():
+        with contextlib.suppress(BackendUnavailableError):
+            if name == "triton" and not _torch_may_have_gpu():
+                continue
+            found = devices(backend := get_backend(name))
+            if any(each.is_accelerator and each.id.startswith(wanted) for each in found):
+                return backend
+    return backend_for(wanted or HOST)
+
+
+def _torch_may_have_gpu() -> bool:
+    """Importing torch to find out takes seconds."""
+    return not any(
+        "+cpu" in each.version for each in importlib.metadata.distributions(name="torch")
+    )
+
+
 def _available(own_library: str | None = None) -> Iterator[tuple[Backend, Device]]:
     for name in _factories():
         try:

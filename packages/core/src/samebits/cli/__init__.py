@@ -12,7 +12,7 @@ import samebits as sb
 from samebits import spec
 from samebits.backend import Backend, registry, self_check
 from samebits.cli import commands as file_commands
-from samebits.cli import demo
+from samebits.cli import demo, output, running
 from samebits.errors import printable
 
 _STOPS = ("SIGTERM", "SIGHUP")
@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="samebits", description=sb.__doc__)
     parser.add_argument("--version", action="version", version=f"samebits {sb.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    running.add_to(commands)
     file_commands.add_to(commands)
     commands.add_parser("doctor", help="list each backend's devices, or why it has none")
     add = commands.add_parser(
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"samebits: {getattr(interrupt, '__notes__', ['interrupted'])[0]}", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        file_commands.discard_output()  # As in `| head`.
+        output.discard()  # As in `| head`.
         return 141
 
 

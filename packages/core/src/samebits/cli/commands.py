@@ -1,59 +1,54 @@
 """`samebits quantize`, `inspect` and `convert`."""
 
 import argparse
-import contextlib
 import os
-import shutil
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import samebits as sb
+from samebits.cli import output
 from samebits.errors import printable
 from samebits.files import jsons, schemes
-from samebits.files.checkpoint import Progress
 from samebits.files.output.staging import Output
-from samebits.formats.layout import ceil_div
 
-_MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
+MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
 _LAYOUTS = ", ".join(schemes.NAMES)
-_LOGGED_STEPS = 10
 
 
 def add_to(commands: Any) -> None:
     add = _command(commands, quantize, "quantize a float model's weights")
-    add("model", metavar="MODEL", help=_MODEL)
+    add("model", metavar="MODEL", help=MODEL)
     add("--format", required=True, help="such as nf4, int4_group, mxfp4, q8_0, or the mix q4_k_m")
     add("--layout", help=f"one of {_LAYOUTS} (default: the format's own)")
-    _add_params(add)
+    add_format_params(add)
     for flag, text in (("--include", "only"), ("--exclude", "none of")):
         text = f"quantize {text} the tensors that match; repeatable"
         add(flag, action="append", default=[], metavar="PATTERN", help=text)
     _add_output(add)
 
     add = _command(commands, inspect, "list each tensor's format, size, digest and error")
-    add("model", metavar="FILE", help=_MODEL)
+    add("model", metavar="FILE", help=MODEL)
     add("--against", metavar="ORIGINAL", help="the checkpoint to measure errors against")
     add("--against-revision", metavar="REVISION", help="of ORIGINAL, if that is a Hub name")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--html", metavar="PATH", help="also write a report with plots")
 
     add = _command(commands, convert, "repack a checkpoint in another layout")
-    add("model", metavar="IN", help=_MODEL)
+    add("model", metavar="IN", help=MODEL)
     add("--to", required=True, metavar="LAYOUT", help=f"one of {_LAYOUTS}")
     add("--requantize", action="store_true", help="allow values to change")
     add("--format", help="what to requantize to (default: the layout's usual one)")
-    _add_params(add)
+    add_format_params(add)
     _add_output(add)
 
 
-def _add_params(add: Any) -> None:
+def add_format_params(add: Any) -> None:
     add("--block-size", type=int, metavar="N", help="for nf4, fp4 and int4_group")
     add("--nested", action="store_true", default=None, help="for nf4 and fp4: quantize the scales")
     add("--scale-rule", type=jsons.word, metavar="RULE", help="for mxfp4: floor, even, rceil, ceil")
 
 
-def _params(options: argparse.Namespace) -> dict[str, Any]:
+def format_params(options: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in ("block_size", "nested", "scale_rule")}
     return {name: value for name, value in given.items() if value is not None}
 
@@ -79,25 +74,25 @@ def quantize(options: argparse.Namespace) -> None:
     in_gguf = jsons.word(options.format) in schemes.formats(schemes.GGUF)
     by_name = schemes.GGUF if in_gguf and options.out.lower().endswith(".gguf") else None
     checkpoint = sb.quantize_checkpoint(
-        _load(options.model, options.revision, options),
+        open_checkpoint(options.model, options.revision, options),
         options.format,
         layout=options.layout or by_name,
         include=options.include,
         exclude=options.exclude,
         backend=options.backend,
-        **_params(options),
+        **format_params(options),
     )
     _save(checkpoint, options)
 
 
 def convert(options: argparse.Namespace) -> None:
     checkpoint = sb.convert_checkpoint(
-        _load(options.model, options.revision, options),
+        open_checkpoint(options.model, options.revision, options),
         options.to,
         requantize=options.requantize,
         format=options.format,
         backend=options.backend,
-        **_params(options),
+        **format_params(options),
     )
     _save(checkpoint, options)
 
@@ -105,23 +100,27 @@ def convert(options: argparse.Namespace) -> None:
 def inspect(options: argparse.Namespace) -> None:
     if options.against is None and options.against_revision is not None:
         raise sb.ArgumentError("--against-revision needs --against")
-    checkpoint, against, page = _load(options.model, options.revision, options), None, None
+    checkpoint, against, page = (
+        open_checkpoint(options.model, options.revision, options),
+        None,
+        None,
+    )
     if options.against is not None:
-        against = _load(options.against, options.against_revision, options)
+        against = open_checkpoint(options.against, options.against_revision, options)
     if options.html is not None:
         inputs = [checkpoint] if against is None else [checkpoint, against]
         page = Output(options.html, overwrite=options.overwrite, inputs=inputs)
-    with _progress(options.quiet or not sys.stderr.isatty()) as progress:
+    with output.progress(options.quiet or not sys.stderr.isatty()) as progress:
         report = sb.inspect_checkpoint(
             checkpoint, against, backend=options.backend, progress=progress
         )
     if page is not None:
         with page.staged() as path:
             path.write_text(report.to_html(), encoding="utf-8")
-    _print(report.to_json() if options.json else report.to_text())
+    output.show(report.to_json() if options.json else report.to_text())
 
 
-def _load(name: str, revision: str | None, options: argparse.Namespace) -> sb.Checkpoint:
+def open_checkpoint(name: str, revision: str | None, options: argparse.Namespace) -> sb.Checkpoint:
     if options.quiet or not sys.stderr.isatty():
         # Read when the Hub's client is imported, which a local path never does.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -129,7 +128,7 @@ def _load(name: str, revision: str | None, options: argparse.Namespace) -> sb.Ch
 
 
 def _save(checkpoint: sb.Checkpoint, options: argparse.Namespace) -> None:
-    with _progress(options.quiet) as progress:
+    with output.progress(options.quiet) as progress:
         sb.save(
             checkpoint,
             options.out,
@@ -140,41 +139,4 @@ def _save(checkpoint: sb.Checkpoint, options: argparse.Namespace) -> None:
     if not options.quiet:
         formats = [entry.format for entry in checkpoint._entries.values()]
         counts = ", ".join(f"{formats.count(name)} {name}" for name in sorted(set(formats)))
-        _print(f"Wrote {printable(options.out)} ({checkpoint.layout}): {counts}")
-
-
-def discard_output() -> None:
-    """Once standard output has failed. Python would fail again when it flushes at exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _print(text: str) -> None:
-    """Escapes what the stream's encoding lacks, as a redirected one on Windows lacks most."""
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except OSError as error:
-        discard_output()
-        if isinstance(error, BrokenPipeError):
-            raise
-        raise sb.FileError("standard output", None, error.strerror or str(error)) from error
-
-
-@contextlib.contextmanager
-def _progress(quiet: bool) -> Iterator[Progress | None]:
-    """One line that is rewritten on a terminal, and a few lines in a log."""
-    live = sys.stderr.isatty() and not quiet
-    width = shutil.get_terminal_size().columns - 1
-
-    def show(done: int, total: int, name: str) -> None:
-        line = f"[{done + 1}/{total}] {printable(name)}"
-        if live:
-            print(f"\r{line:<{width}.{width}}", end="", file=sys.stderr, flush=True)
-        elif done % ceil_div(total, _LOGGED_STEPS) == 0:
-            print(line, file=sys.stderr, flush=True)
-
-    try:
-        yield None if quiet else show
-    finally:
-        if live:
-            print(f"\r{'':<{width}}\r", end="", file=sys.stderr, flush=True)
+        output.show(f"Wrote {printable(options.out)} ({checkpoint.layout}): {counts}")

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from samebits.errors import FileError
-from samebits.files.checkpoint import Checkpoint
+from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.schemes.awq import Awq
+from samebits.ops.quantize import dequantize
 
 # Families whose blocks are a Llama's, so that the config gives every shape.
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
@@ -20,6 +21,19 @@ _SIZES = (
     *("num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
+# These say how to quantize x or the cache, and x has samebits' own scales.
+_ACTIVATION_SCALES = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale$")
+# By the last part of a name. AutoGPTQ stores a bias of zeros for a layer that has none.
+_NEUTRAL = {"bias": 0, "scales": 1, "input_zero_point": 0}
+
+
+def changes_nothing(name: str, entry: Entry) -> bool:
+    """Whether a model that has no place for this tensor is still the one that was stored."""
+    neutral = _NEUTRAL.get(name.rpartition(".")[2])
+    if neutral is None:
+        return bool(_ACTIVATION_SCALES.search(name))
+    values = entry.read() if entry.encoding is None else dequantize(entry.read(), "float32")
+    return bool((values == neutral).all())
 
 
 def check_layout_change(source: Checkpoint, layout: str) -> None:

@@ -78,20 +78,29 @@ def quantize_names(
     for name in names:
         if selection.is_transposed(source, name):
             entries[name] = transposed(entries[name])
-    if layout == GGUF:
-        encodings, metadata = mix.choose(source, names, format, params), mix.stamp(metadata, format)
-    else:
-        chosen = [entries[name] for name in names]
-        defaults = _int4_defaults(chosen, layout) if format == int4.FORMAT else {}
-        encodings = dict.fromkeys(names, Encoding.of(format, {**defaults, **params}))
-    if not encodings:
-        raise FileError(source._path, None, f"no tensor is left that {format} could hold")
+    encodings = choose(source._derive(entries, layout, metadata), names, format, params)
+    metadata = mix.stamp(metadata, format) if layout == GGUF else metadata
     for name, entry in entries.items():
         if name in encodings:
             entries[name] = quantized(entry, encodings[name], layout, backend)
         elif entry.is_float:
             entries[name] = _without_nan(entry)
     return source._derive(entries, layout, without_config(metadata))
+
+
+def choose(
+    target: Checkpoint, names: Sequence[str], format: str, params: Mapping[str, Any]
+) -> dict[str, Encoding]:
+    """For those of the named tensors that the format can hold in the checkpoint's layout."""
+    if target.layout == GGUF:
+        encodings = mix.choose(target, names, format, params)
+    else:
+        chosen = [target._entries[name] for name in names]
+        defaults = _int4_defaults(chosen, target.layout) if format == int4.FORMAT else {}
+        encodings = dict.fromkeys(names, Encoding.of(format, {**defaults, **params}))
+    if not encodings:
+        raise FileError(target._path, None, f"no tensor is left that {format} could hold")
+    return encodings
 
 
 def _int4_defaults(entries: Sequence[Entry], layout: str) -> dict[str, Any]:

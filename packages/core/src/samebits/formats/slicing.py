@@ -1,4 +1,4 @@
-"""Where the slices of a matmul lie (matmul.order)."""
+"""Where a weight can be cut, and where the slices of a matmul lie (matmul.order)."""
 
 from typing import NamedTuple
 
@@ -51,3 +51,11 @@ def check_cuttable(layout: Layout) -> None:
     else:
         return
     raise UnsupportedError(f"a {encoding} weight cannot be cut along K, since {reason}")
+
+
+def has_byte_rows(layout: Layout) -> bool:
+    """Whether each row can be looked up by itself, in planes that no cast of a model touches."""
+    return layout.encoding.format.blocks.span == "row" and all(
+        dtype == "uint8" and shape[:-1] == layout.shape[:-1]
+        for shape, dtype in layout.planes.values()
+    )

@@ -1,14 +1,16 @@
 """A folded weight and a folded x, and how each is made."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from samebits import arrays
 from samebits.arrays import Array, Extent, HostArray, dtypes, striding
 from samebits.backend import Backend
-from samebits.folding import weight
+from samebits.folding import tiling, weight
 from samebits.formats import stacks
 from samebits.formats.layout import Layout
 from samebits.ops.call import Call
@@ -94,11 +96,35 @@ def fold_on(
     call: Call, w: QuantizedTensor, *, check: bool, amax: HostArray | None = None
 ) -> FoldedWeight:
     """`amax` is the `row_amax` of a wider weight, of which w is some columns."""
+    return FoldedWeight(w, call, fold_on_host(call, w, check=check, amax=amax))
+
+
+def fold_on_host(
+    call: Call, w: QuantizedTensor, *, check: bool, amax: HostArray | None = None
+) -> weight.Folded:
     matrix, x = Layout.of(w.layout.encoding, w.shape[-2:]), Extent((1, w.shape[-1]), "float32")
     call.require(call.request("folded_matmul", {"w": matrix, "x": x}, dtype=x.dtype))
-    return FoldedWeight(
-        w, call, weight.fold(w.layout, _on_host(w), _columns(w), check=check, amax=amax)
-    )
+    return weight.fold(w.layout, _on_host(w), _columns(w), check=check, amax=amax)
+
+
+def can_join(upper: QuantizedTensor, lower: QuantizedTensor) -> bool:
+    """Whether the tiles of two matrices of one width make those of the one below the other."""
+    same_order = _columns(upper) is None and _columns(lower) is None
+    whole_tiles = upper.shape[0] % tiling.ROWS == 0
+    return upper.layout.encoding == lower.layout.encoding and same_order and whole_tiles
+
+
+def join(
+    call: Call, first: QuantizedTensor, rows: int, made: Sequence[weight.Folded]
+) -> FoldedWeight:
+    """Folded matrices as one, which can only multiply. Each row gives what it gave alone."""
+    layout = Layout.of(first.layout.encoding, (rows, first.shape[1]))
+    buffers = {
+        name: np.concatenate([each.buffers[name] for each in made], axis)
+        for name, axis in (("tiles", 1), ("rows", 0))
+    }
+    whole = QuantizedTensor(layout, first.dtype, first.planes, first._groups)
+    return FoldedWeight(whole, call, weight.Folded(buffers, {}, np.empty(0, np.uint8)))
 
 
 def row_amax(w: QuantizedTensor, *, check: bool = False) -> HostArray:

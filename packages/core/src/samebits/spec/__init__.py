@@ -15,7 +15,7 @@ from samebits.spec.encoders import (
 )
 from samebits.spec.format import FIELD_NAMES, Format, Minifloat, Piece, Plane, Product
 from samebits.spec.loader import load, read
-from samebits.spec.model import Arithmetic, Spec
+from samebits.spec.model import Arithmetic, Spec, WholeModel
 from samebits.spec.operation import Operation
 from samebits.spec.values import F32, Rule
 
@@ -42,6 +42,7 @@ __all__ = [
     "SearchEncoder",
     "Spec",
     "SymmetricEncoder",
+    "WholeModel",
     "load",
     "read",
 ]

@@ -55,6 +55,7 @@ def read(folder: Path) -> model.Spec:
     arithmetic = parse(folder / "arithmetic.yaml", model.Arithmetic)
     formats = {p.stem: parse(p, Format) for p in sorted(folder.glob("formats/*.yaml"))}
     operations = {p.stem: parse(p, Operation) for p in sorted(folder.glob("operations/*.yaml"))}
+    whole = parse(folder / "model.yaml", model.WholeModel)
     for format in formats.values():
         check_format(format, arithmetic, formats)
     for operation in operations.values():
@@ -63,6 +64,7 @@ def read(folder: Path) -> model.Spec:
         arithmetic,
         types.MappingProxyType(formats),
         types.MappingProxyType(operations),
+        whole,
         digest.hexdigest(),
     )
 

@@ -65,11 +65,17 @@ class Arithmetic:
         return 2.0**self.search_ceiling_log2
 
 
+@dataclass(frozen=True)
+class WholeModel:
+    rules: Mapping[str, Rule]
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     arithmetic: Arithmetic
     formats: Mapping[str, Format]
     operations: Mapping[str, Operation]
+    model: WholeModel
     digest: str
     """SHA-256 of the YAML files."""
 
@@ -117,8 +123,8 @@ class Spec:
 
     @property
     def rules(self) -> dict[str, Rule]:
-        owners: list[Arithmetic | Format | Operation] = [self.arithmetic]
-        owners += [*self.formats.values(), *self.operations.values()]
+        owners: list[Arithmetic | Format | Operation | WholeModel] = [self.arithmetic]
+        owners += [*self.formats.values(), *self.operations.values(), self.model]
         return {name: rule for owner in owners for name, rule in owner.rules.items()}
 
     def fill(self, operation: str, buffer: str) -> int | float:

@@ -11,14 +11,6 @@ from samebits.torch import ops, placeholder
 from samebits.torch.held import as_tensor
 
 
-def has_byte_rows(layout: Layout) -> bool:
-    """Whether each row can be looked up by itself, in planes that no cast of a model touches."""
-    return layout.encoding.format.blocks.span == "row" and all(
-        dtype == "uint8" and shape[:-1] == layout.shape[:-1]
-        for shape, dtype in layout.planes.values()
-    )
-
-
 def take_rows(w: sb.QuantizedTensor, rows: Tensor) -> sb.QuantizedTensor:
     planes = {name: as_tensor(plane)[rows] for name, plane in w.planes.items()}
     return sb.QuantizedTensor(

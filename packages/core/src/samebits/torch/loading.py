@@ -14,6 +14,7 @@ from samebits.backend import registry
 from samebits.files import faults, schemes
 from samebits.files.checkpoint import Entry
 from samebits.formats.layout import Layout
+from samebits.formats.slicing import has_byte_rows
 from samebits.torch import embedding, from_gguf, models, renaming, skeleton, unused
 from samebits.torch.builder import Builder
 from samebits.torch.linear import quantize_weight
@@ -133,7 +134,7 @@ def _packed_layers(model: nn.Module, entries: Entries) -> dict[str, Any]:
             continue
         is_table = type(layer) is nn.Embedding and layer.max_norm is None
         if models.is_linear(layer) or (
-            is_table and embedding.has_byte_rows(Layout.of(entry.encoding, entry.shape))
+            is_table and has_byte_rows(Layout.of(entry.encoding, entry.shape))
         ):
             layers[name] = layer
     return layers

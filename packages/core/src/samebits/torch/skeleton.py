@@ -10,7 +10,7 @@ import samebits as sb
 from samebits.files import jsons, schemes
 from samebits.files.folders.companions import GENERATION_CONFIG
 from samebits.files.folders.settings import without_config
-from samebits.torch import from_gguf
+from samebits.files.gguf import config as gguf_config
 
 
 def build(checkpoint: sb.Checkpoint, name: str, dtype: torch.dtype | None) -> Any:
@@ -20,7 +20,7 @@ def build(checkpoint: sb.Checkpoint, name: str, dtype: torch.dtype | None) -> An
 
     settings = without_config(checkpoint.metadata)
     if checkpoint.layout == schemes.GGUF:
-        settings = from_gguf.config(checkpoint)
+        settings = gguf_config.of(checkpoint)
     if "model_type" not in settings:
         raise sb.FileError(name, None, "it has no config.json that names a model_type")
     try:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 import samebits as sb
-from samebits.files.checkpoint import Entry
-from samebits.torch.renaming import Entries, floats
+from samebits.files.consistency import changes_nothing
+from samebits.torch.renaming import Entries
 
 # Older checkpoints store these, and the model now computes them.
 _COMPUTED = (
@@ -16,10 +16,6 @@ _COMPUTED = (
     r"(relative_position_index|relative_coords_table|num_batches_tracked)$",
     r"(^|\.)(attn|attention)\.bias$",
 )
-# These say how to quantize x or the cache, and x has samebits' own scales.
-_ACTIVATION_SCALES = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale$")
-# By the last part of a name. AutoGPTQ stores a bias of zeros for a layer that has none.
-_NEUTRAL = {"bias": 0, "scales": 1, "input_zero_point": 0}
 
 
 def check(model: Any, unused: Entries) -> None:
@@ -34,7 +30,7 @@ def check(model: Any, unused: Entries) -> None:
         if known.search(str(entry.former_name)) or known.search(name) or name in buffers:
             continue
         applies = _is_in_a_layer(model, modules, name) and not name.startswith(drafts)
-        if applies and not _changes_nothing(name, entry):
+        if applies and not changes_nothing(name, entry):
             cause = "the model that its config describes would not apply it, and so would be wrong"
             raise sb.FileError(entry.file, entry.former_name, cause)
         names.append(entry.former_name)
@@ -57,10 +53,3 @@ def _is_in_a_layer(model: Any, modules: dict[str, nn.Module], name: str) -> bool
         if len(parts) > 2 and owners[-2] is not None and "norm" in parts[-2]:
             return True
     return False
-
-
-def _changes_nothing(name: str, entry: Entry) -> bool:
-    neutral = _NEUTRAL.get(name.rpartition(".")[2])
-    if neutral is None:
-        return bool(_ACTIVATION_SCALES.search(name))
-    return bool((floats(entry) == neutral).all())
