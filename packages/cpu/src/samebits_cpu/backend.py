@@ -10,7 +10,7 @@ from samebits.backend import Buffers, Device, Plan, Request, Workspace
 from samebits.backend.collected import CollectedBackend, Run
 from samebits_cpu import compiler, machine, pool, program
 from samebits_cpu.launch import Cpu, Launch
-from samebits_cpu.targets import ISAS
+from samebits_cpu.targets import ISAS, Target
 
 ISA_VARIABLE = "SAMEBITS_CPU_ISA"
 
@@ -66,4 +66,4 @@ class CpuBackend(CollectedBackend):
         return self._runnable([each for each in launches if each.items], cpu)
 
     def _runnable(self, launches: Sequence[Launch], cpu: Cpu) -> Run:
-        return program.Program.loaded(launches, cpu)
+        return program.Program.loaded(launches, cpu, Target.host(cpu.isa))

@@ -35,7 +35,7 @@ class CompileError(Error):
     """The compiler refused a kernel."""
 
 
-def _zig() -> Path:
+def zig() -> Path:
     found = importlib.util.find_spec("ziglang")
     if found is None or found.origin is None:
         raise BackendUnavailableError("the package ziglang is not installed", "pip install ziglang")
@@ -44,7 +44,7 @@ def _zig() -> Path:
 
 @functools.cache
 def version() -> str:
-    _zig()
+    zig()
     return importlib.metadata.version("ziglang")
 
 
@@ -59,7 +59,15 @@ def _options(target: Target) -> tuple[str, ...]:
     (abi, *linking), isa = _LINKING[target.system], ISAS[target.isa]
     triple = f"{target.architecture}-{target.system}-{abi}"
     width = [f"-mprefer-vector-width={32 * isa.lanes}"] if isa.architecture == "x86_64" else []
-    return *OPTIONS, *linking, *width, "-target", triple, f"-mcpu={isa.cpu}"
+    return *OPTIONS, *linking, *width, "-target", triple, f"-mcpu={isa.cpu}", *target.options
+
+
+def _effective(source: Source, target: Target) -> Target:
+    """Spares compiling the same code twice."""
+    extends = ISAS[target.isa].extends
+    if extends is None or target.isa.upper() in _text(source.file):
+        return target
+    return target._replace(isa=extends)
 
 
 def _main(source: Source, target: Target) -> str:
@@ -70,24 +78,14 @@ def cache_key(source: Source, target: Target) -> str:
     return repr((version(), _options(target), _main(source, target), _text(source.file)))
 
 
-def compile_library(source: Source, target: Target, *more_options: str) -> bytes:
+def compile_library(source: Source, target: Target) -> bytes:
     with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
         main, library = Path(scratch, "kernels.c"), Path(scratch, f"kernels{target.suffix}")
         main.write_text(_main(source, target), "utf-8")
         # Only Windows has a runtime, which Zig builds once and should keep.
         kept = caching.folder("zig") if target.system == "windows" else scratch
         folders = {"ZIG_LOCAL_CACHE_DIR": scratch, "ZIG_GLOBAL_CACHE_DIR": str(kept)}
-        command = [
-            _zig(),
-            "cc",
-            *_options(target),
-            *more_options,
-            "-I",
-            KERNELS,
-            main,
-            "-o",
-            library,
-        ]
+        command = [zig(), "cc", *_options(target), "-I", KERNELS, main, "-o", library]
         done = subprocess.run(
             list(map(str, command)),
             env=os.environ | folders,
@@ -97,12 +95,13 @@ def compile_library(source: Source, target: Target, *more_options: str) -> bytes
         )
         if done.returncode:
             log = done.stderr.decode(errors="replace")
-            raise CompileError(f"{source.file} did not compile for {' '.join(target)}:\n{log}")
+            raise CompileError(f"{source.file} did not compile for {' '.join(target[:3])}:\n{log}")
         return library.read_bytes()
 
 
 def library(source: Source, target: Target) -> bytes:
     """From the cache, if it is there."""
+    target = _effective(source, target)
     return caching.stored(_KIND, cache_key(source, target), lambda: compile_library(source, target))
 
 

@@ -17,15 +17,18 @@ def _bits(*numbers: int) -> int:
     return sum(1 << number for number in numbers)
 
 
-# For each, the bits that it needs of cpuid's leaf 1 in ecx, of leaf 7 in ebx and in ecx, and of the
-# registers that the system saves.
+# For each, the bits that it needs of cpuid's leaf 1 in ecx, of leaf 7 in ebx, ecx and edx, and of
+# the registers that the system saves.
 _X86 = {
     # FMA, MOVBE, XSAVE, AVX and F16C; BMI1, AVX2 and BMI2.
-    "avx2": (_bits(12, 22, 27, 28, 29), _bits(3, 5, 8), 0, _bits(1, 2)),
+    "avx2": (_bits(12, 22, 27, 28, 29), _bits(3, 5, 8), 0, 0, _bits(1, 2)),
     # F, DQ, CD, BW and VL; VNNI.
-    "avx512": (0, _bits(16, 17, 28, 30, 31), _bits(11), _bits(5, 6, 7)),
+    "avx512": (0, _bits(16, 17, 28, 30, 31), _bits(11), 0, _bits(5, 6, 7)),
+    # VBMI; the matrix registers, and their int8 products.
+    "amx": (0, 0, _bits(1), _bits(24, 25), _bits(17, 18)),
 }
 _XSAVE = _bits(27)
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _AT_HWCAP, _HWCAP_ASIMDDP, _PF_ARM_V82_DP = 16, _bits(20), 43
 
 
@@ -37,9 +40,11 @@ def isas() -> tuple[str, ...]:
         return (PORTABLE, "neon") if _has_dot_product(target.system) else (PORTABLE,)
     if _cpuid(0)[0] < 7 or not _cpuid(1)[2] & _XSAVE:
         return (PORTABLE,)
-    present = _cpuid(1)[2], *_cpuid(7)[1:3], pool.library().saved_state()
+    present = _cpuid(1)[2], *_cpuid(7)[1:], pool.library().saved_state()
     for name, needed in _X86.items():
         if any(bits & ~has for bits, has in zip(needed, present, strict=True)):
+            break
+        if name == "amx" and not _may_use_matrices(target.system):
             break
         found.append(name)
     return tuple(found)
@@ -48,6 +53,12 @@ def isas() -> tuple[str, ...]:
 def _cpuid(leaf: int) -> list[int]:
     pool.library().cpuid(ctypes.c_int64(leaf), registers := (ctypes.c_uint32 * 4)())
     return list(registers)
+
+
+def _may_use_matrices(system: str) -> bool:
+    """Linux wants to be asked, since they enlarge the frame of a signal. No other is tried."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return system == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
 def _has_dot_product(system: str) -> bool:

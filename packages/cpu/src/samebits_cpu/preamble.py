@@ -36,7 +36,7 @@ def preamble(source: Source, target: Target, text: str) -> str:
     """It has only what `text` names, so formats that differ in nothing else share a library."""
     values: dict[str, Constant | str] = {**constants.shared(), **SIZES, **dict(source.constants)}
     values |= {name.upper(): number for name, number in DTYPES.items()}
-    values |= {name.upper(): name == target.isa for name in ISAS}
+    values |= {name.upper(): name in (target.isa, ISAS[target.isa].extends) for name in ISAS}
     values["LANES"] = ISAS[target.isa].lanes
     if isinstance(source.format, Tiling):
         values |= _of_tiling(source.format)

@@ -6,13 +6,19 @@ import itertools
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from typing import Any
 
+from samebits.arrays import HostArray
 from samebits.backend import Buffers, LateAddress, Plan
 from samebits_cpu import compiler, pool
 from samebits_cpu.launch import Cpu, Launch
 from samebits_cpu.targets import Target
 
 _END = array("q", [0])
+
+
+def _address(buffer: HostArray) -> int:
+    return buffer.__array_interface__["data"][0]
 
 
 class Program:
@@ -37,15 +43,14 @@ class Program:
                     )
 
     @staticmethod
-    def loaded(launches: Sequence[Launch], cpu: Cpu) -> "Program":
-        target = Target.host(cpu.isa)
+    def loaded(launches: Sequence[Launch], cpu: Cpu, target: Target) -> "Program":
         kernels = (compiler.load(each.source, target)[each.kernel] for each in launches)
         return Program(launches, cpu, [ctypes.cast(k, ctypes.c_void_p).value or 0 for k in kernels])
 
-    def bound(self, buffers: Buffers) -> "array[int]":
+    def bound(self, buffers: Buffers, locate: Callable[[Any], int] = _address) -> "array[int]":
         words = self.words[:]
         for name, places in self.pointers.items():
-            address = buffers[name].__array_interface__["data"][0]
+            address = locate(buffers[name])
             for place in places:
                 words[place] += address
         return words

@@ -15,12 +15,15 @@ class Isa(NamedTuple):
     """As Zig's -mcpu takes it."""
     lanes: int
     """Of 32 bits, in a vector."""
+    extends: str | None = None
+    """Another that has all the kernels which do not name this one."""
 
 
 ISAS = {
     PORTABLE: Isa(None, "baseline", 4),
     "avx2": Isa("x86_64", "x86_64_v3", 8),
     "avx512": Isa("x86_64", "x86_64_v4+avx512vnni", 16),
+    "amx": Isa("x86_64", "x86_64_v4+avx512vnni+avx512vbmi+amx_int8", 16, "avx512"),
     "neon": Isa("aarch64", "baseline+dotprod", 4),
 }
 """Those of one architecture go from the slowest to the fastest."""
@@ -33,6 +36,8 @@ class Target(NamedTuple):
     architecture: str
     system: str
     isa: str = PORTABLE
+    options: tuple[str, ...] = ()
+    """More for the compiler, such as a sanitizer's."""
 
     @staticmethod
     def host(isa: str = PORTABLE) -> "Target":

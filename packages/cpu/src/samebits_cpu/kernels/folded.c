@@ -1,10 +1,14 @@
 // folded_matmul, folded_sums and grouped_matmul. The weight is folded as it is read: in registers
 // for one token, and into a panel in L1 for several.
 #include "tiles.h"
+#if AMX
+#include "amx.h"
+#endif
 
 // The accumulators of the inner loop: vectors of rows by tokens, as many as the registers hold.
 #define PANEL_VECTORS (AVX2 ? 2 : 4)
 #define GROUP_TOKENS (AVX512 ? 6 : PORTABLE ? 2 : 4)
+#define WIDEST_GROUP (AMX ? 16 : GROUP_TOKENS)
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 #define PANEL_TILES (PANEL_ROWS / TILE_ROWS)
 // For one token, so many row tiles go through all of K together. They are contiguous for each K
@@ -87,6 +91,23 @@ INLINE void prefetch_part(const u8* tile, int part) {
     }
 }
 
+// For one token, the high bytes are not worth gathering. Each half of x's split instead has its
+// code in the high byte, and 0 for the low one to meet. Without dot products it is a 16-bit
+// integer.
+#define HAS_DOT (AVX512 || NEON)
+
+INLINE void split_x(const i8* x, u16v halves[2][TILE_QUADS / LANES]) {
+    EACH(v, TILE_QUADS / LANES) {
+        const i16v quads = READ(i16v, x + 4 * LANES * v);
+        halves[0][v] = (u16v)(HAS_DOT ? quads << 8 : quads << 8 >> 8);
+        halves[1][v] = (u16v)(HAS_DOT ? quads >> 8 << 8 : quads >> 8);
+    }
+}
+
+INLINE i32v dot_high_bytes(i32v sum, u16v w, i32v x) {
+    return HAS_DOT ? dot(sum, (i32v)w, x) : sum + add_pairs_of_products((i16v)w >> 8, (i16v)x);
+}
+
 OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count) {
     const i64 block = result / a->results_per_token * a->k_tiles;
     i32v sums[BAND_TILES][TILE_VECTORS];
@@ -97,7 +118,8 @@ OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count)
     }
     i64 ahead_k = PREFETCH_TILES / count, ahead_t = PREFETCH_TILES % count;
     for (i64 k = 0; k < a->k_tiles; ++k) {
-        const i8* x = a->codes + (block + k) * TILE_COLUMNS;
+        u16v x[2][TILE_QUADS / LANES];
+        split_x(a->codes + (block + k) * TILE_COLUMNS, x);
         ROLLED for (i64 t = 0; t < count; ++t) {
             const u8* tile = tile_at(a, k, row_tile + t);
             // After the band's last K tile comes the first of the next band.
@@ -107,16 +129,26 @@ OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count)
             ROLLED for (int v = 0; v < TILE_VECTORS; ++v) {
                 const Terms terms = terms_of(tile, v * LANES, factors[t][v]);
                 const HighBits high = high_bits_of(tile, v * LANES);
-                i32v chains[2] = {}, quads[RUN_QUADS];
+                i32v chains[4] = {};
+                Split quads[RUN_QUADS];
+                __asm__(""
+                        :
+                        : "r"(x)
+                        : "memory");  // Keeps x in memory, from where a broadcast is free.
                 EACH(run, RUNS) {
                     if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead, run);
                     fold_run(tile, v * LANES, run, &terms, &high, quads);
                     EACH(q, RUN_QUADS) {
-                        const i32v xs = broadcast_quad(x + run * RUN_COLUMNS + 4 * q);
-                        chains[q % 2] = dot_symmetric(chains[q % 2], quads[q], xs);
+                        EACH(odd, 2) {
+                            const i32v xs =
+                                broadcast_quad((const i8*)x[odd] + run * RUN_COLUMNS + 4 * q);
+                            i32v* chain = &chains[HAS_DOT ? q % 2 * 2 + odd : 0];
+                            *chain = dot_high_bytes(*chain, odd ? quads[q].odd : quads[q].even, xs);
+                        }
                     }
                 }
-                sums[t][v] += (chains[0] + chains[1]) * a->multipliers[block + k];
+                sums[t][v] +=
+                    (chains[0] + chains[1] + chains[2] + chains[3]) * a->multipliers[block + k];
             }
         }
     }
@@ -131,10 +163,10 @@ OUTLINE void fold_tile(const u8* tile, const u8* ahead, const f32v factors[TILE_
         const Terms terms = terms_of(tile, v * LANES, factors[v]);
         const HighBits high = high_bits_of(tile, v * LANES);
         EACH(run, RUNS) {
-            i32v quads[RUN_QUADS];
+            Split quads[RUN_QUADS];
             if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead, run);
             fold_run(tile, v * LANES, run, &terms, &high, quads);
-            EACH(q, RUN_QUADS) into[v][run * RUN_QUADS + q] = quads[q];
+            EACH(q, RUN_QUADS) into[v][run * RUN_QUADS + q] = high_bytes(quads[q]);
         }
     }
 }
@@ -161,16 +193,16 @@ INLINE void multiply_group(const Product* a, const Panel panel, const i64* block
 OUTLINE void multiply_several(const Product* a, const i64* results, i64 tokens, i64 row_tile,
                               i64 count) {
     Panel panel;
-    i32v sums[FOLDED_BLOCK_TOKENS + 1][PANEL_VECTORS];
+    i32v sums[FOLDED_BLOCK_TOKENS + WIDEST_GROUP][PANEL_VECTORS];
     f32v factors[PANEL_TILES][TILE_VECTORS];
     // The last token is repeated, for a last group that is not full and for its prefetches.
-    i64 blocks[FOLDED_BLOCK_TOKENS + 2 * GROUP_TOKENS];
-    for (i64 i = 0; i < tokens + 2 * GROUP_TOKENS; ++i) {
+    i64 blocks[FOLDED_BLOCK_TOKENS + 2 * WIDEST_GROUP];
+    for (i64 i = 0; i < tokens + 2 * WIDEST_GROUP; ++i) {
         const i64 result = results[MIN(i, tokens - 1)];
         blocks[i] =
             (a->results_per_token > 1 ? result / a->results_per_token : result) * a->k_tiles;
     }
-    __builtin_memset(sums, 0, (tokens + 1) * sizeof sums[0]);
+    __builtin_memset(sums, 0, (tokens + WIDEST_GROUP) * sizeof sums[0]);
     if (count < PANEL_TILES) __builtin_memset(panel, 0, sizeof panel);
     for (i64 t = 0; t < count; ++t) read_factors(a, row_tile + t, factors[t]);
 
@@ -180,6 +212,13 @@ OUTLINE void multiply_several(const Product* a, const i64* results, i64 tokens, 
                                                  : tile_at(a, 0, row_tile + count + t);
             fold_tile(tile_at(a, k, row_tile + t), ahead, factors[t], panel + t * TILE_VECTORS);
         }
+#if AMX
+        if (tokens > GROUP_TOKENS) {
+            multiply_matrices(panel, a->codes + k * TILE_COLUMNS, a->multipliers + k, blocks,
+                              tokens, sums);
+            continue;
+        }
+#endif
         i64 i = 0;
         for (; i + GROUP_TOKENS <= tokens; i += GROUP_TOKENS)
             multiply_group(a, panel, blocks + i, k, GROUP_TOKENS, sums + i);
@@ -189,12 +228,19 @@ OUTLINE void multiply_several(const Product* a, const i64* results, i64 tokens, 
 }
 
 static void multiply(const Product* a, const i64* results, i64 tokens, i64 first, i64 end) {
-    if (tokens == 1)
-        for (i64 t = first; t < end; t += BAND_TILES)
-            multiply_one(a, results[0], t, MIN(end - t, BAND_TILES));
-    if (tokens > 1)
-        for (i64 t = first; t < end; t += PANEL_TILES)
-            multiply_several(a, results, tokens, t, MIN(end - t, PANEL_TILES));
+#if AMX
+    if (tokens > GROUP_TOKENS) take_matrices();
+#endif
+    const i64 step = tokens == 1 ? BAND_TILES : PANEL_TILES;
+    for (i64 t = first; tokens && t < end; t += step) {
+        if (tokens == 1)
+            multiply_one(a, results[0], t, MIN(end - t, step));
+        else
+            multiply_several(a, results, tokens, t, MIN(end - t, step));
+    }
+#if AMX
+    if (tokens > GROUP_TOKENS) release_matrices();
+#endif
 }
 
 // An item is a row tile, for one block of the tokens.

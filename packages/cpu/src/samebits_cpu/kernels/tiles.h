@@ -34,13 +34,20 @@ _Static_assert(FOLD_FRACTION_BITS == 8, "w8 is taken as the high byte of a 16-bi
 // For each sub-block, r and a c that holds every constant term, in both halves of each lane. With
 // float levels, r is the bits of f. With blocks that cross rows, there is one more sub-block.
 typedef struct {
-    i32v r[SUB_BLOCKS + 1], c[SUB_BLOCKS + 1], phase;
+    u16v r[SUB_BLOCKS + 1], c[SUB_BLOCKS + 1], phase;
 } Terms;
 
-INLINE i32v in_both_halves(i32v value) {
+INLINE u16v in_both_halves(i32v value) {
+#if AVX512 || AVX2  // clang makes three instructions of the plain form.
+    i8v index;
+    EACH(i, 4 * LANES) index[i] = i % 16 / 4 * 4 + i % 2;
+    __asm__("vpshufb %1, %0, %0" : "+v"(value) : "v"(index));
+    return (u16v)value;
+#else
     u16v halves = (u16v)value;
     halves.odd = halves.even;
-    return (i32v)halves;
+    return halves;
+#endif
 }
 
 // All of this is modulo 2^16, where a sum that fits is right whatever its terms do. An r or c
@@ -49,7 +56,7 @@ INLINE Terms terms_of(const u8* tile, int first, f32v row_factor) {
     Terms terms;
     if (PHASE_VALUES) terms.phase = in_both_halves(FIELD(PHASE, 0, first));
     EACH(s, SUB_BLOCKS + PHASE_VALUES) {
-        i32v r, c = 128 + (W_BIAS << 8);
+        i32v r;
         if (FACTOR_VALUES) {
             r = FIELD(FACTOR, s, first);
         } else {
@@ -58,50 +65,56 @@ INLINE Terms terms_of(const u8* tile, int first, f32v row_factor) {
             if (SUB_SCALE_VALUES) dw *= CONVERT(FIELD(SUB_SCALE, s, first), f32v);
             r = (i32v)(dw * LEVEL_FACTOR * row_factor + ROUNDER);
         }
+        terms.r[s] = FLOAT_LEVELS ? (u16v)from_f16(r) : in_both_halves(r);
+
+        // The constant is even, so that it can be added with ROUNDER and leave the ties alone.
+        const u16 constant = 128 + (W_BIAS << 8);
+        terms.c[s] = constant;
         if (MINIMUM_VALUES) {
             f32v minimum = upcast(FIELD(MINIMUM, s, first), MINIMUM_DTYPE);
             if (SUB_MINIMUM_VALUES) minimum *= CONVERT(FIELD(SUB_MINIMUM, s, first), f32v);
-            c += (i32v)((ADDS_MINIMUM ? minimum : -minimum) * row_factor + ROUNDER);
+            const f32v scaled = (ADDS_MINIMUM ? minimum : -minimum) * row_factor;
+            terms.c[s] = in_both_halves((i32v)(scaled + (ROUNDER + constant)));
         }
-        i32v zero = HAS_TABLE ? 128 : CODE_OFFSET;
-        if (ZERO_POINT_VALUES) zero += FIELD(ZERO_POINT, s, first);
-        terms.r[s] = FLOAT_LEVELS ? (i32v)from_f16(r) : in_both_halves(r);
-        terms.c[s] = in_both_halves((i32v)((u16v)c - (u16v)zero * (u16v)r));
+        u16v zero = HAS_TABLE ? 128 : CODE_OFFSET;
+        if (ZERO_POINT_VALUES) zero += in_both_halves(FIELD(ZERO_POINT, s, first));
+        terms.c[s] -= zero * terms.r[s];
     }
     return terms;
 }
 
-// fold.float_levels, for a quad of E4M3 codes.
-INLINE i32v fold_floats(i32v codes, f32v f) {
-    i32v quad = 0;
-    EACH(i, 4) {
-        const i32v size = codes >> 8 * i & 0x7f, sign = codes << (24 - 8 * i) & SIGN;
+// A quad in two vectors of 16-bit halves: its columns 0 and 2, and its columns 1 and 3.
+typedef struct {
+    u16v even, odd;
+} Split;
+
+INLINE Split split(i32v quad) { return (Split){(u16v)quad & 0xff, (u16v)quad >> 8}; }
+INLINE i32v high_bytes(Split sums) { return (i32v)(sums.even >> 8 | (sums.odd & 0xff00)); }
+
+// fold.float_levels, for the E4M3 codes in the halves.
+INLINE u16v fold_floats(u16v codes, f32v f) {
+    i32v sums = 0;
+    EACH(half, 2) {
+        const i32v code = (i32v)codes >> 16 * half, size = code & 0x7f;
         const i32v level =
             size < 8 ? (i32v)(CONVERT(size, f32v) * 0x1p-9f) : (size + (120 << 3)) << 20;
-        quad |= (rne_int((f32v)(level | sign) * f) & 0xff) << 8 * i;
+        const i32v folded = rne_int((f32v)(level | (code << 24 & SIGN)) * f);
+        sums |= ((folded + W_BIAS) & 0xff) << (8 + 16 * half);
     }
-    return quad ^ W_BIASES;
+    return (u16v)sums;
 }
 
-// Columns `column` and `column + 2` of each row, as w8 in the high byte of each half.
+// For the unsigned levels of `column` and `column + 2`, sums whose high bytes are w8 + W_BIAS.
 INLINE u16v fold_pair(u16v levels, const Terms* terms, int column) {
     const int s = column / SUB_BLOCK_ELEMS;
-    u16v r = (u16v)terms->r[s], c = (u16v)terms->c[s];
+    u16v r = terms->r[s], c = terms->c[s];
+    if (FLOAT_LEVELS) return fold_floats(levels, (f32v)r);
     if (PHASE_VALUES) {
-        const i16v within = (i16v)(i32v)(column % SUB_BLOCK_ELEMS * 0x10001 + 0x20000);
-        const i16v is_next = (i16v)terms->phase + within >= SUB_BLOCK_ELEMS;
-        r = is_next ? (u16v)terms->r[s + 1] : r, c = is_next ? (u16v)terms->c[s + 1] : c;
+        const u16v within = (u16v)(i32v)(column % SUB_BLOCK_ELEMS * 0x10001 + 0x20000);
+        const i16v is_next = terms->phase + within >= SUB_BLOCK_ELEMS;
+        r = is_next ? terms->r[s + 1] : r, c = is_next ? terms->c[s + 1] : c;
     }
     return levels * r + c;
-}
-
-INLINE i32v high_bytes(u16v even, u16v odd) { return (i32v)(even >> 8 | (odd & 0xff00)); }
-
-// The levels are unsigned bytes.
-INLINE i32v fold_quad(i32v levels, const Terms* terms, int column) {
-    if (FLOAT_LEVELS) return fold_floats(levels, (f32v)terms->r[0]);
-    return high_bytes(fold_pair((u16v)levels & 0xff, terms, column),
-                      fold_pair((u16v)levels >> 8, terms, column + 1));
 }
 
 // The four nibbles in the low half of each lane, as its bytes.
@@ -129,23 +142,28 @@ INLINE HighBits high_bits_of(const u8* tile, int first) {
     return high;
 }
 
-// w8 + W_BIAS, for one run of the rows from lane `first` on.
+// The unsigned levels of quad q of a run, from that run's words.
+INLINE Split levels_of(const i32v* words, const HighBits* high, int run, int q) {
+    const int word = q / 2, half = q % 2, bits = CODE_BITS % 4;
+    if (CODE_BITS == 8) return split(words[q]);
+    if (HAS_TABLE) return split(lookup(UNSIGNED_TABLE, spread_nibbles(words[word] >> 16 * half)));
+    const u16v low = (u16v)words[word];
+    if (!bits) return (Split){low >> 4 * half & 15, low >> (8 + 4 * half) & 15};
+    const i32v own = high->words[run * bits + word * bits / 4];
+    const int shift = word * bits % 4;
+    const i32v top = (half ? own >> shift : own << (4 - shift)) & 0x10101010 * ((1 << bits) - 1);
+    return split((words[word] >> 4 * half & NIBBLES) | top);
+}
+
+// One run of the rows from lane `first` on, as the sums of `fold_pair`.
 INLINE void fold_run(const u8* tile, int first, int run, const Terms* terms, const HighBits* high,
-                     i32v quads[RUN_QUADS]) {
-    i32v words[4];
-    read_words(tile, 64, first, 16 * run, CODE_BITS == 8 ? quads : words);
-    if (CODE_BITS == 8) read_words(tile + LOW_PART_BYTES, 64, first, 16 * run, quads + 4);
+                     Split sums[RUN_QUADS]) {
+    i32v words[8];
+    read_words(tile, 64, first, 16 * run, words);
+    if (CODE_BITS == 8) read_words(tile + LOW_PART_BYTES, 64, first, 16 * run, words + 4);
     EACH(q, RUN_QUADS) {
-        const int word = q / 2, half = q % 2, bits = CODE_BITS % 4;
-        if (HAS_TABLE)
-            quads[q] = lookup(UNSIGNED_TABLE, spread_nibbles(words[word] >> 16 * half));
-        else if (CODE_BITS < 8)
-            quads[q] = words[word] >> 4 * half & NIBBLES;
-        if (bits) {
-            const i32v own = high->words[run * bits + word * bits / 4];
-            const int shift = word * bits % 4;
-            quads[q] |= (half ? own >> shift : own << (4 - shift)) & 0x10101010 * ((1 << bits) - 1);
-        }
-        quads[q] = fold_quad(quads[q], terms, run * RUN_COLUMNS + 4 * q);
+        const Split levels = levels_of(words, high, run, q);
+        sums[q].even = fold_pair(levels.even, terms, run * RUN_COLUMNS + 4 * q);
+        sums[q].odd = fold_pair(levels.odd, terms, run * RUN_COLUMNS + 4 * q + 1);
     }
 }

@@ -51,7 +51,7 @@ def product(request: Request, work: Workspace, cpu: Cpu) -> list[Launch]:
     arguments += [results // (tokens or 1), request.sizes.get("E", 1), block_results]
 
     source = Source("folded.c", request.tiling)
-    if cpu.isa == "avx512":
+    if cpu.isa in ("avx512", "amx"):
         launches.append(Launch(source, "sum_excess", arguments, tokens, columns * COLUMNS / 50))
     if experts is None:
         kernel, row_ns = "product", columns * (_FOLD_NS + _DOT_NS * block_results)

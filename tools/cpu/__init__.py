@@ -1,0 +1,1 @@
+"""Variants of the CPU backend that the conformance suite runs as `module:Class`."""
