@@ -53,7 +53,7 @@ def _measure(model: Any, rest: str, batch: int, options: argparse.Namespace) -> 
         torch.cuda.reset_peak_memory_stats()
     decoder = decode_model.DECODERS[rest](model, batch, options.cache)
     eager = _digest(decoder.step)
-    step = _captured(decoder.step) if on_gpu else decoder.step
+    step = captured(decoder.step) if on_gpu else decoder.step
     decoder.restart()
     repeats = _digest(step) == eager
     rates = []
@@ -89,7 +89,7 @@ def _digest(step: Callable[[], torch.Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _captured(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+def captured(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         logits = step()
