@@ -8,6 +8,24 @@ from pathlib import Path
 
 import pytest
 
+from samebits.backend import registry
+
+# In most tests, a call on host arrays that names no backend is the oracle, and gets the reference.
+# These are about what a user gets, which is the CPU backend.
+_AS_INSTALLED = (
+    "packages/cpu/tests/*",
+    *(f"packages/core/tests/test_{n}.py" for n in ("commands", "default_backend", "files_gguf")),
+    *(f"packages/core/tests/test_torch_{n}.py" for n in ("layers", "models")),
+)
+_HOST_BACKEND = registry.host_backend
+registry.host_backend = lambda: registry.get_backend(registry.REFERENCE)
+
+
+@pytest.fixture(autouse=True)
+def _host_backend(request, monkeypatch):
+    if any(map(request.path.match, _AS_INSTALLED)):
+        monkeypatch.setattr(registry, "host_backend", _HOST_BACKEND)
+
 
 @pytest.fixture
 def python():

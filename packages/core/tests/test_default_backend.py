@@ -1,4 +1,4 @@
-"""Which backend a tensor on a GPU gets, with stand-ins for Triton and CUDA."""
+"""Which backend data gets: on the host, and on a GPU, with stand-ins for Triton and CUDA."""
 
 import numpy as np
 import pytest
@@ -32,6 +32,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(registry, "_factories", lambda: loaded)
     monkeypatch.setattr(registry, "_load", loaded.get)
     monkeypatch.setattr(registry, "_cuda_works", {})
+    monkeypatch.setattr(registry, "host_backend", lambda: loaded["reference"])
     monkeypatch.setattr(registry, "own_backend_for", registry.own_backend_for.__wrapped__)
     monkeypatch.setattr(arrays, "is_capturing", lambda place: False)
     return loaded["cuda"]
@@ -77,3 +78,40 @@ def test_a_weight_prepared_without_a_name_accepts_triton(cuda, fold):
     for each, backend in ((named, "triton"), (unnamed, "reference")):
         with pytest.raises(sb.ArgumentError, match="prepared for 'cuda'"):
             sb.unprepare(each, backend=backend)
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_a_host_weight_goes_to_the_cpu_backend_and_accepts_the_reference(fold):
+    import torch
+
+    x = np.linspace(-1, 1, 256, dtype=np.float32).reshape(2, 128)
+    w = sb.quantize(x, "nf4")
+    assert sb.prepare(sb.quantize(torch.from_numpy(x), "nf4"), fold=fold).backend == "cpu"
+    unnamed, named = sb.prepare(w, fold=fold), sb.prepare(w, fold=fold, backend="cpu")
+    assert unnamed.backend == registry.fastest("cpu").name == "cpu"
+    assert sb.ops.operands.weight(unnamed, "reference")[0].name == "reference"
+    assert sb.matmul(x, unnamed, backend="reference").tobytes() == sb.matmul(x, named).tobytes()
+    with pytest.raises(sb.ArgumentError, match="prepared for 'cpu'"):
+        sb.matmul(x, named, backend="reference")
+
+
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        ("sys.modules['samebits_cpu'] = None", ""),
+        ("sys.modules['ziglang'] = None", ""),
+        ("import platform; platform.machine = lambda: 'riscv64'", "on riscv64"),
+    ],
+)
+def test_the_reference_takes_over_and_says_so_unless_a_package_is_missing(python, fault, warning):
+    backend, *warned = python(f"""
+        import sys, warnings; {fault}
+        import numpy as np, samebits as sb
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            print(sb.prepare(sb.quantize(np.ones((2, 64), np.float32), "nf4")).backend)
+        for each in warned:
+            print(each.message)
+    """).splitlines()
+    assert backend == "reference"
+    assert [warning in line for line in warned] == [True] * bool(warning)

@@ -23,6 +23,7 @@ REFERENCE = "reference"
 # Known by module name too, so that a source tree works uninstalled. In order of preference.
 _OWN = {
     REFERENCE: "samebits.reference:ReferenceBackend",
+    "cpu": "samebits_cpu:CpuBackend",
     "triton": "samebits_triton:TritonBackend",
     "cuda": "samebits_cuda:CudaBackend",
     "vulkan": "samebits_vulkan:VulkanBackend",
@@ -105,6 +106,8 @@ def backend_for(device: str, framework: str | None = None) -> Backend:
 
     A torch tensor on a GPU goes to the CUDA backend, which is the fastest, if that works there.
     """
+    if device == HOST:
+        return host_backend()
     if framework == "torch" and device.startswith("cuda"):
         place = Place(framework, device)
         # A device cannot be tried while a graph is captured, so that is left to a later call.
@@ -113,6 +116,18 @@ def backend_for(device: str, framework: str | None = None) -> Backend:
         if _cuda_works.get(place):
             return get_backend("cuda")
     return own_backend_for(device, framework)
+
+
+@functools.cache
+def host_backend() -> Backend:
+    """The CPU backend if it is installed and works, or else the reference."""
+    try:
+        devices(backend := get_backend("cpu"))
+    except BackendUnavailableError as error:
+        if error.fix is None:  # A package that is only missing is no news.
+            warnings.warn(f"the reference is used, which is slower: {error}", stacklevel=2)
+        return get_backend(REFERENCE)
+    return backend
 
 
 def _try_cuda(place: Place) -> bool:
@@ -157,11 +172,11 @@ def _takes(name: str, framework: str) -> bool:
 
 
 def best_backend() -> Backend:
-    """The preferred backend that has a real accelerator, or else the reference."""
+    """The preferred backend that has a real accelerator, or else that of the host."""
     for backend, found in _available():
         if found.is_accelerator:
             return backend
-    return get_backend(REFERENCE)
+    return host_backend()
 
 
 def fastest(device: Any = None) -> Backend:

@@ -16,6 +16,7 @@ import samebits as sb
 from samebits import arrays, caching, spec
 from samebits.arrays import HostArray, Place
 from samebits.backend import Backend, registry
+from samebits.backend.registry import REFERENCE
 
 # Each leaves every tile a ragged edge. The tokens take a decode kernel and a prefill kernel.
 _ROWS, _K, _TOKENS = 70, 512, (3, 131)
@@ -81,21 +82,23 @@ def faults(backend: Backend, device: str) -> Iterator[str]:
     x = _floats(_ROWS, _K)
     x[0] *= np.float32(2.0**-126)
     x[1, 0], x[2, 0], x[3, :2] = np.nan, np.inf, (3e38, -1e38)
-    expected = sb.quantize(x, "nf4")
+    expected = sb.quantize(x, "nf4", backend=REFERENCE)
     w = sb.quantize(sb.to_device(x, backend=backend, device=device), "nf4", backend=backend)
     for name, plane in w.planes.items():
         yield from _difference(f"quantizing, in its {name},", plane, expected.planes[name])
     decoded = sb.dequantize(w, "float16", backend=backend)
-    yield from _difference("dequantizing", decoded, sb.dequantize(expected, "float16"))
+    yield from _difference(
+        "dequantizing", decoded, sb.dequantize(expected, "float16", backend=REFERENCE)
+    )
     for tokens in _TOKENS:
         yield from product_faults(backend, device, "nf4", tokens)
 
 
 def product_faults(backend: Backend, device: str, format: str, tokens: int) -> Iterator[str]:
-    x, w = _floats(tokens, _K), sb.quantize(_floats(_ROWS, _K), format)
+    x, w = _floats(tokens, _K), sb.quantize(_floats(_ROWS, _K), format, backend=REFERENCE)
     prepared = sb.prepare(w, backend=backend, device=device)
     y = sb.matmul(sb.to_device(x, backend=backend, device=device), prepared)
-    yield from _difference(f"a matmul of {tokens} tokens", y, sb.matmul(x, w))
+    yield from _difference(f"a matmul of {tokens} tokens", y, sb.matmul(x, w, backend=REFERENCE))
 
 
 def _floats(rows: int, columns: int) -> HostArray:

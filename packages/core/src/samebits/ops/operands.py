@@ -42,9 +42,10 @@ def weight(w: Any, backend: str | Backend | None) -> tuple[str | Backend | None,
     named = registry.get_backend(backend)
     if named.name == w.backend:
         return named, w._parts[0]
-    # A program may prepare a tensor with no backend named, and later name Triton, as torch's own.
+    # A program may prepare a tensor with no backend named, and later name that of the data's own
+    # library: Triton, or the reference. That runs wherever it can read the prepared buffers.
     if w._unnamed and named.name == registry.own_backend_for(w.device, w._home.framework).name:
-        return named if w.folded else w._backend, w._parts[0]
+        return named if w.folded or w.device == arrays.HOST else w._backend, w._parts[0]
     raise ArgumentError(
         f"backend is {named.name!r}, but w was prepared for {w.backend!r}; "
         "unprepare it and prepare it again"

@@ -23,7 +23,7 @@ def to_device(x: Any, *, backend: str | Backend | None = None, device: Any = Non
     if backend is None and device is None and on_host:
         backend = registry.best_backend()
     call = Call(backend, buffers, device)
-    # The reference reads every host array where it is, so a torch tensor stays one.
+    # A backend on NumPy reads a host array where it is, so a torch tensor stays one.
     return _map(x, (lambda array: array) if call.place == arrays.NUMPY else call.resident)
 
 
