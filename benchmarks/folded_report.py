@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from results import BACKENDS, FOLDED_FORMATS, ON_MMA, Results
+from results import BACKENDS, FOLDED_FORMATS, ON_MMA, Results, Shape
 from tables import table, time_cell
 
 _FOUR_BITS = FOLDED_FORMATS[:5]
@@ -46,11 +46,17 @@ def speedups(results: Results, target: Target, by: str) -> dict[str, float]:
         ratios = [
             theirs / row["us"]
             for row in results.rows(target.work, by=by, format=format, m=target.m)
-            if (theirs := results.matmul_us(*peer, row["shape"], target.m, target.work))
+            if (theirs := _peer_us(results, peer, row["shape"], target))
         ]
         if ratios:
             found[format] = statistics.geometric_mean(ratios)
     return found
+
+
+def _peer_us(results: Results, peer: tuple[str, str], shape: Shape, target: Target) -> float | None:
+    """From the same run or, if that lacks the peer, from the run of the unfolded matmul."""
+    own = results.matmul_us(*peer, shape, target.m, target.work)
+    return own or results.matmul_us(*peer, shape, target.m)
 
 
 def _cell(results: Results, target: Target, by: str) -> str:

@@ -15,7 +15,7 @@ DENSE_INT8_TOPS = {"H100": 1979, "H200": 1979}
 """By NVIDIA's datasheets, for the SXM cards."""
 
 _FOLDER = Path(__file__).with_name("results")
-PUBLISHED = (_FOLDER / "h200.json", _FOLDER / "h200-nn.json")
+PUBLISHED = (_FOLDER / "h200.json", _FOLDER / "h200-folded.json")
 """Those of docs/performance.md."""
 
 
