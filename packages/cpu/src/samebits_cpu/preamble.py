@@ -51,8 +51,7 @@ def preamble(source: Source, target: Target, text: str) -> str:
 def _declare(name: str, value: Constant | str) -> str:
     if not isinstance(value, tuple):
         return f"#define {name} {value if isinstance(value, str) else f'({_literal(value)})'}\n"
-    is_bytes = name in ("INTEGER_TABLE", "UNSIGNED_TABLE")
-    kind = "float" if isinstance(value[0], float) else "signed char" if is_bytes else "int"
+    kind = "float" if isinstance(value[0], float) else "signed char" if name == "LEVELS" else "int"
     return f"static const {kind} {name}[] = {_braced(f'({kind}){_literal(v)}' for v in value)};\n"
 
 
@@ -70,7 +69,7 @@ def _braced(members: Iterable[object]) -> str:
 
 def _of_tiling(tiling: Tiling) -> dict[str, Constant | str]:
     values: dict[str, Constant | str] = {**constants.of_tiling(tiling)}
-    values["UNSIGNED_TABLE"] = tuple(level + 128 for level in tiling.table or (0,) * 16)
+    values["LEVELS"] = tiling.table or (0,) * 16
     for name in FIELDS:
         dtype = tiling.fields.get(name, TileField("uint8", 0, 0)).dtype
         bits = 8 * dtypes.numpy_dtype(dtype).itemsize
@@ -97,7 +96,7 @@ def _of_encoding(encoding: Encoding) -> dict[str, Constant | str]:
         "THRESHOLD_COUNT": len(thresholds),
         "THRESHOLDS": thresholds or (0.0,),
         "ORDER": getattr(encoder, "order", ()) or tuple(range(len(thresholds) + 1)),
-        "INTEGER_TABLE": (product and encoding.integer_table) or (0,) * 16,
+        "LEVELS": (product and encoding.integer_table) or (0,) * 16,
         "WHOLE_ROW": product is not None and product.sum == "whole_row",
     }
 

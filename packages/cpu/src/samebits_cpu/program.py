@@ -77,7 +77,8 @@ def record(calls: Sequence[tuple[Plan, Buffers]]) -> Callable[[], None]:
         if joins:
             steps.append(functools.partial(_run, words + _END, threads))
 
-    def replay() -> None:
+    # The words have only the buffers' addresses.
+    def replay(kept: object = tuple(calls)) -> None:
         for step in steps:
             step()
 

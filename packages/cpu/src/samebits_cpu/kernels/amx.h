@@ -8,14 +8,9 @@
 #define MATRIX_TOKENS 16
 #define MATRIX_BYTES 64
 
-#define LOAD_MATRIX(number, from, pitch)                                                           \
-    __asm__ volatile("tileloadd (%0,%1), %%tmm" #number : : "r"(from), "r"((i64)(pitch)) : "memor" \
-                                                                                           "y")
-#define STORE_MATRIX(number, to)                            \
-    __asm__ volatile("tilestored %%tmm" #number ", (%0,%1)" \
-                     :                                      \
-                     : "r"(to), "r"((i64)MATRIX_BYTES)      \
-                     : "memory")
+#define ON_ROWS(text, at, pitch) __asm__ volatile(text : : "r"(at), "r"((i64)(pitch)) : "memory")
+#define LOAD_MATRIX(number, from, pitch) ON_ROWS("tileloadd (%0,%1), %%tmm" #number, from, pitch)
+#define STORE_MATRIX(number, to) ON_ROWS("tilestored %%tmm" #number ", (%0,%1)", to, MATRIX_BYTES)
 
 // Registers 0 and 1 have the halves of x's block. x is signed, and the panel is not.
 #define MULTIPLY_VECTOR(sums, quads)                          \

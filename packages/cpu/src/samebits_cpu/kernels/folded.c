@@ -14,8 +14,9 @@
 // For one token, so many row tiles go through all of K together. They are contiguous for each K
 // tile.
 #define BAND_TILES 64
-// A core's own prefetcher keeps too few lines under way to reach the memory's speed.
-#define PREFETCH_TILES (4096 / TILE_BYTES + 1)
+// And so many K tiles go through a band together. One core reads several places in memory at once
+// half as fast again as it reads one.
+#define STREAMS 8
 
 typedef struct {
     const u8* tiles;
@@ -57,7 +58,8 @@ INLINE void read_factors(const Product* a, i64 row_tile, f32v factors[TILE_VECTO
 }
 
 // folded_matmul.output, for one row of the result and some consecutive tiles.
-OUTLINE void finish(const Product* a, i64 result, i64 row_tile, i64 count, const i32v* sums) {
+OUTLINE void finish(const Product* a, i64 result, i64 row_tile, i64 count, const i32v* sums,
+                    bool biased) {
     const i64 token = result / a->results_per_token, n = a->n;
     const Floats bias = a->bias, out = a->out;
     for (i64 t = 0; t < count; ++t) {
@@ -67,7 +69,8 @@ OUTLINE void finish(const Product* a, i64 result, i64 row_tile, i64 count, const
         ROLLED for (int v = 0; v < TILE_VECTORS; ++v) {
             const i64 row = (row_tile + t) * TILE_ROWS + v * LANES;
             const RowFactors factors = READ(RowFactors, a->rows + 2 * row);
-            const i32v s = factors.even == 0 ? 0 : by_row[v] - (W_BIAS ? a->excess[token] : 0);
+            const i32v s =
+                factors.even == 0 ? 0 : by_row[v] - (W_BIAS && biased ? a->excess[token] : 0);
             if (a->gives_sums) {
                 copy_bytes(out.data + 4 * (result * n + row), &s, 4 * MIN(n - row, LANES));
                 continue;
@@ -83,29 +86,62 @@ INLINE const u8* tile_at(const Product* a, i64 k_tile, i64 row_tile) {
     return a->tiles + (k_tile * a->row_tiles + row_tile) * TILE_BYTES;
 }
 
-// One of RUNS parts of a tile, so that the requests are spread between the arithmetic.
-INLINE void prefetch_part(const u8* tile, int part) {
-    enum { LINES = (TILE_BYTES + 63) / 64 };
-    UNROLL for (int line = part * LINES / RUNS; line < (part + 1) * LINES / RUNS; ++line) {
-        __builtin_prefetch(tile + 64 * line, 0, 2);
-    }
+// Asks for one of RUNS parts of a tile, so that the requests are spread between the arithmetic.
+#define PART_BYTES (TILE_BYTES / RUNS)
+INLINE void prefetch_part(const u8* part) {
+    EACH(line, (PART_BYTES + 63) / 64) __builtin_prefetch(part + 64 * line);
 }
 
-// For one token, the high bytes are not worth gathering. Each half of x's split instead has its
-// code in the high byte, and 0 for the low one to meet. Without dot products it is a 16-bit
-// integer.
-#define HAS_DOT (AVX512 || NEON)
+// For one token, w8 is not worth gathering into bytes. x is split into even and odd columns
+// instead: as 16-bit integers or, to meet a sum's high byte, as high bytes over a 0.
+#define BY_HIGH_BYTES ((AVX512 || NEON) && !SIGNED_LEVELS)
 
-INLINE void split_x(const i8* x, u16v halves[2][TILE_QUADS / LANES]) {
+typedef struct {
+    u16v halves[2][TILE_QUADS / LANES];
+} SplitBlock;
+
+INLINE void split_x(const i8* x, SplitBlock* into) {
     EACH(v, TILE_QUADS / LANES) {
         const i16v quads = READ(i16v, x + 4 * LANES * v);
-        halves[0][v] = (u16v)(HAS_DOT ? quads << 8 : quads << 8 >> 8);
-        halves[1][v] = (u16v)(HAS_DOT ? quads >> 8 << 8 : quads >> 8);
+        into->halves[0][v] = (u16v)(BY_HIGH_BYTES ? quads << 8 : quads << 8 >> 8);
+        into->halves[1][v] = (u16v)(BY_HIGH_BYTES ? quads >> 8 << 8 : quads >> 8);
     }
 }
 
-INLINE i32v dot_high_bytes(i32v sum, u16v w, i32v x) {
-    return HAS_DOT ? dot(sum, (i32v)w, x) : sum + add_pairs_of_products((i16v)w >> 8, (i16v)x);
+INLINE i32v dot_pair(i32v sum, u16v w, i32v x) {
+    if (BY_HIGH_BYTES) return dot(sum, (i32v)w, x);
+    return dot_halves(sum, SIGNED_LEVELS ? (i16v)w : (i16v)w >> 8, (i16v)x);
+}
+
+// Goes through the parts of some tiles of one column, from each tile to the next.
+typedef struct {
+    const u8* part;
+    i64 pitch, tile, tiles;
+} Ahead;
+
+INLINE void advance(Ahead* ahead) {
+    prefetch_part(ahead->part + ahead->tile * ahead->pitch);
+    if (++ahead->tile == ahead->tiles) ahead->tile = 0, ahead->part += PART_BYTES;
+}
+
+// w8 . qx, with any excess, for the rows of a tile in vector v.
+INLINE i32v multiply_rows(const u8* tile, int v, f32v factors, const SplitBlock* x, Ahead* ahead) {
+    const Terms terms = terms_of(tile, v * LANES, factors);
+    const HighBits high = high_bits_of(tile, v * LANES);
+    i32v chains[4] = {};
+    EACH(run, RUNS) {
+        u16v quads[RUN_QUADS][2];
+        if (v == run * TILE_VECTORS / RUNS) advance(ahead);
+        fold_run(tile, v * LANES, run, &terms, &high, quads);
+        EACH(q, RUN_QUADS)
+            EACH(odd, 2) {
+                const i32v xs =
+                    broadcast_quad((const i8*)x->halves[odd] + run * RUN_COLUMNS + 4 * q);
+                i32v* chain = &chains[AVX512 || NEON ? q % 2 * 2 + odd : 0];
+                *chain = dot_pair(*chain, quads[q][odd], xs);
+            }
+    }
+    return chains[0] + chains[1] + chains[2] + chains[3];
 }
 
 OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count) {
@@ -116,43 +152,28 @@ OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count)
         read_factors(a, row_tile + t, factors[t]);
         EACH(v, TILE_VECTORS) sums[t][v] = 0;
     }
-    i64 ahead_k = PREFETCH_TILES / count, ahead_t = PREFETCH_TILES % count;
-    for (i64 k = 0; k < a->k_tiles; ++k) {
-        u16v x[2][TILE_QUADS / LANES];
-        split_x(a->codes + (block + k) * TILE_COLUMNS, x);
-        ROLLED for (i64 t = 0; t < count; ++t) {
-            const u8* tile = tile_at(a, k, row_tile + t);
-            // After the band's last K tile comes the first of the next band.
-            const u8* ahead = ahead_k < a->k_tiles ? tile_at(a, ahead_k, row_tile + ahead_t)
-                                                   : tile_at(a, 0, row_tile + count + ahead_t);
-            if (++ahead_t == count) ahead_t = 0, ++ahead_k;
-            ROLLED for (int v = 0; v < TILE_VECTORS; ++v) {
-                const Terms terms = terms_of(tile, v * LANES, factors[t][v]);
-                const HighBits high = high_bits_of(tile, v * LANES);
-                i32v chains[4] = {};
-                Split quads[RUN_QUADS];
-                __asm__(""
-                        :
-                        : "r"(x)
-                        : "memory");  // Keeps x in memory, from where a broadcast is free.
-                EACH(run, RUNS) {
-                    if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead, run);
-                    fold_run(tile, v * LANES, run, &terms, &high, quads);
-                    EACH(q, RUN_QUADS) {
-                        EACH(odd, 2) {
-                            const i32v xs =
-                                broadcast_quad((const i8*)x[odd] + run * RUN_COLUMNS + 4 * q);
-                            i32v* chain = &chains[HAS_DOT ? q % 2 * 2 + odd : 0];
-                            *chain = dot_high_bytes(*chain, odd ? quads[q].odd : quads[q].even, xs);
-                        }
-                    }
+    const i64 together = ceil_div(a->k_tiles, ceil_div(a->k_tiles, STREAMS));
+    for (i64 start = 0; start < a->k_tiles; start += together) {
+        const i64 streams = MIN(a->k_tiles - start, together);
+        SplitBlock x[STREAMS];
+        for (i64 k = 0; k < streams; ++k)
+            split_x(a->codes + (block + start + k) * TILE_COLUMNS, &x[k]);
+        for (i64 t = 0; t < count; ++t) {
+            // After the band's last K tiles come the first of the next band.
+            const bool turns = t + 1 == count, ends = start + streams == a->k_tiles;
+            const u8* next = !turns ? tile_at(a, start, row_tile + t + 1)
+                             : ends ? tile_at(a, 0, row_tile + t + 1)
+                                    : tile_at(a, start + streams, row_tile);
+            Ahead ahead = {next, a->row_tiles * TILE_BYTES, 0, streams};
+            ROLLED for (i64 k = 0; k < streams; ++k) ROLLED
+                for (int v = 0; v < TILE_VECTORS; ++v) {
+                    const u8* tile = tile_at(a, start + k, row_tile + t);
+                    sums[t][v] += multiply_rows(tile, v, factors[t][v], &x[k], &ahead) *
+                                  a->multipliers[block + start + k];
                 }
-                sums[t][v] +=
-                    (chains[0] + chains[1] + chains[2] + chains[3]) * a->multipliers[block + k];
-            }
         }
     }
-    finish(a, result, row_tile, count, sums[0]);
+    finish(a, result, row_tile, count, sums[0], BY_HIGH_BYTES);
 }
 
 typedef i32v Panel[PANEL_VECTORS][TILE_QUADS];
@@ -163,10 +184,10 @@ OUTLINE void fold_tile(const u8* tile, const u8* ahead, const f32v factors[TILE_
         const Terms terms = terms_of(tile, v * LANES, factors[v]);
         const HighBits high = high_bits_of(tile, v * LANES);
         EACH(run, RUNS) {
-            Split quads[RUN_QUADS];
-            if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead, run);
+            u16v quads[RUN_QUADS][2];
+            if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead + run * PART_BYTES);
             fold_run(tile, v * LANES, run, &terms, &high, quads);
-            EACH(q, RUN_QUADS) into[v][run * RUN_QUADS + q] = high_bytes(quads[q]);
+            EACH(q, RUN_QUADS) into[v][run * RUN_QUADS + q] = as_bytes(quads[q]);
         }
     }
 }
@@ -224,7 +245,7 @@ OUTLINE void multiply_several(const Product* a, const i64* results, i64 tokens, 
             multiply_group(a, panel, blocks + i, k, GROUP_TOKENS, sums + i);
         for (; i < tokens; i += 2) multiply_group(a, panel, blocks + i, k, 2, sums + i);
     }
-    for (i64 i = 0; i < tokens; ++i) finish(a, results[i], row_tile, count, sums[i]);
+    for (i64 i = 0; i < tokens; ++i) finish(a, results[i], row_tile, count, sums[i], true);
 }
 
 static void multiply(const Product* a, const i64* results, i64 tokens, i64 first, i64 end) {

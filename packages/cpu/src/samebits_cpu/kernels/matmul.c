@@ -43,7 +43,7 @@ INLINE void read_row(const Product* a, i64 row, i64 start, i64 count, i8* levels
         codes = unpack(CODE, &a->w, row * a->row_codes + start, count, buffer);
     for (i64 i = 0; i < count; i += 4 * LANES) {
         const i32v quads = READ(i32v, codes + i);
-        WRITE(levels + i, TABLE_SIZE ? lookup(INTEGER_TABLE, quads & 0x0f0f0f0f) : quads);
+        WRITE(levels + i, TABLE_SIZE ? lookup(LEVELS, quads & 0x0f0f0f0f) : quads);
     }
 }
 

@@ -32,6 +32,9 @@ typedef unsigned u32;
 typedef long long i64;
 typedef unsigned long long u64;
 
+// With vector instructions beyond the portable ones.
+#define X86 (AVX2 || AVX512)
+
 // LANES is the number of 32-bit lanes.
 typedef VECTOR(float, LANES) f32v;
 typedef VECTOR(i32, LANES) i32v;
@@ -112,21 +115,25 @@ INLINE void transpose(const void* from, i64 pitch, i32v words[4]) {
     transpose_pairs(from, 2 * pitch, pitch, words);
 }
 
+// Each byte of `index` picks one of the same 128-bit part of `entries`, or 0 if it is negative.
+// Given the builtin and a constant index, clang makes up to four instructions of this one.
+INLINE i32v pick_bytes(i32v entries, i8v index) {
+    i8v picked;
+#if X86
+    __asm__("vpshufb %2, %1, %0" : "=v"(picked) : "v"(entries), "v"(index));
+#elif NEON
+    __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(picked) : "w"(entries), "w"(index));
+#else
+    EACH(i, 4 * LANES) picked[i] = (i8)index[i] < 0 ? 0 : ((i8v)entries)[index[i]];
+#endif
+    return (i32v)picked;
+}
+
 // Each byte of `index`, below 16, is replaced by that entry of `table`.
 INLINE i32v lookup(const i8 table[16], i32v index) {
-    i8v entries, bytes = (i8v)index;
+    i8v entries;
     EACH(i, 4 * LANES) entries[i] = table[i % 16];
-#if AVX512
-    return (i32v)__builtin_ia32_pshufb512(entries, bytes);
-#elif AVX2
-    return (i32v)__builtin_ia32_pshufb256(entries, bytes);
-#elif NEON
-    __asm__("tbl %0.16b, {%1.16b}, %0.16b" : "+w"(bytes) : "w"(entries));
-    return (i32v)bytes;
-#else
-    EACH(i, 4 * LANES) bytes[i] = table[(u8)bytes[i]];
-    return (i32v)bytes;
-#endif
+    return pick_bytes((i32v)entries, (i8v)index);
 }
 
 // VNNI multiplies unsigned bytes by signed ones. So a dot product's w is its value plus W_BIAS, and
@@ -134,15 +141,29 @@ INLINE i32v lookup(const i8 table[16], i32v index) {
 #define W_BIAS (AVX512 ? 128 : 0)
 #define W_BIASES ((i32)(W_BIAS * 0x01010101u))
 
-INLINE i32v add_pairs_of_products(i16v a, i16v b) {
-#if AVX2
-    return __builtin_ia32_pmaddwd256(a, b);
+// Adds the dot product of the two 16-bit halves in each lane.
+INLINE i32v dot_halves(i32v sum, i16v a, i16v b) {
+#if AVX512
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#elif AVX2
+    return sum + __builtin_ia32_pmaddwd256(a, b);
 #else
     typedef VECTOR(i32, 2 * LANES) Wide;
     const Wide products = CONVERT(a, Wide) * CONVERT(b, Wide);
-    return products.even + products.odd;
+    return sum + products.even + products.odd;
 #endif
 }
+
+#if X86
+// (level * r + 128) >> 8, for the signed level in the low or the high byte of each half.
+INLINE i16v scale_bytes(i32v levels, bool high, i16v r) {
+    i16v wide;  // 128 times the level, since the rounded product drops 15 bits.
+    __asm__("vpmaddubsw %2, %1, %0" : "=v"(wide) : "v"((u16v)(u16)(128 << 8 * high)), "v"(levels));
+    __asm__("vpmulhrsw %1, %0, %0" : "+v"(wide) : "v"(r));
+    return wide;
+}
+#endif
 
 // Adds the dot product of the quads in each lane. It wraps, and never saturates.
 INLINE i32v dot(i32v sum, i32v w, i32v x) {
@@ -155,8 +176,7 @@ INLINE i32v dot(i32v sum, i32v w, i32v x) {
     return sum;
 #else
     const i16v ws = (i16v)w, xs = (i16v)x;
-    return sum + add_pairs_of_products(ws << 8 >> 8, xs << 8 >> 8) +
-           add_pairs_of_products(ws >> 8, xs >> 8);
+    return dot_halves(dot_halves(sum, ws << 8 >> 8, xs << 8 >> 8), ws >> 8, xs >> 8);
 #endif
 }
 
@@ -166,7 +186,7 @@ INLINE i32v dot_symmetric(i32v sum, i32v w, i32v x) {
 #if AVX2
     const i8v signed_w = __builtin_ia32_psignb256((i8v)w, (i8v)x);
     const i16v pairs = __builtin_ia32_pmaddubsw256(__builtin_elementwise_abs((i8v)x), signed_w);
-    return sum + add_pairs_of_products(pairs, 1);
+    return dot_halves(sum, pairs, 1);
 #else
     return dot(sum, w, x);
 #endif
