@@ -205,3 +205,9 @@ def captured(work: Callable[[], None], where: Place) -> Callable[[], None]:
     """`work` as a CUDA graph, which runs on the stream that is current then. Elsewhere, itself."""
     on_cuda = where.device.startswith("cuda")
     return _named(where.framework).captured(work, where) if on_cuda else work
+
+
+def release(where: Place) -> None:
+    """Gives the device back what the library's allocator keeps of arrays that were dropped."""
+    if where.device.startswith("cuda"):
+        _named(where.framework).release(where)

@@ -79,6 +79,9 @@ class Adapter(abc.ABC):
     def captured(self, work: Callable[[], None], where: Place) -> Callable[[], None]:
         return work
 
+    def release(self, where: Place) -> None:
+        return None
+
     def empty(self, extent: Extent, where: Place) -> Array:
         raise NotImplementedError(f"{where.framework} arrays come from their backend's alloc")
 

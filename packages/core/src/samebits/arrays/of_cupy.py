@@ -50,6 +50,10 @@ class Cupy(Adapter):
 
         return replay
 
+    def release(self, where: Place) -> None:
+        with self._cupy.cuda.Device(device_index(where)):
+            self._cupy.get_default_memory_pool().free_all_blocks()
+
     def empty(self, extent: Extent, where: Place) -> Array:
         with self._cupy.cuda.Device(device_index(where)):
             return self._cupy.empty(extent.shape, dtypes.numpy_dtype(extent.dtype))
