@@ -7,13 +7,15 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import samebits as sb
 from samebits import spec
 from samebits.backend import Backend, registry, self_check
 from samebits.cli import commands as file_commands
-from samebits.cli import demo, output, running
+from samebits.cli import demo, demo_text, output, running
 from samebits.errors import printable
+from samebits.files.faults import need
 
 _STOPS = ("SIGTERM", "SIGHUP")
 
@@ -25,21 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     running.add_to(commands)
     file_commands.add_to(commands)
     commands.add_parser("doctor", help="list each backend's devices, or why it has none")
-    add = commands.add_parser(
-        "demo", help="multiply a real model's layers on every backend"
-    ).add_argument
-    add(
-        "--model",
-        metavar="PATH",
-        help=f"a Llama-style safetensors file or folder (default: {demo.MODEL})",
-    )
-    add(
-        "--backend",
-        action="append",
-        metavar="NAME",
-        help="only this one and the reference; repeatable",
-    )
-    add("--format", action="append", metavar="NAME", help="only this format; repeatable")
+    _add_demo(commands)
     options = parser.parse_args(argv)
     try:
         if "run" in options:
@@ -48,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if options.command == "doctor":
             return doctor()
-        return 0 if demo.run(options.model, options.backend, options.format) else 1
+        return 0 if _demo(options) else 1
     except sb.Error as error:
         print(f"samebits: {error}", file=sys.stderr)
         return 2
@@ -58,6 +46,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         output.discard()  # As in `| head`.
         return 141
+
+
+def _add_demo(commands: Any) -> None:
+    text = "generate with SmolLM2 and compare the bits with a GPU's, or multiply layers everywhere"
+    parser = commands.add_parser("demo", help=text, description=text)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--text", action="store_true", help="generate (the default, if no other option is given)")
+    add("--layers", action="store_true", help="multiply two of its layers on every backend")
+    add = parser.add_argument
+    add("--model", metavar="PATH", help=f"a safetensors file or folder (default: {demo.MODEL})")
+    add("--backend", action="append", metavar="NAME", help="only this one; repeatable")
+    add("--format", action="append", metavar="NAME", help="of the layers; repeatable")
+
+
+def _demo(options: argparse.Namespace) -> bool:
+    if options.text and options.format:
+        raise sb.ArgumentError("--format is for --layers; the known digests are of one format")
+    if options.text or not (options.layers or options.model or options.backend or options.format):
+        try:
+            checkpoint = sb.load(options.model or demo.MODEL)
+            need("tokenizers")
+        except (sb.FileError, sb.UnsupportedError) as error:
+            if options.text:
+                raise
+            print(f"Cannot generate text: {error}\nMultiplying layers instead.")
+        else:
+            verdicts = [demo_text.run(checkpoint, name) for name in options.backend or [None]]
+            return all(verdicts)
+    return demo.run(options.model, options.backend, options.format)
 
 
 @contextmanager

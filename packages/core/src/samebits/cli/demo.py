@@ -1,4 +1,4 @@
-"""The main job: quantize real layers, multiply on every backend, and compare the bits."""
+"""Quantizes real layers, multiplies on every backend, and compares the bits."""
 
 import hashlib
 import math
