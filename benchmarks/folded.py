@@ -48,7 +48,8 @@ def _routings(m: int) -> list[torch.Tensor]:
     """Uniform ones. For few tokens there are enough to reach every expert in turn."""
     order = torch.rand(m, EXPERTS, generator=torch.Generator().manual_seed(0)).argsort(dim=1).int()
     return [
-        part.contiguous().cuda() for part in torch.split(order, CHOICES, dim=1)[: 16 if m < 512 else 1]
+        part.contiguous().cuda()
+        for part in torch.split(order, CHOICES, dim=1)[: 16 if m < 512 else 1]
     ]
 
 

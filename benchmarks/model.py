@@ -38,9 +38,13 @@ def checkpoint(shape: str, backend: str) -> sb.Checkpoint:
     """All blocks have equal weights, which a model cannot know, and so copies for each."""
     blocks, hidden, inner, heads, key_heads, vocabulary = SHAPES[shape]
     sizes = {
-        "block_count": blocks, "embedding_length": hidden, "feed_forward_length": inner,
-        "attention.head_count": heads, "attention.head_count_kv": key_heads,
-        "context_length": 8192, "attention.layer_norm_rms_epsilon": 1e-5,
+        "block_count": blocks,
+        "embedding_length": hidden,
+        "feed_forward_length": inner,
+        "attention.head_count": heads,
+        "attention.head_count_kv": key_heads,
+        "context_length": 8192,
+        "attention.layer_norm_rms_epsilon": 1e-5,
     }
     keys = {"general.architecture": "llama", **{f"llama.{key}": n for key, n in sizes.items()}}
 

@@ -3,7 +3,10 @@
 import copy
 import functools
 import importlib.util
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import common
@@ -26,7 +29,15 @@ def score(model: Any, windows: Tensor, truths: list[Tensor]) -> tuple[float, flo
 
 
 def predict(model: Any, tokens: Tensor) -> Tensor:
-    return model(tokens).logits[0, :-1].log_softmax(-1)
+    return model(tokens).logits[0, :-1].float().log_softmax(-1)
+
+
+def runner(path: Path, dtype: str, backend: str | None) -> Any:
+    """An sb.Model that is called as a model of transformers is."""
+    model = sb.Model.load(path, backend=backend, dtype=dtype)
+    return lambda ids: SimpleNamespace(
+        logits=torch.tensor(model.logits(ids[0]))[None].to(ids.device)
+    )
 
 
 def with_bitsandbytes(model: Any, names: list[str], kind: str) -> Any:
@@ -57,6 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", help="rows whose names have one of these words")
     parser.add_argument("--checkpoints", nargs="+", default=(), help="quantized ones, to add")
     parser.add_argument("--fold", nargs="+", help="only what folding adds to these formats' KL")
+    parser.add_argument("--runner", nargs="+", help="only sb.Model, in these formats")
     options = parser.parse_args(arguments)
     load = functools.partial(load_model, device=options.device, dtype=torch.float32)
     floats, windows = load(options.model), common.windows(options, options.windows)
@@ -69,6 +81,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     def theirs(kind: str) -> Any:
         return with_bitsandbytes(copy.deepcopy(floats), swapped(ours("int8_rowwise")), kind)
 
+    if options.runner:
+        halved = score(copy.deepcopy(floats).bfloat16(), windows, truths)[1]
+        print("| Weights | KL, `exact=False` | `sb.Model` in f32 | Added | In bf16 |")
+        print(f"|---|---:|---:|---:|---:|\n| floats | | | | {halved:.4f} |", flush=True)
+        for name in options.runner:
+            with tempfile.TemporaryDirectory() as folder:
+                made = sb.quantize_checkpoint(sb.load(options.model), name)
+                sb.save(
+                    made, path := Path(folder, "model.gguf" if made.layout == "gguf" else "model")
+                )
+                inexact = score(load(path, exact=False), windows, truths)[1]
+                wide, narrow = (
+                    score(runner(path, dtype, options.backend), windows, truths)[1]
+                    for dtype in ("float32", "bfloat16")
+                )
+            print(f"| {name} | {inexact:.4f} | {wide:.4f} | {wide - inexact:.4f} | {narrow:.4f} |")
+        return
     if options.fold:
         print("| Weights | KL, `exact=False` | KL, `fold=True` | Added |\n|---|---:|---:|---:|")
         for name in options.fold:
@@ -86,8 +115,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if importlib.util.find_spec("bitsandbytes"):
         for kind in ("nf4", "fp4", "int8", "int8, outliers in floats"):
             rows[f"bitsandbytes {kind}"] = functools.partial(theirs, kind)
-    for path in options.checkpoints:
-        rows[path] = functools.partial(load, path, backend=options.backend)
+    for each in options.checkpoints:
+        rows[each] = functools.partial(load, each, backend=options.backend)
 
     print("| Weights | Perplexity | KL |\n|---|---:|---:|")
     for name, build in rows.items():
