@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,14 +16,15 @@ nox.options.sessions = ["tests"]
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
 
-from tools import distributions, kompute, lavapipe, quick, workers  # noqa: E402
+from tools import debian, distributions, kompute, lavapipe, quick, workers  # noqa: E402
 
 DOWNLOADS = ROOT / ".nox" / "vulkan"
-RUN_WITHOUT_GPU = ("triton", "vulkan", "reference")
+RUN_WITHOUT_GPU = ("triton", "vulkan", "cpu", "reference")
+CPU_PACKAGES = ("packages/core", "packages/cpu", "conformance")
 VULKAN_PACKAGES = ("packages/core", "packages/vulkan", "conformance")
 PACKAGES = (
     *("packages/core[demo]", "packages/triton[interpreter]", "packages/cuda[cuda13]"),
-    *("packages/vulkan", "conformance"),
+    *("packages/vulkan", "packages/cpu", "conformance"),
 )
 # The two extras of the CUDA package cannot share an environment. This one has no torch either.
 CUDA12_PACKAGES = ("packages/core", "packages/cuda[cuda12]", "conformance")
@@ -30,7 +32,8 @@ REPORTS = "build/conformance"
 COMPILED = {"SAMEBITS_COMPILE_REPORT": REPORTS}
 CHECKERS = ("ruff", "mypy", "types-PyYAML", "nox", "hatchling")
 TESTERS = (
-    *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build", "peft", "sentencepiece"),
+    *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build"),
+    *("peft", "sentencepiece", "constriction"),
     *("bitsandbytes", "gguf", "transformers", "accelerate", "compressed-tensors", "torchao"),
 )
 WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")
@@ -147,6 +150,8 @@ def tests(session: nox.Session) -> None:
 def everything(session: nox.Session) -> None:
     """`tests` with every case on every driver, and with the slow tests."""
     _check_all(session, {})
+    session.notify("arm", [])
+    session.notify("asan", [])
 
 
 @nox.session(name="quick")
@@ -179,6 +184,7 @@ def _check_all(session: nox.Session, samples: dict[str, int], *selection: str) -
             | {"pytest": partial(_run, session, *unit_tests, env=COMPILED | newest.environment())}
             | _suites(session, "vulkan", samples)
             | _suites(session, "triton", samples)
+            | _suites(session, "cpu", samples)
             | _other_session(session, "cuda12")
             | _suites(session, "reference", samples)
             | {"docs": partial(_run, session, *MKDOCS, "build", env=SITE_PATH)}
@@ -209,6 +215,33 @@ def kompute_runtime(session: nox.Session) -> None:
     _validated(
         session, driver, "pytest", "-q", "-s", "packages/vulkan/tests/test_kompute.py", example
     )
+
+
+@nox.session
+def arm(session: nox.Session) -> None:
+    """Conformance of the CPU backend's ARM kernels, in Debian's QEMU. An argument is a sample."""
+    _install(session, packages=CPU_PACKAGES)
+    if not (root := ROOT / ".nox" / "qemu").joinpath("usr").exists():
+        debian.unpack(root, ("qemu-user", "libc6-arm64-cross"))
+    found = {"SAMEBITS_QEMU_ROOT": str(root), "LD_LIBRARY_PATH": str(debian.libraries(root))}
+    _cpu_variant(session, "emulated:ArmBackend", "cpu-arm", found)
+
+
+@nox.session
+def asan(session: nox.Session) -> None:
+    """Conformance of the CPU backend under AddressSanitizer. An argument is a sample."""
+    _install(session, packages=CPU_PACKAGES)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    # Python frees little when it exits. The suite's own guards would hide a buffer's ends.
+    loaded = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    _cpu_variant(session, "sanitized:SanitizedBackend", "cpu-asan", loaded, "--no-guards")
+
+
+def _cpu_variant(
+    session: nox.Session, backend: str, report: str, variables: dict[str, str], *options: str
+) -> None:
+    command = _suite(f"tools.cpu.{backend}", report, *session.posargs[:1] or [100])
+    session.run(*command, *options, env={"PYTHONPATH": str(ROOT), **variables})
 
 
 @nox.session
@@ -301,9 +334,13 @@ def release(session: nox.Session) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Real layers of SmolLM2-135M on every available backend, side by side."""
-    _install(session)
-    session.run("samebits", "demo", *session.posargs, env=_some_driver(session))
+    """Text from SmolLM2 on the CPU, with a GPU's bits. `--layers` compares every backend."""
+    if session.posargs:
+        _install(session)
+        session.run("samebits", "demo", *session.posargs, env=_some_driver(session))
+    else:
+        _install(session, packages=("packages/core[demo]", "packages/cpu"))
+        session.run("samebits", "demo")
 
 
 @nox.session
@@ -318,4 +355,5 @@ def bench(session: nox.Session) -> None:
     if not session.posargs:
         session.run("python", "benchmarks/first_call.py")
         session.run("python", "benchmarks/memory.py")
+        session.run("python", "benchmarks/model.py")
         session.run("python", "benchmarks/decode.py", "--output", "build/bench/decode.json")

@@ -8,6 +8,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = {
     "samebits": "packages/core",
+    "samebits-cpu": "packages/cpu",
     "samebits-triton": "packages/triton",
     "samebits-cuda": "packages/cuda",
     "samebits-vulkan": "packages/vulkan",

@@ -20,6 +20,7 @@ from tools.distributions import FOLDERS, ROOT
 
 # The backend, and its package's extra.
 TARGETS = {
+    "cpu": ("cpu", None),
     "vulkan": ("vulkan", None),
     "cuda12": ("cuda", "cuda12"),
     "cuda13": ("cuda", "cuda13"),
@@ -109,7 +110,7 @@ def prove(target: str, way: str, dist: Path, folder: Path) -> str:
     if ("torch" in installed) != (backend == "triton"):
         raise Failure(f"{target} installed {', '.join(sorted(installed))}")
 
-    demo = ("samebits", "demo", *(() if way == "wheel" else _SHORT_DEMO))
+    demo = ("samebits", "demo", "--layers", *(() if way == "wheel" else _SHORT_DEMO))
     probe = f"import samebits; print(samebits.backends()[{backend!r}].reason or '', end='')"
     if backend == "cuda" and (reason := environment.run("python", "-c", probe)):
         environment.run(*demo, expect="Same bits on reference.")

@@ -4,16 +4,18 @@ Debian's is old and has no cooperative matrices; conda-forge's has them, and flu
 Each comes with its own loader and validation layers, and with what Kompute needs to build.
 """
 
+import functools
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+from tools import debian
 
 _DEBIAN_PACKAGES = (
     *("libvulkan1", "mesa-vulkan-drivers", "vulkan-validationlayers"),
@@ -81,34 +83,14 @@ def _fetched(driver: Driver, fetch: Callable[[], None], synchronization: str) ->
     return driver
 
 
-def _run(*command: str | Path) -> None:
-    subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
 def from_debian(folder: Path) -> Driver | None:
-    """None without apt-get. The packages are only unpacked, with whatever else they lack."""
+    """None without apt-get."""
     if not shutil.which("apt-get"):
         return None
     root = folder / "debian"
-
-    def fetch() -> None:
-        for part in ("lists/partial", "cache/archives/partial"):
-            (root / part).mkdir(parents=True, exist_ok=True)
-        # Docker's images hook a clean-up of the system's cache to each update.
-        (root / "apt.conf").write_text(
-            "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
-        )
-        places = (f"-oDir::State::Lists={root / 'lists'}", f"-oDir::Cache={root / 'cache'}")
-        apt = ("apt-get", "--yes", "-c", root / "apt.conf", "-oDebug::NoLocking=1", *places)
-        _run(*apt, "update")
-        only_fetch = ("--download-only", "--reinstall", "--no-install-recommends")
-        _run(*apt, "install", *only_fetch, *_DEBIAN_PACKAGES)
-        for package in root.glob("cache/archives/*.deb"):
-            _run("dpkg", "--extract", package, root)
-
-    libraries = root / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
+    fetch = functools.partial(debian.unpack, root, _DEBIAN_PACKAGES)
     races = "enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
-    return _fetched(Driver(root / "usr", libraries), fetch, races)
+    return _fetched(Driver(root / "usr", debian.libraries(root)), fetch, races)
 
 
 def from_conda(folder: Path) -> Driver | None:
@@ -121,7 +103,7 @@ def from_conda(folder: Path) -> Driver | None:
     def fetch() -> None:
         shutil.rmtree(prefix, ignore_errors=True)
         channels = ("--override-channels", "--channel", "conda-forge")
-        _run(client, "create", "--yes", "--prefix", prefix, *channels, *_CONDA_PACKAGES)
+        debian.run(client, "create", "--yes", "--prefix", prefix, *channels, *_CONDA_PACKAGES)
 
     return _fetched(Driver(prefix, prefix / "lib"), fetch, "validate_sync = true")
 

@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        backend: [vulkan, cuda12, cuda13, triton]
+        backend: [cpu, vulkan, cuda12, cuda13, triton]
     steps:
       - uses: actions/checkout@v7
         with:

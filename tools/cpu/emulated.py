@@ -1,11 +1,8 @@
-"""The CPU backend's ARM libraries, run by qemu-user. Python stays native, and sends each call over.
-
-It needs Debian's packages qemu-user and libc6-arm64-cross.
-"""
+"""The CPU backend's ARM libraries, run by qemu-user. Python stays native, and sends the calls."""
 
 import ctypes
 import functools
-import shutil
+import os
 import struct
 import subprocess
 import tempfile
@@ -22,7 +19,8 @@ from samebits_cpu.preamble import Source
 from samebits_cpu.program import Program
 from samebits_cpu.targets import PORTABLE, Target
 
-_QEMU, _LIBRARIES = "qemu-aarch64", Path("/usr/aarch64-linux-gnu")
+_USR = Path(os.environ.get("SAMEBITS_QEMU_ROOT", "/"), "usr")
+_QEMU, _LIBRARIES = _USR / "bin/qemu-aarch64", _USR / "aarch64-linux-gnu"
 # The first with the dot product. Emulating it also shows that nothing newer is used.
 _CORE = "cortex-a76"
 _FIND, _PLACE, _RUN = 1, 2, 3
@@ -37,7 +35,7 @@ class _Server:
         program, source = Path(self._folder.name, "server"), Path(__file__).with_name("server.c")
         build = [compiler.zig(), "cc", "-O1", "-target", "aarch64-linux-gnu", source, "-o", program]
         subprocess.run(list(map(str, build)), check=True)
-        command = [_QEMU, "-cpu", _CORE, "-L", str(_LIBRARIES), str(program)]
+        command = [str(_QEMU), "-cpu", _CORE, "-L", str(_LIBRARIES), str(program)]
         process = subprocess.Popen(
             [*command, self._library(pool.SOURCE, PORTABLE)],
             stdin=subprocess.PIPE,
@@ -91,11 +89,13 @@ _server = functools.cache(_Server)
 
 
 class ArmBackend(CpuBackend):
+    __module__ = CpuBackend.__module__  # So that a report has the hash of the kernels.
+
     def probe(self) -> Sequence[Device]:
-        if not shutil.which(_QEMU) or not _LIBRARIES.exists():
+        if not (_QEMU.exists() and _LIBRARIES.exists()):
             raise BackendUnavailableError(
                 f"{_QEMU} or ARM's C library is missing",
-                "apt-get install qemu-user libc6-arm64-cross",
+                "python3 run.py arm",
             )
         version = subprocess.check_output([_QEMU, "--version"], text=True).split()[2]
         driver = f"neon, Zig {compiler.version()}"

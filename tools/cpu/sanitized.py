@@ -16,6 +16,8 @@ OPTIONS = ("-Xclang", "-fsanitize=address", "-Xclang", "-fsanitize-address-use-a
 
 
 class SanitizedBackend(CpuBackend):
+    __module__ = CpuBackend.__module__  # So that a report has the hash of the kernels.
+
     def probe(self) -> Sequence[Device]:
         if not hasattr(ctypes.CDLL(None), "__asan_init"):
             raise BackendUnavailableError("AddressSanitizer is not loaded", "python3 run.py asan")

@@ -15,13 +15,16 @@ from samebits_conformance.report import folder_digest
 from tools.site import ROOT, markup
 
 REPORTS = ROOT / "conformance/reports"
-REFERENCE = ROOT / "packages/core/src/samebits/reference"
+# These have no fingerprints, and their reports age with any change to their source.
+ON_HOST = {
+    "cpu": ROOT / "packages/cpu/src/samebits_cpu",
+    "reference": ROOT / "packages/core/src/samebits/reference",
+}
 PACKAGES = {
     "cuda": "samebits_cuda",
     "triton": "samebits_triton",
     "vulkan": "samebits_vulkan",
     "kompute": "samebits_vulkan",
-    "reference": None,
 }
 # The makers whose GPUs each backend is written for, by words that their devices' names have.
 _MAKERS = {
@@ -56,16 +59,16 @@ class Report:
 
     @property
     def on_gpu(self) -> bool:
-        return self.ran and not self.content["emulated"] and self.content["backend"] != "reference"
+        return self.ran and not self.content["emulated"] and self.content["backend"] in PACKAGES
 
     @functools.cached_property
     def aged(self) -> list[str]:
         """The subjects, such as `matmul:nf4`, that it has run and that have changed since."""
         content = self.content
         ran = content.get("by_operation_and_format", content.get("fingerprints", {}))
-        if content["backend"] != "reference":
+        if (folder := ON_HOST.get(content["backend"])) is None:
             return aged(content["backend"], content.get("fingerprints", {}), ran)
-        return [] if content["kernel_source_hash"] == folder_digest(REFERENCE) else list(ran)
+        return [] if content["kernel_source_hash"] == folder_digest(folder) else list(ran)
 
     @property
     def age(self) -> str:
@@ -76,13 +79,13 @@ def read(folder: Path = REPORTS) -> list[Report]:
     """Those of GPUs first."""
     reports = [Report(p, json.loads(p.read_text("utf-8"))) for p in sorted(folder.rglob("*.json"))]
     for report in reports:
-        if report.content.get("backend") not in PACKAGES:
-            raise ValueError(f"{report.path} is not a report of one of {', '.join(PACKAGES)}")
+        if report.content.get("backend") not in (known := [*PACKAGES, *ON_HOST]):
+            raise ValueError(f"{report.path} is not a report of one of {', '.join(known)}")
     return sorted(reports, key=lambda report: not report.on_gpu)
 
 
 def aged(backend: str, then: Mapping[str, str], subjects: Iterable[str]) -> list[str]:
-    now = fingerprints.by_package()[str(PACKAGES[backend])]
+    now = fingerprints.by_package()[PACKAGES[backend]]
     return [subject for subject in subjects if then.get(subject) != now.get(subject)]
 
 
