@@ -240,7 +240,7 @@ def asan(session: nox.Session) -> None:
 def _cpu_variant(
     session: nox.Session, backend: str, report: str, variables: dict[str, str], *options: str
 ) -> None:
-    command = _suite(f"tools.cpu.{backend}", report, *session.posargs[:1] or [100])
+    command = _suite(f"tools.cpu.{backend}", report, session.posargs[0] if session.posargs else 100)
     session.run(*command, *options, env={"PYTHONPATH": str(ROOT), **variables})
 
 

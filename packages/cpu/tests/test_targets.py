@@ -37,13 +37,13 @@ def sources():
             return lambda buffers: None
 
     backend, x = Planning(), np.ones((16, 256), np.float32)
-    for case in {
-        case.subject: case for case in select(["nn:*:shape:*", "cast:*:known:*"])
-    }.values():
+    cases = select(["nn:*:tail:*", "nn:attention:shape:*", "cast:*:known:*"])
+    for case in {case.subject: case for case in cases}.values():
         if isinstance(problem := case.build(), Problem):
             execute.execute(problem, GuardedBackend(backend, 0, guard_bytes=0))
     sb.quantize(x, "nf4", nested=True, backend=backend)
-    sb.dequantize(w := sb.quantize(x, "q4_k", backend="reference"), backend=backend)
+    sb.dequantize(sb.quantize(x, "q4_k", backend=backend), backend=backend)
+    w = sb.quantize(x, "q4_k", backend="reference")
     for fold in (False, True):
         sb.matmul(x, sb.prepare(w, fold=fold, backend=backend))
     assert found.keys() == {path.name for path in compiler.KERNELS.glob("*.c")}

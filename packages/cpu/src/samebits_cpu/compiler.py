@@ -24,10 +24,11 @@ OPTIONS = (
     "-fno-math-errno",
     *("-std=gnu23", "-O2", "-ffreestanding", "-fbuiltin", "-fno-stack-protector"),
     *("-Wno-psabi", "-Wno-pass-failed", "-Wno-constant-logical-operand"),
-    *("-shared", "-fPIC", "-fvisibility=hidden", "-s"),
+    *("-shared", "-nostdlib", "-fPIC", "-fvisibility=hidden", "-s"),
 )
-# A library needs only memcpy and memset, which the process has. On Windows it needs Zig's runtime.
-_LINKING = {"linux": ("none", "-nostdlib"), "macos": ("none", "-nostdlib"), "windows": ("gnu",)}
+# A library needs only memcpy and memset, which the process has. On Windows they and the stack's
+# probes come from Zig's small runtime, since its C library takes minutes to build.
+_LINKING = {"linux": ("none",), "macos": ("none",), "windows": ("gnu", "-rtlib=compiler-rt")}
 _KIND = "cpu"
 
 

@@ -18,6 +18,7 @@
 // A kernel takes its arguments, each of 8 bytes, and works on its items from `first` up to `end`.
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
+int DllMainCRTStartup(void) { return 1; }  // There is no C library to start.
 #else
 #define EXPORT __attribute__((visibility("default")))
 #endif
