@@ -43,10 +43,11 @@ markdown_extensions:
 
 nav:
   - Home: index.md
-  - Getting started: [Installing: start.md, Triton: triton.md, CUDA: cuda.md, Vulkan: vulkan.md]
+  - Getting started: [Installing: start.md, CPU: cpu.md, Triton: triton.md, CUDA: cuda.md, Vulkan: vulkan.md]
   - Moving from bitsandbytes: bitsandbytes.md
   - What is promised: arithmetic.md
   - Using it:
+      - model.md
       - api.md
       - folded.md
       - nn.md

@@ -1,6 +1,6 @@
 """Launch geometry of a model's operations. Nothing here can change a bit of a result.
 
-Unlike that of `tuning`, it is chosen from the compiled code and has not been timed.
+Unlike that of `tuning`, it is chosen from the compiled code, and not from timings.
 """
 
 from typing import NamedTuple
