@@ -16,7 +16,7 @@ from samebits.formats.layout import Layout, ceil_div
 from samebits.reference import decode, fields
 
 # A band's arrays stay in a core's cache, and NumPy's calls on them outlast the wait for the GIL.
-_BAND_ELEMS = 1 << 20
+_BAND_ELEMS = 1 << 19
 _MOST_THREADS = 16
 
 
@@ -46,9 +46,10 @@ def fold(
         given = largest if amax is None else amax.ravel()[own.start : own.stop]
         made["rows"][matrix, band] = factors = rows.factors(tiling, given)
         held = {"code": codes, **stored.tile_fields(own, factors[:, :1])}
-        below = (0, -len(own) % ROWS), (0, 0)
+        if missing := -len(own) % ROWS:
+            held = {name: np.pad(each, ((0, missing), (0, 0))) for name, each in held.items()}
         into = made["tiles"][matrix, :, band.start // ROWS : ceil_div(band.stop, ROWS)]
-        tiles.pack(tiling, {name: np.pad(each, below) for name, each in held.items()}, into)
+        tiles.pack(tiling, held, into)
 
     _measure(layout, stored, check, fold_band)
     extents = tiling.extents(layout.shape)
@@ -177,7 +178,9 @@ class _Stored:
         codes = self._code_span(own.start * pitch, own.stop * pitch).reshape(len(own), pitch)
         codes = codes[:, : self._k] if self._columns is None else codes.take(self._columns, axis=1)
         codes = codes.view(np.uint8) ^ 0x80 if codes.dtype == np.int8 else codes
-        return np.pad(codes, ((0, 0), (0, self._padded_k - self._k)), "edge")
+        if missing := self._padded_k - self._k:
+            return np.pad(codes, ((0, 0), (0, missing)), "edge")
+        return np.ascontiguousarray(codes)
 
     def _at(
         self, values: HostArray, elems: int | None, own: range, columns: HostArray

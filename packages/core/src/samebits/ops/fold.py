@@ -119,10 +119,12 @@ def join(
 ) -> FoldedWeight:
     """Folded matrices as one, which can only multiply. Each row gives what it gave alone."""
     layout = Layout.of(first.layout.encoding, (rows, first.shape[1]))
-    buffers = {
-        name: np.concatenate([each.buffers[name] for each in made], axis)
-        for name, axis in (("tiles", 1), ("rows", 0))
-    }
+    buffers = made[0].buffers  # A head is alone, and a copy of it would be the peak of memory.
+    if len(made) > 1:
+        buffers = {
+            name: np.concatenate([each.buffers[name] for each in made], axis)
+            for name, axis in (("tiles", 1), ("rows", 0))
+        }
     whole = QuantizedTensor(layout, first.dtype, first.planes, first._groups)
     return FoldedWeight(whole, call, weight.Folded(buffers, {}, np.empty(0, np.uint8)))
 

@@ -10,6 +10,7 @@ import numpy as np
 from samebits.arrays import HostArray, dtypes
 from samebits.formats.encoding import Field
 from samebits.formats.layout import Layout
+from samebits.spec import Piece
 
 Fields = Mapping[str, HostArray]
 
@@ -32,9 +33,25 @@ def values_of(field: Field, stored: HostArray) -> HostArray:
         return stored
     records = stored.reshape(-1, field.record_bytes)
     values = np.zeros((len(records), field.record_values), dtypes.numpy_dtype(field.dtype))
-    for record_bytes, lane, value_bytes, shift, mask in _moves(field, records, values):
-        value_bytes |= ((record_bytes >> lane) & mask) << shift
+    for piece in field.pieces:
+        own = values[:, piece.first : piece.first + piece.count].view(np.uint8)
+        own = own.reshape(len(records), piece.count, values.itemsize)[..., : piece.width]
+        own |= _bits(piece, records).reshape(own.shape)
     return values
+
+
+def _bits(piece: Piece, records: HostArray) -> HostArray:
+    """What a piece adds to its values. Runs move whole, since NumPy is slow on short axes."""
+    stored = np.ascontiguousarray(records[:, piece.byte : piece.byte + piece.nbytes]).ravel()
+    mask, run = (1 << min(piece.bits, 8)) - 1, np.dtype((np.void, piece.run * piece.width))
+    if piece.bits >= 8 and not piece.shift:
+        return stored
+    if run.itemsize == 1:
+        every = np.arange(256, dtype=np.uint8)[:, None]
+        lanes = (every >> np.array(piece.lanes, np.uint8) & mask) << piece.shift
+        return lanes.view((np.void, len(piece.lanes))).take(stored).view(np.uint8)
+    lanes = [((stored >> lane & mask) << piece.shift).view(run) for lane in piece.lanes]
+    return np.stack(lanes, axis=1).view(np.uint8)
 
 
 def pack(layout: Layout, fields: Fields) -> dict[str, HostArray]:
