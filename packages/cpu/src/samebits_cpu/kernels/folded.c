@@ -14,9 +14,9 @@
 // For one token, so many row tiles go through all of K together. They are contiguous for each K
 // tile.
 #define BAND_TILES 64
-// And so many K tiles go through a band together. One core reads several places in memory at once
-// half as fast again as it reads one.
-#define STREAMS 8
+// And so many K tiles go through a band together, since a core reads several places in memory at
+// once faster than one. A Xeon is fastest with eight, and a Zen 3 with two.
+#define STREAMS (AVX512 ? 8 : 2)
 
 typedef struct {
     const u8* tiles;
