@@ -48,8 +48,8 @@ def _bits(piece: Piece, records: HostArray) -> HostArray:
         return stored
     if run.itemsize == 1:
         every = np.arange(256, dtype=np.uint8)[:, None]
-        lanes = (every >> np.array(piece.lanes, np.uint8) & mask) << piece.shift
-        return lanes.view((np.void, len(piece.lanes))).take(stored).view(np.uint8)
+        table = (every >> np.array(piece.lanes, np.uint8) & mask) << piece.shift
+        return table.view((np.void, len(piece.lanes))).take(stored).view(np.uint8)
     lanes = [((stored >> lane & mask) << piece.shift).view(run) for lane in piece.lanes]
     return np.stack(lanes, axis=1).view(np.uint8)
 
