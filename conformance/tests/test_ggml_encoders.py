@@ -1,6 +1,6 @@
 """The encoders of ggml's formats against its reference quantizers, byte for byte.
 
-The digests are of what libggml-base wrote, from conda-forge's llama.cpp 9222, a build without FMA.
+The digests are of what libggml-base wrote, in builds of llama.cpp without FMA.
 To run the library itself too, set SAMEBITS_LIBGGML to its path.
 """
 
@@ -21,6 +21,7 @@ DIGESTS = {
     "q4_0": "924548860d7e45fcf300530d54dca9b3",
     "q4_1": "f0d7887e3604c9b254da9c4174195c8a",
     "q5_0": "7df0cae413d6a87e6fde2b627dd207b2",
+    "q5_1": "4ff4aef5419fb8697b2d60cb8a3f3264",
     "q8_0": "6578bef10df59648f76c6eb15b1a5706",
     "q4_k": "5f0325a59a9c2401c23d9703a0ab2cf9",
     "q5_k": "1a71dbfe0e931038921a180b05cefc5a",

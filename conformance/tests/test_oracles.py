@@ -102,7 +102,7 @@ def test_q8_0_has_the_bytes_of_gguf(dtype):
     assert raw(sb.quantize(x, "q8_0").planes["blocks"]) == raw(theirs)
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k"])
+@pytest.mark.parametrize("format", [f.name for f in WEIGHTS if f.home == "ggml"])
 def test_any_bytes_decode_as_in_gguf(format):
     kind = gguf.GGMLQuantizationType[format.upper()]
     elems, size = gguf.GGML_QUANT_SIZES[kind]

@@ -43,7 +43,7 @@ rules:
       rounded to their fields, and a block is not finite if either overflows. A zero block, and one
       whose high - low is below the block floor, has scale 0 and code 0, and keeps its minimum.
     differs: A ggml whose compiler fused multiplies and adds can write other bytes.
-    cases: ["quantize:q4_1:*"]
+    cases: ["quantize:q4_1:*", "quantize:q5_1:*"]
   quantize.search:
     text: >-
       The two searches add each sum in element order, and replace a result only by a strictly
