@@ -1,9 +1,11 @@
 """A GGUF's keys as a config of transformers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from samebits.arrays import HostArray
 from samebits.errors import FileError
 from samebits.files.checkpoint import Checkpoint
 
@@ -96,9 +98,16 @@ def _rope(checkpoint: Checkpoint, keys: dict[str, Any], head_size: int) -> dict[
         scaling = {"rope_type": "linear", "factor": factor} if is_linear else {}
         return {"rope_type": "default", "rope_theta": theta, **scaling}
     # The file has only what Llama 3's settings work out to: a divisor for each frequency.
-    divisors, (low, high, length) = np.asarray(checkpoint[DIVISORS]), _LLAMA_3.values()
-    turns = length / (2 * np.pi) * theta ** -(np.arange(0, head_size, 2) / head_size)
-    kept, factor = np.clip((turns - low) / (high - low), 0, 1), float(divisors.max())
-    if is_linear or not np.allclose(divisors * (kept + (1 - kept) / factor), 1, rtol=1e-4):
+    stored = np.asarray(checkpoint[DIVISORS])
+    rope = {"rope_type": "llama3", "rope_theta": theta, "factor": float(stored.max()), **_LLAMA_3}
+    if is_linear or not np.allclose(stored, divisors(rope, head_size), rtol=1e-4):
         raise ValueError(f"{DIVISORS} is not Llama 3's scaling")
-    return {"rope_type": "llama3", "rope_theta": theta, "factor": factor, **_LLAMA_3}
+    return rope
+
+
+def divisors(rope: Mapping[str, Any], head_size: int) -> HostArray:
+    """What Llama 3's scaling divides each frequency by."""
+    low, high, length = (rope.get(key, usual) for key, usual in _LLAMA_3.items())
+    turns = length / (2 * np.pi) * rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)

@@ -1,6 +1,7 @@
-"""A transformers Llama as llama.cpp wants it: its names, row order and settings."""
+"""A Llama, Mistral or Qwen folder as llama.cpp wants it: its names, row order and settings."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,20 @@ from samebits.files import consistency
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
 from samebits.files.gguf import vocabulary
+from samebits.files.gguf.config import DIVISORS, divisors
 from samebits.files.schemes import GGUF
 
-_FAMILY = "llama"
+_FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+"""llama.cpp's name for each of transformers'."""
+_TRAINED = "original_max_position_embeddings"
+# The settings of each that a GGUF holds, and those that change nothing.
+_SCALINGS = {
+    "default": (),
+    "linear": ("factor",),
+    "yarn": ("factor", _TRAINED),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _TRAINED),
+}
+_NEUTRAL = (("partial_rotary_factor", 1), ("beta_fast", 32), ("beta_slow", 1), ("truncate", True))
 _ADVICE = "make a float GGUF with llama.cpp's convert_hf_to_gguf.py, and give samebits that"
 _FILE_TYPES = {"float32": "ALL_F32", "float16": "MOSTLY_F16", "bfloat16": "MOSTLY_BF16"}
 
@@ -22,25 +34,29 @@ _FILE_TYPES = {"float32": "ALL_F32", "float16": "MOSTLY_F16", "bfloat16": "MOSTL
 def as_gguf(source: Checkpoint) -> Checkpoint:
     with blame(source._path):
         try:
-            metadata = _metadata(source.metadata, source._folder)
+            metadata, entries = _metadata(source.metadata, source._folder), {}
+            if (rope := _rope(source.metadata))["rope_type"] == "llama3":
+                values = divisors(rope, _head_size(source.metadata))
+                entries[DIVISORS] = Entry(values.shape, "float32", values.copy)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; {_ADVICE}") from error
         except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise ArgumentError(f"its config or tokenizer is malformed: {error!r}") from error
-    gguf, layers = need("gguf"), metadata[f"{_FAMILY}.block_count"]
+    gguf, family = need("gguf"), metadata["general.architecture"]
     consistency.check_config(source, complete=True)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[family.upper()], metadata[f"{family}.block_count"]
+    )
     heads = {
-        "attn_q": metadata[f"{_FAMILY}.attention.head_count"],
-        "attn_k": metadata[f"{_FAMILY}.attention.head_count_kv"],
+        "attn_q": metadata.get("llama.attention.head_count"),
+        "attn_k": metadata.get("llama.attention.head_count_kv"),
     }
-    entries = {}
     for name, entry in source._entries.items():
         if name.endswith("rotary_emb.inv_freq"):  # llama.cpp computes these.
             continue
         new = names.get_name(name, try_suffixes=(".weight", ".bias"))
         if new is None or not entry.is_float:
-            raise FileError(entry.file, name, f"it is not a float tensor of a Llama; {_ADVICE}")
+            raise FileError(entry.file, name, f"it is not a float tensor of a {family}; {_ADVICE}")
         if (count := heads.get(new.split(".")[-2])) is not None:
             if not entry.shape or entry.shape[0] % (2 * count):
                 raise FileError(entry.file, name, f"its shape {entry.shape} is not {count} heads")
@@ -53,7 +69,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
 
 
 def _paired(entry: Entry, heads: int) -> Entry:
-    """transformers rotates a head's two halves against each other, and llama.cpp neighbours."""
+    """transformers rotates a head's two halves together, and llama.cpp a Llama's neighbours."""
 
     def read() -> HostArray:
         halves = entry.read().reshape(heads, 2, -1, *entry.shape[1:])
@@ -67,16 +83,33 @@ def _widened(entry: Entry) -> Entry:
     return dataclasses.replace(entry, dtype="float32", read=lambda: entry.read().astype(np.float32))
 
 
+def _head_size(config: dict[str, Any]) -> int:
+    usual = config["hidden_size"] // config["num_attention_heads"]
+    return int(config.get("head_dim") or (128 if config["model_type"] == "qwen3" else usual))
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {key: value for key, value in given.items() if value is not None}
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    rope.setdefault("rope_theta", config.get("rope_theta", 10000))
+    if rope["rope_type"] not in _SCALINGS:
+        raise ArgumentError(f"its rotary positions are scaled by {rope['rope_type']}")
+    for key in rope.keys() - {"rope_type", "rope_theta", *_SCALINGS[rope["rope_type"]]}:
+        if (key, rope[key]) not in _NEUTRAL:
+            raise ArgumentError(f"its rotary positions have the setting {key}")
+    return rope
+
+
 def _metadata(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
-    if config["model_type"] != _FAMILY or config.get("hidden_act", "silu") != "silu":
-        raise ArgumentError(f"it is a {config['model_type']}, and only a Llama can become a GGUF")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise ArgumentError("it scales its rotary positions")
+    if (family := _FAMILIES.get(config["model_type"])) is None:
+        known = ", ".join(_FAMILIES)
+        raise ArgumentError(f"it is a {config['model_type']}, and only {known} can become a GGUF")
+    if config.get("hidden_act", "silu") != "silu":
+        raise ArgumentError(f"its hidden_act is {config['hidden_act']}; expected silu")
     if folder is None:
         raise ArgumentError("it has no folder with a tokenizer")
-    heads = int(config["num_attention_heads"])
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    heads, head_size, rope = int(config["num_attention_heads"]), _head_size(config), _rope(config)
     sizes = {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
@@ -89,11 +122,25 @@ def _metadata(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
         "attention.value_length": head_size,
         "rope.dimension_count": head_size,
     }
-    theta = rope.get("rope_theta") or config.get("rope_theta", 10000)
+    keys: dict[str, Any] = {key: int(size) for key, size in sizes.items()}
+    if family != "llama":
+        del keys["vocab_size"], keys["rope.dimension_count"]
+    keys["rope.freq_base"] = float(rope["rope_theta"])
+    keys["attention.layer_norm_rms_epsilon"] = float(config["rms_norm_eps"])
+    if (kind := rope["rope_type"]) in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+    if kind == "yarn":
+        trained = rope.get(_TRAINED, keys["context_length"])
+        keys["rope.scaling.original_context_length"] = int(trained)
+    is_windowed = config["model_type"] == "mistral" or config.get("use_sliding_window")
+    if is_windowed and 0 < (window := config.get("sliding_window") or 0) < keys["context_length"]:
+        warnings.warn(
+            f"a GGUF of a {family} has no sliding window, so its results differ from the "
+            f"folder's after {window} tokens",
+            stacklevel=5,
+        )
     return {
-        "general.architecture": _FAMILY,
-        **{f"{_FAMILY}.{key}": int(size) for key, size in sizes.items()},
-        f"{_FAMILY}.rope.freq_base": float(theta),
-        f"{_FAMILY}.attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
+        "general.architecture": family,
+        **{f"{family}.{key}": value for key, value in keys.items()},
         **vocabulary.metadata(folder, config),
     }

@@ -16,7 +16,7 @@ _LLAMA_3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
 _QWEN_2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
 _TEKKEN = _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
 # A file only names the way in which its text is split. None is GPT-2's.
-_SPLITTERS = {
+SPLITTERS = {
     **dict.fromkeys(("gpt-2", "smollm")),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA_3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN_2),
@@ -51,11 +51,11 @@ def build(metadata: Mapping[str, Any]) -> Any:
 
 def _byte_level(library: Any, keys: Mapping[str, Any], ids: dict[str, int]) -> tuple[Any, bool]:
     """The tokenizer, and whether a text starts with a token if the file does not say."""
-    if (name := keys.get("pre")) not in _SPLITTERS:
+    if (name := keys.get("pre")) not in SPLITTERS:
         raise ArgumentError(
-            f"its text is split by {name!r}; expected one of {', '.join(_SPLITTERS)}"
+            f"its text is split by {name!r}; expected one of {', '.join(SPLITTERS)}"
         )
-    steps, pattern = library.pre_tokenizers, _SPLITTERS[name]
+    steps, pattern = library.pre_tokenizers, SPLITTERS[name]
     takes_whole_words = pattern in (_LLAMA_3, _TEKKEN)
     merges = [tuple(each.split(" ")) for each in keys["merges"]]
     tokenizer = library.Tokenizer(library.models.BPE(ids, merges, ignore_merges=takes_whole_words))
