@@ -28,7 +28,9 @@ rules:
     text: >-
       A checkpoint with no quantized tensor is first quantized as quantize_checkpoint would, by
       default to q8_0. Any matrix of a matmul that is still floats then becomes q8_0. A tied head is
-      the embeddings as they are after the first of these steps.
+      the embeddings as they are after the first of these steps. Before all that, a GGUF's matrix of a
+      type that the spec lacks is decoded to f32, and quantized to the first of q4_k, q5_k and q6_k that
+      fits its rows and takes at least 1.75 more bits for each weight, or else to q8_0.
     cases: ["model:*=llama"]
   model.folding:
     text: >-

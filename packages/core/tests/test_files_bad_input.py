@@ -73,8 +73,8 @@ def test_a_safetensors_record_that_is_wrong(tmp_path, refusal, change, cause):
 @pytest.mark.parametrize(
     ("columns", "code", "cause"),
     [
-        (64, 200, "its type 200 is unknown"),
-        (64, gguf.GGMLQuantizationType.IQ4_NL, "its type is iq4_nl; samebits reads"),
+        (64, gguf.GGMLQuantizationType.IQ4_NL, "its shape and type take 72 bytes, but the"),
+        (64, gguf.GGMLQuantizationType.IQ2_XS, "shape is (2, 64); its type needs rows in"),
         (32, 0, "its shape and type take 256 bytes, but the header gives it 512"),
         (96, 0, "its shape and type take 768 bytes, but the header gives it 512"),
         (40, gguf.GGMLQuantizationType.Q8_0, "shape is (2, 40); q8_0 needs"),

@@ -133,6 +133,34 @@ def test_q4_k_m_takes_q5_k_where_llama_cpp_does(tmp_path, family, layers, keys, 
     assert collections.Counter(tensor.format for tensor in mixed.values()) == counts
 
 
+@pytest.mark.parametrize(
+    ("mix", "more", "kinds"),
+    [
+        ("q5_k_m", {"attn_v": (0, 1, 4, 7, 10, 13, 14, 15)}, ("q5_k", "q6_k", "q5_1", "q8_0")),
+        ("q4_k_s", {"attn_v": (0, 1, 2, 3), "ffn_down": (0, 1)}, ("q4_k", "q5_k", "q5_0", "q5_1")),
+    ],
+)
+def test_the_other_mixes(write_gguf, mix, more, kinds):
+    """`kinds` are the usual format and that with more bits, for whole and for ragged rows."""
+    for columns, pair in ((256, kinds[:2]), (96, kinds[2:])):
+        parts = [(layer, name) for layer in range(16) for name in ("attn_v", "ffn_down")]
+        path = write_gguf({f"blk.{i}.{name}.weight": floats(1, columns) for i, name in parts})
+        mixed = sb.quantize_checkpoint(sb.load(path), mix)
+        expected = [pair[i in more.get(name, more["attn_v"])] for i, name in parts]
+        assert [tensor.format for tensor in mixed.values()] == expected
+        assert mixed.metadata["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"]
+
+
+@pytest.mark.parametrize("tensors", [{"conv": floats(2, 3, 1, 2, 2)}, {"x" * 64: floats(2)}])
+def test_only_llama_cpps_models_have_its_limits(tmp_path, tensors):
+    sb.save(tensors, path := tmp_path / "video.gguf", metadata={"general.architecture": "wan"})
+    ((name, values),) = tensors.items()
+    np.testing.assert_array_equal(gguf.GGUFReader(path).tensors[0].data, values)
+    np.testing.assert_array_equal(sb.load(path)[name], values)
+    with pytest.raises(sb.FileError, match=r"llama\.cpp takes at most"):
+        sb.save(tensors, tmp_path / "text.gguf", metadata={"general.architecture": "llama"})
+
+
 def test_q5_k_falls_back_without_losing_precision(write_gguf, run, tmp_path):
     path = write_gguf({"blk.0.attn_q.weight": floats(1, 96), "blk.0.ffn_up.weight": floats(1, 256)})
     run("quantize", path, "--format", "q5_k", "-o", tmp_path / "out.gguf")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samebits.arrays import Extent, HostArray, dtypes
 from samebits.errors import DTypeError
@@ -20,6 +20,14 @@ Progress = Callable[[int, int, str], None]
 """Takes the number of tensors done, their total, and the name of the next."""
 PER_ROW = -1
 """The group size by which AWQ's and GPTQ's configs mean one group per row."""
+
+
+class Foreign(NamedTuple):
+    """A GGUF's tensor of a type that the spec lacks, as it is stored."""
+
+    format: str
+    code: int
+    read: Callable[[], HostArray]
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class Entry:
     """What the file spends on it, where that is not the size of its planes."""
     former_name: str | None = None
     """Its name in transformers, if it has been given llama.cpp's."""
+    foreign: Foreign | None = None
+    """If it is set, `read` decodes to f32."""
 
     @property
     def elems(self) -> int:
@@ -44,10 +54,16 @@ class Entry:
 
     @property
     def is_float(self) -> bool:
-        return self.encoding is None and self.dtype in dtypes.FLOATS
+        return not self.is_quantized and self.dtype in dtypes.FLOATS
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.encoding is not None or self.foreign is not None
 
     @property
     def format(self) -> str:
+        if self.foreign is not None:
+            return self.foreign.format
         return self.dtype if self.encoding is None else self.encoding.format.name
 
     @property
@@ -103,6 +119,11 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"Checkpoint({len(self)} tensors, layout={self.layout!r})"
+
+    def _stored(self, name: str) -> Tensor:
+        """As a look-up, but a foreign tensor's bytes are not decoded."""
+        foreign = self._entries[name].foreign
+        return self[name] if foreign is None else foreign.read()
 
     def _derive(
         self, entries: Mapping[str, Entry], layout: str, metadata: Mapping[str, Any]

@@ -45,18 +45,20 @@ def convert_checkpoint(
     format, _ = resolve(format or (_GGUF_DEFAULT if layout == GGUF else held[0]), layout)
     held = (format,) if is_chosen else held
 
-    packed = [name for name, entry in source._entries.items() if entry.encoding is not None]
-    foreign = [name for name in packed if not _is_held(source._entries[name], held, params)]
+    packed = [name for name, entry in source._entries.items() if entry.is_quantized]
+    if layout == GGUF and not is_chosen:
+        held = (*held, *(entry.format for entry in source._entries.values() if entry.foreign))
+    misfits = [name for name in packed if not _is_held(source._entries[name], held, params)]
     if not packed and (layout != GGUF or is_chosen):
-        foreign = selection.select(source, format, layout)
-    if not foreign:
+        misfits = selection.select(source, format, layout)
+    if not misfits:
         return _repacked(naming.for_layout(source, layout), requantize, backend)
     if not requantize:
-        entry = source._entries[foreign[0]]
+        entry = source._entries[misfits[0]]
         found, wanted = entry.format, " or ".join(held)
         if found in held:
             found, wanted = str(entry.encoding), str(Encoding.of(format, params))
-        raise FileError(entry.file, foreign[0], f"it is {found}, not {wanted}; {REQUANTIZE}")
+        raise FileError(entry.file, misfits[0], f"it is {found}, not {wanted}; {REQUANTIZE}")
     floats = naming.for_layout(_decoded(source, backend), layout)
     if GGUF in (layout, source.layout) or not all(
         selection.takes(floats, name, format) for name in packed
@@ -78,7 +80,7 @@ def _decoded_entry(entry: Entry, backend: str | Backend | None) -> Entry:
 def _decoded(source: Checkpoint, backend: str | Backend | None) -> Checkpoint:
     entries = dict(source._entries)
     for name, entry in entries.items():
-        if entry.encoding is not None:
+        if entry.is_quantized:
             entry = _decoded_entry(entry, backend)
             entries[name] = transposed(entry) if selection.is_transposed(source, name) else entry
     metadata = without_config(source.metadata)

@@ -32,15 +32,15 @@ def quantize_checkpoint(
 ) -> Checkpoint:
     """A float checkpoint with its weight matrices quantized, each when it is looked up or saved.
 
-    `format` may also be "q4_k_m", llama.cpp's mix. `include` and `exclude` are shell patterns that
-    narrow the choice of tensors. `params` are the format's, such as `block_size`.
+    `format` may also be a mix of llama.cpp's, such as "q4_k_m". `include` and `exclude` are shell
+    patterns that narrow the choice of tensors. `params` are the format's, such as `block_size`.
     """
     source = schemes.as_checkpoint(checkpoint)
     if layout is None and source.layout == GGUF and jsons.word(format) in schemes.formats(GGUF):
         layout = GGUF
     format, layout = resolve(format, layout)
     for name, entry in source._entries.items():
-        if entry.encoding is not None:
+        if entry.is_quantized:
             cause = f"it is {entry.format} already; convert --requantize quantizes it again"
             raise FileError(entry.file, name, cause)
     consistency.check_config(source)
@@ -55,7 +55,7 @@ def resolve(format: str, layout: str | None) -> tuple[str, str]:
     homes: dict[str, str] = {}
     for home in schemes.NAMES if layout is None else [layout]:
         names = [name for name in schemes.formats(home) if spec.load().formats[name].encoder]
-        for name in names + [mix.Q4_K_M] * ("q4_k" in names):
+        for name in names + [*mix.MIXES] * ("q4_k" in names):
             homes.setdefault(name, home)
     if format not in homes:
         holder = "checkpoints" if layout is None else f"the layout {layout}"

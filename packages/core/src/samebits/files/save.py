@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from samebits import spec
 from samebits.errors import ArgumentError, FileError
 from samebits.files import consistency, jsons, schemes
 from samebits.files.checkpoint import Checkpoint, Progress
@@ -71,7 +72,8 @@ def in_layout(
         # A GGUF's keys mean nothing in a config.json, nor the reverse.
         metadata = source.metadata if (layout == GGUF) == (source.layout == GGUF) else {}
     for name, entry in source._entries.items():
-        if entry.encoding is not None and entry.format not in schemes.formats(layout):
+        is_held = layout == GGUF if entry.foreign else entry.format in schemes.formats(layout)
+        if entry.is_quantized and not is_held:
             raise FileError(out, name, _not_held(entry.format, layout))
     return source._derive(source._entries, layout, metadata)
 
@@ -87,7 +89,7 @@ def write_folder(
 
 
 def _not_held(format: str, layout: str) -> str:
-    if schemes.holding(format) is None:
+    if format in spec.load().formats and schemes.holding(format) is None:
         return f"it is {format}, which no checkpoint layout holds"
     held = ", ".join(schemes.formats(layout)) or "only floats"
     return f"it is {format}, and {layout} holds {held}"

@@ -13,6 +13,7 @@ from samebits.arrays import dtypes
 from samebits.backend import registry
 from samebits.files import faults, schemes
 from samebits.files.checkpoint import Entry
+from samebits.files.gguf import foreign
 from samebits.formats.layout import Layout
 from samebits.formats.slicing import has_byte_rows
 from samebits.torch import embedding, from_gguf, models, renaming, skeleton, unused
@@ -49,8 +50,9 @@ def load_model(
     dtype = None if dtype in (None, "auto") else getattr(torch, dtypes.float_name(dtype, "dtype"))
     checkpoint, device = sb.load(path, revision=revision), torch.device(device)
     for name, entry in checkpoint._entries.items():
-        if entry.encoding is not None and format is not None:
+        if entry.is_quantized and format is not None:
             raise sb.FileError(path, name, "it is quantized already, so give no format")
+    checkpoint = foreign.converted(checkpoint, backend)
     model = skeleton.build(checkpoint, os.fspath(path), dtype)
     if checkpoint.layout == schemes.GGUF:
         entries, decoded = from_gguf.for_model(model, checkpoint), list[Entry]()

@@ -10,9 +10,12 @@ from samebits.files.checkpoint import Checkpoint
 from samebits.files.faults import need
 from samebits.formats.encoding import Encoding
 
-Q4_K_M = "q4_k_m"
-# For rows that are not whole K-quant blocks. For q5_k, llama.cpp takes Q5_1, which the spec lacks.
-_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
+MIXES = {"q4_k_s": "q4_k", "q4_k_m": "q4_k", "q5_k_m": "q5_k"}
+"""With the format of most of their tensors."""
+# For rows that are not whole K-quant blocks.
+_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+# Files of these keep the bytes that they had before there was a q5_1.
+_WITHOUT_Q5_1 = ("q5_k", "q4_k_m")
 _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.")
 _LLAMAS = ("llama", "llama-embed")
@@ -24,10 +27,11 @@ def choose(
     checkpoint: Checkpoint, names: Sequence[str], format: str, params: Mapping[str, Any]
 ) -> dict[str, Encoding]:
     """A tensor whose rows fit no type is left out, and so stays float."""
-    wanted = _q4_k_m(checkpoint, names) if format == Q4_K_M else dict.fromkeys(names, format)
+    wanted = _mixed(checkpoint, names, format) if format in MIXES else dict.fromkeys(names, format)
+    fallbacks = _FALLBACKS | ({"q5_k": "q8_0"} if format in _WITHOUT_Q5_1 else {})
     chosen = {}
     for name, first in wanted.items():
-        for kind in (first, _FALLBACKS.get(first, first)):
+        for kind in (first, fallbacks.get(first, first)):
             encoding = Encoding.of(kind, params)
             if checkpoint._entries[name].shape[-1] % (encoding.block_elems or 1) == 0:
                 chosen[name] = encoding
@@ -58,7 +62,8 @@ def _layer(name: str) -> int:
     return int(match[1]) if (match := _LAYER.match(name)) else -1
 
 
-def _q4_k_m(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, str]:
+def _mixed(checkpoint: Checkpoint, names: Sequence[str], mix: str) -> dict[str, str]:
+    usual, is_medium = MIXES[mix], mix.endswith("_m")
     family = str(checkpoint.metadata.get("general.architecture"))
 
     def number(key: str) -> int:
@@ -79,13 +84,16 @@ def _q4_k_m(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, str]:
         if eight_experts and (name in position or "attn_k.weight" in name):
             return "q8_0"
         if name in position:
-            if _gets_more_bits(position[name], len(values)):
+            if is_medium and _gets_more_bits(position[name], len(values)):
                 return "q6_k"
-            return "q5_k" if is_70b else "q4_k"
+            return "q5_k" if is_70b or (not is_medium and position[name] < 4) else usual
+        if "ffn_down" in name and not is_medium:
+            return "q5_k" if not falcon and _layer(name) < layers // 8 else usual
         if "ffn_down" in name and _gets_more_bits(_layer(name), layers):
-            return "q5_k" if falcon and _layer(name) >= layers // 16 else "q6_k"
+            is_spared = falcon and usual == "q4_k" and _layer(name) >= layers // 16
+            return "q5_k" if is_spared else "q6_k"
         if eight_experts and not falcon and "attn_output.weight" in name:
             return "q5_k"
-        return "q4_k"
+        return usual
 
     return {name: kind(name) for name in names}

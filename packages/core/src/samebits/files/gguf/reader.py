@@ -1,5 +1,6 @@
 """Reads GGUF files. Their quantized types are the spec's ggml formats, matched by name."""
 
+import bisect
 import functools
 import itertools
 from collections.abc import Mapping
@@ -14,9 +15,16 @@ from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
 from samebits.files.folders import locate
-from samebits.files.gguf import blocks
+from samebits.files.gguf import blocks, foreign
 from samebits.files.gguf.header import Cursor
-from samebits.files.stored import Source, Stored, check_unchanged, is_shape, shape_fault
+from samebits.files.stored import (
+    MOST_DIMENSIONS,
+    Source,
+    Stored,
+    check_unchanged,
+    is_shape,
+    shape_fault,
+)
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
 from samebits.ops.tensor import QuantizedTensor
@@ -24,7 +32,6 @@ from samebits.ops.tensor import QuantizedTensor
 LAYOUT = "gguf"
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-MOST_DIMENSIONS = 4
 _MOST_ALIGNMENT = 2**20
 _PLAIN = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -106,11 +113,14 @@ def _read(path: Path) -> tuple[dict[str, Entry], dict[str, Any], Source]:
         alignment = alignment_of(metadata)
     data = cursor.position + -cursor.position % alignment
     entries, arrays = {}, []
+    starts = sorted(offset for *_, offset in records.values())
     for name, (shape, code, offset) in records.items():
         with blame(path, name):
             if offset % alignment:
                 raise ArgumentError(f"its offset {offset} is not a multiple of {alignment}")
-            entries[name], array = _entry(source, name, shape, code, data + offset)
+            later = starts[(index := bisect.bisect(starts, offset)) : index + 1]
+            room = max(min([*later, source.size - data]) - offset, 0)
+            entries[name], array = _entry(source, name, shape, code, data + offset, room)
         arrays.append(array)
     arrays.sort(key=lambda array: (array.offset, array.end))
     # Like llama.cpp, take no gap beyond the padding: it means that a shape or a type is wrong.
@@ -126,17 +136,16 @@ def _read(path: Path) -> tuple[dict[str, Entry], dict[str, Any], Source]:
 
 
 def _entry(
-    source: Source, name: str, shape: tuple[int, ...], code: int, offset: int
+    source: Source, name: str, shape: tuple[int, ...], code: int, offset: int, room: int
 ) -> tuple[Entry, Stored]:
     if not is_shape(shape):
         raise ArgumentError(shape_fault(shape))
-    if (kind := types().get(code)) is None:
-        raise ArgumentError(f"its type {code} is unknown")
-    if kind in _PLAIN.values():
+    if (kind := types().get(code, f"type_{code}")) in _PLAIN.values():
         array = Stored(source, name, Extent(shape, kind), offset)
         return array.entry(), array
     if kind not in formats():
-        raise ArgumentError(f"its type is {kind}; samebits reads {', '.join(formats())} and floats")
+        array = Stored(source, name, foreign.extent(code, shape, room), offset)
+        return foreign.entry(kind, code, shape, array), array
     layout = Layout.of(Encoding.of(kind, {}), shape)
     array = Stored(source, name, blocks.extent(layout), offset)
 

@@ -13,11 +13,11 @@ from samebits.files.faults import blame, need
 from samebits.files.gguf import blocks, reader
 from samebits.files.gguf.header import value_types
 from samebits.files.output.staging import writing
-from samebits.files.stored import raw_bytes
+from samebits.files.stored import is_shape, raw_bytes, shape_fault
 from samebits.formats.layout import Layout
 from samebits.ops.tensor import QuantizedTensor
 
-_MOST_NAME_BYTES = 63
+_MOST_DIMENSIONS, _MOST_NAME_BYTES = 4, 63
 
 
 def write(checkpoint: Checkpoint, path: Path, out: Path, progress: Progress | None) -> None:
@@ -27,17 +27,23 @@ def write(checkpoint: Checkpoint, path: Path, out: Path, progress: Progress | No
     for key, value in checkpoint.metadata.items():
         writer.add_key_value(_encoded(key), *_typed(key, value))
     codes = {kind: code for code, kind in reader.types().items()}
+    # The programs that run image and video models have a ggml with wider limits.
+    family = str(checkpoint.metadata.get("general.architecture"))
+    is_limited = family in need("gguf").MODEL_ARCH_NAMES.values()
     for name, entry in checkpoint._entries.items():
-        if entry.format not in codes:
+        if (code := entry.foreign.code if entry.foreign else codes.get(entry.format)) is None:
             raise FileError(out, name, f"it is {entry.format}, which GGUF does not hold")
-        if len(entry.shape) > reader.MOST_DIMENSIONS or len(_encoded(name)) > _MOST_NAME_BYTES:
-            limits = f"{reader.MOST_DIMENSIONS} dimensions and {_MOST_NAME_BYTES} bytes of name"
-            raise FileError(out, name, f"ggml takes at most {limits}")
+        is_beyond = len(entry.shape) > _MOST_DIMENSIONS or len(_encoded(name)) > _MOST_NAME_BYTES
+        if is_limited and is_beyond:
+            limits = f"{_MOST_DIMENSIONS} dimensions and {_MOST_NAME_BYTES} bytes of name"
+            raise FileError(out, name, f"llama.cpp takes at most {limits}")
+        if not is_shape(entry.shape):
+            raise FileError(out, name, shape_fault(entry.shape))
         size = entry.nbytes
         if entry.encoding is not None:
             with blame(out, name):
                 size = blocks.extent(Layout.of(entry.encoding, entry.shape)).nbytes
-        writer.add_tensor_info(_encoded(name), entry.shape, None, size, codes[entry.format])
+        writer.add_tensor_info(_encoded(name), entry.shape, None, size, code)
 
     writer.open_output_file()
     with writing(writer.fout[0]) as file:
@@ -47,7 +53,7 @@ def write(checkpoint: Checkpoint, path: Path, out: Path, progress: Progress | No
         writer.write_padding(file, file.tell())
         for name in checkpoint._names(progress):
             with blame(out, name):
-                _append(writer, file, checkpoint[name])
+                _append(writer, file, checkpoint._stored(name))
 
 
 def _append(writer: Any, file: BinaryIO, tensor: Tensor) -> None:

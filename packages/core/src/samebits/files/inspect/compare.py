@@ -55,9 +55,11 @@ def _row(
     if original is not None and name in original:
         with blame(original._entries[name].file, name):
             expected = _expected(source, original, name, backend)
-    tensor, digest = source[name], hashlib.sha256()
+    tensor, digest = source._stored(name), hashlib.sha256()
     for plane in tensor.planes.values() if isinstance(tensor, QuantizedTensor) else [tensor]:
         digest.update(raw_bytes(plane))
+    if expected is not None and entry.foreign is not None:
+        tensor = source[name]
     error, largest = (None, None) if expected is None else _errors(tensor, expected, backend)
     # The bytes do not say which rule chose their scales.
     params = entry.encoding.params if entry.encoding else {}
