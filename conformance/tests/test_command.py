@@ -13,6 +13,7 @@ import pytest
 import samebits as sb
 from samebits import spec
 from samebits.arrays import dtypes
+from samebits.ops.folded import integer_sums
 from samebits_conformance import cli, digests, rules
 from samebits_conformance.cases import all_cases
 
@@ -182,7 +183,8 @@ def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):
     folder = tmp_path / "vectors"
     assert cli.main(["--export", str(folder), "*:int4_group:*"]) == 0
     cases = json.loads((folder / "index.json").read_text())["cases"]
-    assert {case["op"] for case in cases} == {"quantize", "dequantize", "matmul", "slice_sums"}
+    products = {"matmul", "slice_sums", "folded_matmul", "folded_sums", "grouped_matmul"}
+    assert {case["op"] for case in cases} == {"quantize", "dequantize", *products}
 
     def read(entry):
         element = dtypes.numpy_dtype(entry["dtype"])
@@ -193,7 +195,15 @@ def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):
         planes = {name[2:]: array for name, array in given.items() if name.startswith("w.")}
         w = sb.QuantizedTensor.from_planes(case["format"], case["shape"], planes, **case["params"])
         expected = read(case["expected"]["out"])
-        if case["op"] == "slice_sums":
+        if case["op"] not in ("matmul", "slice_sums"):
+            w = sb.prepare(w, fold=True, check_outliers=False)
+        if case["op"] == "folded_sums":
+            y = integer_sums(given["x"], w)
+        elif case["op"] == "grouped_matmul":
+            y = sb.grouped_matmul(
+                given["x"], w, given["experts"], given.get("bias"), expected.dtype
+            )
+        elif case["op"] == "slice_sums":
             slices = range(case["slices"][0], case["slices"][-1] + 1)
             y = sb.slice_sums(given["x"], w, k=case["k"], slices=slices)
         else:

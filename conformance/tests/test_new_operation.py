@@ -111,8 +111,8 @@ def test_it_is_an_operator_of_torch(run):
     code = """
 import torch, samebits.torch
 x, best = torch.ones(3, 4), torch.zeros(3, 4)
-torch.library.opcheck(torch.ops.samebits.track_maximum, (x, best.clone(), 2))
-print(torch.ops.samebits.track_maximum(x, best, 2).shape, best.sum().item())
+torch.library.opcheck(torch.ops.samebits.track_maximum, (x, best.clone(), 2, "reference"))
+print(torch.ops.samebits.track_maximum(x, best, 2, "reference").shape, best.sum().item())
 """
     assert run(code) == "torch.Size([3, 2]) 12.0\n"
 

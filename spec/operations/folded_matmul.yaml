@@ -84,10 +84,11 @@ rules:
       by m / (the next m) modulo 2^32. That product wraps. No addition then overflows, because the
       accumulator is (a part of S + j * 2^32) / m for some |j| < m / 2.
     differs: The home libraries keep each block's scale as a float, so their bits are not ours.
-    cases: ["folded_matmul:*:large_sums:*", "folded_matmul:*:folded_x:*", "folded_matmul:*:widths:*"]
+    cases: ["folded_matmul:*:large_sums:*", "folded_matmul:*:folded_x:*", "folded_matmul:*:widths:*",
+            "folded_matmul:*:longest:*"]
   folded_matmul.output:
     text: The result is f32(S) * (Dx * Dw), plus the bias if there is one, rounded once.
-    cases: ["folded_matmul:*:shape:*", "folded_matmul:*:extremes:*"]
+    cases: ["folded_matmul:*:shape:*", "folded_matmul:*:edges:*", "folded_matmul:*:extremes:*"]
   folded_matmul.operands:
     text: >-
       matmul.batch, matmul.groups, matmul.stacks and matmul.empty hold here too. A K above the

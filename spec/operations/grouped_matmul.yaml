@@ -22,7 +22,8 @@ rules:
       out[m, t] is the folded matmul of one row of x by the matrix experts[m, t], with that matrix'
       bias. The row is m if x has M rows, and m * T + t otherwise. An expert may get no token, or
       one token several times.
-    cases: ["grouped_matmul:*:shape:*", "grouped_matmul:*:empty:*"]
+    cases: ["grouped_matmul:*:shape:*", "grouped_matmul:*:routed:*", "grouped_matmul:*:many:*",
+            "grouped_matmul:*:folded_x:*", "grouped_matmul:*:empty:*"]
   grouped_matmul.range:
     text: An index below 0, or of E or more, reads no weight and no bias. Its results are NaN.
     cases: ["grouped_matmul:*:extremes:*"]

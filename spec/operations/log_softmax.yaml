@@ -20,12 +20,13 @@ rules:
       With top the row's largest element, d = x - top and z = max(d * log2_e, least_power). S is the
       integer sum of rne(exp2(z) * unit) over the row, so its order does not matter.
     differs: Other libraries add floats, in an order that varies with the kernel.
-    cases: ["nn:log_softmax:tail:*", "nn:log_softmax:limit:*"]
+    cases: ["nn:log_softmax:tail:*", "nn:log_softmax:limit:*", "nn:log_softmax:batch:*"]
   log_softmax.value:
     text: >-
       The result is d - log(f32(S) / unit), and +0 where that is zero or subnormal. An element of
       -inf gives -inf. A row with a NaN or +inf, or with nothing but -inf, is NaN throughout.
-    cases: ["nn:log_softmax:extremes:*", "nn:log_softmax:known:*"]
+    cases: ["nn:log_softmax:extremes:*", "nn:log_softmax:known:*", "nn:log_softmax:dtypes:*",
+            "nn:log_softmax:refused:*"]
 
 trials:
   sizes: {V: [1000, 4096, 8200, 49152, 50257, 262144]}

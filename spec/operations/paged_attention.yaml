@@ -45,7 +45,8 @@ rules:
       The queries of B sequences lie end to end. A sequence's keys are at the positions from its
       start on, and its queries are at the last of those. A length or a start outside 0 to max_keys
       counts as 0. Rows of q past the last sequence give +0. Head h reads the keys' head h // (H / G).
-    cases: ["nn:paged_attention:shape:*", "nn:paged_attention:extremes:*lengths*"]
+    cases: ["nn:paged_attention:shape:*", "nn:paged_attention:heads:*",
+            "nn:paged_attention:extremes:*lengths*"]
   attention.visible:
     text: >-
       A query sees the keys up to its own position and, with a window, only the last so many of

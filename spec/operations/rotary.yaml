@@ -23,7 +23,8 @@ rules:
       pair and (c, s) = table[position, i], it becomes (a * c - b * s, b * c + a * s). Each factor
       below the factor floor in magnitude reads as +0. Elements from 2R on are copied.
     differs: transformers rounds the table and each product to x's dtype.
-    cases: ["nn:rotary:tail:*", "nn:rotary:attributes:*", "nn:rotary:known:*"]
+    cases: ["nn:rotary:tail:*", "nn:rotary:attributes:*", "nn:rotary:known:*", "nn:rotary:mixes:*",
+            "nn:rotary:dtypes:*", "nn:rotary:batch:*", "nn:rotary:refused:*"]
   rotary.range:
     text: A position below 0, or of P or more, reads nothing of the table. Its token is NaN throughout.
     cases: ["nn:rotary:extremes:*"]

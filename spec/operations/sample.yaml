@@ -35,12 +35,13 @@ rules:
       Tokens rank by their logits, the largest first. The two zeros are equal, and ties go to the
       lowest id. At temperature 0 the result is the first in rank. A row with a NaN or +inf, or with
       nothing but -inf, gives -1.
-    cases: ["nn:sample:extremes:*", "nn:sample:attributes:*", "nn:sample:known:*"]
+    cases: ["nn:sample:extremes:*", "nn:sample:attributes:*", "nn:sample:known:*", "nn:sample:dtypes:*",
+            "nn:sample:refused:*"]
   sample.weights:
     text: >-
       With top the largest logit and c = log2_e / temperature, a token's weight is the integer
       rne(exp2(max((logit - top) * c, least_power)) * unit).
-    cases: ["nn:sample:tail:*"]
+    cases: ["nn:sample:tail:*", "nn:sample:limit:*"]
   sample.filters:
     text: >-
       top_k keeps the first so many tokens in rank. With W the sum of their weights and

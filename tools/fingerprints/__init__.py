@@ -81,6 +81,8 @@ def _calls(cases: Iterable[Case]) -> Iterator[tuple[str, Callable[[_Noting], obj
         elif isinstance(problem, Problem):
             subjects[case.subject] = case.op
             yield case.subject, lambda backend: _run_case(case, problem, backend)  # noqa: B023
+        else:  # A subject that is only ever refused has a fingerprint too.
+            yield case.subject, lambda _: None
     for subject, op in subjects.items():
         if format := spec.load().formats.get(subject.partition(":")[2]):
             yield subject, lambda backend: _run_layer(op, format, backend)  # noqa: B023

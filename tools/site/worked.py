@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import re
 import textwrap
 from typing import Any
 
@@ -139,5 +140,6 @@ def _literal(value: object) -> str:
         return repr(value)
     if value.ndim == 1 and np.array_equal(value, np.arange(len(value))):
         return f"np.arange({len(value)}, dtype=np.{value.dtype})"
-    call = f"np.array({value.tolist()}, np.{value.dtype})"
+    values = re.sub(r"\b(inf|nan)\b", r"np.\1", str(value.tolist()))
+    call = f"np.array({values}, np.{value.dtype})"
     return textwrap.fill(call, _LONGEST_LINE, subsequent_indent="    ")

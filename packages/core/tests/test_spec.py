@@ -43,7 +43,8 @@ def test_schema_and_loader_refuse_an_unknown_key_at_every_level(path, copy):
     for mapping in list(mappings(document)):
         mapping["surprise"] = [{}]
         assert not SCHEMA.is_valid(document)
-        (copy / path.relative_to(SPEC)).write_text(json.dumps(document))
+        text = json.dumps(document).replace("-Infinity", "-.inf")
+        (copy / path.relative_to(SPEC)).write_text(text)
         with pytest.raises(sb.SpecError, match=rf"{path.name}.*surprise"):
             spec.read(copy)
         del mapping["surprise"]

@@ -166,7 +166,7 @@ def only_the_whole_matrix_decides_whether_it_folds(group):
     for kind in (RowParallelLinear, ColumnParallelLinear):
         with pytest.raises(sb.OutlierError):
             kind(spiked, group=group, fold=True)
-        with pytest.raises(sb.UnsupportedError, match="at most 131072"):
+        with pytest.raises(sb.ShapeError, match="at most 131072"):
             kind(weight("q8_0", 1, 2**17 + 32), group=group, fold=True)
         expected = sb.matmul(x, sb.prepare(faint, fold=True))
         assert raw(kind(faint, group=group, fold=True)(x)) == raw(expected)

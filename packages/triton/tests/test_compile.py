@@ -158,7 +158,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(target, formats):
             check(kernel, target)
             names.add(kernel.name)
     backend = CompilingBackend(target)
-    for case in select(["*:known:*", "cast:*:strides:*offset"]):
+    for case in select(["nn:*:known:*", "cast:*:known:*", "cast:*:strides:*offset"]):
         execute.call(case.build(), backend, None, None, None)
     launch_what_has_no_example(backend)
     for kernel in backend.compiled:

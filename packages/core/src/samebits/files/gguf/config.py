@@ -88,8 +88,8 @@ def _rope(checkpoint: Checkpoint, keys: dict[str, Any], head_size: int) -> dict[
     if int(keys.get("rope.dimension_count", head_size)) != head_size:
         raise ValueError("only part of each head is rotated")
     is_plain_yarn = kind == "yarn" and not any(k.startswith("rope.") for k in unread)
-    if is_plain_yarn and DIVISORS not in checkpoint:
-        trained = int(keys["rope.scaling.original_context_length"])
+    trained = int(keys.get("rope.scaling.original_context_length", 0))
+    if is_plain_yarn and trained and DIVISORS not in checkpoint:
         return {"rope_type": kind, "rope_theta": theta, "factor": factor, _TRAINED: trained}
     if kind not in ("none", "linear"):
         raise ValueError(f"its rotary positions are scaled by {kind}")
