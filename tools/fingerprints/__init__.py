@@ -14,7 +14,7 @@ import numpy as np
 import samebits as sb
 from samebits import arrays, spec
 from samebits.arrays import Array, dtypes
-from samebits.backend import Device, Extent, Layout, Place, Request, Tiling, Workspace
+from samebits.backend import Buffers, Device, Extent, Layout, Place, Request, Tiling, Workspace
 from samebits.backend.collected import CollectedBackend, Run
 from samebits.folding.weight import Folded
 from samebits.ops.call import Call
@@ -51,7 +51,15 @@ class _Noting(CollectedBackend):
         if (launches := self._planner.launches(function, request, work)) is None:
             return None
         text = _hash([*launches, repr(work.extents), repr(work.prepared)])
-        return lambda _: self.noted.append(text)
+
+        def note(buffers: Buffers) -> None:
+            self.noted.append(text)
+            # Whether a model folds a weight depends on its values, so none is left to chance.
+            for name in request.layout.planes if request.op == "quantize" else ():
+                if name in buffers:
+                    buffers[name][...] = 0
+
+        return note
 
 
 def text(cases: Iterable[Case] | None = None) -> str:

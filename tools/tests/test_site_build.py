@@ -54,7 +54,7 @@ def test_a_new_format_gets_its_page_and_is_called_untested(site):
     assert 'href="formats/swapped.html"' in (site / "index.html").read_text()
     support = (site / "support.html").read_text()
     rows = re.findall(r'<td><a href="formats/swapped.html">.*?</td>(.*?)</tr>', support, re.S)
-    assert len(rows) == 4
+    assert len(rows) == 7
     assert {cell for row in rows for cell in re.findall("<td>(.*?)</td>", row)} == {"untested"}
 
 
