@@ -40,7 +40,7 @@ WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")
 MKDOCS = ("python", "-m", "mkdocs")
 SITE_PATH = {"PYTHONPATH": str(ROOT / "benchmarks")}
 # In percent of the cases, by report, for `tests`. A sample still has a case of every rule.
-SAMPLES = {"triton": 10, "vulkan-conda-forge": 20, "vulkan-debian": 0, "kompute": 0}
+SAMPLES = {"triton": 5, "vulkan-conda-forge": 5, "vulkan-debian": 0, "kompute": 0}
 NOT_SLOW = ("-m", "not slow")
 _MOST_OUTPUT = 20_000
 

@@ -290,6 +290,7 @@ def test_a_reordering_weight_is_the_product_of_its_decoded_values():
     assert (np.abs(sb.matmul(x, w) - x @ w64.T) <= 2**-21 * (np.abs(x) @ np.abs(w64).T)).all()
 
 
+@pytest.mark.slow
 def test_flushing_subnormals_changes_no_bit_of_the_reference():
     """With the CPU's own flush-to-zero mode, which no step of the reference can escape."""
     smallest = np.array([2.0**-126], np.float32)

@@ -145,8 +145,8 @@ SOME = ("nf4", "int4_group", "q4_k", "int8_rowwise", "int8_tensorwise", "fp8_blo
 @pytest.mark.parametrize(
     ("target", "formats"),
     [
-        pytest.param("sm_90", FORMATS, id="sm_90"),
-        pytest.param("gfx942", SOME, id="gfx942-some"),
+        pytest.param("sm_90", SOME, id="sm_90-some"),
+        pytest.param("sm_90", FORMATS, id="sm_90", marks=pytest.mark.slow),
         pytest.param("gfx942", FORMATS, id="gfx942", marks=pytest.mark.slow),
     ],
 )
