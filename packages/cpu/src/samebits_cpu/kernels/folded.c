@@ -6,8 +6,8 @@
 #endif
 
 // The accumulators of the inner loop: vectors of rows by tokens, as many as the registers hold.
-#define PANEL_VECTORS (AVX2 ? 2 : 4)
-#define GROUP_TOKENS (AVX512 ? 6 : PORTABLE ? 2 : 4)
+#define PANEL_VECTORS 4
+#define GROUP_TOKENS (AVX512 ? 6 : NEON ? 4 : 2)
 #define WIDEST_GROUP (AMX ? 16 : GROUP_TOKENS)
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 #define PANEL_TILES (PANEL_ROWS / TILE_ROWS)
@@ -108,9 +108,11 @@ INLINE void split_x(const i8* x, SplitBlock* into) {
     }
 }
 
+INLINE i16v as_halves(u16v w) { return SIGNED_LEVELS ? (i16v)w : (i16v)w >> 8; }
+
 INLINE i32v dot_pair(i32v sum, u16v w, i32v x) {
     if (BY_HIGH_BYTES) return dot(sum, (i32v)w, x);
-    return dot_halves(sum, SIGNED_LEVELS ? (i16v)w : (i16v)w >> 8, (i16v)x);
+    return dot_halves(sum, as_halves(w), (i16v)x);
 }
 
 // Goes through the parts of some tiles of one column, from each tile to the next.
@@ -176,10 +178,13 @@ OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count)
     finish(a, result, row_tile, count, sums[0], BY_HIGH_BYTES);
 }
 
-typedef i32v Panel[PANEL_VECTORS][TILE_QUADS];
+// AVX2's product of bytes saturates unless x's signs move to w, which takes as long as a second
+// product. So there the panel has 16-bit integers, and x is split as it is for one token.
+#define PANEL_WORDS (TILE_QUADS * (AVX2 ? 2 : 1))
+typedef i32v Panel[PANEL_VECTORS][PANEL_WORDS];
 
 OUTLINE void fold_tile(const u8* tile, const u8* ahead, const f32v factors[TILE_VECTORS],
-                       i32v into[TILE_VECTORS][TILE_QUADS]) {
+                       i32v into[TILE_VECTORS][PANEL_WORDS]) {
     ROLLED for (int v = 0; v < TILE_VECTORS; ++v) {
         const Terms terms = terms_of(tile, v * LANES, factors[v]);
         const HighBits high = high_bits_of(tile, v * LANES);
@@ -187,7 +192,11 @@ OUTLINE void fold_tile(const u8* tile, const u8* ahead, const f32v factors[TILE_
             u16v quads[RUN_QUADS][2];
             if (v == run * TILE_VECTORS / RUNS) prefetch_part(ahead + run * PART_BYTES);
             fold_run(tile, v * LANES, run, &terms, &high, quads);
-            EACH(q, RUN_QUADS) into[v][run * RUN_QUADS + q] = as_bytes(quads[q]);
+            EACH(q, RUN_QUADS) {
+                i32v* words = &into[v][run * RUN_QUADS + q];
+                if (!AVX2) *words = as_bytes(quads[q]);
+                EACH(odd, 2 * AVX2) words[odd * TILE_QUADS] = (i32v)as_halves(quads[q][odd]);
+            }
         }
     }
 }
@@ -197,14 +206,19 @@ INLINE void multiply_group(const Product* a, const Panel panel, const i64* block
                            int tokens, i32v sums[][PANEL_VECTORS]) {
     i32v dots[GROUP_TOKENS][PANEL_VECTORS] = {};
     const i8* x[GROUP_TOKENS];
+    SplitBlock split[GROUP_TOKENS];
     EACH(i, tokens) {
         x[i] = a->codes + (blocks[i] + k) * TILE_COLUMNS;
+        if (AVX2) split_x(x[i], &split[i]), x[i] = (const i8*)&split[i];
         EACH(line, 2) __builtin_prefetch(a->codes + (blocks[i + tokens] + k) * TILE_COLUMNS + 64 * line);
     }
-    UNROLL_BY(2) for (int q = 0; q < TILE_QUADS; ++q)
+    UNROLL_BY(AVX2 ? 4 : 2) for (int q = 0; q < PANEL_WORDS; ++q)
         EACH(i, tokens) {
             const i32v xs = broadcast_quad(x[i] + 4 * q);
-            EACH(v, PANEL_VECTORS) dots[i][v] = dot_symmetric(dots[i][v], panel[v][q], xs);
+            EACH(v, PANEL_VECTORS) {
+                dots[i][v] = AVX2 ? dot_halves(dots[i][v], (i16v)panel[v][q], (i16v)xs)
+                                  : dot(dots[i][v], panel[v][q], xs);
+            }
         }
     EACH(i, tokens)
         EACH(v, PANEL_VECTORS) sums[i][v] += dots[i][v] * a->multipliers[blocks[i] + k];
