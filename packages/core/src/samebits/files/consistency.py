@@ -70,12 +70,17 @@ def check_config(source: Checkpoint, *, complete: bool = False) -> None:
             raise FileError(entry.file, name, cause)
 
 
+def head_size(config: Mapping[str, Any]) -> int:
+    """transformers' default for Qwen3 does not follow from the other sizes."""
+    usual = config["hidden_size"] // config["num_attention_heads"]
+    return int(config.get("head_dim") or (128 if config["model_type"] == "qwen3" else usual))
+
+
 def _llama_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     if any(config.get(key) is None for key in _SIZES[:5]):
         return {}
     layers, vocabulary, hidden, inner, heads = (config[key] for key in _SIZES[:5])
-    # transformers' default for Qwen3 does not follow from the other sizes.
-    head = config.get("head_dim") or (128 if config["model_type"] == "qwen3" else hidden // heads)
+    head = head_size(config)
     queries, keys = heads * head, (config.get("num_key_value_heads") or heads) * head
     block = {
         "input_layernorm": (hidden,),

@@ -20,8 +20,8 @@ _SIZES = {
 }
 _TOKENS = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
 _EMBEDDINGS, DIVISORS = "token_embd.weight", "rope_freqs.weight"
-_TRAINED = "original_max_position_embeddings"
-_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _TRAINED: 8192}
+TRAINED = "original_max_position_embeddings"
+_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, TRAINED: 8192}
 # The other keys of an architecture that are read here, or that a tensor's shape repeats.
 _READ = (
     *("vocab_size", "attention.head_count_kv", "attention.key_length", "attention.value_length"),
@@ -90,7 +90,7 @@ def _rope(checkpoint: Checkpoint, keys: dict[str, Any], head_size: int) -> dict[
     is_plain_yarn = kind == "yarn" and not any(k.startswith("rope.") for k in unread)
     trained = int(keys.get("rope.scaling.original_context_length", 0))
     if is_plain_yarn and trained and DIVISORS not in checkpoint:
-        return {"rope_type": kind, "rope_theta": theta, "factor": factor, _TRAINED: trained}
+        return {"rope_type": kind, "rope_theta": theta, "factor": factor, TRAINED: trained}
     if kind not in ("none", "linear"):
         raise ValueError(f"its rotary positions are scaled by {kind}")
     is_linear = kind == "linear" and factor != 1

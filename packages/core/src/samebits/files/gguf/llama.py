@@ -13,18 +13,17 @@ from samebits.files import consistency
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
 from samebits.files.gguf import vocabulary
-from samebits.files.gguf.config import DIVISORS, divisors
+from samebits.files.gguf.config import DIVISORS, TRAINED, divisors
 from samebits.files.schemes import GGUF
 
 _FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 """llama.cpp's name for each of transformers'."""
-_TRAINED = "original_max_position_embeddings"
 # The settings of each that a GGUF holds, and those that change nothing.
 _SCALINGS = {
     "default": (),
     "linear": ("factor",),
-    "yarn": ("factor", _TRAINED),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _TRAINED),
+    "yarn": ("factor", TRAINED),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", TRAINED),
 }
 _NEUTRAL = (("partial_rotary_factor", 1), ("beta_fast", 32), ("beta_slow", 1), ("truncate", True))
 _ADVICE = "make a float GGUF with llama.cpp's convert_hf_to_gguf.py, and give samebits that"
@@ -36,7 +35,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
         try:
             metadata, entries = _metadata(source.metadata, source._folder), {}
             if (rope := _rope(source.metadata))["rope_type"] == "llama3":
-                values = divisors(rope, _head_size(source.metadata))
+                values = divisors(rope, consistency.head_size(source.metadata))
                 entries[DIVISORS] = Entry(values.shape, "float32", values.copy)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; {_ADVICE}") from error
@@ -83,11 +82,6 @@ def _widened(entry: Entry) -> Entry:
     return dataclasses.replace(entry, dtype="float32", read=lambda: entry.read().astype(np.float32))
 
 
-def _head_size(config: dict[str, Any]) -> int:
-    usual = config["hidden_size"] // config["num_attention_heads"]
-    return int(config.get("head_dim") or (128 if config["model_type"] == "qwen3" else usual))
-
-
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {key: value for key, value in given.items() if value is not None}
@@ -109,7 +103,8 @@ def _metadata(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
         raise ArgumentError(f"its hidden_act is {config['hidden_act']}; expected silu")
     if folder is None:
         raise ArgumentError("it has no folder with a tokenizer")
-    heads, head_size, rope = int(config["num_attention_heads"]), _head_size(config), _rope(config)
+    heads, head_size = int(config["num_attention_heads"]), consistency.head_size(config)
+    rope = _rope(config)
     sizes = {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
@@ -130,7 +125,7 @@ def _metadata(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
     if (kind := rope["rope_type"]) in ("linear", "yarn"):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
     if kind == "yarn":
-        trained = rope.get(_TRAINED, keys["context_length"])
+        trained = rope.get(TRAINED, keys["context_length"])
         keys["rope.scaling.original_context_length"] = int(trained)
     is_windowed = config["model_type"] == "mistral" or config.get("use_sliding_window")
     if is_windowed and 0 < (window := config.get("sliding_window") or 0) < keys["context_length"]:

@@ -14,7 +14,7 @@ MIXES = {"q4_k_s": "q4_k", "q4_k_m": "q4_k", "q5_k_m": "q5_k"}
 """With the format of most of their tensors."""
 # For rows that are not whole K-quant blocks.
 _FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
-# Files of these keep the bytes that they had before there was a q5_1.
+# The bytes of these are frozen, with q8_0 where llama.cpp takes q5_1.
 _WITHOUT_Q5_1 = ("q5_k", "q4_k_m")
 _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.")
