@@ -1,6 +1,7 @@
 """What has run where, from the committed reports."""
 
 import functools
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ _MAKERS = {
 }
 _TARGETS = {"cuda": ["NVIDIA"], "triton": ["NVIDIA", "AMD"], "vulkan": _MAKERS, "kompute": _MAKERS}
 _UNTESTED = "untested"
+# The fingerprint of a subject that is only ever refused. A report may leave it out.
+_NO_LAUNCHES = hashlib.sha256().hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def read(folder: Path = REPORTS) -> list[Report]:
 
 def aged(backend: str, then: Mapping[str, str], subjects: Iterable[str]) -> list[str]:
     now = fingerprints.by_package()[PACKAGES[backend]]
-    return [subject for subject in subjects if then.get(subject) != now.get(subject)]
+    return [s for s in subjects if then.get(s, _NO_LAUNCHES) != now.get(s)]
 
 
 def _age(subjects: Sequence[str]) -> str:
