@@ -184,6 +184,7 @@ def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):
     assert cli.main(["--export", str(folder), "*:int4_group:*"]) == 0
     cases = json.loads((folder / "index.json").read_text())["cases"]
     products = {"matmul", "slice_sums", "folded_matmul", "folded_sums", "grouped_matmul"}
+    products |= {"normed_matmul", "gated_matmul"}
     assert {case["op"] for case in cases} == {"quantize", "dequantize", *products}
 
     def read(entry):
@@ -197,6 +198,11 @@ def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):
         expected = read(case["expected"]["out"])
         if case["op"] not in ("matmul", "slice_sums"):
             w = sb.prepare(w, fold=True, check_outliers=False)
+        if case["op"] == "normed_matmul":
+            total = sb.nn.add(given["x"], given["change"])
+            given["x"] = sb.nn.rms_norm(total, given["weight"], **case["attributes"])
+        elif case["op"] == "gated_matmul":
+            given["x"] = sb.nn.silu_mul(given["x"], given["up"])
         if case["op"] == "folded_sums":
             y = integer_sums(given["x"], w)
         elif case["op"] == "grouped_matmul":

@@ -10,8 +10,9 @@ from typing import Any
 
 from results import PUBLISHED
 from samebits import spec
-from samebits.backend.request import FOLDED_PRODUCTS
+from samebits.backend.request import FOLDED_PRODUCTS, FUSED_PRODUCTS
 from samebits_conformance import fingerprints
+from samebits_conformance.cases import fused
 from samebits_conformance.report import folder_digest
 from tools.site import ROOT, markup
 
@@ -183,6 +184,7 @@ def matrix(reports: Sequence[Report]) -> str:
         "fold_activations": ["x"],
     }
     subjects |= {op: [n for n, f in loaded.formats.items() if f.folds] for op in FOLDED_PRODUCTS}
+    subjects |= {op: [fused.FORMAT] for op in FUSED_PRODUCTS}
     for each in (each for each in loaded.operations.values() if each.namespace):
         subjects.setdefault(each.namespace, []).append(each.name)
     subjects["model"] = ["tiny"]

@@ -12,8 +12,11 @@ import samebits as sb
 from samebits import arrays, spec
 from samebits.arrays import Array, HostArray
 from samebits.backend import Backend, Extent, Layout, Place, Plan, registry
+from samebits.backend.request import FUSED_PRODUCTS
 from samebits.ops.apply import apply
+from samebits.ops.call import Call
 from samebits.ops.folded import integer_sums
+from samebits.ops.fused import fused_matmul
 from samebits.reference import ReferenceBackend
 from samebits.spec.operation import LEADING
 from samebits_conformance.case import Problem, Program
@@ -49,6 +52,8 @@ def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any
     if problem.op == "grouped_matmul":
         experts = problem.arguments["experts"]
         return sb.grouped_matmul(x, w, experts, bias, problem.dtype, backend=backend, out=out)
+    if problem.op in FUSED_PRODUCTS:
+        return fused_matmul(problem.op, Call(backend, {}), w, x=x, bias=bias, **problem.arguments)
     if problem.op == "folded_sums":
         return integer_sums(x, w, backend=backend)
     if problem.op == "fold_activations":
@@ -138,7 +143,7 @@ def execute(problem: Problem, guarded: GuardedBackend) -> dict[str, Any]:
     if problem.prepared:
         w = prepare(problem, w, guarded)
 
-    if problem.view == "dense" or problem.op in ("prepare", "fold_activations"):
+    if problem.view == "dense" or problem.op in ("prepare", "fold_activations", *FUSED_PRODUCTS):
         results = by_name(call(problem, guarded, x, w, bias))
         return {name: guarded.download(result) for name, result in results.items()}
 

@@ -46,12 +46,14 @@ def export(cases: Sequence[Case], folder: Path) -> int:
 
 
 def _describe(problem: Problem) -> dict[str, Any]:
+    params = {n: v for n, v in problem.arguments.items() if n in problem.operation.attributes}
     if problem.operation.namespace or problem.op == "fold_activations":
-        params = {n: v for n, v in problem.arguments.items() if n in problem.operation.attributes}
         return {"op": problem.op, "params": params}
     tensor: Any = problem.x if problem.w is None else problem.w
     encoding = problem.encoding or tensor.layout.encoding
-    described = {"op": problem.op, "format": encoding.format.name}
+    described: dict[str, Any] = {"op": problem.op, "format": encoding.format.name}
+    if params:
+        described["attributes"] = params
     if problem.cut is not None:
         described |= {"op": "slice_sums", "k": problem.cut.k, "slices": list(problem.cut.slices)}
     return described | {"params": dict(encoding.params), "shape": list(tensor.shape)}

@@ -26,7 +26,7 @@ from samebits.backend import (
     registry,
 )
 from samebits.backend.plans import Table
-from samebits.backend.request import FOLDED_PRODUCTS, PRODUCTS
+from samebits.backend.request import FOLDED_PRODUCTS, FUSED_PRODUCTS, PRODUCTS
 from samebits.formats.layout import ceil_div
 from samebits_conformance.source import as_bits
 from samebits_conformance.views import VIEWS
@@ -101,7 +101,7 @@ class GuardedBackend(Backend):
         self.launches += 1
         for name, buffer in buffers.items():
             self._labels.setdefault(arrays.address(buffer), f"{name} of {op}")
-        watched = op in (*PRODUCTS, *FOLDED_PRODUCTS) and self._guard_bytes
+        watched = op in (*PRODUCTS, *FOLDED_PRODUCTS, *FUSED_PRODUCTS) and self._guard_bytes
         for name, buffer in inputs.items() if watched else ():
             if math.prod(buffer.shape) <= _LARGEST_UPLOAD_ELEMS:
                 content = self.download(buffer).copy()

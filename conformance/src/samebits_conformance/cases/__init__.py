@@ -13,6 +13,7 @@ from samebits_conformance.cases import (
     dequantize,
     fold_activations,
     folded,
+    fused,
     gpu,
     hazards,
     matmul,
@@ -40,6 +41,7 @@ def all_cases() -> Mapping[str, Case]:
         seeded,
         gpu,
         folded,
+        fused,
     )
     formats = spec.load().formats.values()
     found = (case for module in modules for format in formats for case in module.cases(format))

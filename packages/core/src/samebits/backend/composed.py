@@ -1,58 +1,82 @@
-"""attention on floats, as three requests, for any backend that has no planner of its own for it."""
+"""Operations that are several others in turn, for any backend that does not plan them itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from samebits import spec
 from samebits.arrays import Extent
 from samebits.backend.request import Request
 
-PARTS = {"attention": ("page_keys", "write_cache", "paged_attention")}
 _SMALLEST_PAGE = 16
 
-Step = tuple[Request, Mapping[str, str]]
-"""A request, and for each of its buffers the name that it has in the whole."""
+
+class Steps:
+    """The requests that make up a whole one."""
+
+    def __init__(self, whole: Request) -> None:
+        self._whole, self.known = whole, dict(whole.operands)
+        self.requests: list[tuple[Request, Mapping[str, str]]] = []
+        """Each comes with the names that its buffers have in the whole."""
+
+    def add(self, op: str, names: Mapping[str, str], **attributes: object) -> None:
+        """`names` has the operands and the results that the whole calls otherwise."""
+        operation = spec.load().operations[op]
+        read = {own: n for own in operation.operands if (n := names.get(own, own)) in self.known}
+        operands = {own: self.known[name] for own, name in read.items()}
+        request = Request.of(op, self._whole.place, operands, **attributes)
+        written = {own: names.get(own, own) for own in operation.results}
+        self.known |= {name: request.operands[own] for own, name in written.items()}
+        if read.pop("w", None):
+            read |= {name: name for name in ("tiles", "rows")}
+        self.requests.append((request, read | written))
+
+    @property
+    def workspace(self) -> dict[str, Extent]:
+        """What joins them."""
+        return {n: each for n, each in self.known.items() if n not in self._whole.operands}
 
 
 def cache_extent(pages: int, page_size: int, heads: int, head_size: int) -> Extent:
     return Extent((pages, heads, page_size, 3 * head_size + 8), "uint8")
 
 
-def attention(request: Request) -> tuple[list[Step], dict[str, Extent]]:
-    """The steps, and the workspace that joins them."""
-    sizes, given, tile = (
-        request.sizes,
-        request.attributes,
+def _attention(request: Request, steps: Steps) -> None:
+    sizes, given = request.sizes, request.attributes
+    sequences, keys, tile = (
+        sizes.get("B", 1),
+        sizes["N"],
         spec.load().constants(request.op).tile_keys,
     )
-    sequences, keys = sizes.get("B", 1), sizes["N"]
     # A sequence wastes up to two pages.
     page_size = tile if keys >= tile * sequences else _SMALLEST_PAGE
-    known = dict(request.operands)
-
-    def step(op: str, names: Mapping[str, str], **attributes: object) -> Step:
-        operation = spec.load().operations[op]
-        whole = {own: names.get(own, own) for own in operation.operands}
-        whole = {own: name for own, name in whole.items() if name in known}
-        made = Request.of(
-            op, request.place, {own: known[n] for own, n in whole.items()}, **attributes
-        )
-        known.update({name: made.operands[name] for name in operation.results})
-        return made, whole | {name: name for name in operation.results}
-
-    known["cache"] = cache_extent(
-        keys // page_size + 2 * sequences, page_size, sizes["G"], sizes["D"]
-    )
+    pages = keys // page_size + 2 * sequences
+    steps.known["cache"] = cache_extent(pages, page_size, sizes["G"], sizes["D"])
     counts = {"sequences": sequences, "queries": sizes["T"], "keys": keys, "page_size": page_size}
+    steps.add("page_keys", {}, start=given["start"] % tile, **counts)
+    steps.add("write_cache", {})
     paged = {"page_table": "first_pages", "q_lengths": "q_counts", "k_lengths": "k_counts"}
-    steps = [
-        step("page_keys", {}, start=given["start"] % tile, **counts),
-        step("write_cache", {}),
-        step(
-            "paged_attention",
-            paged | {"starts": "offsets"},
-            scale=given["scale"],
-            window=given["window"],
-            consecutive=True,
-        ),
-    ]
-    return steps, {name: each for name, each in known.items() if name not in request.operands}
+    options = {"scale": given["scale"], "window": given["window"], "consecutive": True}
+    steps.add("paged_attention", paged | {"starts": "offsets"}, **options)
+
+
+def _normed_matmul(request: Request, steps: Steps) -> None:
+    steps.add("add", {"a": "x", "b": "change", "out": "sum"})
+    steps.add("rms_norm", {"x": "sum", "out": "normed"}, eps=request.attributes["eps"])
+    steps.add("folded_matmul", {"x": "normed"}, dtype=request.operands["x"].dtype)
+
+
+def _gated_matmul(request: Request, steps: Steps) -> None:
+    steps.add("silu_mul", {"gate": "x", "out": "gated"})
+    steps.add("folded_matmul", {"x": "gated"}, dtype=request.operands["x"].dtype)
+
+
+class Recipe(NamedTuple):
+    parts: tuple[str, ...]
+    fill: Callable[[Request, Steps], None]
+
+
+RECIPES = {
+    "attention": Recipe(("page_keys", "write_cache", "paged_attention"), _attention),
+    "normed_matmul": Recipe(("add", "rms_norm", "folded_matmul"), _normed_matmul),
+    "gated_matmul": Recipe(("silu_mul", "folded_matmul"), _gated_matmul),
+}

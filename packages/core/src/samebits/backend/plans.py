@@ -1,7 +1,7 @@
 """Plans, the planners that make them, and the cache that keeps them."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -36,6 +36,21 @@ Planner: TypeAlias = Callable[[Request], Plan | None]
 """None declines the request."""
 
 
+@dataclass(frozen=True)
+class Composed:
+    """The `run` of a plan that is several others in turn."""
+
+    plans: Sequence[tuple[Plan, Mapping[str, str]]]
+    """Each comes with the names that its buffers have in the whole."""
+
+    def calls(self, buffers: Buffers) -> list[tuple[Plan, Buffers]]:
+        return [(plan, {own: buffers[n] for own, n in names.items()}) for plan, names in self.plans]
+
+    def __call__(self, buffers: Buffers) -> None:
+        for plan, own in self.calls(buffers):
+            plan.run(own)
+
+
 class Table:
     """A backend's planners, and the plans that they have made."""
 
@@ -53,8 +68,10 @@ class Table:
 
     def takes(self, request: Request) -> bool:
         """Asked before any buffer is allocated. `plan` may still decline."""
-        parts = composed.PARTS.get(request.op, [request.op])
-        return request.op in self._operations or self._operations.issuperset(parts)
+        return request.op in self._operations or self._has_parts(request.op)
+
+    def _has_parts(self, op: str) -> bool:
+        return op in composed.RECIPES and self._operations.issuperset(composed.RECIPES[op].parts)
 
     def plan(self, request: Request, inputs: Buffers, outputs: Buffers) -> Plan | None:
         buffers = {**inputs, **outputs}
@@ -65,15 +82,18 @@ class Table:
             slots = {name: Slot.like(name, array) for name, array in buffers.items()}
         path = self._backend._forced_paths.get(request.op)
         whole = dataclasses.replace(request, buffers=slots, path=path)
-        plan = self._backend.planners.get(request.op, self._compose)(whole)
+        planner = self._backend.planners.get(request.op)
+        if (plan := planner and planner(whole)) is None and self._has_parts(request.op):
+            plan = self._compose(whole)
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
         return self._plans.setdefault(key, plan)
 
     def _compose(self, request: Request) -> Plan | None:
-        steps, workspace = composed.attention(request)
-        slots, plans = {**request.buffers, **dense_slots(workspace)}, []
-        for step, names in steps:
+        composed.RECIPES[request.op].fill(request, steps := composed.Steps(request))
+        workspace, plans = steps.workspace, []
+        slots = {**request.buffers, **dense_slots(workspace)}
+        for step, names in steps.requests:
             if step.sizes.get("T") == 0:  # No backend plans a call that has nothing to do.
                 continue
             if (plan := self.plan(step, {own: slots[n] for own, n in names.items()}, {})) is None:
@@ -82,11 +102,7 @@ class Table:
             workspace |= {private[own]: extent for own, extent in plan.workspace.items()}
             plans.append((plan, {**names, **private}))
 
-        def run(buffers: Buffers) -> None:
-            for plan, names in plans:
-                plan.run({own: buffers[name] for own, name in names.items()})
-
-        return Plan(run, workspace)
+        return Plan(Composed(plans), workspace)
 
 
 def _in_memory(array: Array) -> tuple[Any, ...]:

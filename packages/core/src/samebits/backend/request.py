@@ -17,6 +17,8 @@ from samebits.formats.slicing import Cut
 
 PRODUCTS = ("matmul", "slice_sums")
 FOLDED_PRODUCTS = ("folded_matmul", "folded_sums", "grouped_matmul")
+FUSED_PRODUCTS = ("normed_matmul", "gated_matmul")
+_BEFORE_FOLDING = ("x", "change", "weight", "sum", "up")
 _REQUESTS_KEPT = 4096
 
 
@@ -78,17 +80,19 @@ class Request:
     @property
     def folds_x(self) -> bool:
         """Whether this is a folded product whose x is floats. Otherwise x is folded already."""
-        return self.op in FOLDED_PRODUCTS and "x" in self.buffers
+        return self.op in (*FOLDED_PRODUCTS, *FUSED_PRODUCTS) and "x" in self.buffers
 
     def folding_x(self, work: Workspace) -> tuple["Request", "Request"]:
-        """A folded product on floats as two requests: fold x into `work`, and multiply that."""
-        fold, buffers = (
-            Request.of("fold_activations", self.place, {"x": self.operands["x"]}),
-            dict(self.buffers),
-        )
+        """A folded product on floats as two requests: fold x into `work`, and multiply that.
+
+        Of a fused product, the first also has the attributes, and the buffers that make its x.
+        """
+        fold = Request.of("fold_activations", self.place, {"x": self.operands["x"]})
+        fold, buffers = dataclasses.replace(fold, attributes=self.attributes), dict(self.buffers)
         names = spec.load().operations[fold.op].results
         planes = work.take({f"x.{name}": fold.operands[name] for name in names})
-        own = {"x": buffers.pop("x"), **{name: planes[f"x.{name}"] for name in names}}
+        own = {name: buffers.pop(name) for name in _BEFORE_FOLDING if name in buffers}
+        own |= {name: planes[f"x.{name}"] for name in names}
         return fold.with_buffers(own), dataclasses.replace(self, buffers=buffers | planes)
 
     def with_buffers(self, more: Mapping[str, Slot]) -> "Request":

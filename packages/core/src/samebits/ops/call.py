@@ -8,7 +8,7 @@ from typing import Any
 from samebits import arrays, spec
 from samebits.arrays import HOST, Array, Extent, Place, striding
 from samebits.backend import Backend, Buffers, Plan, Request, adapters, registry, signatures
-from samebits.backend.plans import COPY
+from samebits.backend.plans import COPY, Composed
 from samebits.backend.signatures import Described
 from samebits.errors import DeviceError, UnsupportedError
 from samebits.ops import recording
@@ -175,7 +175,9 @@ class Call:
 def _start(plan: Plan, buffers: Buffers) -> None:
     plan.run(buffers)
     if (noting := recording.current()) is not None:
-        noting.calls.append((plan, buffers))
+        # A backend records only plans that it has made itself.
+        run = plan.run
+        noting.calls += run.calls(buffers) if isinstance(run, Composed) else [(plan, buffers)]
 
 
 @functools.lru_cache(_REQUESTS_KEPT)
