@@ -174,7 +174,10 @@ def from_numpy(host: HostArray, framework: str) -> Array:
 
 
 def copy(source: Array, into: Array, columns: Array | None = None) -> None:
-    """Fills `into` with `source`, or with `source[:, columns]`, on the stream of `into`."""
+    """Fills `into` with `source`, or with `source[:, columns]`, on the stream of `into`.
+
+    A column of -1 stands for any one of the source's.
+    """
     adapter = _of(into)
 
     def taken(array: Array) -> Array:

@@ -122,4 +122,5 @@ class Torch(Adapter):
         if columns is None:
             self.as_integers(into).copy_(self.as_integers(source))
         else:
-            self._torch.index_select(source.detach(), 1, columns, out=into)
+            # index_select would end the process on a negative column.
+            self._torch.ops.aten.index.Tensor_out(source.detach(), [None, columns], out=into)

@@ -92,7 +92,7 @@ def generate(
         running += entering
         if stops.most:
             # A prompt's last token goes through a step, so that only steps sample.
-            collections.deque(runner.feed([(run.span, run.prompt[:-1]) for run in entering]), 0)
+            runner.feed([(run.span, run.prompt[:-1]) for run in entering])
             _extend(runner, running, sampling, on_token)
         for run in running:
             if (result := run.result(text, stops)) is not None:

@@ -1,7 +1,8 @@
 """The two kinds of layer that hold quantized weights."""
 
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from samebits import arrays, nn
 from samebits.arrays import Array, HostArray, dtypes
 from samebits.backend import Backend
 from samebits.formats.layout import Layout
+from samebits.ops import fused
 from samebits.ops.call import Call
 from samebits.ops.matmul import matmul
 from samebits.ops.quantize import dequantize
@@ -53,23 +55,72 @@ class Product(NamedTuple):
     lora: tuple[Array, Array] | None
 
 
+class Norm(NamedTuple):
+    weight: Array
+    eps: float
+
+
 class Linears:
-    """Layers that take the same input, such as Q, K and V."""
+    """Layers that take the same input, such as Q, K and V. Their results may be views."""
 
     def __init__(self, products: Sequence[Product], call: Call, dtype: str) -> None:
-        self._products, self._backend, self._dtype = products, call.backend, dtype
+        self._products, self._call, self._backend = products, call, call.backend
+        self._dtype = dtype
+        # An adapter needs the floats, which a fused matmul never stores.
+        self._fuses = all(fused.takes(each.weight) and each.lora is None for each in products)
 
     def __call__(self, x: Array) -> list[Array]:
-        """Each layer's result. It may be a view of a wider array."""
-        results = []
-        for weight, widths, bias, lora in self._products:
-            y = matmul(x, weight, bias, dtype=self._dtype)
-            if lora is not None:
-                y = nn.add(y, self._adapter(x, *lora), backend=self._backend)
-            for index, width in enumerate(widths):
-                steps, start = (sum(widths), 1), sum(widths[:index])
-                results.append(arrays.view(y, (x.shape[0], width), steps, start))
-        return results
+        """Each layer's result."""
+        return self._apart([self._multiply(x, each) for each in self._products])
 
-    def _adapter(self, x: Array, a: Array, b: Array) -> Array:
-        return nn.linear(nn.linear(x, a, backend=self._backend), b, backend=self._backend)
+    def normed(self, x: Array, change: Array | None, norm: Norm) -> tuple[Array, list[Array]]:
+        """x + change, and the results for the norm of that."""
+        if change is not None and self._fuses:
+            made = self._fused("normed_matmul", x=x, change=change, **norm._asdict())
+            return made[0]["sum"], self._apart([each["out"] for each in made])
+        x = x if change is None else nn.add(x, change, backend=self._backend)
+        return x, self(nn.rms_norm(x, *norm, backend=self._backend))
+
+    def gated(self, gate: Array, up: Array) -> list[Array]:
+        """The results for silu_mul(gate, up)."""
+        if self._fuses:
+            return self._apart([each["out"] for each in self._fused("gated_matmul", x=gate, up=up)])
+        return self(nn.silu_mul(gate, up, backend=self._backend))
+
+    def joining(self, count: int) -> "Linears":
+        """The same, but with one result for the first so many layers, if they share a matmul."""
+        first, *rest = self._products
+        if len(first.widths) >= count:
+            first = first._replace(widths=[sum(first.widths[:count]), *first.widths[count:]])
+        return Linears([first, *rest], self._call, self._dtype)
+
+    def _fused(self, op: str, **arguments: Any) -> list[dict[str, Array]]:
+        return [
+            fused.fused_matmul(op, self._call, each.weight, bias=each.bias, **arguments)
+            for each in self._products
+        ]
+
+    def _multiply(self, x: Array, product: Product) -> Array:
+        y = matmul(x, product.weight, product.bias, dtype=self._dtype)
+        if product.lora is None:
+            return y
+        for weight in product.lora:
+            x = nn.linear(x, weight, backend=self._backend)
+        return nn.add(y, x, backend=self._backend)
+
+    def _apart(self, results: Sequence[Array]) -> list[Array]:
+        return [
+            part
+            for y, product in zip(results, self._products, strict=True)
+            for part in split(y, product.widths)
+        ]
+
+
+def split(x: Array, sizes: Sequence[int]) -> list[Array]:
+    """Views of x, cut along its second dimension."""
+    (rows, _, *rest), steps = x.shape, arrays.strides(x)
+    starts = itertools.accumulate(sizes, initial=0)
+    return [
+        arrays.view(x, (rows, size, *rest), steps, start * steps[1])
+        for size, start in zip(sizes, starts, strict=False)
+    ]

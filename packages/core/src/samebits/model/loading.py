@@ -61,9 +61,9 @@ class Loader:
         for index, window in enumerate(config.windows):
             if progress is not None:
                 progress(index, count, f"block {index}")
-            blocks.append(self._block(f"blk.{index}.", window))
+            blocks.append(self._block(f"blk.{index}.", window, config))
         embeddings, head = self._embeddings(), self._linears("output", dtype="float32")
-        norm = self._vector("output_norm.weight")
+        norm = self._norm("output_norm", config)
         if self._unfolded:
             warnings.warn(
                 f"{len(self._unfolded)} weights have outliers and are not folded, such as "
@@ -72,18 +72,21 @@ class Loader:
             )
         return Transformer(config, self._call.backend, embeddings, blocks, norm, head)
 
-    def _block(self, prefix: str, window: int | None) -> Block:
+    def _block(self, prefix: str, window: int | None, config: Config) -> Block:
         def linears(*names: str) -> layers.Linears:
             return self._linears(*(prefix + name for name in names), dtype=self._dtype)
 
+        def norm(name: str) -> layers.Norm:
+            return self._norm(prefix + name, config)
+
+        qkv = linears("attn_q", "attn_k", "attn_v")
         return Block(
-            attention_norm=self._vector(f"{prefix}attn_norm.weight"),
-            qkv=linears("attn_q", "attn_k", "attn_v"),
-            q_norm=self._vector(f"{prefix}attn_q_norm.weight"),
-            k_norm=self._vector(f"{prefix}attn_k_norm.weight"),
+            attention_norm=norm("attn_norm"),
+            qkv=qkv if config.norms_heads else qkv.joining(2),
+            head_norms=(norm("attn_q_norm"), norm("attn_k_norm")) if config.norms_heads else None,
             window=window,
             output=linears("attn_output"),
-            mlp_norm=self._vector(f"{prefix}ffn_norm.weight"),
+            mlp_norm=norm("ffn_norm"),
             gate_up=linears("ffn_gate", "ffn_up"),
             down=linears("ffn_down"),
         )
@@ -100,8 +103,8 @@ class Loader:
             return dequantize(value, self._dtype, backend=self._call.backend)
         return layers.rounded(value, self._dtype)
 
-    def _vector(self, name: str) -> Array | None:
-        return self._on_device(self._floats(name))
+    def _norm(self, name: str, config: Config) -> layers.Norm:
+        return layers.Norm(self._on_device(self._floats(f"{name}.weight")), config.eps)
 
     def _on_device(self, values: HostArray | None) -> Array | None:
         return None if values is None else self._call.clone(values)

@@ -8,7 +8,7 @@ from samebits import arrays, nn
 from samebits.arrays import Array, striding
 from samebits.backend import Backend
 from samebits.model.config import Config
-from samebits.model.layers import Embeddings, Linears
+from samebits.model.layers import Embeddings, Linears, Norm, split
 from samebits.ops import recording
 
 
@@ -26,13 +26,13 @@ class Batch(NamedTuple):
 
 
 class Block(NamedTuple):
-    attention_norm: Array
+    attention_norm: Norm
     qkv: Linears
-    q_norm: Array | None
-    k_norm: Array | None
+    """It may give q and k as one array, which is then turned in one call."""
+    head_norms: tuple[Norm, Norm] | None
     window: int | None
     output: Linears
-    mlp_norm: Array
+    mlp_norm: Norm
     gate_up: Linears
     down: Linears
 
@@ -43,44 +43,44 @@ class Transformer:
     backend: Backend
     embeddings: Embeddings
     blocks: Sequence[Block]
-    norm: Array
+    norm: Norm
     head: Linears
 
-    def hidden(self, batch: Batch, caches: Sequence[Array], x: Array) -> None:
-        """Fills x with each token's last hidden state, and the caches with its keys and values."""
-        before = self.embeddings.decode(batch.rows, self.backend)
+    def hidden(self, batch: Batch, caches: Sequence[Array], caches_only: bool = False) -> Array:
+        """Gives each token's last hidden state, and puts its keys and values into the caches."""
+        # Each half of a block leaves its change of x for the next to add, along with its norm.
+        x, change = self.embeddings.decode(batch.rows, self.backend), None
         for block, cache in zip(self.blocks, caches, strict=True):
-            attended = self._attention(
-                block, self._norm(before, block.attention_norm), batch, cache
-            )
-            middle = nn.add(before, attended, backend=self.backend)
-            change = self._mlp(block, self._norm(middle, block.mlp_norm))
-            before = nn.add(middle, change, backend=self.backend, out=x)
-            recording.recycle()  # Only x outlives a block.
+            x, qkv = block.qkv.normed(x, change, block.attention_norm)
+            q, k, v = self._turned(block, qkv, batch)
+            nn.write_cache(cache, k, v, batch.slots, backend=self.backend)
+            if caches_only and block is self.blocks[-1]:
+                return None
+            (change,) = block.output(self._attend(block, q, batch, cache))
+            x, (gate, up) = block.gate_up.normed(x, change, block.mlp_norm)
+            (change,) = block.down.gated(gate, up)
+            recording.recycle()
+        return nn.add(x, change, backend=self.backend)
 
     def logits(self, x: Array) -> Array:
-        (logits,) = self.head(self._norm(x, self.norm))
+        (logits,) = self.head(nn.rms_norm(x, *self.norm, backend=self.backend))
         return logits
 
-    def _attention(self, block: Block, x: Array, batch: Batch, cache: Array) -> Array:
-        q, k, v = map(self._heads, block.qkv(x))
-        if self.config.norms_heads:
-            q, k = self._norm(q, block.q_norm), self._norm(k, block.k_norm)
+    def _turned(self, block: Block, qkv: Sequence[Array], batch: Batch) -> list[Array]:
+        *qk, v = map(self._heads, qkv)
+        if block.head_norms is not None:
+            pairs = zip(qk, block.head_norms, strict=True)
+            qk = [nn.rms_norm(each, *norm, backend=self.backend) for each, norm in pairs]
         turn = batch.positions, batch.rotary_table, self.config.interleaved
-        q, k = (nn.rotary(each, *turn, backend=self.backend) for each in (q, k))
-        nn.write_cache(cache, k, v, batch.slots, backend=self.backend)
+        qk = [nn.rotary(each, *turn, backend=self.backend) for each in qk]
+        if len(qk) == 1:
+            qk = split(qk[0], (self.config.heads, self.config.key_heads))
+        return [*qk, v]
+
+    def _attend(self, block: Block, q: Array, batch: Batch, cache: Array) -> Array:
         sequences = batch.page_table, batch.q_lengths, batch.k_lengths
         y = nn.paged_attention(q, cache, *sequences, window=block.window, backend=self.backend)
-        (y,) = block.output(striding.reshape(y, (y.shape[0], y.shape[1] * y.shape[2])))
-        return y
-
-    def _mlp(self, block: Block, x: Array) -> Array:
-        gate, up = block.gate_up(x)
-        (y,) = block.down(nn.silu_mul(gate, up, backend=self.backend))
-        return y
-
-    def _norm(self, x: Array, weight: Array) -> Array:
-        return nn.rms_norm(x, weight, self.config.eps, backend=self.backend)
+        return striding.reshape(y, (y.shape[0], y.shape[1] * y.shape[2]))
 
     def _heads(self, x: Array) -> Array:
         (tokens, width), size = x.shape, self.config.head_size

@@ -18,7 +18,8 @@ class Recording:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.calls: list[tuple[Plan, Buffers]] = []
-        self._buffers: dict[tuple[Extent, int], Array] = {}
+        self._buffers: dict[tuple[Extent, int, int], Array] = {}
+        self._turn = 0
         self._taken: collections.Counter[Extent] = collections.Counter()
         self._replay: Callable[[], None] | None = None
 
@@ -33,7 +34,7 @@ class Recording:
 
     def alloc(self, extent: Extent, place: Place) -> Array:
         self._taken[extent] += 1
-        if (key := (extent, self._taken[extent])) not in self._buffers:
+        if (key := (extent, self._taken[extent], self._turn % 2)) not in self._buffers:
             self._buffers[key] = self._backend.alloc(extent, place)
         return self._buffers[key]
 
@@ -44,6 +45,10 @@ class Recording:
 
 
 def recycle() -> None:
-    """Says that no result so far is needed any more, so that later calls may have its memory."""
+    """Says that only the results since the last such call are still needed.
+
+    Later calls may have the memory of all earlier ones.
+    """
     if (recording := current()) is not None:
         recording._taken.clear()
+        recording._turn += 1
