@@ -21,10 +21,11 @@ from samebits_cuda.tuning import Gpu
 
 CAPABILITIES = (75, 80, 90)
 # Without a rounding mode, ptxas may fuse a product and a sum. The fma on pairs of f16 is that of
-# fold.float_levels, whose product is exact, and the integer atomic is that which sorts pairs.
+# fold.float_levels, whose product is exact, as is that of add_exact_product. The integer
+# atomic is that which sorts pairs.
 FORBIDDEN = (
-    r"\b(fma|mad)\.[\w.]*f(16|32)\b|\b(mul|add|sub)\.f32|\.approx|\.ftz|div\.full"
-    r"|\b(atom|red)\.(?!shared\.add\.u32)"
+    r"\b(fma|mad)\.[\w.]*f(16|32)\b(?!.*// exact product)|\b(mul|add|sub)\.f32"
+    r"|\.approx|\.ftz|div\.full|\b(atom|red)\.(?!shared\.add\.u32)"
 )
 
 
@@ -58,6 +59,10 @@ def kernels_for(capability):
         problem = case.build()
         x = problem.x.T.copy().T if problem.view == "transposed" else problem.x
         execute.call(problem, backend, x, problem.w, problem.bias)
+    q = np.zeros((40, 4, 64), np.float16)
+    for path in backend.paths("paged_attention"):
+        if path != "dp4a":
+            sb.nn.attention(q, q, q, backend=backend.forcing(path, "paged_attention"))
     return list(dict.fromkeys(launch.kernel for launch in backend.launches))
 
 
@@ -67,7 +72,6 @@ ONCE = [
     "matmul:nf4:hazard:nan_in_next_row",
     "quantize:nf4:mean:*blocks=4097*",
     "*:nf4:scales:*nested=True;offset=0",
-    "nn:attention:shape:batch=step;*",
     "nn:paged_attention:heads:*1x256",
     "quantize:nf4:strides:*shape=67x128*transposed",
 ]
@@ -87,7 +91,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
     kernels = kernels_for(capability)
     names = {path.stem for path in compiler.KERNELS.glob("*.cu")}
     hoppers = set() if capability == 90 else {"matmul_prefill", "make_x_tiles", "expand_codes"}
-    hoppers |= set() if capability == 90 else {"folded_wgmma"}
+    hoppers |= set() if capability == 90 else {"folded_wgmma", "attention_wgmma"}
     amperes = set() if capability >= 80 else {"folded_mma", "add_splits", "sort_pairs"}
     amperes |= amperes and {"expand_tiles"}
     assert {kernel.name for kernel in kernels} == names - hoppers - amperes
@@ -97,7 +101,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
         assert not re.search(FORBIDDEN, ptx), kernel
         if kernel.name in ("matmul_decode", "folded_decode", "folded_mma"):
             assert ("mma.sync" if capability >= 80 else "dp4a") in ptx, kernel
-        if kernel.name in ("matmul_prefill", "folded_wgmma"):
+        if kernel.name in ("matmul_prefill", "folded_wgmma", "attention_wgmma"):
             assert "wgmma.mma_async" in ptx, kernel
 
     if folder := os.environ.get("SAMEBITS_COMPILE_REPORT"):

@@ -5,7 +5,14 @@ from typing import NamedTuple
 from samebits.folding.tiling import COLUMNS, ROWS
 from samebits.formats.layout import ceil_div
 from samebits_cuda import sizes
-from samebits_cuda.tuning import FIRST_WITH_INT8_MMA, HOPPER, Gpu, has_tensor_cores
+from samebits_cuda.tuning import (
+    FIRST_WITH_INT8_MMA,
+    HOPPER,
+    Gpu,
+    cluster,
+    has_tensor_cores,
+    power_of_two,
+)
 
 PATHS = ("decode", "decode-large", "dp4a", "mma", "mma-split", "wgmma", "wgmma-split")
 """What conformance forces. The large tiles of `mma` and `wgmma` also expand the weight."""
@@ -19,6 +26,7 @@ _DECODE_DEPTH, _STREAMING_DEPTH = 4, 6
 # Of a thread, in a decode kernel that folds its one token itself.
 _MOST_FUSED_RUNS = 4
 _MOST_STAGES = 8
+_MANY_TOKENS, _MANY_RUNS, _FEW_RUNS, _CLUSTERS = 1024, 2, 1, True
 _MOST_SPLITS, _LEAST_SPLIT_K_TILES = 8, 4
 # From so many tokens on, folding once beats folding for each tile of them.
 _LEAST_EXPANDING_TOKENS = 2048
@@ -35,7 +43,7 @@ class Problem(NamedTuple):
     experts: int | None = None
     """Of a grouped matmul."""
     floats: bool = False
-    """Whether x has yet to be folded."""
+    """Whether x has yet to be folded, and is cheap enough to make for each block to do so."""
 
 
 class Decode(NamedTuple):
@@ -49,6 +57,7 @@ class Decode(NamedTuple):
     """Of each thread, if the kernel folds x itself. Otherwise 0."""
     threads: int
     shared_bytes: int
+    resident: int = 1
 
     def blocks(self, problem: Problem) -> int:
         groups = ceil_div(problem.m, self.tokens) if problem.experts is None else problem.m
@@ -74,6 +83,23 @@ class Prefill(NamedTuple):
     def jobs(self, problem: Problem) -> int:
         row_groups = ceil_div(problem.row_tiles, self.constants["ROW_TILES"])
         return self.x_tiles(problem) * row_groups * self.splits(problem)
+
+
+class Folding(NamedTuple):
+    """Of a token, in fold_activations."""
+
+    cluster: int
+    threads: int
+    runs: int
+
+
+def folding(tokens: int, k_tiles: int, gated: bool, tiled: bool, gpu: Gpu) -> Folding:
+    runs = k_tiles * COLUMNS // sizes.X_RUN
+    blocks = cluster(gpu, tokens, runs // 64) if gated and not tiled and _CLUSTERS else 1
+    # Few tokens wait for one thread's work. With many, what each thread repeats counts for more.
+    each = _MANY_RUNS if tokens >= _MANY_TOKENS else _FEW_RUNS
+    threads = power_of_two(ceil_div(runs, each * blocks), sizes.WARP, 1024)
+    return Folding(blocks, threads, power_of_two(ceil_div(runs, threads * blocks)))
 
 
 def paths(gpu: Gpu) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ _TYPES = {
     "int32": "int",
     None: "Absent",
 }
-_DEFAULTS: dict[str, Constant] = {"THREADS": tuning.THREADS, "ALIGNED": False}
+_DEFAULTS: dict[str, Constant] = {"THREADS": tuning.THREADS, "CLUSTER": 1, "ALIGNED": False}
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ TRANSPOSE_TILE = 256
 
 FIRST_WITH_DP4A = 61
 FIRST_WITH_INT8_MMA = 80
-FIRST_WITH_DEPENDENT_LAUNCH = 90
+FIRST_WITH_DEPENDENT_LAUNCH = FIRST_WITH_CLUSTERS = 90
+MOST_CLUSTER_BLOCKS = 8
 # Its warpgroup MMAs exist on no other capability.
 HOPPER = 90
 
@@ -187,3 +188,16 @@ def prefill_tile(m: int, n: int, encoding: Encoding, gpu: Gpu, path: str | None)
     other_bytes = (warps + 1) * _RESULTS_BYTES
     stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_PREFILL_STAGES)
     return PrefillTile(tokens, expanded, stages, stages * stage_bytes + other_bytes)
+
+
+def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """The first that holds `size`, within the bounds."""
+    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
+
+
+def cluster(gpu: Gpu, rows: int, most: int) -> int:
+    """How many thread blocks share a row, where the rows alone would leave the card idle."""
+    if gpu.capability < FIRST_WITH_CLUSTERS:
+        return 1
+    fitting = min(gpu.multiprocessors // rows, most, MOST_CLUSTER_BLOCKS)
+    return 1 << max(fitting.bit_length() - 1, 0)

@@ -5,9 +5,9 @@
 // not care in which order its columns come, so lane 4g + t has elements 16t to 16t + 15 of each 64
 // of a head, and likewise keys 16t to 16t + 15 of each 64. Those keys lie on one page.
 #pragma once
-#include "sequences.cuh"
+#include "attention_terms.cuh"
 
-constexpr int RUN = 16, HEAD_RUNS = ceil_div(HEAD, 4 * RUN), KEY_RUNS = TILE_KEYS / (4 * RUN);
+constexpr int KEY_RUNS = TILE_KEYS / (4 * RUN);
 constexpr int WARPS = THREADS / WARP, PIECES = KEY_RUNS + 1;
 static_assert(KEY_RUNS == 2);
 
@@ -16,41 +16,14 @@ struct Stage {
         Chunk<RUN> keys[RUN / 2][HEAD_RUNS][2][WARP];  // [product][part of the head][high or low]
         Chunk<RUN> values[HEAD / 8][KEY_RUNS][WARP];
     };
-    Chunk<4 * RUN> steps[KEY_RUNS][4];  // The dk of these keys, or every dv.
+    float steps[TILE_KEYS];  // The dk of these keys, or every dv.
 };
 extern __shared__ __align__(16) u8 shared[];
 static_assert(SHARED_BYTES >= STAGES * sizeof(Stage));
 
-// Sixteen keys from `position` on (attention.pages).
-struct KeyRun {
-    int slot, page_number;
-    Page<const u8> page;
-
-    DEVICE static int find(const Arguments& a, int sequence, int index) {
-        const int* row = a.page_table + sequence * a.table_width;
-        const i64 page = a.consecutive           ? i64(row[0]) + index
-                         : index < a.table_width ? row[index]
-                                                 : -1;
-        return page >= 0 && page < a.pages ? page : -1;
-    }
-    DEVICE KeyRun(const Arguments& a, int sequence, int head, u32 position)
-        : slot(position % PAGE),
-          page_number(find(a, sequence, position / PAGE)),
-          page(a.cache, page_number, a.key_heads, head) {}
-
-    // The codes of a missing key stay as they were, since its dv makes NaN of whatever sees it.
-    DEVICE void copy(void* to, const u8* from) const {
-        if (page_number >= 0) start_copy((u8*)to, from);
-    }
-    DEVICE void copy_steps(void* to, const u8* from, u32 missing) const {
-        copy(to, from);
-        if (page_number < 0) *(Chunk<16>*)to = {missing, missing, missing, missing};
-    }
-};
-
 struct Ring {
-    const Arguments& a;
-    int sequence, head, end_tile, current = 0;
+    const Rows& rows;
+    int end_tile, current = 0;
 
     // The `ahead`-th piece from the start of a tile.
     DEVICE void fetch(Stage& stage, int tile, int ahead) const {
@@ -58,7 +31,7 @@ struct Ring {
                   piece = ahead % PIECES;
         tile += ahead / PIECES;
         const auto run_of = [&](int run, int quarter) {
-            return KeyRun(a, sequence, head, tile * TILE_KEYS + (4 * run + quarter) * RUN);
+            return KeyRun(rows, tile * TILE_KEYS + (4 * run + quarter) * RUN);
         };
         if (tile < end_tile && piece < KEY_RUNS) {
             // Column 2t + i of the j-th product must be key 2j + i of lane t's run.
@@ -72,7 +45,7 @@ struct Ring {
                               keys.page.key(turn % 2, keys.slot + 2 * j + g % 2) + column);
             }
             if (warp == 0 && g % 2 == 0)
-                keys.copy_steps(stage.steps[0][g / 2].word + 4 * t, keys.page.dk(keys.slot + 4 * t),
+                keys.copy_steps(stage.steps + (4 * piece + g / 2) * RUN + 4 * t, keys.page.dk(keys.slot + 4 * t),
                                 0);
         }
 #pragma unroll
@@ -85,7 +58,7 @@ struct Ring {
                     keys.copy(&stage.values[j][run][lane], keys.page.value(8 * j + g, keys.slot));
             }
             if (warp == 0 && g < 4)
-                keys.copy_steps(stage.steps[run][t].word + 4 * g, keys.page.dv(keys.slot + 4 * g),
+                keys.copy_steps(stage.steps + (4 * run + t) * RUN + 4 * g, keys.page.dv(keys.slot + 4 * g),
                                 NAN_F32);
         }
         close_copy_group();

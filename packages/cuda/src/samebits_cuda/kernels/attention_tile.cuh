@@ -1,149 +1,104 @@
-// attention.score and attention.tile, by a warp, for 16 rows and one tile of keys.
+// attention.score and attention.tile, by a warp, for 16 rows and one tile of keys. The rows are an
+// MMA's left operand, so a lane has rows g and g + 8.
 #pragma once
-#include "attention_stages.cuh"
-
-// The same as mma_16x8x32 on any card. With UNSIGNED, the bytes of `a` are.
-template <bool UNSIGNED>
-DEVICE void multiply(int (&sums)[4], const u32 (&a)[4], const Chunk<RUN>& run, int dot) {
-    const u32 b[2] = {run.word[2 * dot], run.word[2 * dot + 1]};
-    if constexpr (TENSOR_CORES)
-        return UNSIGNED ? mma_16x8x32_unsigned(sums, a, b) : mma_16x8x32(sums, a, b);
-#pragma unroll 1
-    for (int t = 0; t < 4 && !TENSOR_CORES; ++t) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const u32 left = __shfl_sync(ALL_LANES, a[i / 2], threadIdx.x % WARP / 4 * 4 + t);
-            const u32 right = __shfl_sync(ALL_LANES, b[i / 4], threadIdx.x % 4 * 8 + i % 2 * 4 + t);
-            sums[i % 4] =
-                UNSIGNED ? dot4_unsigned(left, right, sums[i % 4]) : dot4(left, right, sums[i % 4]);
-        }
-    }
-}
+#include "attention_terms.cuh"
 
 struct Queries {
     u32 high[2 * HEAD_RUNS][4], low[2 * HEAD_RUNS][4];  // The left operand of each dot.
-    float dq[2];
-    bool finite[2];
+    float dq[2];                                        // NaN for a head that is not finite.
 
-    DEVICE void load(const u8* head, int half, float score_factor) {
-        float x[HEAD_RUNS * RUN];
+    DEVICE Queries(const Arguments& a, const Rows& rows, u32 g) {
+        float x[2][HEAD_RUNS * RUN];
 #pragma unroll
-        for (int run = 0; run < HEAD_RUNS; ++run) {
-            const int column = (4 * run + threadIdx.x % 4) * RUN;
-            load_run<X>((float (&)[RUN])x[run * RUN], head + column * sizeof(X), HEAD - column);
+        for (int turn = 0; turn < 2 * HEAD_RUNS; ++turn) {
+            const int half = turn / HEAD_RUNS, run = turn % HEAD_RUNS,
+                      column = (4 * run + threadIdx.x % 4) * RUN;
+            load_run<X>((float (&)[RUN])x[half][run * RUN],
+                        rows.q(g + 8 * half) + column * sizeof(X), HEAD - column);
         }
-        const Quantizer quantizer = Quantizer::of<4>(x);
-        finite[half] = quantizer.counts_as_finite();
-        dq[half] = floored(quantizer.step * score_factor, PAGED_ATTENTION_FACTOR_FLOOR);
 #pragma unroll
-        for (int i = 0; i < 4 * HEAD_RUNS; ++i)
-            quantizer.split(high[i / 2][i % 2 * 2 + half], low[i / 2][i % 2 * 2 + half], x + 4 * i);
+        for (int half = 0; half < 2; ++half) {
+            const Quantizer quantizer = Quantizer::of<4>(x[half]);
+            dq[half] = score_factor(a, quantizer);
+#pragma unroll
+            for (int i = 0; i < 4 * HEAD_RUNS; ++i)
+                quantizer.split(high[i / 2][i % 2 * 2 + half], low[i / 2][i % 2 * 2 + half],
+                                x[half] + 4 * i);
+        }
     }
 };
 
-// The lane has rows g and g + 8, and its runs of keys.
-struct Tile {
+// The four lanes of a row take runs of OWN keys in turn.
+template <int OWN> struct Tile {
+    static constexpr int KEYS = TILE_KEYS / 4;
     int first_position;
     bool whole;  // Whether every row of the warp sees every key, so that nothing needs a mask.
-    float s[2][KEY_RUNS * RUN];                       // The scores, and later u.
-    u32 high[2 * KEY_RUNS][4], low[2 * KEY_RUNS][4];  // The bytes of the weights of the values.
+    float s[2][KEYS];                     // The scores, and later u.
+    u32 high[KEYS / 8][4], low[KEYS / 8][4];  // The bytes of the weights of the values.
 
-    // Past the head's end, q is zeros, and so the keys may be anything.
-    DEVICE void score(const Stage& stage, int run, const Queries& q) {
-        const auto dk = stage.steps[0][threadIdx.x % 4];
+    DEVICE Tile(int index, Span all_see)
+        : first_position(index * TILE_KEYS),
+          whole(first_position >= all_see.first && first_position + TILE_KEYS - 1 <= all_see.last) {}
+
+    DEVICE static int key_of(int i) { return (i / OWN * 4 + threadIdx.x % 4) * OWN + i % OWN; }
+    // Of the lane's keys i to i + 3.
+    DEVICE static Chunk<16> steps_of(const float* steps, int i) {
+        return *(const Chunk<16>*)(steps + key_of(i));
+    }
+
+    // The lane's keys i to i + 3, from the sums of two products of 8 columns.
+    DEVICE void score(int i, const int* main, const int* cross, const float* dk,
+                      const float (&dq)[2]) {
+        const auto own = steps_of(dk, i);
 #pragma unroll
-        for (int j = 0; j < RUN / 2; ++j) {
-            int main[4] = {}, cross[4] = {};
-#pragma unroll
-            for (int part = 0; part < HEAD_RUNS; ++part) {
-                const auto kh = stage.keys[j][part][0][threadIdx.x % WARP],
-                           kl = stage.keys[j][part][1][threadIdx.x % WARP];
-#pragma unroll
-                for (int dot = 0; dot < 2; ++dot) {
-                    multiply<false>(cross, q.high[2 * part + dot], kl, dot);
-                    multiply<false>(main, q.high[2 * part + dot], kh, dot);
-                    multiply<false>(cross, q.low[2 * part + dot], kh, dot);
-                }
-            }
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const int half = i / 2, key = 2 * j + i % 2;
-                s[half][run * RUN + key] =
-                    (float(main[i] + (cross[i] >> 8)) * __uint_as_float(dk.word[key])) * q.dq[half];
-            }
+        for (int j = 0; j < 8; ++j) {
+            const int half = j / 2 % 2, key = j / 4 * 2 + j % 2;
+            s[half][i + key] = (joined(main[j], cross[j]) * __uint_as_float(own.word[key])) * dq[half];
         }
     }
 
-    DEVICE void mask(int half, Span span, float fill) {
+    DEVICE void mask(const Span (&spans)[2], float fill) {
         if (whole) return;
 #pragma unroll
-        for (int i = 0; i < KEY_RUNS * RUN; ++i) {
-            const int position = first_position + (i / RUN * 4 + threadIdx.x % 4) * RUN + i % RUN;
-            if (position < span.first || position > span.last) s[half][i] = fill;
-        }
+        for (int i = 0; i < 2 * KEYS; ++i)
+            if (!spans[i / KEYS].has(first_position + key_of(i % KEYS))) s[i / KEYS][i % KEYS] = fill;
     }
 
-    DEVICE TileTerms weigh(const Stage& stage, int half, Span span) {
-        mask(half, span, MINUS_INFINITY);
-        float m = MINUS_INFINITY;
+    // Both rows go through each step together, so that one's exchanges hide behind the other's.
+    DEVICE void weigh(TileTerms (&terms)[2], const float* dv, const Span (&spans)[2]) {
+        mask(spans, MINUS_INFINITY);
+        float m[2];
+        int l[2] = {};
 #pragma unroll
-        for (int i = 0; i < KEY_RUNS * RUN; ++i) m = fmaxf(m, s[half][i]);
-        m = ceilf(reduce<4>(m, [](float x, float y) { return fmaxf(x, y); }));
-        int l = 0;
+        for (int half = 0; half < 2; ++half) {
+            float two[2] = {s[half][0], s[half][1]};
 #pragma unroll
-        for (int run = 0; run < KEY_RUNS; ++run) {
-            const auto dv = stage.steps[run][threadIdx.x % 4];
+            for (int i = 2; i < KEYS; ++i) two[i % 2] = fmaxf(two[i % 2], s[half][i]);
+            m[half] = ceilf(reduce<4>(fmaxf(two[0], two[1]), Largest{}));
+        }
 #pragma unroll
-            for (int i = 0; i < RUN; ++i) {
-                float& each = s[half][run * RUN + i];
-                const float p = power_of_two(
-                    fmaxf(each - m, PAGED_ATTENTION_LEAST_POWER), PAGED_ATTENTION_POLYNOMIAL_0,
-                    PAGED_ATTENTION_POLYNOMIAL_1, PAGED_ATTENTION_POLYNOMIAL_2, 1.0f);
-                // Floats this large have steps of 1 / sum_unit. An unseen key has the least p,
-                // which rounds to 0.
-                constexpr float TO_UNITS = ROUNDER / PAGED_ATTENTION_SUM_UNIT;
-                l += __float_as_int(p + TO_UNITS) - __float_as_int(TO_UNITS);
-                each = p * __uint_as_float(dv.word[i]);
+        for (int i = 0; i < KEYS; i += 4) {
+            const auto own = steps_of(dv, i);
+#pragma unroll
+            for (int j = 0; j < 8; ++j) {
+                float& each = s[j / 4][i + j % 4];
+                each = probability(each, m[j / 4], l[j / 4]) * __uint_as_float(own.word[j % 4]);
             }
         }
-        mask(half, span, 0.0f);
-        u32 most = 0;
+        mask(spans, 0.0f);
 #pragma unroll
-        for (int i = 0; i < KEY_RUNS * RUN; ++i) most = larger(most, __float_as_uint(s[half][i]));
-        most = reduce<4>(most, [](u32 x, u32 y) { return larger(x, y); });
-        // Likewise, this sum has steps of top / weight_unit.
-        const float top = __uint_as_float(most < EXPONENT ? most & EXPONENT : NAN_F32);
-        const float to_units = top * (ROUNDER / PAGED_ATTENTION_WEIGHT_UNIT);
+        for (int half = 0; half < 2; ++half) {
+            u32 most = 0;
 #pragma unroll
-        for (int i = 0; i < 4 * KEY_RUNS; ++i) {
-            u32 words[4];
-#pragma unroll
-            for (int j = 0; j < 4; ++j) words[j] = __float_as_uint(s[half][4 * i + j] + to_units);
-            const u32 first = pick_bytes(words[0], words[1], 0x5140),
-                      second = pick_bytes(words[2], words[3], 0x5140);
-            low[i / 2][i % 2 * 2 + half] = pick_bytes(first, second, 0x5410);
-            high[i / 2][i % 2 * 2 + half] = pick_bytes(first, second, 0x7632);
+            for (int i = 0; i < KEYS; ++i) most = larger(most, __float_as_uint(s[half][i]));
+            terms[half] = {m[half], float(reduce<4>(l[half], Plus{})),
+                           top_of(reduce<4>(most, Largest{}))};
         }
-        return {m, float(reduce<4>(l, [](int x, int y) { return x + y; })), top};
-    }
-
-    // `visit` gets the pv of elements 8j + 2t and 8j + 2t + 1, for either row.
-    template <class Visit> DEVICE void each_pv(const Stage& stage, Visit visit) const {
 #pragma unroll
-        for (int j = 0; j < HEAD / 8; ++j) {
-            int of_high[4] = {}, of_low[4] = {128, 128, 128, 128};
-#pragma unroll
-            for (int run = 0; run < KEY_RUNS; ++run) {
-                const auto v = stage.values[j][run][threadIdx.x % WARP];
-#pragma unroll
-                for (int dot = 0; dot < 2; ++dot) {
-                    multiply<true>(of_high, high[2 * run + dot], v, dot);
-                    multiply<true>(of_low, low[2 * run + dot], v, dot);
-                }
-            }
-#pragma unroll
-            for (int i = 0; i < 4; ++i)
-                visit(i / 2, 2 * j + i % 2, float(of_high[i] + (of_low[i] >> 8)));
+        for (int turn = 0; turn < 2 * KEYS / 4; ++turn) {
+            const int i = turn / 2, half = turn % 2;
+            split_weights(high[i / 2][i % 2 * 2 + half], low[i / 2][i % 2 * 2 + half],
+                          s[half] + 4 * i, terms[half].top);
         }
     }
 };

@@ -8,6 +8,7 @@
 
 constexpr u32 MAGNITUDE = 0x7fffffff, EXPONENT = 0x7f800000, LARGEST_SUBNORMAL = 0x007fffff;
 constexpr float SMALLEST_NORMAL = 0x1p-126f;
+#define MINUS_INFINITY __uint_as_float(0xff800000)
 // In [2^23, 2^24) an f32 has no fraction, so adding 1.5 * 2^23 rounds to the nearest even integer,
 // which then stands in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;

@@ -1,7 +1,9 @@
-// fold_activations. A thread block takes one token. If TILED, the result goes into x tiles. If X is
+// fold_activations. A thread block or a cluster takes one token. If TILED, the result goes into x tiles. If X is
 // Absent, x is folded already, and is only moved there.
 #include "folded_token.cuh"
 #include "folded_x_tiles.cuh"
+
+static_assert(CLUSTER == 1 || !TILED, "a ratio needs the next block's multiplier");
 
 struct Planes {
     u8* codes;
@@ -10,11 +12,12 @@ struct Planes {
 };
 
 struct Arguments {
-    Planes from, to;  // Floats are in the place of codes, and so are x tiles.
+    Planes from, to;  // x tiles are in the place of codes.
     i64 k, blocks, split_blocks;
     const int* slots;  // If there are any: where each of a token's copies goes.
     int* pairs;        // The inverse of that.
     i64 copies;
+    Source source;
 };
 
 DEVICE void read(Token& token, const Arguments& a, Absent) {
@@ -68,16 +71,16 @@ DEVICE void write_tiles(Token& token, const Arguments& a) {
 }
 
 template <class T> DEVICE void read(Token& token, const Arguments& a, T) {
-    fold_token<T, TILED ? 4 : 1>(token, a.from.codes + blockIdx.x * a.k * sizeof(T), a.k, a.blocks);
+    fold_token<T, TILED ? 4 : 1>(token, a.source, own_row(), a.k, a.blocks, true);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) fold_activations(const Arguments a) {
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS) fold_activations(const Arguments a) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     Token token;
     read(token, a, X{});
     if constexpr (TILED) return write_tiles(token, a);
-    const i64 first = blockIdx.x * a.blocks;
+    const i64 first = own_row() * a.blocks;
     write_planes(token, a.to.codes + first * FOLD_BLOCK_ELEMS, a.to.multipliers + first, a.blocks);
-    if (threadIdx.x == 0) a.to.steps[blockIdx.x] = token.step;
+    if (thread_in_row() == 0) a.to.steps[own_row()] = token.step;
 }

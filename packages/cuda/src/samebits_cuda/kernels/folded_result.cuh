@@ -12,7 +12,7 @@ struct Arguments {
     const RowFactors* rows;
     const u8* bias;
     u8* out;
-    const u8* codes;  // x's, as a plane or as tiles. A kernel that folds x has the floats here.
+    const u8* codes;  // x's, as a plane or as tiles.
     const int* multipliers;
     const float* steps;
     const int* experts;    // Of each pair of a token and a choice or, once sorted, of each x tile.
@@ -20,6 +20,7 @@ struct Arguments {
     int* partial_sums;     // [split][token][padded row]
     i64 m, n, k, k_tiles;  // `m` counts the rows of the result.
     i64 expert_count, pairs_per_token, split_k_tiles;
+    Source source;  // For a kernel that folds x.
 
     DEVICE u32 row_tiles() const { return ceil_div(n, TILE_ROWS); }
     DEVICE const u8* tile(u32 expert, u32 k_tile, u32 row_tile) const {

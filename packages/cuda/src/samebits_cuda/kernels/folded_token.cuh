@@ -1,31 +1,6 @@
-// fold_activations, for one token, which stays in the registers of a thread block. Eight threads
-// share a block of x, and each has X_RUN elements of RUNS blocks.
+// fold_activations, for one token, which stays in registers.
 #pragma once
-#include "floats.cuh"
-#include "reduce.cuh"
-
-constexpr int SHARING = FOLD_BLOCK_ELEMS / X_RUN;
-
-DEVICE u32 block_of(int run) { return (run * THREADS + threadIdx.x) / SHARING; }
-
-// The thread's elements of a block: consecutive ones, or those of one chunk of an x tile.
-template <class T, int PIECES> struct Run {
-    Chunk<X_RUN / PIECES * sizeof(T)> pieces[PIECES];
-
-    DEVICE void load(const u8* row, u32 block, int k) {
-#pragma unroll
-        for (int i = 0; i < PIECES; ++i) {
-            const int column =
-                block * FOLD_BLOCK_ELEMS + 32 * i + threadIdx.x % SHARING * (X_RUN / PIECES);
-            pieces[i] = load_chunk<sizeof(pieces[0])>(row + column * sizeof(T),
-                                                      (k - column) * int(sizeof(T)));
-        }
-    }
-    DEVICE float operator[](int i) const {
-        return upcast<T>(
-            pieces[i * PIECES / X_RUN].template get<8 * sizeof(T)>(i % (X_RUN / PIECES)));
-    }
-};
+#include "folded_source.cuh"
 
 struct Token {
     Chunk<X_RUN> codes[RUNS];
@@ -33,23 +8,20 @@ struct Token {
     float step;
 };
 
-template <class T> DEVICE T add(T a, T b) { return a + b; }
-
 // fold_activations.heights. Adding 2^23 toward zero leaves the integer part in the low bits.
 template <class Floats> DEVICE u32 height(const Floats& x, float amax) {
     const float scale = float(FOLD_LIMIT) / fmaxf(amax, BLOCK_FLOOR);
     u32 sum = 0;
 #pragma unroll
     for (int i = 0; i < X_RUN; ++i) sum += __float_as_uint(__fadd_rz(fabsf(x[i]) * scale, 0x1p23f));
-    sum = reduce<SHARING>(sum, add<u32>) % (1 << 23) / FOLD_BLOCK_ELEMS + FOLD_HEIGHT_MARGIN;
+    sum = reduce<SHARING>(sum, Plus{}) % (1 << 23) / FOLD_BLOCK_ELEMS + FOLD_HEIGHT_MARGIN;
     return smaller(larger(sum, u32(FOLD_LEAST_HEIGHT)), u32(FOLD_LIMIT));
 }
 
 template <class T, int PIECES>
-DEVICE void fold_token(Token& token, const u8* row, int k, u32 blocks) {
+DEVICE void fold_token(Token& token, const Source& from, i64 row, int k, u32 blocks, bool stores_sum) {
     Run<T, PIECES> x[RUNS];
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) x[run].load(row, block_of(run), k);
+    load_token(x, from, row, k, stores_sum);
     float amax[RUNS] = {}, top = 0.0f;
     u32 h[RUNS], t[RUNS];
 #pragma unroll
@@ -60,7 +32,7 @@ DEVICE void fold_token(Token& token, const u8* row, int k, u32 blocks) {
         top = larger_or_nan(top, amax[run]);
         h[run] = height(x[run], amax[run]);
     }
-    top = reduce_amax<THREADS>(top);
+    top = reduce_row(top, LargestOrNan{});
 
     // fold_activations.multipliers, with T and H in the halves of one sum.
     const float per_tick = float(FOLD_TICKS) / top;
@@ -71,7 +43,7 @@ DEVICE void fold_token(Token& token, const u8* row, int k, u32 blocks) {
         if (block_of(run) < blocks && threadIdx.x % SHARING == 0)
             both += u64(h[run]) << 32 | t[run] * h[run];
     }
-    both = reduce<THREADS>(both, add<u64>);
+    both = reduce_row(both, Plus{});
     const int heights = both >> 32;
     const u32 weighted = both,
               budget = larger(FOLD_BUDGET - 2 * heights, (FOLD_BUDGET - heights) >> 1);
@@ -99,7 +71,7 @@ DEVICE void write_planes(const Token& token, u8* codes, int* multipliers, u32 bl
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         if (block_of(run) >= blocks) break;
-        ((Chunk<X_RUN>*)codes)[run * THREADS + threadIdx.x] = token.codes[run];
+        ((Chunk<X_RUN>*)codes)[run * CLUSTER_THREADS + thread_in_row()] = token.codes[run];
         if (threadIdx.x % SHARING == 0) multipliers[block_of(run)] = token.multipliers[run];
     }
 }

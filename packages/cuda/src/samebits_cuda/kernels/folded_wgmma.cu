@@ -16,15 +16,6 @@ struct Shared {
 extern __shared__ __align__(1024) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
 
-// Where a thread is in the ring. It goes on from one job to the next.
-struct Turn {
-    u32 stage = 0, parity = 0;
-
-    DEVICE void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
-
 DEVICE void fetch_weights(Shared& memory, u32 stage, const Arguments& a, const Job& job, u32 step) {
     memory.filled[stage].arrive_expecting(X_TILE_BYTES + job.tiles * TILE_BYTES);
     start_bulk_copy(memory.stages[stage] + X_TILE_BYTES, job.weights(a, step),

@@ -28,14 +28,23 @@ DEVICE float exact_log(float s) {
     return float(e) * LN_2 + t * horner(t * t, LOG_0, LOG_1, LOG_2, LOG_3, LOG_4);
 }
 
-// COUNT neighbouring floats. Those from `valid` on are `fill`.
+DEVICE float residual_add(float a, float b) { return flush(flush(a) + flush(b)); }
+
+// From the largest power on, the quotient is not used.
+DEVICE float silu_mul(float gate, float up) {
+    constexpr float MOST = SILU_MUL_LARGEST_POWER;
+    const float z = -gate * LOG2_E, s = gate / (1.0f + exact_exp2(fmaxf(z, -MOST)));
+    const bool vanishes = z >= MOST || fabsf(s) < SILU_MUL_FACTOR_FLOOR;
+    return (vanishes ? 0.0f : s) * floored(up, SILU_MUL_FACTOR_FLOOR);
+}
+
+// COUNT neighbouring floats. Those from `valid` on are zeros.
 template <class T, int COUNT>
-DEVICE void load_run(float (&values)[COUNT], const u8* from, int valid, float fill = 0.0f) {
+DEVICE void load_run(float (&values)[COUNT], const u8* from, int valid) {
     const auto chunk = load_chunk<COUNT * sizeof(T)>(from, valid * int(sizeof(T)));
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
-        values[i] =
-            fill == 0.0f || i < valid ? upcast<T>(chunk.template get<8 * sizeof(T)>(i)) : fill;
+        values[i] = upcast<T>(chunk.template get<8 * sizeof(T)>(i));
 }
 
 // None may be subnormal.

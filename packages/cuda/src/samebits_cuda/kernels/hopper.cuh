@@ -34,6 +34,18 @@ struct Barrier {
     }
 };
 
+// Where a thread is in a ring of STAGES stages. It goes on from one job to the next.
+struct Turn {
+    u32 stage = 0, parity = 0;
+
+    DEVICE void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+// Between a thread's stores or copies to shared memory, and the barrier after which MMAs read them.
+DEVICE void show_stores_to_mmas() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Addresses and size are multiples of 16. The bytes count as arrived at `barrier`.
 DEVICE void start_bulk_copy(u8* to, const u8* from, u32 bytes, Barrier& barrier) {
     asm volatile(
@@ -99,12 +111,12 @@ template <class T, int COUNT> DEVICE void pin(T (&registers)[COUNT]) {
 #define NAMES_30 NAMES_10 TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
 #define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
-#define MMA_TEXT(tokens, names, operands, adds_name) \
+#define MMA_TEXT(tokens, left, names, operands, adds_name) \
     "{.reg .pred adds; setp.ne.b32 adds, " adds_name \
     ", 0;"                                           \
-    "wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32.s8.s8 {" names "}, " operands ", adds;}"
+    "wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32." #left ".s8 {" names "}, " operands ", adds;}"
 #define MMA(tokens, names, operands, adds_name, ...)          \
-    asm volatile(MMA_TEXT(tokens, names, operands, adds_name) \
+    asm volatile(MMA_TEXT(tokens, s8, names, operands, adds_name) \
                  : __VA_ARGS__                                \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)))
 
@@ -127,7 +139,20 @@ DEVICE void start_mma(int (&sums)[COUNT], const u32 (&a)[4], u64 b, bool adds) {
 
 // The same, with `a` in shared memory too.
 DEVICE void start_mma(int (&sums)[64], u64 a, u64 b, bool adds) {
-    asm volatile(MMA_TEXT(128, NAMES_60 ", %60, %61, %62, %63", "%64, %65", "%66")
+    asm volatile(MMA_TEXT(128, s8, NAMES_60 ", %60, %61, %62, %63", "%64, %65", "%66")
                  : SUMS_64(0)
                  : "l"(a), "l"(b), "r"(int(adds)));
+}
+
+DEVICE void start_mma(int (&sums)[32], u64 a, u64 b, bool adds) {
+    asm volatile(MMA_TEXT(64, s8, NAMES_30 ", %30, %31", "%32, %33", "%34")
+                 : SUMS_32(0)
+                 : "l"(a), "l"(b), "r"(int(adds)));
+}
+
+// With unsigned bytes in `a`.
+DEVICE void start_unsigned_mma(int (&sums)[32], const u32 (&a)[4], u64 b, bool adds) {
+    asm volatile(MMA_TEXT(64, u8, NAMES_30 ", %30, %31", "{%32, %33, %34, %35}, %36", "%37")
+                 : SUMS_32(0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)));
 }

@@ -1,41 +1,42 @@
-// log_softmax. A thread block takes one row.
+// log_softmax. A thread block or a cluster takes one row.
+//
+// Nothing needs flushing. Where a subnormal could change a difference, two logits are so near the
+// top that the logarithm swamps it, and the top's own difference is +0.
 #include "logits.cuh"
 
 struct Arguments {
     const u8* x;
-    u8* out;
+    Chunk<4>* out;
     i64 size;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) log_softmax(const Arguments a) {
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS) log_softmax(const Arguments a) {
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const Logits logits = {a.x + blockIdx.x * a.size * sizeof(X), int(a.size)};
+    const Logits logits(a.x, a.size);
     const float top = logits.top();
-    u64 total = 0;
+    // In two halves of 20 bits, since converting to 64 bits is slow. The first rounding is exact to
+    // undo. A thread has at most 1024 logits, so neither sum overflows.
+    constexpr float HALF = 0x1p20f, HIGH = ROUNDER / HALF, LOW = ROUNDER / LOG_SOFTMAX_UNIT;
+    static_assert(HALF * HALF == LOG_SOFTMAX_UNIT);
+    u32 highs = 0;
+    int lows = 0;
     logits.each_run([&](const float (&run)[RUN], int) {
-        // In two halves of 20 bits, since converting to 64 bits is slow. The first rounding is
-        // exact to undo.
-        constexpr float HALF = 0x1p20f;
-        static_assert(HALF * HALF == LOG_SOFTMAX_UNIT);
-        int highs = 0, lows = 0;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
-            const float z = fmaxf((run[i] - top) * LOG2_E, LOG_SOFTMAX_LEAST_POWER),
-                        p = exact_exp2(z);
-            const float high = p + ROUNDER / HALF,
-                        low = (p - (high - ROUNDER / HALF)) + ROUNDER / LOG_SOFTMAX_UNIT;
-            highs += __float_as_int(high) - __float_as_int(ROUNDER / HALF);
-            lows += __float_as_int(low) - __float_as_int(ROUNDER / LOG_SOFTMAX_UNIT);
+            const float p = exact_exp2(fmaxf((run[i] - top) * LOG2_E, LOG_SOFTMAX_LEAST_POWER));
+            const float high = p + HIGH, low = (p - (high - HIGH)) + LOW;
+            highs += __float_as_uint(high) - __float_as_uint(HIGH);
+            lows += __float_as_uint(low) - __float_as_uint(LOW);
         }
-        total += (i64(highs) << 20) + lows;
     });
-    const float sum = float(block_sum(total)) / LOG_SOFTMAX_UNIT;
-    const float log_sum = is_finite(top) ? exact_log(sum) : __uint_as_float(NAN_F32);
-    logits.each_run([&](float (&run)[RUN], int first) {
+    const u64 total = reduce_row((u64(highs) << 20) + lows, Plus{});
+    const float log_sum = exact_log(float(total) / LOG_SOFTMAX_UNIT);
+    logits.each_run([&](const float (&run)[RUN], int first) {
+        Chunk<4 * RUN> y;
 #pragma unroll
         for (int i = 0; i < RUN; ++i)
-            run[i] = floored((flush(run[i]) - top) - log_sum, SMALLEST_NORMAL);
-        store_run<float>(a.out + (blockIdx.x * a.size + first) * 4, run, logits.size - first);
+            y.word[i] = is_finite(top) ? __float_as_uint((run[i] - top) - log_sum) : NAN_F32;
+        store_chunk((u8*)(a.out + own_row() * a.size + first), y, 4 * (logits.size - first));
     });
 }

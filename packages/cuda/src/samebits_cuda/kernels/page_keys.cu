@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) page_keys(const Arguments 
     int before = 0, length = a.keys, first_slot = -1;
     for (u32 other = threadIdx.x; other < own; other += THREADS)
         before += count_of(a.k_lengths, other, a.keys);
-    before = reduce<THREADS>(before, [](int x, int y) { return x + y; });
+    before = reduce<THREADS>(before, Plus{});
     if (own < a.sequences) {
         length = count_of(a.k_lengths, own, a.keys);
         const u32 offset =

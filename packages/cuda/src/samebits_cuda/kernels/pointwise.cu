@@ -1,31 +1,31 @@
-// add or, if GATED, silu_mul. A thread takes RUN neighbouring elements of a row.
+// add or, if GATED, silu_mul. A thread block takes a part of one row, and a thread RUNS runs of it.
 #include "functions.cuh"
 
 struct Arguments {
     const u8 *first, *second;
     u8* out;
-    i64 m, k, first_stride, second_stride;
+    i64 k, row_blocks, first_stride, second_stride;
 };
-
-DEVICE float silu_mul(float gate, float up) {
-    constexpr float MOST = SILU_MUL_LARGEST_POWER;
-    const float z = -gate * LOG2_E, e = exact_exp2(fminf(fmaxf(z, -MOST), MOST));
-    const float s = z >= MOST ? 0.0f : gate / (1.0f + e);
-    return floored(s, SILU_MUL_FACTOR_FLOOR) * floored(up, SILU_MUL_FACTOR_FLOOR);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const Arguments a) {
     let_next_kernel_start();
+    const u32 row = blockIdx.x / u32(a.row_blocks), part = blockIdx.x % u32(a.row_blocks);
+    const i64 start = i64(part) * (THREADS * RUNS * RUN);
+    const int count = valid_items(start, a.k, THREADS * RUNS * RUN);
+    const u8 *first = a.first + (row * a.first_stride + start) * sizeof(X),
+             *second = a.second + (row * a.second_stride + start) * sizeof(X);
+    const auto column = [](int run) { return int(run * THREADS + threadIdx.x) * RUN; };
     wait_for_previous_kernel();
-    const i64 row_runs = ceil_div(a.k, RUN), row = quotient(thread_index(), row_runs);
-    const i64 column = (thread_index() - row * row_runs) * RUN;
-    if (row >= a.m) return;
-    const int valid = valid_items(column, a.k, RUN);
-    float x[RUN], y[RUN];
-    load_run<X>(x, a.first + (row * a.first_stride + column) * sizeof(X), valid);
-    load_run<X>(y, a.second + (row * a.second_stride + column) * sizeof(X), valid);
+    float x[RUNS][RUN], y[RUNS][RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i)
-        x[i] = GATED ? silu_mul(x[i], y[i]) : flush(flush(x[i]) + flush(y[i]));
-    store_run<X>(a.out + (row * a.k + column) * sizeof(X), x, valid);
+    for (int run = 0; run < RUNS; ++run) {
+        load_run<X>(x[run], first + column(run) * sizeof(X), count - column(run));
+        load_run<X>(y[run], second + column(run) * sizeof(X), count - column(run));
+    }
+#pragma unroll
+    for (int run = 0; run < RUNS && column(run) < count; ++run) {
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) x[run][i] = (GATED ? silu_mul : residual_add)(x[run][i], y[run][i]);
+        store_run<X>(a.out + (row * a.k + start + column(run)) * sizeof(X), x[run], count - column(run));
+    }
 }

@@ -1,4 +1,4 @@
-// The instructions that are written as PTX. Those of the prefill matmul are in hopper.cuh.
+// The instructions that are written as PTX. Hopper's own are in hopper.cuh.
 #pragma once
 
 DEVICE float f16_to_f32(u16 bits) {
@@ -93,6 +93,14 @@ DEVICE void mma_16x8x32_unsigned(int (&sums)[4], const u32 (&a)[4], const u32 (&
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// And where those of `b` are.
+DEVICE void mma_16x8x32_by_unsigned(int (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // Lane 8i + g names row g of matrix i, 16 bytes of shared memory. Lane 4g + t gets word t of each.
 DEVICE void load_matrices(u32 (&b)[2], u32 (&next_b)[2], const u8* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -119,6 +127,13 @@ DEVICE u32 e4m3_to_f16_pair(u16 codes) {
 DEVICE u32 fused_f16_pair(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
     return c;
+}
+
+// sum + a * b, only for a product that needs no rounding: one fused step then gives the bits of the
+// two. The tests refuse any f32 fma that lacks this remark.
+DEVICE float add_exact_product(float sum, float a, float b) {
+    asm("fma.rn.f32 %0, %1, %2, %0; // exact product" : "+f"(sum) : "f"(a), "f"(b));
+    return sum;
 }
 
 // Like __syncthreads, for COUNT threads that agree on a number from 1 to 15.

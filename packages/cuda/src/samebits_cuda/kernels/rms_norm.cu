@@ -1,7 +1,6 @@
 // rms_norm. A thread block takes one row, a tile at a time, and a thread has RUNS runs of a tile. A
 // RESIDENT row is one tile, and stays in registers. Any other is read thrice, twice from the cache.
-#include "floats.cuh"
-#include "reduce.cuh"
+#include "norm.cuh"
 
 struct Arguments {
     const u8 *x, *weight;
@@ -30,8 +29,6 @@ template <class T> struct Tile {
     }
 };
 
-DEVICE float floored(float factor) { return fabsf(factor) < RMS_NORM_FACTOR_FLOOR ? 0.0f : factor; }
-
 extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const Arguments a) {
     wait_for_previous_kernel();
     let_next_kernel_start();
@@ -41,29 +38,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const Arguments a
     Tile<Weight> weight;
     if (RESIDENT) x.load(a.x + row, 0, k), weight.load(a.weight, 0, k);
 
-    float amax = RMS_NORM_AMAX_FLOOR;
+    Norm norm;
     for (int tile = 0; tile < end; tile += TILE_ELEMS) {
         if (!RESIDENT) x.load(a.x + row, tile, k);
 #pragma unroll
-        for (int i = 0; i < RUNS * RUN; ++i) amax = larger_or_nan(amax, fabsf(x[i]));
+        for (int i = 0; i < RUNS * RUN; ++i) norm.measure(x[i]);
     }
-    const u32 power = __float_as_uint(reduce_amax<THREADS>(amax)) & EXPONENT;
-    // Powers of two divide by their exponents.
-    const float s =
-        __uint_as_float(__float_as_uint(RMS_NORM_SCALED_AMAX) - power + __float_as_uint(1.0f));
+    norm.find_scale();
 
-    u64 squares = 0;
     for (int tile = 0; tile < end; tile += TILE_ELEMS) {
         if (!RESIDENT) x.load(a.x + row, tile, k);
 #pragma unroll
-        for (int i = 0; i < RUNS * RUN; ++i) {
-            const i64 q = nearest_integer(x[i] * s);
-            squares += q * q;
-        }
+        for (int i = 0; i < RUNS * RUN; ++i) norm.add_square(x[i]);
     }
-    squares = reduce<THREADS>(squares, [](u64 a, u64 b) { return a + b; });
-    const float d = float(squares) / float(k) + (__uint_as_float(a.eps_bits) * s) * s;
-    const float r = power == EXPONENT ? __uint_as_float(NAN_F32) : d == 0.0f ? d : 1.0f / sqrtf(d);
+    norm.find_factor(k, __uint_as_float(a.eps_bits));
 
     for (int tile = 0; tile < end; tile += TILE_ELEMS) {
         if (!RESIDENT) x.load(a.x + row, tile, k), weight.load(a.weight, tile, k);
@@ -72,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const Arguments a
             float y[RUN];
 #pragma unroll
             for (int i = 0; i < RUN; ++i)
-                y[i] = floored(x[run * RUN + i] * s * r) * floored(weight[run * RUN + i]);
+                y[i] = norm.apply(x[run * RUN + i], weight[run * RUN + i]);
             const int column = column_of(tile, run);
             store_chunk(a.out + row + column * sizeof(X), downcast_all<X, RUN>(y),
                         (k - column) * int(sizeof(X)));

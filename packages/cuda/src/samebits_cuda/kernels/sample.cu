@@ -1,4 +1,4 @@
-// sample. A thread block takes one row, and sorts nothing. Both filters and the draw each ask where
+// sample. A thread block or a cluster takes one row, and sorts nothing. Both filters and the draw each ask where
 // a running sum first reaches some amount, and a search by digits answers that from histograms.
 #include "logits.cuh"
 
@@ -53,7 +53,7 @@ DEVICE u64 search(const Logits& logits, u64 needed, ItemOf item_of) {
             }
         });
         __syncthreads();
-        const u64 own = u64(highs[threadIdx.x]) << 32 | lows[threadIdx.x];
+        const u64 own = reduce_cluster<THREADS>(u64(highs[threadIdx.x]) << 32 | lows[threadIdx.x], Plus{});
         u64 running = warp_prefix_sum(own);
         if (threadIdx.x % WARP == WARP - 1) of_warps[threadIdx.x / WARP] = running;
         __syncthreads();
@@ -84,7 +84,7 @@ DEVICE int first_in_rank(const Logits& logits) {
 #pragma unroll
         for (int i = 0; i < RUN; ++i) best = larger(best, rank_of(run[i], first + i));
     });
-    return LAST_ID - (reduce<THREADS>(best, [](u64 x, u64 y) { return larger(x, y); }) & LAST_ID);
+    return LAST_ID - (reduce_row(best, Largest{}) & LAST_ID);
 }
 
 DEVICE int draw(const Arguments& a, const Logits& logits, float top) {
@@ -100,7 +100,7 @@ DEVICE int draw(const Arguments& a, const Logits& logits, float top) {
 #pragma unroll
             for (int i = 0; i < RUN; ++i) total += weight(run[i], first + i);
         });
-        return block_sum(total);
+        return reduce_row(total, Plus{});
     };
     if (a.top_k < a.size)
         lowest = search<RANK_BITS>(logits, a.top_k,
@@ -111,19 +111,19 @@ DEVICE int draw(const Arguments& a, const Logits& logits, float top) {
             return Item{rank_of(logit, id), weight(logit, id)};
         });
     }
-    const u64 r = __umul64hi(philox(a.seeds[blockIdx.x], a.positions[blockIdx.x]), total_weight());
+    const u64 r = __umul64hi(philox(a.seeds[own_row()], a.positions[own_row()]), total_weight());
     return LAST_ID - search<ID_BITS>(logits, r + 1, [&](float logit, int id) {
                return Item{LAST_ID - id, weight(logit, id)};
            });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) sample(const Arguments a) {
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS) sample(const Arguments a) {
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const Logits logits = {a.logits + blockIdx.x * a.size * sizeof(X), int(a.size)};
-    const float top = logits.top();
+    const Logits logits(a.logits, a.size);
+    const float top = flush(logits.top());
     const int token = !is_finite(top) ? -1
                       : a.factor_bits ? draw(a, logits, top)
                                       : first_in_rank(logits);
-    if (threadIdx.x == 0) a.out[blockIdx.x] = token;
+    if (thread_in_row() == 0) a.out[own_row()] = token;
 }

@@ -1,9 +1,10 @@
-// What attention's kernels share: finding a query's sequence, and adding tiles in order.
+// What attention's kernels share: finding a query's sequence, the keys that it sees, and their pages.
 #pragma once
 #include "cache.cuh"
 
 constexpr int TILE_KEYS = PAGED_ATTENTION_TILE_KEYS;
-#define MINUS_INFINITY __uint_as_float(0xff800000)
+// So many keys always lie on one page.
+constexpr int PAGE_RUN = 16, TILE_RUNS = TILE_KEYS / PAGE_RUN;
 
 // What a tile gives a query's head.
 struct TileTerms {
@@ -21,6 +22,7 @@ struct Arguments {
     StoredTerms* stored;  // [query][head][tile, from the query's first]
     i64 queries, q_stride, key_heads, sharing, pages, sequences, table_width, consecutive;
     i64 factor_bits, window, stored_tiles;
+    i64 jobs, parts;  // For each head of the keys: a bound on the jobs, and the blocks of each.
 };
 
 DEVICE int count_of(int length) { return u32(length) <= PAGED_ATTENTION_MAX_KEYS ? length : 0; }
@@ -35,9 +37,12 @@ struct Job {
         u32 queries_before = 0, jobs_before = 0;
         for (u32 base = 0; base <= a.sequences; base += WARP) {
             const u32 own = base + threadIdx.x % WARP;
-            const u32 length = own < a.sequences    ? count_of(a.q_lengths[own])
-                               : own == a.sequences ? a.queries
-                                                    : 0;
+            const auto own_of = [&](const int* all) {
+                return all && own < a.sequences ? count_of(all[own]) : 0;
+            };
+            // Asked for together, since each would keep the keys waiting for as long again.
+            const u32 own_start = own_of(a.starts), keys = own_of(a.k_lengths),
+                      length = own == a.sequences ? a.queries : own_of(a.q_lengths);
             const u32 query_end = queries_before + warp_prefix_sum(length),
                       first = query_end - length;
             const u32 present = valid_items(first, a.queries, length),
@@ -47,16 +52,13 @@ struct Job {
                 const int lane = __ffs(hits) - 1;
                 const auto of_hit = [&](u32 value) { return __shfl_sync(ALL_LANES, value, lane); };
                 sequence = base + lane, first_query = of_hit(first), queries = of_hit(present);
-                first_row = (index - of_hit(job_end - jobs)) * job_rows,
-                first_position = -of_hit(length);
+                first_row = (index - of_hit(job_end - jobs)) * job_rows, start = of_hit(own_start);
+                first_position = of_hit(own_start + keys - length);
                 break;
             }
             queries_before = __shfl_sync(ALL_LANES, query_end, WARP - 1);
             jobs_before = __shfl_sync(ALL_LANES, job_end, WARP - 1);
         }
-        if (sequence < 0 || is_padding(a)) return;
-        start = a.starts ? count_of(a.starts[sequence]) : 0;
-        first_position += start + count_of(a.k_lengths[sequence]);
     }
 
     DEVICE bool is_padding(const Arguments& a) const { return sequence == a.sequences; }
@@ -66,34 +68,88 @@ struct Job {
 struct Span {
     int first, last;
 
-    DEVICE Span(const Arguments& a, const Job& job, int query) : last(job.first_position + query) {
-        first = larger(last - int(a.window) + 1, job.start);
+    DEVICE static Span of(const Arguments& a, const Job& job, int query) {
+        const int last = job.is_padding(a) ? -1 : job.first_position + query;
+        return {larger(last - int(a.window) + 1, job.start), last};
     }
+    DEVICE bool has(int position) const { return position >= first && position <= last; }
     DEVICE int first_tile() const { return first / TILE_KEYS; }
     DEVICE int end_tile() const { return last < first ? 0 : last / TILE_KEYS + 1; }
 };
 
-// attention.order, for one head of one query.
-struct Running {
-    float largest = MINUS_INFINITY, weight = 0.0f, kept = 1.0f, factor = 0.0f;
+// A job's rows, for one head of the keys. Those past the sequence's end repeat its last.
+struct Rows {
+    const Arguments& a;
+    u32 head;
+    Job job;
 
-    DEVICE static float decay(float power) {
-        return power >= PAGED_ATTENTION_LEAST_DECAY
-                   ? __uint_as_float(nearest_integer(power) + 127 << 23)
-                   : 0.0f;
-    }
+    // The later queries of a prompt have more keys, and so have the lower numbers.
+    DEVICE Rows(const Arguments& a, u32 number, u32 job_rows)
+        : a(a), head(number % u32(a.key_heads)), job(a, a.jobs - 1 - number / u32(a.key_heads), job_rows) {}
 
-    // Then `add` takes each of the tile's pv. A tile without a visible key has l = top = 0 and m =
-    // -inf, and so changes nothing.
-    DEVICE void start_tile(TileTerms tile) {
-        const float next = fmaxf(largest, tile.m), own = decay(tile.m - next);
-        kept = decay(largest - next), largest = next;
-        weight = weight * kept + tile.l * own;
-        factor = floored(tile.top * (256 / PAGED_ATTENTION_WEIGHT_UNIT) * own,
-                         PAGED_ATTENTION_TERM_FLOOR);
+    DEVICE u32 count() const { return job.queries * u32(a.sharing) - job.first_row; }
+    DEVICE u32 in_sequence(u32 row) const { return job.first_row + smaller(row, count() - 1); }
+    DEVICE u32 query(u32 row) const { return in_sequence(row) / u32(a.sharing); }
+    DEVICE u32 q_head(u32 row) const {
+        return head * u32(a.sharing) + in_sequence(row) % u32(a.sharing);
     }
-    DEVICE void add(float& total, float pv) const { total = total * kept + pv * factor; }
-    DEVICE float result(float total) const {
-        return floored(total, PAGED_ATTENTION_TERM_FLOOR) * (PAGED_ATTENTION_SUM_UNIT / weight);
+    DEVICE const u8* q(u32 row) const {
+        return a.q + (i64(job.first_query + query(row)) * a.q_stride + q_head(row) * HEAD) * sizeof(X);
+    }
+    // Among all the heads of all queries.
+    DEVICE i64 index(u32 row) const {
+        return i64(job.first_query + query(row)) * a.key_heads * a.sharing + q_head(row);
+    }
+    DEVICE u8* out(u32 row) const { return a.out + index(row) * HEAD * sizeof(X); }
+
+    // Both ends of what a row sees rise with the row.
+    DEVICE Span span(u32 row) const { return Span::of(a, job, query(row)); }
+    DEVICE Span any_see(u32 first, u32 last) const { return {span(first).first, span(last).last}; }
+    DEVICE Span all_see(u32 first, u32 last) const { return {span(last).first, span(first).last}; }
+
+    // attention.pages. It is -1 if the cache lacks it.
+    DEVICE int page_of(u32 position) const {
+        const int* row = a.page_table + job.sequence * a.table_width;
+        const u32 index = position / PAGE;
+        const i64 page = a.consecutive           ? i64(row[0]) + index
+                         : index < a.table_width ? row[index]
+                                                 : -1;
+        return page >= 0 && page < a.pages ? page : -1;
+    }
+};
+
+// A run of keys on one page.
+struct KeyRun {
+    int slot, page_number;
+    Page<const u8> page;
+
+    DEVICE KeyRun(const Rows& rows, u32 position, int page_number)
+        : slot(position % PAGE),
+          page_number(page_number),
+          page(rows.a.cache, page_number, rows.a.key_heads, rows.head) {}
+    DEVICE KeyRun(const Rows& rows, u32 position) : KeyRun(rows, position, rows.page_of(position)) {}
+
+    // The codes of a missing key stay as they were, since its dv makes NaN of whatever sees it.
+    DEVICE void copy(void* to, const u8* from) const {
+        if (page_number >= 0) start_copy((u8*)to, from);
+    }
+    DEVICE void copy_steps(void* to, const u8* from, u32 missing) const {
+        copy(to, from);
+        if (page_number < 0) *(Chunk<16>*)to = {missing, missing, missing, missing};
+    }
+};
+
+// The pages of a tile. Each lane of a warp looks up one run's.
+struct TilePages {
+    u32 first_position;
+    int own;
+
+    DEVICE TilePages(const Rows& rows, int tile, bool exists = true)
+        : first_position(tile * TILE_KEYS),
+          own(exists ? rows.page_of(first_position + threadIdx.x % TILE_RUNS * PAGE_RUN) : -1) {}
+
+    DEVICE KeyRun run(const Rows& rows, u32 index) const {
+        const int page = PAGE % TILE_KEYS ? __shfl_sync(ALL_LANES, own, index) : own;
+        return KeyRun(rows, first_position + index * PAGE_RUN, page);
     }
 };

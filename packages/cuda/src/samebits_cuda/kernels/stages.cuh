@@ -29,15 +29,6 @@ struct Ring {
     Barrier filled[STAGES], emptied[STAGES];
 };
 
-// Where a thread is in the ring. It goes on from one tile of the result to the next.
-struct Turn {
-    u32 stage = 0, parity = 0;
-
-    DEVICE void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
-
 // The part of the result that a thread block works on.
 struct Job {
     u32 token_tile, first_tile;

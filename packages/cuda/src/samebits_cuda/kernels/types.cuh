@@ -59,3 +59,10 @@ struct Field {
     template <class Visit> DEVICE static void each_piece(Visit visit) { (visit(PIECES{}), ...); }
 };
 using NoField = Field<Absent, 0, 1, 1, 0>;
+
+// The floats that a folded product starts from. `other` is a change or an up.
+struct Source {
+    const u8 *x, *other, *weight;
+    u8* sum;
+    i64 x_stride, other_stride, eps_bits;
+};

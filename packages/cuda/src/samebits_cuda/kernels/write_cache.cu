@@ -1,4 +1,4 @@
-// write_cache. A thread block takes one head of 32 tokens, and 8 threads share a token. The values
+// write_cache. A thread block takes one head of some tokens, and 8 threads share a token. The values
 // turn in shared memory, so that neighbouring lanes write neighbouring slots.
 #include "cache.cuh"
 
@@ -9,7 +9,7 @@ struct Arguments {
     i64 tokens, heads, pages, k_stride, v_stride;
 };
 
-constexpr int SHARING = THREADS / WARP, RUN = 16, RUNS = ceil_div(HEAD, SHARING* RUN);
+constexpr int SHARING = 8, TOKENS = THREADS / SHARING, RUN = 16, RUNS = ceil_div(HEAD, SHARING* RUN);
 
 DEVICE int column_of(int run) { return (run * SHARING + threadIdx.x % SHARING) * RUN; }
 
@@ -28,12 +28,12 @@ DEVICE Quantizer load_head(float (&x)[RUNS * RUN], const u8* head, bool exists) 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) write_cache(const Arguments a) {
-    __shared__ u32 values[WARP][HEAD / 4 + 1];
+    __shared__ u32 values[TOKENS][HEAD / 4 + 1];
     let_next_kernel_start();
     wait_for_previous_kernel();
     const u32 head = blockIdx.x % u32(a.heads), own = threadIdx.x / SHARING,
-              lane = threadIdx.x % WARP;
-    const i64 first_token = i64(blockIdx.x / u32(a.heads)) * WARP, token = first_token + own;
+              lane = threadIdx.x % TOKENS;
+    const i64 first_token = i64(blockIdx.x / u32(a.heads)) * TOKENS, token = first_token + own;
     float k[RUNS * RUN], v[RUNS * RUN];
     const int slot = slot_of(a, token), turned_slot = slot_of(a, first_token + lane);
     Quantizer of_k =
@@ -64,8 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) write_cache(const Argument
     }
     __syncthreads();
     const Page<u8> turned(a.cache, turned_slot / PAGE, a.heads, head);
-    for (int word = threadIdx.x / WARP; word < HEAD / 4 && turned_slot >= 0;
-         word += THREADS / WARP) {
+    for (int word = threadIdx.x / TOKENS; word < HEAD / 4 && turned_slot >= 0; word += SHARING) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             *turned.value(4 * word + i, turned_slot % PAGE) = values[lane][word] >> 8 * i;

@@ -5,14 +5,19 @@ from samebits.arrays import dtypes
 from samebits.backend import Extent, Request, Workspace, scalars
 from samebits.backend.collected import plans
 from samebits.formats.layout import ceil_div
-from samebits_cuda import sizes, tuning
-from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, token_stride
+from samebits_cuda import attention_tuning, sizes, tuning
+from samebits_cuda.kernel import (
+    Constant,
+    Kernel,
+    Launch,
+    cpp_type,
+    is_aligned,
+    pointer,
+    token_stride,
+)
 from samebits_cuda.tuning import Gpu
 
-_RUN, _WARPS, _MOST_STAGES = 16, 4, 3
-# Tiles are split between thread blocks if whole sequences would leave the card idle, or most of a
-# block's rows empty. The terms must fit this workspace.
-_MOST_STORED_BYTES = 1 << 28
+_RUN, _TOKEN_THREADS = 16, 8
 
 
 @plans("page_keys")
@@ -34,14 +39,26 @@ def write_cache(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | N
     if k_stride is None or v_stride is None:
         return None
     aligned = is_aligned([k, v], [k_stride, v_stride], _RUN)
+    # The tokens of a step have slots far apart, and one block would store their bytes one by one.
+    threads = sizes.WARP if tokens * heads <= 16 * gpu.multiprocessors else tuning.THREADS
     kernel = Kernel.of(
-        "write_cache", None, X=cpp_type(k.dtype), HEAD=size, PAGE=page, ALIGNED=aligned
+        "write_cache",
+        None,
+        X=cpp_type(k.dtype),
+        HEAD=size,
+        PAGE=page,
+        THREADS=threads,
+        ALIGNED=aligned,
     )
     arguments = [*map(pointer, buffers), tokens, heads, pages, k_stride, v_stride]
-    return [Launch(kernel, ceil_div(tokens, sizes.WARP) * heads, arguments, dependent=True)]
+    return [
+        Launch(
+            kernel, ceil_div(tokens, threads // _TOKEN_THREADS) * heads, arguments, dependent=True
+        )
+    ]
 
 
-@plans("paged_attention", paths=("prefill", "decode", "dp4a"))
+@plans("paged_attention", paths=attention_tuning.paths)
 def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
     q, out, given = request.buffers["q"], request.buffers["out"], request.attributes
     queries, heads, size, key_heads, pages, page, sequences, width = (
@@ -51,43 +68,35 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
         return None
     window = scalars.window_keys(given["window"])
     most_keys = min(page * (pages if given["consecutive"] else width), window)
-    tiles = most_keys // spec.load().constants(request.op).tile_keys + 2
-    stored = Extent((queries, heads, tiles, size + 4), "float32")
-    rows = queries * heads // key_heads
-    few = rows * key_heads < _WARPS * sizes.TILE_ROWS * gpu.multiprocessors or queries <= sequences
-    split = (
-        request.path == "decode" if request.path else few and stored.nbytes <= _MOST_STORED_BYTES
+    tiles = ceil_div(most_keys, spec.load().constants(request.op).tile_keys)
+    # Keys that start within a tile reach into one more.
+    stored = Extent((queries, heads, tiles + 1, size + 4), "float32")
+    problem = attention_tuning.Problem(
+        queries, sequences, key_heads, heads // key_heads, size, tiles, stored.nbytes
     )
-    warps = 1 if split and rows <= sizes.TILE_ROWS * sequences else _WARPS
-    # Each sequence, and the padding, may end in a job that is not full.
-    jobs = rows // (warps * sizes.TILE_ROWS) + min(sequences + 1, queries)
-    stage_bytes = ceil_div(size, 64) * 8192 + 512
-    stages = min(gpu.shared_bytes // stage_bytes, _MOST_STAGES)
+    tile = attention_tuning.choose(problem, gpu, request.path)
 
     names = ("q", "cache", "page_table", "q_lengths", "k_lengths", "starts", "out", "stored")
-    buffers = {**request.buffers, **work.take({"stored": stored} if split else {})}
+    buffers = {**request.buffers, **work.take({"stored": stored} if tile.parts else {})}
     factor = dtypes.f32_bits(scalars.score_factor(given["scale"], size))
     arguments = [*(pointer(buffers.get(name)) for name in names), queries, q_stride, key_heads]
-    arguments += [heads // key_heads, pages, sequences, width, int(given["consecutive"])]
-    arguments += [factor, window, tiles]
-    x = cpp_type(q.dtype)
+    arguments += [problem.sharing, pages, sequences, width, int(given["consecutive"])]
+    arguments += [factor, window, stored.shape[2], problem.jobs(tile.rows), tile.parts]
+    common: dict[str, Constant] = {"X": cpp_type(q.dtype), "HEAD": size}
     kernel = Kernel.of(
-        "attention",
+        tile.kernel,
         None,
-        X=x,
-        HEAD=size,
         PAGE=page,
-        SPLIT=split,
         TENSOR_CORES=tuning.has_tensor_cores(gpu, request.path),
-        THREADS=warps * sizes.WARP,
-        STAGES=stages,
-        SHARED_BYTES=stages * stage_bytes,
         ALIGNED=is_aligned([q, out], [q_stride], _RUN),
+        **common | tile.constants,
     )
-    blocks = jobs * (tiles + 1 if split else 1) * key_heads
-    launches = [Launch(kernel, blocks, arguments, dependent=True)]
-    if split:
-        threads = ceil_div(size, sizes.WARP) * sizes.WARP
-        kernel = Kernel.of("add_tiles", None, X=x, HEAD=size, PAGE=0, THREADS=threads)
-        launches.append(Launch(kernel, queries * heads, arguments, dependent=True))
+    launches = [Launch(kernel, tile.blocks, arguments, dependent=True)]
+    if tile.parts:
+        threads = tuning.power_of_two(tiles, 2 * sizes.WARP, tuning.THREADS)
+        kernel = Kernel.of(
+            "add_tiles", None, PAGE=16, TENSOR_CORES=False, THREADS=threads, **common
+        )
+        blocks = queries * heads * ceil_div(size, sizes.WARP)
+        launches.append(Launch(kernel, blocks, arguments, dependent=True))
     return launches

@@ -5,86 +5,97 @@ from collections.abc import Sequence
 from typing import Any
 
 from samebits import arrays
+from samebits.arrays import dtypes
 from samebits.backend import Extent, Request, Tiling, Workspace
 from samebits.backend.collected import plans
-from samebits.backend.request import FOLDED_PRODUCTS
+from samebits.backend.request import FOLDED_PRODUCTS, FUSED_PRODUCTS
 from samebits.folding.tiling import COLUMNS, EXPANDED, ROWS, k_tiles
 from samebits.formats import constants
 from samebits.formats.layout import ceil_div
 from samebits.ops.fold import PLANES
 from samebits_cuda import folded_tuning, sizes, tuning
 from samebits_cuda.folded_tuning import Decode, Prefill, Problem
-from samebits_cuda.kernel import Kernel, Launch, cpp_type, pointer
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, token_stride
 from samebits_cuda.tuning import Gpu
 
 _X_PLANES = tuple(f"x.{name}" for name in PLANES)
-_MANY_TOKENS = 1024
 
 
 @plans("fold_activations")
 def fold_activations(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    return [_fold(request, [request.buffers[name] for name in PLANES])]
+    return [_fold(request, gpu, [request.buffers[name] for name in PLANES])]
 
 
-def _has_whole_runs(request: Request) -> bool:
-    address = pointer(request.buffers.get("x"))
-    return request.sizes["K"] % sizes.X_RUN == address % arrays.ALIGNMENT == 0
+def _source(request: Request) -> tuple[list[int], dict[str, Any]]:
+    """The `Source` of kernels/types.cuh, and the constants that go with it."""
+    buffers = request.buffers
+    x, other = buffers.get("x"), buffers.get("change", buffers.get("up"))
+    floats = [x, other, buffers.get("weight"), buffers.get("sum")]
+    strides = [0 if each is None else token_stride(each, 1) or 0 for each in (x, other)]
+    constants = {
+        "X": cpp_type(None if x is None else x.dtype),
+        "NORMED": "change" in buffers,
+        "GATED": "up" in buffers,
+        "ALIGNED": is_aligned(floats, [request.sizes["K"], *strides], sizes.X_RUN),
+    }
+    eps = dtypes.f32_bits(request.attributes.get("eps", 0.0))
+    return [*map(pointer, floats), *strides, eps], constants
 
 
 def _fold(
     request: Request,
+    gpu: Gpu,
     into: Sequence[Any],
     tile: Prefill | None = None,
     slots: Any = None,
     pairs: Any = None,
 ) -> Launch:
     """Of the request's x into planes or, for a prefill kernel, into x tiles."""
-    k, x = request.sizes["K"], request.buffers.get("x")
-    source = [request.buffers.get(name) for name in _X_PLANES] if x is None else [x, None, None]
-    runs = k_tiles(k) * COLUMNS // sizes.X_RUN
-    # Few tokens wait for one thread's work. With many, what each thread repeats counts for more.
-    least = sizes.WARP if request.tokens >= _MANY_TOKENS else tuning.THREADS
-    threads = min(max(1 << (ceil_div(runs, 4) - 1).bit_length(), least), 1024)
+    k, (source, own) = request.sizes["K"], _source(request)
+    folding = folded_tuning.folding(request.tokens, k_tiles(k), own["GATED"], tile is not None, gpu)
+    own |= {name.upper(): value for name, value in folding._asdict().items()}
     kernel = Kernel.of(
-        "fold_activations",
-        None,
-        X=cpp_type(None if x is None else x.dtype),
-        THREADS=threads,
-        RUNS=1 << (ceil_div(runs, threads) - 1).bit_length(),
-        TILED=tile is not None,
-        TOKENS=tile.tokens if tile else 1,
-        ALIGNED=_has_whole_runs(request),
+        "fold_activations", None, TILED=tile is not None, TOKENS=tile.tokens if tile else 1, **own
     )
+    planes = [None if "x" in request.buffers else request.buffers[name] for name in _X_PLANES]
     copies = 1 if slots is None else slots.shape[0] // request.tokens
     sizing = k, k_tiles(k), tile.split_k_tiles if tile else 0
-    arguments = [*map(pointer, (*source, *into)), *sizing, pointer(slots), pointer(pairs), copies]
-    return Launch(kernel, request.tokens, arguments, dependent=True)
+    arguments = [*map(pointer, (*planes, *into)), *sizing, pointer(slots), pointer(pairs), copies]
+    return Launch(kernel, request.tokens * folding.cluster, arguments + source, dependent=True)
 
 
-@plans(*FOLDED_PRODUCTS, paths=folded_tuning.paths)
-def product(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
+@plans(*FOLDED_PRODUCTS, *FUSED_PRODUCTS, paths=folded_tuning.paths)
+def product(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
+    gated = request.op == "gated_matmul"
+    if gated and any(token_stride(request.buffers[name], 1) is None for name in ("x", "up")):
+        return None
     *stack, k_count, row_tiles, tile_bytes = request.buffers["tiles"].shape
     m = request.sizes["M"] * request.sizes["T"] if stack else request.tokens
     problem = Problem(
-        m, row_tiles, k_count, tile_bytes, stack[0] if stack else None, request.folds_x
+        m,
+        row_tiles,
+        k_count,
+        tile_bytes,
+        stack[0] if stack else None,
+        request.folds_x and not gated,
     )
     tile = folded_tuning.choose(problem, gpu, request.path)
     if isinstance(tile, Decode):
-        return _decode(request, work, problem, tile)
+        return _decode(request, work, gpu, problem, tile)
     return _prefill(request, work, gpu, problem, tile)
 
 
-def _decode(request: Request, work: Workspace, problem: Problem, tile: Decode) -> list[Launch]:
+def _decode(
+    request: Request, work: Workspace, gpu: Gpu, problem: Problem, tile: Decode
+) -> list[Launch]:
     before, own = [], {name.upper(): value for name, value in tile._asdict().items()}
     if tile.runs:
-        x = request.buffers["x"]
-        own |= {"X": cpp_type(x.dtype), "ALIGNED": _has_whole_runs(request)}
-        request = request.with_buffers({"x.codes": x})
+        own |= _source(request)[1]
     else:
-        own |= {"X": cpp_type(None), "RUNS": 1}
+        own |= {"X": cpp_type(None), "NORMED": False, "GATED": False, "RUNS": 1}
     if request.folds_x and not tile.runs:
         of_x, request = request.folding_x(work)
-        before = [_fold(of_x, [of_x.buffers[name] for name in PLANES])]
+        before = [_fold(of_x, gpu, [of_x.buffers[name] for name in PLANES])]
     return [*before, _launch("folded_decode", tile.blocks(problem), request, problem, **own)]
 
 
@@ -109,7 +120,12 @@ def _prefill(
         tiling = EXPANDED
     launches.append(
         _fold(
-            request, [own.get(name) for name in _X_PLANES], tile, own.get("slots"), own.get("pairs")
+            request,
+            gpu,
+            [own.get(name) for name in _X_PLANES],
+            tile,
+            own.get("slots"),
+            own.get("pairs"),
         )
     )
 
@@ -166,4 +182,4 @@ def _launch(
     sizing = problem.m, request.sizes["N"], request.sizes["K"], problem.k_tiles
     routing = problem.experts or 0, problem.m // request.tokens
     arguments = [*(pointer(buffers.get(each)) for each in names), *sizing, *routing, split_k_tiles]
-    return Launch(kernel, blocks, arguments, dependent=True)
+    return Launch(kernel, blocks, arguments + _source(request)[0], dependent=True)

@@ -12,6 +12,9 @@ from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, 
 from samebits_cuda.tuning import Gpu
 
 _RUN, _MOST_THREADS = 8, 1024
+_POINTWISE_THREADS, _GATED_RUNS, _MANY_ELEMS = 256, 2, 1 << 21
+# A thread has runs of so many logits, and keeps at most so many bytes of them in registers.
+_LOGIT_RUN, _MOST_KEPT_BYTES = 4, 128
 # Up to here, a thread of linear has a whole row of the weight.
 _LONGEST_SHORT_ROW = 64
 
@@ -31,15 +34,24 @@ def pointwise(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | Non
     if first is None or second is None:
         return None
     aligned = is_aligned(buffers, [k, first, second], _RUN)
+    if first == second == k:  # Dense rows are one long row.
+        m, k = 1, m * k
+    # The gate's arithmetic takes about as long as its memory, so a thread shares its own steps.
+    runs = _GATED_RUNS if request.op != "add" and m * k >= _MANY_ELEMS else 1
+    threads = tuning.power_of_two(ceil_div(k, _RUN * runs), sizes.WARP, _POINTWISE_THREADS)
     kernel = Kernel.of(
         "pointwise",
         None,
         X=cpp_type(buffers[0].dtype),
         RUN=_RUN,
+        RUNS=runs,
+        THREADS=threads,
         GATED=request.op != "add",
         ALIGNED=aligned,
     )
-    return _per_thread(kernel, m * ceil_div(k, _RUN), *map(pointer, buffers), m, k, first, second)
+    row_blocks = ceil_div(k, threads * runs * _RUN)
+    arguments = [*map(pointer, buffers), k, row_blocks, first, second]
+    return [Launch(kernel, m * row_blocks, arguments, dependent=True)]
 
 
 @plans("rotary")
@@ -50,7 +62,7 @@ def rotary(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
         return None
     aligned = is_aligned([x, table, out], [size, pairs, stride], _RUN)
     run, tokens = _RUN if aligned else 1, math.prod(positions.shape)
-    together = 1 if heads % 4 else 4
+    together = 1 if heads % 4 or tokens * heads * size < _MANY_ELEMS else 4
     kernel = Kernel.of(
         "rotary",
         None,
@@ -92,28 +104,51 @@ def linear(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
     return _per_thread(kernel, count, *map(pointer, buffers), m, n, k)
 
 
-@plans("log_softmax")
+def _logit_cluster(request: Request, gpu: Gpu, rows: int) -> int:
+    if request.path is not None:
+        return tuning.cluster(gpu, 1, 2 if request.path == "cluster" else 1)
+    return tuning.cluster(gpu, rows, request.sizes["V"] // (_MOST_THREADS * _LOGIT_RUN))
+
+
+@plans("log_softmax", paths=("block", "cluster", "streamed"))
 def log_softmax(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
     x, out, size = request.buffers["x"], request.buffers["out"], request.sizes["V"]
-    # Large blocks keep the rows that are under way few enough to stay in L2.
-    threads = _MOST_THREADS if size > 8192 else 128
+    cluster, most_runs = (
+        _logit_cluster(request, gpu, request.tokens),
+        _MOST_KEPT_BYTES // (_LOGIT_RUN * x.itemsize),
+    )
+    block_runs = ceil_div(size, _LOGIT_RUN * cluster)
+    threads = tuning.power_of_two(
+        ceil_div(block_runs, 4 if cluster > 1 else most_runs), 128, _MOST_THREADS
+    )
+    runs = tuning.power_of_two(ceil_div(block_runs, threads))
     kernel = Kernel.of(
         "log_softmax",
         None,
         X=cpp_type(x.dtype),
         THREADS=threads,
-        ALIGNED=is_aligned([x, out], [size], _RUN),
+        CLUSTER=cluster,
+        RUNS=runs if runs <= most_runs and request.path != "streamed" else 0,
+        ALIGNED=is_aligned([x, out], [size], _LOGIT_RUN),
     )
-    return [Launch(kernel, request.tokens, [pointer(x), pointer(out), size], dependent=True)]
+    return [
+        Launch(kernel, request.tokens * cluster, [pointer(x), pointer(out), size], dependent=True)
+    ]
 
 
-@plans("sample")
+@plans("sample", paths=("block", "cluster"))
 def sample(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
     logits, *_ = buffers = [request.buffers[n] for n in ("logits", "seeds", "positions", "out")]
     rows, size = striding.as_matrix(logits.shape)
-    how, aligned = Sampling.of(size, **request.attributes), is_aligned([logits], [size], _RUN)
+    how, cluster = Sampling.of(size, **request.attributes), _logit_cluster(request, gpu, rows)
     kernel = Kernel.of(
-        "sample", None, X=cpp_type(logits.dtype), THREADS=_MOST_THREADS, ALIGNED=aligned
+        "sample",
+        None,
+        X=cpp_type(logits.dtype),
+        THREADS=_MOST_THREADS,
+        CLUSTER=cluster,
+        RUNS=0,
+        ALIGNED=is_aligned([logits], [size], _LOGIT_RUN),
     )
     arguments = [*map(pointer, buffers), size, dtypes.f32_bits(how.factor), how.top_k, how.share]
-    return [Launch(kernel, rows, arguments, dependent=True)]
+    return [Launch(kernel, rows * cluster, arguments, dependent=True)]
