@@ -21,12 +21,13 @@ from samebits_cuda.tuning import Gpu
 
 CAPABILITIES = (75, 80, 90)
 # Without a rounding mode, ptxas may fuse a product and a sum. The fma on pairs of f16 is that of
-# fold.float_levels, whose product is exact, as is that of add_exact_product. The integer
-# atomic is that which sorts pairs.
+# fold.float_levels, whose product is exact, and the integer atomic is that which sorts pairs.
 FORBIDDEN = (
-    r"\b(fma|mad)\.[\w.]*f(16|32)\b(?!.*// exact product)|\b(mul|add|sub)\.f32"
+    r"\b(fma|mad)\.[\w.]*f(16|32)\b|\b(mul|add|sub)\.f32"
     r"|\.approx|\.ftz|div\.full|\b(atom|red)\.(?!shared\.add\.u32)"
 )
+# Lines of ptx.cuh that give the bits of the spec's separate steps.
+VOUCHED = r".*// exact\n"
 
 
 def kernels_for(capability):
@@ -98,7 +99,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
     for kernel in kernels:
         ptx = cached_ptx(kernel, capability)
         assert f".target {compiler.architecture(capability)}" in ptx
-        assert not re.search(FORBIDDEN, ptx), kernel
+        assert not re.search(FORBIDDEN, re.sub(VOUCHED, "", ptx)), kernel
         if kernel.name in ("matmul_decode", "folded_decode", "folded_mma"):
             assert ("mma.sync" if capability >= 80 else "dp4a") in ptx, kernel
         if kernel.name in ("matmul_prefill", "folded_wgmma", "attention_wgmma"):

@@ -7,9 +7,11 @@ from samebits_cuda.kernel import Constant
 from samebits_cuda.tuning import HOPPER, Gpu, power_of_two
 
 _TEAM = 128
-_MOST_DECODE_ROWS, _MOST_WGMMA_HEAD = 16, 128
+_MOST_DECODE_ROWS, _MOST_WGMMA_HEAD, _WGMMA_TEAMS = 16, 128, 3
 # A block that takes a whole sequence is quickest, but the longest sequence then sets the time.
 _MOST_UNSPLIT_TILES = 32
+_SPLIT_BLOCKS = 8
+"""For each multiprocessor."""
 _MOST_STORED_BYTES = 1 << 28
 _MOST_STAGES = 3
 
@@ -56,14 +58,14 @@ def choose(problem: Problem, gpu: Gpu, path: str | None) -> Tile:
     if path is None:
         path = _path(problem, gpu)
     if path == "wgmma" and problem.head_size <= _MOST_WGMMA_HEAD:
-        return _wgmma(problem, gpu)
-    return _mma(problem, gpu) if "mma" in path else decode(problem, gpu, path == "decode-split")
+        return _wgmma(problem)
+    return _mma(problem, gpu) if "mma" in path else _decode(problem, gpu, path == "decode-split")
 
 
 def _path(problem: Problem, gpu: Gpu) -> str:
     decodes = problem.rows <= _MOST_DECODE_ROWS * problem.sequences
     blocks = problem.jobs(_decode_rows(problem)) * problem.key_heads
-    leaves_idle = 2 * blocks <= gpu.multiprocessors and problem.tiles > 4
+    leaves_idle = 2 * blocks <= gpu.multiprocessors and problem.tiles > 8
     is_long = decodes and problem.tiles > _MOST_UNSPLIT_TILES
     if (leaves_idle or is_long) and problem.stored_bytes <= _MOST_STORED_BYTES:
         return "decode-split"
@@ -74,31 +76,23 @@ def _decode_rows(problem: Problem) -> int:
     return power_of_two(ceil_div(problem.rows, problem.sequences or 1), 4, _MOST_DECODE_ROWS)
 
 
-def decode(problem: Problem, gpu: Gpu, split: bool, teams: int = 0, waves: int = 1) -> Tile:
+def _decode(problem: Problem, gpu: Gpu, split: bool) -> Tile:
     rows, size = _decode_rows(problem), problem.head_size
     jobs = problem.jobs(rows) * problem.key_heads
-    # A team's registers hold a whole tile, so a multiprocessor has room for only so many.
-    resident = 4 if size <= 128 and rows == 4 else 2
-    if not teams:
-        wanted = min(resident * gpu.multiprocessors // jobs, power_of_two(problem.tiles), resident)
-        teams = 1 if split else 1 << max(wanted.bit_length() - 1, 0)
-
-    def shared_bytes(teams: int) -> int:
-        q, terms = 128 * (ceil_div(size, 64) | 1) + 4, 4 * (size + 4)
-        return rows * (q + teams * (384 + 544) + terms * (1 if split else 2 * teams))
-
-    while shared_bytes(teams) > gpu.shared_bytes:
-        teams //= 2
-    most = max(waves * resident * gpu.multiprocessors // (jobs * teams), 1)
-    # Equal shares, of a few tiles at most, so that no block is left with a long sequence's rest.
-    share = min(ceil_div(problem.tiles or 1, most * teams), 8)
-    parts = ceil_div(problem.tiles or 1, share * teams) if split else 0
+    q, terms = 128 * (ceil_div(size, 64) | 1) + 8, 4 * (size + 8)
+    # By the number of teams, the bytes of the kernel's struct `Shared`.
+    shared = {n: rows * (q + 928 * n + terms * (1 if split else 2 * n)) for n in (1, 2)}
+    # With fewer jobs than multiprocessors, a second team keeps a second tile on its way.
+    is_alone = not split and jobs <= gpu.multiprocessors and problem.tiles > 1
+    teams = 2 if is_alone and shared[2] <= gpu.shared_bytes else 1
+    parts = min(ceil_div(_SPLIT_BLOCKS * gpu.multiprocessors, jobs), problem.tiles or 1) * split
     constants: dict[str, Constant] = {
         "GROUPS": rows // 4,
         "SPLIT": split,
         "THREADS": teams * _TEAM,
-        "RESIDENT": resident // teams,
-        "SHARED_BYTES": shared_bytes(teams),
+        # A team's registers hold a whole tile, so a multiprocessor has room for only so many.
+        "RESIDENT": (3 if size <= 128 and rows == 4 else 2) // teams,
+        "SHARED_BYTES": shared[teams],
     }
     return Tile("attention_decode", rows, jobs * (parts or 1), constants, parts)
 
@@ -114,11 +108,12 @@ def _mma(problem: Problem, gpu: Gpu) -> Tile:
     return Tile("attention_mma", 64, problem.jobs(64) * problem.key_heads, constants)
 
 
-def _wgmma(problem: Problem, gpu: Gpu) -> Tile:
+def _wgmma(problem: Problem) -> Tile:
+    shared_bytes = (49 * _MOST_STAGES + 16 * _WGMMA_TEAMS + 1) << 10
     constants: dict[str, Constant] = {
-        "THREADS": 3 * _TEAM,
+        "THREADS": (_WGMMA_TEAMS + 1) * _TEAM,
         "STAGES": _MOST_STAGES,
-        "SHARED_BYTES": (49 * _MOST_STAGES + 33) << 10,
+        "SHARED_BYTES": shared_bytes,
     }
-    blocks = min(problem.jobs(128) * problem.key_heads, gpu.multiprocessors)
-    return Tile("attention_wgmma", 128, blocks, constants)
+    rows = 64 * _WGMMA_TEAMS
+    return Tile("attention_wgmma", rows, problem.jobs(rows) * problem.key_heads, constants)

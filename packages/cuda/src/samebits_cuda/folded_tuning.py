@@ -19,14 +19,14 @@ PATHS = ("decode", "decode-large", "dp4a", "mma", "mma-split", "wgmma", "wgmma-s
 MOST_SORTED_EXPERTS = 2048
 
 _MOST_DECODE_TOKENS = 16
-_DECODE_ROW_TILES = (1, 2, 4, 7, 14)
-# The tiles that a warp has on their way. More only delay x, which queues behind them, unless the
-# weight is so large that only the stream matters.
-_DECODE_DEPTH, _STREAMING_DEPTH = 4, 6
+_DECODE_ROW_TILES = (1, 2, 3, 4, 7, 14)
+# By the warps of a block, the tiles that each has on their way. More only delay x, which queues
+# behind them. The second is for a weight so large that only the stream matters.
+_DECODE_DEPTHS = {8: (4, 6), 16: (2, 4)}
 # Of a thread, in a decode kernel that folds its one token itself.
 _MOST_FUSED_RUNS = 4
 _MOST_STAGES = 8
-_MANY_TOKENS, _MANY_RUNS, _FEW_RUNS, _CLUSTERS = 1024, 2, 1, True
+_MANY_TOKENS, _MANY_RUNS, _MOST_CLUSTERED_TOKENS = 1024, 2, 4
 _MOST_SPLITS, _LEAST_SPLIT_K_TILES = 8, 4
 # From so many tokens on, folding once beats folding for each tile of them.
 _LEAST_EXPANDING_TOKENS = 2048
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     experts: int | None = None
     """Of a grouped matmul."""
     floats: bool = False
-    """Whether x has yet to be folded, and is cheap enough to make for each block to do so."""
+    """Whether x is floats that need only folding. A norm or a gate costs each block too much."""
 
 
 class Decode(NamedTuple):
@@ -57,7 +57,6 @@ class Decode(NamedTuple):
     """Of each thread, if the kernel folds x itself. Otherwise 0."""
     threads: int
     shared_bytes: int
-    resident: int = 1
 
     def blocks(self, problem: Problem) -> int:
         groups = ceil_div(problem.m, self.tokens) if problem.experts is None else problem.m
@@ -95,9 +94,13 @@ class Folding(NamedTuple):
 
 def folding(tokens: int, k_tiles: int, gated: bool, tiled: bool, gpu: Gpu) -> Folding:
     runs = k_tiles * COLUMNS // sizes.X_RUN
-    blocks = cluster(gpu, tokens, runs // 64) if gated and not tiled and _CLUSTERS else 1
+    blocks = (
+        cluster(gpu, tokens, runs // 64)
+        if gated and not tiled and tokens <= _MOST_CLUSTERED_TOKENS
+        else 1
+    )
     # Few tokens wait for one thread's work. With many, what each thread repeats counts for more.
-    each = _MANY_RUNS if tokens >= _MANY_TOKENS else _FEW_RUNS
+    each = _MANY_RUNS if tokens >= _MANY_TOKENS else 1
     threads = power_of_two(ceil_div(runs, each * blocks), sizes.WARP, 1024)
     return Folding(blocks, threads, power_of_two(ceil_div(runs, threads * blocks)))
 
@@ -142,9 +145,9 @@ def decode_tile(
     row_tiles: int,
     tokens: int,
     tensor_cores: bool,
-    warps: int = 8,
-    depth: int = 0,
 ) -> Decode:
+    # One token needs few registers, and twice the warps then end its product sooner.
+    warps = 16 if problem.m == 1 and problem.experts is None and tensor_cores else 8
     rows, threads = row_tiles * ROWS, warps * sizes.WARP
     runs = 1 << (ceil_div(problem.k_tiles * COLUMNS, threads * sizes.X_RUN) - 1).bit_length()
     runs *= (
@@ -153,7 +156,7 @@ def decode_tile(
     other_bytes = 16 * rows + 4 * tokens + 17 * runs * threads + 64
     # A little is left for the kernel's own variables.
     room = (gpu.shared_bytes - other_bytes - 1024) // (warps * problem.tile_bytes)
-    depth = min(depth or (_STREAMING_DEPTH if row_tiles > 7 else _DECODE_DEPTH), room)
+    depth = min(_DECODE_DEPTHS[warps][row_tiles > 7], room)
     stage_tiles = 2 if row_tiles % 2 == 0 else 1
     stages = max(depth // stage_tiles, 1)
     used = (

@@ -56,6 +56,11 @@ class Launch(NamedTuple):
     """
     dependent: bool = False
     """Whether the kernel waits for the one ahead of it by itself, and so may start early."""
+    read_once: tuple[int, int] | None = None
+    """The address and the size of bytes that L2 should drop first.
+
+    A model's weights would otherwise push out the code of the kernels that follow.
+    """
 
 
 def cpp_type(dtype: str | None) -> str:

@@ -85,8 +85,9 @@ class Runtime:
         early = self.gpu(place).capability >= tuning.FIRST_WITH_DEPENDENT_LAUNCH
         with _cupy().cuda.Device(index):
             runtime.setDevice(index)  # This gives a new thread the device's context.
+            window = runtime.deviceGetAttribute(int(_window_limit()), index) if early else 0
             ready = [
-                _Ready(each, self._function(each.kernel, place), early)
+                _Ready(each, self._function(each.kernel, place), early, window)
                 for each in launches
                 if each.blocks
             ]
@@ -123,10 +124,27 @@ def _driver() -> Any:
     return importlib.import_module("cuda.bindings.driver")
 
 
+def _window_limit() -> Any:
+    return _driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE
+
+
+def _streaming(size: int) -> Any:
+    """The kernels cannot give this hint: NVRTC 13.0 miscompiles a cp.async that has one."""
+    driver = _driver()
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+    window = attribute.value.accessPolicyWindow
+    window.num_bytes, window.hitRatio = size, 1.0
+    window.hitProp = window.missProp = driver.CUaccessProperty.CU_ACCESS_PROPERTY_STREAMING
+    return attribute
+
+
 class _Ready:
     """A launch as the driver takes it. CuPy has no call for a programmatic dependent launch."""
 
-    def __init__(self, launch: Launch, function: int, may_start_early: bool) -> None:
+    def __init__(
+        self, launch: Launch, function: int, may_start_early: bool, most_window_bytes: int
+    ) -> None:
         driver = _driver()
         self._function, self._stream = driver.CUfunction(function), 0
         self._struct = (ctypes.c_int64 * len(launch.arguments))(*launch.arguments)
@@ -141,17 +159,27 @@ class _Ready:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
         config.sharedMemBytes = launch.kernel.shared_bytes
+        self._attributes, self._read_once = [], launch.read_once if most_window_bytes else None
+        if self._read_once is not None:
+            self._attributes.append(_streaming(min(self._read_once[1], most_window_bytes)))
         if launch.dependent and may_start_early:
             early = driver.CUlaunchAttribute()
             early.id = (
                 driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )
             early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+            self._attributes.append(early)
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
 
     def launch(self, stream: int, buffers: Buffers) -> None:
         for index, name, offset in self._late:
             self._struct[index] = arrays.address(buffers[name]) + offset
+        if self._read_once is not None:
+            start: Any = self._read_once[0]
+            window = self._attributes[0].value.accessPolicyWindow
+            if (address := arrays.address(buffers[start.buffer]) + start.offset) != window.base_ptr:
+                window.base_ptr = address
+                self._config.attrs = self._attributes
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         (status,) = _driver().cuLaunchKernelEx(self._config, self._function, self._parameters, 0)

@@ -11,29 +11,32 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_tiles(const Arguments 
     __shared__ float pv[THREADS][WARP], of_warps[WARPS];
     __shared__ float4 factors[THREADS];
     const u32 row = blockIdx.x / ROW_BLOCKS, first_element = blockIdx.x % ROW_BLOCKS * WARP,
-              query = row / u32(a.key_heads * a.sharing), lane = threadIdx.x % WARP;
+              query = row / u32(a.key_heads * SHARING), lane = threadIdx.x % WARP;
     let_next_kernel_start();
-    wait_for_previous_kernel();
-    const Job job(a, query, a.sharing);
+    const Job job(a, query, SHARING);
     const Span span = Span::of(a, job, query - job.first_query);
     int tiles = span.end_tile() - span.first_tile();
     // With more tiles than that, some key is missing. Adding none then gives NaN.
     if (tiles > a.stored_tiles) tiles = 0;
     const StoredTerms* stored = a.stored + row * a.stored_tiles;
 
+    wait_for_previous_kernel();
     Running all;
     float total = 0.0f;
     for (int first = 0; first < tiles; first += THREADS) {
         const int count = smaller(tiles - first, int(THREADS)), column = threadIdx.x % 8 * 4;
-        for (int tile = threadIdx.x / 8; tile < count && first_element + column < HEAD; tile += THREADS / 8)
-            start_copy((u8*)&pv[tile][column], (const u8*)&stored[first + tile].pv[first_element + column]);
+        for (int tile = threadIdx.x / 8; tile < count && first_element + column < HEAD;
+             tile += THREADS / 8)
+            start_copy((u8*)&pv[tile][column],
+                       (const u8*)&stored[first + tile].pv[first_element + column]);
         close_copy_group();
         const TileTerms terms = stored[first + smaller(int(threadIdx.x), count - 1)].terms;
 
         // Each thread finds the largest m before its tile, and goes on from there.
         float upto = terms.m;
 #pragma unroll
-        for (int step = 1; step < WARP; step *= 2) upto = fmaxf(upto, __shfl_up_sync(ALL_LANES, upto, step));
+        for (int step = 1; step < WARP; step *= 2)
+            upto = fmaxf(upto, __shfl_up_sync(ALL_LANES, upto, step));
         if (lane == WARP - 1) of_warps[threadIdx.x / WARP] = upto;
         const float before = __shfl_up_sync(ALL_LANES, upto, 1);
         __syncthreads();
@@ -50,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_tiles(const Arguments 
 
         // A decay is a power of two, and where its product is subnormal, attention.order's floors
         // keep that from mattering.
-#pragma unroll 8
+#pragma unroll 16
         for (int tile = 0; tile < (threadIdx.x < WARP ? count : 0); ++tile) {
             const float4 each = factors[tile];
             total = add_exact_product(pv[tile][lane] * each.y, total, each.x);
@@ -59,6 +62,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_tiles(const Arguments 
         __syncthreads();
     }
     if (threadIdx.x < WARP && first_element + lane < HEAD)
-        all.store<1>(a.out + (i64(row) * HEAD + first_element + lane) * sizeof(X), &total, 0.0f,
-                     job.is_padding(a));
+        store_results<1>(a.out + (i64(row) * HEAD + first_element + lane) * sizeof(X), &total,
+                         all.scale(a, job));
 }

@@ -4,8 +4,8 @@
 // is the high and the low bytes of four rows, so a lane gets both sums of row t. A team of four
 // warps takes a tile, and asks for its next one as soon as the registers are free.
 //
-// A thread block takes one job, and adds its teams' tiles as it goes. If SPLIT, several blocks share
-// the job's tiles, and leave their terms to add_tiles.cu.
+// A thread block takes one job, and adds its teams' tiles as it goes. If SPLIT, several blocks
+// share the job's tiles, and leave their terms to add_tiles.cu.
 #include "attention_terms.cuh"
 
 constexpr int WARPS = THREADS / WARP, TEAM = 4 * WARP, TEAMS = THREADS / TEAM, ROWS = 4 * GROUPS;
@@ -21,10 +21,15 @@ struct Shared {
     // One turn's are added while the next one's are written.
     StoredTerms terms[SPLIT ? 1 : 2][SPLIT ? 1 : TEAMS][ROWS];
 };
-extern __shared__ __align__(16) u8 shared[];
+extern __shared__ __align__(32) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
 
 DEVICE u32 lane() { return threadIdx.x % WARP; }
+
+DEVICE Chunk<RUN> load(const u8* from) {
+    const uint4 words = load_once(from);
+    return {words.x, words.y, words.z, words.w};
+}
 
 template <class Right>
 DEVICE void multiply_run(int (&sums)[4], const Chunk<RUN> (&left)[2], const Chunk<RUN>& right) {
@@ -40,7 +45,8 @@ struct Share {
     const Rows& rows;
     Span seen;
     u32 warp;  // Of the team. It has 32 of the keys, and every fourth 16 of the values' elements.
-    Chunk<RUN> keys[2][2][HEAD_RUNS][2];  // [run of keys][high or low][part of the head][g or g + 8]
+    Chunk<RUN> keys[2][2][HEAD_RUNS]
+                   [2];  // [run of keys][high or low][part of the head][g or g + 8]
     Chunk<RUN> values[VALUE_TILES][KEY_RUNS][2];
     Chunk<16> dk, dv;
 
@@ -59,7 +65,7 @@ struct Share {
                 const int low = turn / (2 * HEAD_RUNS), half = turn / HEAD_RUNS % 2,
                           part = turn % HEAD_RUNS, column = (4 * part + lane() % 4) * RUN;
                 const u8* key = run.page.key(low, run.slot + lane() / 4 + 8 * half);
-                if (column < HEAD) keys[own][low][part][half] = *(const Chunk<RUN>*)(key + column);
+                if (column < HEAD) keys[own][low][part][half] = load(key + column);
             }
         }
     }
@@ -79,15 +85,14 @@ struct Share {
             for (int turn = 0; turn < 2 * VALUE_TILES; ++turn) {
                 const int element = first_element(turn / 2) + 8 * (turn % 2);
                 if (element < HEAD)
-                    values[turn / 2][part][turn % 2] =
-                        *(const Chunk<RUN>*)run.page.value(element, run.slot);
+                    values[turn / 2][part][turn % 2] = load(run.page.value(element, run.slot));
             }
         }
     }
     DEVICE int first_element(int tile) const { return (4 * tile + warp) * TILE_ROWS + lane() / 4; }
 
-    // The low bytes of the keys meet (0, qh), and so add to the sums of ql. Past the head's end, q is
-    // zeros.
+    // The low bytes of the keys meet (0, qh), and so add to the sums of ql. Past the head's end, q
+    // is zeros.
     DEVICE void multiply_keys(float (*dots)[TILE_KEYS + 8], const Operand<HEAD_RUNS>& q) const {
         const u32 g = lane() / 4, t = lane() % 4;
 #pragma unroll
@@ -123,29 +128,32 @@ struct Share {
         }
         m = ceilf(reduce<WARP>(m, Largest{}));
         int l = 0;
-        u32 most = dq != dq ? NAN_F32 : 0;
+        u32 most = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const float u = probability(s[i], m, l) * __uint_as_float(dv.word[i]);
             most = larger(most, __float_as_uint(s[i] = span.has(position + i) ? u : 0.0f));
         }
-        const float top = top_of(reduce<WARP>(most, Largest{}));
+        const float top = top_of(reduce<WARP>(most, Largest{}), dq);
         split_weights(((u32*)weights[row][0])[lane()], ((u32*)weights[row][1])[lane()], s, top);
         return {m, float(reduce<WARP>(l, Plus{})), top};
     }
 
     // Of row t of a group.
-    DEVICE void multiply_values(StoredTerms* into, const Operand<KEY_RUNS>& weights, int group) const {
+    DEVICE void multiply_values(StoredTerms* into, const Operand<KEY_RUNS>& weights,
+                                int group) const {
         const u32 g = lane() / 4, t = lane() % 4;
 #pragma unroll
         for (int tile = 0; tile < VALUE_TILES; ++tile) {
             int sums[4] = {0, 128, 0, 128};
 #pragma unroll
             for (int part = 0; part < KEY_RUNS; ++part)
-                multiply_run<u8>(sums, values[tile][part], weights[group + g / 2][g % 2][4 * part + t]);
+                multiply_run<u8>(sums, values[tile][part],
+                                 weights[group + g / 2][g % 2][4 * part + t]);
 #pragma unroll
             for (int half = 0; half < 2 && into && first_element(tile) < HEAD; ++half)
-                into->pv[first_element(tile) + 8 * half] = joined(sums[2 * half], sums[2 * half + 1]);
+                into->pv[first_element(tile) + 8 * half] =
+                    joined(sums[2 * half], sums[2 * half + 1]);
         }
     }
 };
@@ -158,7 +166,8 @@ struct QueryRows {
     DEVICE QueryRows(const Rows& rows, u32 warp) {
 #pragma unroll
         for (int i = 0; i < TURNS; ++i)
-            load_run<X>(x[i], rows.q(i * WARPS + warp) + 8 * lane() * sizeof(X), HEAD - 8 * int(lane()));
+            load_run<X>(x[i], rows.q(i * WARPS + warp) + 8 * lane() * sizeof(X),
+                        HEAD - 8 * int(lane()));
     }
     DEVICE void quantize(Shared& memory, const Arguments& a, u32 warp) const {
 #pragma unroll
@@ -198,23 +207,26 @@ struct Totals {
     DEVICE void store(const Rows& rows) {
         each([&](Running& own, float (&total)[4], u32 row, u32 run) {
             if (row < rows.count())
-                own.store<4>(rows.out(row) + 4 * run * sizeof(X), total, 0.0f,
-                             rows.job.is_padding(rows.a));
+                store_results<4>(rows.out(row) + 4 * run * sizeof(X), total,
+                                 own.scale(rows.a, rows.job));
         });
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention_decode(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    attention_decode(const Arguments a) {
     Shared& memory = *(Shared*)shared;
     // The shuffle tells the compiler that all lanes of a warp agree.
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), team = warp / 4;
     const u32 parts = SPLIT ? a.parts : 1, step = parts * TEAMS;
-    let_next_kernel_start();
+    if (!SPLIT) let_next_kernel_start();
     wait_for_previous_kernel();
+    if (SPLIT) let_next_kernel_start();  // Only now may add_tiles read the lengths.
     const Rows rows(a, blockIdx.x / parts, ROWS);
     if (rows.job.sequence < 0) return;
     Share share = {rows, rows.any_see(0, ROWS - 1), warp % 4};
-    const int start = share.seen.first_tile() + blockIdx.x % parts * TEAMS, end = share.seen.end_tile();
+    const int start = share.seen.first_tile() + blockIdx.x % parts * TEAMS,
+              end = share.seen.end_tile();
     if (SPLIT && start >= end) return;
     const TilePages pages(rows, start + team, start + team < end);
     const QueryRows q(rows, warp);
@@ -240,9 +252,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention_decode
 #pragma unroll
             for (int group = 0; group < ROWS; group += 4) {
                 const u32 row = group + warp % 4;
-                const TileTerms terms = share.weigh(memory.weights[team], row, memory.dots[team][row],
-                                                    memory.dq[row], rows.span(row), tile * TILE_KEYS);
-                if (StoredTerms* into = terms_of(row); into && lane() == 0) into->terms = terms;
+                const TileTerms terms =
+                    share.weigh(memory.weights[team], row, memory.dots[team][row], memory.dq[row],
+                                rows.span(row), tile * TILE_KEYS);
+                if (StoredTerms* into = terms_of(row); into && lane() < 8)
+                    (&into->terms.m)[lane()] = lane() == 0   ? terms.m
+                                               : lane() == 1 ? terms.l
+                                                             : terms.top;
             }
             named_barrier<TEAM>(1 + team);
 #pragma unroll

@@ -1,5 +1,5 @@
-// paged_attention for many queries, on any card. A thread block takes one job, with 16 rows for each
-// warp, and adds their tiles as it goes.
+// paged_attention for many queries, on any card. A thread block takes one job, with 16 rows for
+// each warp, and adds their tiles as it goes.
 #include "attention_stages.cuh"
 #include "attention_tile.cuh"
 
@@ -20,7 +20,9 @@ DEVICE void score(Tile<RUN>& tile, const Stage& stage, int run, const Queries& q
                 multiply<i8, i8>(cross[j], q.low[2 * part + dot], kh, dot);
             }
         }
-        tile.score(run * RUN + i, main[0], cross[0], stage.steps, q.dq);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) main[j / 4][j % 4] += cross[j / 4][j % 4] >> 8;
+        tile.score(run * RUN + i, main[0], stage.steps, q.dq);
     }
 }
 
@@ -62,23 +64,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_mma(const Argume
     float totals[2][HEAD / 4] = {};
 #pragma unroll 1
     for (int index = any_see.first_tile(); index < ring.end_tile; ++index) {
-        Tile<RUN> tile(index, all_see);
+        Tile<RUN> tile = {index * TILE_KEYS, !all_see.has_tile(index)};
 #pragma unroll
         for (int run = 0; run < KEY_RUNS; ++run)
             ring.take(index, run, [&](const Stage& stage) { score(tile, stage, run, q); });
         ring.take(index, KEY_RUNS, [&](const Stage& stage) {
             TileTerms terms[2];
-            tile.weigh(terms, stage.steps, spans);
+            tile.weigh(terms, stage.steps, q.dq, spans);
             running[0].start_tile(terms[0]), running[1].start_tile(terms[1]);
             add_values(totals, running, tile, stage);
         });
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+        const float scale = running[half].scale(a, rows.job);
         u8* out = rows.out(g + 8 * half) + threadIdx.x % 4 * 2 * sizeof(X);
 #pragma unroll
         for (int j = 0; j < HEAD / 8 && g + 8 * half < rows.count(); ++j)
-            running[half].store<2>(out + 8 * j * sizeof(X), totals[half] + 2 * j, q.dq[half],
-                                   rows.job.is_padding(a));
+            store_results<2>(out + 8 * j * sizeof(X), totals[half] + 2 * j, scale);
     }
 }

@@ -45,8 +45,8 @@ struct Ring {
                               keys.page.key(turn % 2, keys.slot + 2 * j + g % 2) + column);
             }
             if (warp == 0 && g % 2 == 0)
-                keys.copy_steps(stage.steps + (4 * piece + g / 2) * RUN + 4 * t, keys.page.dk(keys.slot + 4 * t),
-                                0);
+                keys.copy_steps(stage.steps + (4 * piece + g / 2) * RUN + 4 * t,
+                                keys.page.dk(keys.slot + 4 * t), 0);
         }
 #pragma unroll
         for (int run = 0; run < KEY_RUNS && tile < end_tile && piece == KEY_RUNS; ++run) {
@@ -58,8 +58,8 @@ struct Ring {
                     keys.copy(&stage.values[j][run][lane], keys.page.value(8 * j + g, keys.slot));
             }
             if (warp == 0 && g < 4)
-                keys.copy_steps(stage.steps + (4 * run + t) * RUN + 4 * g, keys.page.dv(keys.slot + 4 * g),
-                                NAN_F32);
+                keys.copy_steps(stage.steps + (4 * run + t) * RUN + 4 * g,
+                                keys.page.dv(keys.slot + 4 * g), NAN_F32);
         }
         close_copy_group();
     }

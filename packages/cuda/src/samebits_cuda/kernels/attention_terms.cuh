@@ -16,17 +16,19 @@ DEVICE float joined(int high, int low) { return float(high + (low >> 8)); }
 
 // Gives p, and adds it to l. An unseen key has the least p, which adds 0.
 DEVICE float probability(float s, float m, int& l) {
-    const float p = power_of_two(fmaxf(s - m, PAGED_ATTENTION_LEAST_POWER),
-                                 PAGED_ATTENTION_POLYNOMIAL_0, PAGED_ATTENTION_POLYNOMIAL_1,
-                                 PAGED_ATTENTION_POLYNOMIAL_2, 1.0f);
+    const float p =
+        power_of_two(fmaxf(s - m, PAGED_ATTENTION_LEAST_POWER), PAGED_ATTENTION_POLYNOMIAL_0,
+                     PAGED_ATTENTION_POLYNOMIAL_1, PAGED_ATTENTION_POLYNOMIAL_2, 1.0f);
     // Floats this large have steps of 1 / sum_unit.
     constexpr float TO_UNITS = ROUNDER / PAGED_ATTENTION_SUM_UNIT;
     l += __float_as_uint(p + TO_UNITS) - __float_as_uint(TO_UNITS);
     return p;
 }
 
-// From the bits of the largest u.
-DEVICE float top_of(u32 most) { return __uint_as_float(most < EXPONENT ? most & EXPONENT : NAN_F32); }
+// From the bits of the largest u. A NaN here spreads to the row's results (attention.non_finite).
+DEVICE float top_of(u32 most, float dq) {
+    return __uint_as_float(most < EXPONENT && dq == dq ? most & EXPONENT : NAN_F32);
+}
 
 // Four u as the unsigned bytes of their weights. The sums have steps of top / weight_unit.
 DEVICE void split_weights(u32& high, u32& low, const float* u, float top) {
@@ -34,9 +36,7 @@ DEVICE void split_weights(u32& high, u32& low, const float* u, float top) {
     u32 words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = __float_as_uint(u[i] + to_units);
-    const u32 first = pick_bytes(words[0], words[1], 0x5140),
-              second = pick_bytes(words[2], words[3], 0x5140);
-    low = pick_bytes(first, second, 0x5410), high = pick_bytes(first, second, 0x7632);
+    split_bytes(high, low, words);
 }
 
 // attention.order, for one head of one query.
@@ -59,19 +59,22 @@ struct Running {
                          PAGED_ATTENTION_TERM_FLOOR);
     }
     // The factor is a power of two.
-    DEVICE void add(float& total, float pv) const { total = add_exact_product(total * kept, pv, factor); }
+    DEVICE void add(float& total, float pv) const {
+        total = add_exact_product(total * kept, pv, factor);
+    }
 
-    // Stores COUNT neighbouring results of a row. One of no sequence is +0.
-    template <int COUNT>
-    DEVICE void store(u8* to, const float* totals, float dq, bool is_padding) const {
-        const float scale = dq != dq ? dq : PAGED_ATTENTION_SUM_UNIT / weight;
-        float y[COUNT];
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i)
-            y[i] = is_padding ? 0.0f : floored(totals[i], PAGED_ATTENTION_TERM_FLOOR) * scale;
-        store_run<X>(to, y, COUNT);
+    // What turns a total into a result. A row of no sequence has totals of +0, and stays so.
+    DEVICE float scale(const Arguments& a, const Job& job) const {
+        return job.is_padding(a) ? 0.0f : PAGED_ATTENTION_SUM_UNIT / weight;
     }
 };
+
+template <int COUNT> DEVICE void store_results(u8* to, const float* totals, float scale) {
+    float y[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) y[i] = floored(totals[i], PAGED_ATTENTION_TERM_FLOOR) * scale;
+    store_run<X>(to, y, COUNT);
+}
 
 // The same as mma_16x8x32 on any card. Either side's bytes may be unsigned.
 template <class Left, class Right>

@@ -32,13 +32,9 @@ struct Queries {
 template <int OWN> struct Tile {
     static constexpr int KEYS = TILE_KEYS / 4;
     int first_position;
-    bool whole;  // Whether every row of the warp sees every key, so that nothing needs a mask.
-    float s[2][KEYS];                     // The scores, and later u.
+    bool masked;
+    float s[2][KEYS];                         // The scores, and later u.
     u32 high[KEYS / 8][4], low[KEYS / 8][4];  // The bytes of the weights of the values.
-
-    DEVICE Tile(int index, Span all_see)
-        : first_position(index * TILE_KEYS),
-          whole(first_position >= all_see.first && first_position + TILE_KEYS - 1 <= all_see.last) {}
 
     DEVICE static int key_of(int i) { return (i / OWN * 4 + threadIdx.x % 4) * OWN + i % OWN; }
     // Of the lane's keys i to i + 3.
@@ -46,26 +42,27 @@ template <int OWN> struct Tile {
         return *(const Chunk<16>*)(steps + key_of(i));
     }
 
-    // The lane's keys i to i + 3, from the sums of two products of 8 columns.
-    DEVICE void score(int i, const int* main, const int* cross, const float* dk,
-                      const float (&dq)[2]) {
+    // The lane's keys i to i + 3, from two products of 8 columns.
+    DEVICE void score(int i, const int* dots, const float* dk, const float (&dq)[2]) {
         const auto own = steps_of(dk, i);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
             const int half = j / 2 % 2, key = j / 4 * 2 + j % 2;
-            s[half][i + key] = (joined(main[j], cross[j]) * __uint_as_float(own.word[key])) * dq[half];
+            s[half][i + key] = (float(dots[j]) * __uint_as_float(own.word[key])) * dq[half];
         }
     }
 
     DEVICE void mask(const Span (&spans)[2], float fill) {
-        if (whole) return;
+        if (!masked) return;
 #pragma unroll
         for (int i = 0; i < 2 * KEYS; ++i)
-            if (!spans[i / KEYS].has(first_position + key_of(i % KEYS))) s[i / KEYS][i % KEYS] = fill;
+            if (!spans[i / KEYS].has(first_position + key_of(i % KEYS)))
+                s[i / KEYS][i % KEYS] = fill;
     }
 
     // Both rows go through each step together, so that one's exchanges hide behind the other's.
-    DEVICE void weigh(TileTerms (&terms)[2], const float* dv, const Span (&spans)[2]) {
+    DEVICE void weigh(TileTerms (&terms)[2], const float* dv, const float (&dq)[2],
+                      const Span (&spans)[2]) {
         mask(spans, MINUS_INFINITY);
         float m[2];
         int l[2] = {};
@@ -92,7 +89,7 @@ template <int OWN> struct Tile {
 #pragma unroll
             for (int i = 0; i < KEYS; ++i) most = larger(most, __float_as_uint(s[half][i]));
             terms[half] = {m[half], float(reduce<4>(l[half], Plus{})),
-                           top_of(reduce<4>(most, Largest{}))};
+                           top_of(reduce<4>(most, Largest{}), dq[half])};
         }
 #pragma unroll
         for (int turn = 0; turn < 2 * KEYS / 4; ++turn) {

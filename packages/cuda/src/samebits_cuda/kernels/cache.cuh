@@ -35,21 +35,25 @@ struct Quantizer {
 
     DEVICE bool counts_as_finite() const { return amax < PAGED_ATTENTION_AMAX_CEILING; }
 
-    // Four codes, with FRACTION steps to each of `step`, in the low bits of words.
-    template <int FRACTION> DEVICE void codes(u32 (&words)[4], const float* x) const {
+    // Four codes plus OFFSET, with FRACTION steps to each of `step`, in the low bits of words.
+    template <int FRACTION, int OFFSET> DEVICE void round(u32 (&words)[4], const float* x) const {
         const float scale = float(PAGED_ATTENTION_LIMIT * FRACTION) / amax;
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-            words[i] = step > 0.0f ? __float_as_uint(x[i] * scale + ROUNDER) : 0;
+        for (int i = 0; i < 4; ++i) words[i] = __float_as_uint(x[i] * scale + (ROUNDER + OFFSET));
+    }
+
+    // Four elements of v.
+    DEVICE u32 bytes(const float* x) const {
+        u32 words[4];
+        round<1, 0>(words, x);
+        return step > 0.0f ? low_bytes(words) : 0;
     }
 
     // Four elements of q or k, as their high and their low bytes.
     DEVICE void split(u32& high, u32& low, const float* x) const {
         u32 words[4];
-        codes<256>(words, x);
-        low = low_bytes(words);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) words[i] = (words[i] + 128) >> 8;
-        high = low_bytes(words);
+        round<256, 128>(words, x);
+        split_bytes(high, low, words);
+        high = step > 0.0f ? high : 0, low = step > 0.0f ? low ^ 0x80808080 : 0;
     }
 };

@@ -43,6 +43,16 @@ template <class T> DEVICE u32 downcast(float value) {
 template <class T, int WITNESSES, int COUNT>
 DEVICE Chunk<COUNT * sizeof(T)> downcast_all(const float (&values)[COUNT]) {
     Chunk<COUNT * sizeof(T)> chunk{};
+#if __CUDA_ARCH__ >= 900
+    // Rounding makes every NaN the largest int16, and no number lies above the spec's NaN.
+    if constexpr (!same<T, float>) {
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; ++i)
+            chunk.word[i] = smaller_pair(round_pair<T>(values[2 * i], values[2 * i + 1]),
+                                         NAN_BITS<T> * 0x10001);
+        return chunk;
+    }
+#endif
     float witness = values[0];
 #pragma unroll
     for (int i = 1; i < WITNESSES; ++i) witness += values[i];

@@ -1,5 +1,5 @@
-// fold_activations. A thread block or a cluster takes one token. If TILED, the result goes into x tiles. If X is
-// Absent, x is folded already, and is only moved there.
+// fold_activations. A thread block or a cluster takes one token. If TILED, the result goes into x
+// tiles. If X is Absent, x is folded already, and is only moved there.
 #include "folded_token.cuh"
 #include "folded_x_tiles.cuh"
 
@@ -71,11 +71,13 @@ DEVICE void write_tiles(Token& token, const Arguments& a) {
 }
 
 template <class T> DEVICE void read(Token& token, const Arguments& a, T) {
-    fold_token<T, TILED ? 4 : 1>(token, a.source, own_row(), a.k, a.blocks, true);
+    fold_token<T, TILED ? 4 : 1>(token, a.source, own_row(), a.k, a.blocks);
 }
 
-extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS) fold_activations(const Arguments a) {
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS)
+    fold_activations(const Arguments a) {
     let_next_kernel_start();
+    prefetch_norm<X>(a.source, a.k);
     wait_for_previous_kernel();
     Token token;
     read(token, a, X{});

@@ -98,14 +98,14 @@ template <class T> DEVICE float wait_for_x(Arguments& a, Shared& memory, i64 tok
         return a.steps[token];
     } else {
         Token folded;
-        fold_token<T, 1>(folded, a.source, 0, a.k, a.k_tiles, blockIdx.x == 0);
+        fold_token<T, 1>(folded, a.source, 0, a.k, a.k_tiles);
         write_planes(folded, (u8*)memory.codes, memory.multipliers, a.k_tiles);
         a.codes = (u8*)memory.codes, a.multipliers = memory.multipliers;
         return folded.step;
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) folded_decode(Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(Arguments a) {
     Shared& memory = *(Shared*)shared;
     // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;

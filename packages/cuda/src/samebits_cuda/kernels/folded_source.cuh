@@ -1,5 +1,5 @@
-// The floats of one token, in the registers of a thread block or a cluster, ready to be folded. Eight
-// threads share a block of x, and each has X_RUN elements of RUNS blocks.
+// The floats of one token, in the registers of a thread block or a cluster, ready to be folded.
+// Eight threads share a block of x, and each has X_RUN elements of RUNS blocks.
 //
 // If NORMED or GATED, they are first made as normed_matmul or gated_matmul says.
 #pragma once
@@ -45,21 +45,30 @@ template <class T, int PIECES> struct Run {
     }
 };
 
+// The norm's weight is the one operand that the kernel ahead has not left in the cache.
+template <class T> DEVICE void prefetch_norm(const Source& from, int k) {
+    if (NORMED && 128 * thread_in_row() < k * sizeof(T))
+        prefetch(from.weight + 128 * thread_in_row());
+}
+
 // Past K, every step leaves zeros, unless the whole token is NaN.
 template <class T, int PIECES>
-DEVICE void load_token(Run<T, PIECES> (&x)[RUNS], const Source& from, i64 token, int k,
-                       bool stores_sum) {
+DEVICE void load_token(Run<T, PIECES> (&x)[RUNS], const Source& from, i64 token, int k) {
     Run<T, PIECES> other[RUNS], weight[RUNS];
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         x[run].load(from.x + token * from.x_stride * sizeof(T), run, k);
-        if (NORMED || GATED) other[run].load(from.other + token * from.other_stride * sizeof(T), run, k);
+        if (NORMED || GATED)
+            other[run].load(from.other + token * from.other_stride * sizeof(T), run, k);
         if (NORMED) weight[run].load(from.weight, run, k);
     }
 #pragma unroll
     for (int run = 0; run < RUNS && (NORMED || GATED); ++run) {
-        x[run].combine(other[run], [](float a, float b) { return GATED ? silu_mul(a, b) : residual_add(a, b); });
-        if (NORMED && stores_sum) x[run].store(from.sum + token * k * sizeof(T), run, k);
+        if (GATED && run > 0 && block_of(run) * FOLD_BLOCK_ELEMS >= k) break;
+        x[run].combine(other[run], [](float a, float b) {
+            return GATED ? silu_mul(a, b) : residual_add(a, b);
+        });
+        if (NORMED) x[run].store(from.sum + token * k * sizeof(T), run, k);
     }
     if constexpr (NORMED) {
         Norm norm;

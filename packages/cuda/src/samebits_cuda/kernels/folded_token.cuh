@@ -19,9 +19,9 @@ template <class Floats> DEVICE u32 height(const Floats& x, float amax) {
 }
 
 template <class T, int PIECES>
-DEVICE void fold_token(Token& token, const Source& from, i64 row, int k, u32 blocks, bool stores_sum) {
+DEVICE void fold_token(Token& token, const Source& from, i64 row, int k, u32 blocks) {
     Run<T, PIECES> x[RUNS];
-    load_token(x, from, row, k, stores_sum);
+    load_token(x, from, row, k);
     float amax[RUNS] = {}, top = 0.0f;
     u32 h[RUNS], t[RUNS];
 #pragma unroll

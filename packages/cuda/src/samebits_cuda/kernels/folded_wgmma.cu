@@ -18,8 +18,12 @@ static_assert(SHARED_BYTES >= sizeof(Shared));
 
 DEVICE void fetch_weights(Shared& memory, u32 stage, const Arguments& a, const Job& job, u32 step) {
     memory.filled[stage].arrive_expecting(X_TILE_BYTES + job.tiles * TILE_BYTES);
-    start_bulk_copy(memory.stages[stage] + X_TILE_BYTES, job.weights(a, step),
-                    job.tiles * TILE_BYTES, memory.filled[stage]);
+    u8* to = memory.stages[stage] + X_TILE_BYTES;
+    const u32 bytes = job.tiles * TILE_BYTES;
+    if (!GROUPED && a.m <= TOKENS)
+        start_bulk_copy(to, job.weights(a, step), bytes, memory.filled[stage], evict_first());
+    else
+        start_bulk_copy(to, job.weights(a, step), bytes, memory.filled[stage]);
 }
 
 DEVICE void fill_stages(Shared& memory, const Arguments& a) {

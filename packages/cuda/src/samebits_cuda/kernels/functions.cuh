@@ -30,10 +30,11 @@ DEVICE float exact_log(float s) {
 
 DEVICE float residual_add(float a, float b) { return flush(flush(a) + flush(b)); }
 
-// From the largest power on, the quotient is not used.
+// From the largest power on, the quotient is not used. An infinite gate is divided by 1.
 DEVICE float silu_mul(float gate, float up) {
     constexpr float MOST = SILU_MUL_LARGEST_POWER;
-    const float z = -gate * LOG2_E, s = gate / (1.0f + exact_exp2(fmaxf(z, -MOST)));
+    const float z = -gate * LOG2_E, divisor = 1.0f + exact_exp2(fmaxf(z, -MOST));
+    const float s = divisor == 1.0f ? gate : divide_in_range(gate, divisor);
     const bool vanishes = z >= MOST || fabsf(s) < SILU_MUL_FACTOR_FLOOR;
     return (vanishes ? 0.0f : s) * floored(up, SILU_MUL_FACTOR_FLOOR);
 }
@@ -43,8 +44,7 @@ template <class T, int COUNT>
 DEVICE void load_run(float (&values)[COUNT], const u8* from, int valid) {
     const auto chunk = load_chunk<COUNT * sizeof(T)>(from, valid * int(sizeof(T)));
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i)
-        values[i] = upcast<T>(chunk.template get<8 * sizeof(T)>(i));
+    for (int i = 0; i < COUNT; ++i) values[i] = upcast<T>(chunk.template get<8 * sizeof(T)>(i));
 }
 
 // None may be subnormal.

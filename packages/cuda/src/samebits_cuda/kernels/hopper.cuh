@@ -55,6 +55,14 @@ DEVICE void start_bulk_copy(u8* to, const u8* from, u32 bytes, Barrier& barrier)
         : "memory");
 }
 
+DEVICE void start_bulk_copy(u8* to, const u8* from, u32 bytes, Barrier& barrier, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+        : "memory");
+}
+
 // All warps of a warpgroup change how many registers each of their threads has.
 template <int COUNT> DEVICE void give_up_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -111,13 +119,14 @@ template <class T, int COUNT> DEVICE void pin(T (&registers)[COUNT]) {
 #define NAMES_30 NAMES_10 TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
 #define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
-#define MMA_TEXT(tokens, left, names, operands, adds_name) \
-    "{.reg .pred adds; setp.ne.b32 adds, " adds_name \
-    ", 0;"                                           \
-    "wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32." #left ".s8 {" names "}, " operands ", adds;}"
-#define MMA(tokens, names, operands, adds_name, ...)          \
+#define MMA_TEXT(tokens, left, names, operands, adds_name)                                    \
+    "{.reg .pred adds; setp.ne.b32 adds, " adds_name                                          \
+    ", 0;"                                                                                    \
+    "wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32." #left ".s8 {" names "}, " operands \
+    ", adds;}"
+#define MMA(tokens, names, operands, adds_name, ...)              \
     asm volatile(MMA_TEXT(tokens, s8, names, operands, adds_name) \
-                 : __VA_ARGS__                                \
+                 : __VA_ARGS__                                    \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)))
 
 template <int COUNT>
@@ -141,12 +150,6 @@ DEVICE void start_mma(int (&sums)[COUNT], const u32 (&a)[4], u64 b, bool adds) {
 DEVICE void start_mma(int (&sums)[64], u64 a, u64 b, bool adds) {
     asm volatile(MMA_TEXT(128, s8, NAMES_60 ", %60, %61, %62, %63", "%64, %65", "%66")
                  : SUMS_64(0)
-                 : "l"(a), "l"(b), "r"(int(adds)));
-}
-
-DEVICE void start_mma(int (&sums)[32], u64 a, u64 b, bool adds) {
-    asm volatile(MMA_TEXT(64, s8, NAMES_30 ", %30, %31", "%32, %33", "%34")
-                 : SUMS_32(0)
                  : "l"(a), "l"(b), "r"(int(adds)));
 }
 

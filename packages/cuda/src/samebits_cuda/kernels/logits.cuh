@@ -1,5 +1,5 @@
-// A row of logits, which is gone through several times. Each thread keeps RUNS runs in registers or,
-// if that is 0, reads its runs again from the cache.
+// A row of logits, which is gone through several times. Each thread keeps RUNS runs in registers
+// or, if that is 0, reads its runs again from the cache.
 #pragma once
 #include "functions.cuh"
 #include "reduce.cuh"
@@ -19,7 +19,8 @@ struct Logits {
 
     DEVICE static int first_of(int run) { return (run * CLUSTER_THREADS + thread_in_row()) * RUN; }
     DEVICE Chunk<RUN * sizeof(X)> load(int first) const {
-        return load_chunk<RUN * sizeof(X)>(row + first * sizeof(X), (size - first) * int(sizeof(X)));
+        return load_chunk<RUN * sizeof(X)>(row + first * sizeof(X),
+                                           (size - first) * int(sizeof(X)));
     }
 
     // `visit` gets each run of the thread, and its first id. Past the row's end, a run has -inf.

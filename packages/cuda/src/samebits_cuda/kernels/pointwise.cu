@@ -25,7 +25,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const Arguments 
 #pragma unroll
     for (int run = 0; run < RUNS && column(run) < count; ++run) {
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) x[run][i] = (GATED ? silu_mul : residual_add)(x[run][i], y[run][i]);
-        store_run<X>(a.out + (row * a.k + start + column(run)) * sizeof(X), x[run], count - column(run));
+        for (int i = 0; i < RUN; ++i)
+            x[run][i] = (GATED ? silu_mul : residual_add)(x[run][i], y[run][i]);
+        store_run<X>(a.out + (row * a.k + start + column(run)) * sizeof(X), x[run],
+                     count - column(run));
     }
 }

@@ -47,6 +47,13 @@ DEVICE u32 low_bytes(const u32 (&words)[4]) {
                       0x5410);
 }
 
+// Their second bytes too.
+DEVICE void split_bytes(u32& high, u32& low, const u32 (&words)[4]) {
+    const u32 first = pick_bytes(words[0], words[1], 0x5140),
+              second = pick_bytes(words[2], words[3], 0x5140);
+    low = pick_bytes(first, second, 0x5410), high = pick_bytes(first, second, 0x7632);
+}
+
 // A NaN if either is one.
 DEVICE float larger_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -55,6 +62,14 @@ DEVICE float larger_or_nan(float a, float b) {
 #else
     return a != a || a > b ? a : b;
 #endif
+}
+
+// The smaller int16 in each half. From Hopper on.
+DEVICE u32 smaller_pair(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
+    asm("min.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#endif
+    return a;
 }
 
 // Two floats as E4M3, rounded to nearest even and clamped, `low` in the low byte. From sm_89 on.
@@ -130,15 +145,41 @@ DEVICE u32 fused_f16_pair(u32 a, u32 b, u32 c) {
 }
 
 // sum + a * b, only for a product that needs no rounding: one fused step then gives the bits of the
-// two. The tests refuse any f32 fma that lacks this remark.
+// two. The tests refuse any f32 fma whose line lacks this remark.
 DEVICE float add_exact_product(float sum, float a, float b) {
-    asm("fma.rn.f32 %0, %1, %2, %0; // exact product" : "+f"(sum) : "f"(a), "f"(b));
+    asm("fma.rn.f32 %0, %1, %2, %0; // exact" : "+f"(sum) : "f"(a), "f"(b));
     return sum;
+}
+
+// a / b, correctly rounded, for a b from 1 to 2^100 and a finite a. Where the quotient is below
+// 2^-100, it is only near. These are the steps of `/`, without its branch for other ranges, which
+// keeps neighbouring divisions from overlapping.
+DEVICE float divide_in_range(float a, float b) {
+    float q;
+    asm("{.reg .f32 minus, r, e; neg.f32 minus, %2;\n"
+        "rcp.approx.ftz.f32 r, %2; // exact\n"
+        "fma.rn.f32 e, minus, r, 0f3F800000; fma.rn.f32 r, r, e, r; // exact\n"
+        "mul.rn.f32 %0, %1, r; fma.rn.f32 e, minus, %0, %1; fma.rn.f32 %0, e, r, %0; // exact\n}"
+        : "=&f"(q)
+        : "f"(a), "f"(b));
+    return q;
 }
 
 // Like __syncthreads, for COUNT threads that agree on a number from 1 to 15.
 template <int COUNT> DEVICE void named_barrier(int number) {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(COUNT) : "memory");
+}
+
+// Only a hint, and so safe before `wait_for_previous_kernel`.
+DEVICE void prefetch(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// For bytes that are read once. L2 then keeps what is read again, the kernels' own code included.
+DEVICE u64 evict_first() {
+    u64 policy = 0;
+#if __CUDA_ARCH__ >= 800
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#endif
+    return policy;
 }
 
 // Copies 16 aligned bytes to shared memory: from Ampere on, in the background and bypassing L1.
@@ -148,6 +189,19 @@ DEVICE void start_copy(u8* to, const u8* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
 #else
     *(uint4*)to = *(const uint4*)from;
+#endif
+}
+
+// 16 aligned bytes that are not needed again. The rest of the line follows into L2.
+DEVICE uint4 load_once(const u8* from) {
+#if __CUDA_ARCH__ >= 800
+    uint4 v;
+    asm volatile("ld.global.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from), "l"(evict_first()));
+    return v;
+#else
+    return *(const uint4*)from;
 #endif
 }
 

@@ -77,7 +77,8 @@ template <int COUNT, class T, class Combine> DEVICE T reduce_cluster(T value, Co
         __cluster_barrier_arrive(), __cluster_barrier_wait();
 #pragma unroll
         for (int rank = 0; rank < CLUSTER; ++rank) {
-            const T other = ((const T*)__cluster_map_shared_rank(values, rank))[threadIdx.x % COUNT];
+            const T other =
+                ((const T*)__cluster_map_shared_rank(values, rank))[threadIdx.x % COUNT];
             value = rank ? combine(value, other) : other;
         }
         // No block may write again, or end, while another still reads.

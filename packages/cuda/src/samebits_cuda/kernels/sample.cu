@@ -1,5 +1,6 @@
-// sample. A thread block or a cluster takes one row, and sorts nothing. Both filters and the draw each ask where
-// a running sum first reaches some amount, and a search by digits answers that from histograms.
+// sample. A thread block or a cluster takes one row, and sorts nothing. Both filters and the draw
+// each ask where a running sum first reaches some amount, and a search by digits answers that from
+// histograms.
 #include "logits.cuh"
 
 struct Arguments {
@@ -53,7 +54,8 @@ DEVICE u64 search(const Logits& logits, u64 needed, ItemOf item_of) {
             }
         });
         __syncthreads();
-        const u64 own = reduce_cluster<THREADS>(u64(highs[threadIdx.x]) << 32 | lows[threadIdx.x], Plus{});
+        const u64 own =
+            reduce_cluster<THREADS>(u64(highs[threadIdx.x]) << 32 | lows[threadIdx.x], Plus{});
         u64 running = warp_prefix_sum(own);
         if (threadIdx.x % WARP == WARP - 1) of_warps[threadIdx.x / WARP] = running;
         __syncthreads();

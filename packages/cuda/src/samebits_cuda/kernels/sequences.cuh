@@ -1,4 +1,5 @@
-// What attention's kernels share: finding a query's sequence, the keys that it sees, and their pages.
+// What attention's kernels share: finding a query's sequence, the keys that it sees, and their
+// pages.
 #pragma once
 #include "cache.cuh"
 
@@ -10,7 +11,8 @@ constexpr int PAGE_RUN = 16, TILE_RUNS = TILE_KEYS / PAGE_RUN;
 struct TileTerms {
     float m, l, top;
 };
-struct alignas(16) StoredTerms {
+// Whole sectors, since the rest of one that is written in part would have to come from memory.
+struct alignas(32) StoredTerms {
     float pv[HEAD];
     TileTerms terms;
 };
@@ -20,15 +22,15 @@ struct Arguments {
     const int *page_table, *q_lengths, *k_lengths, *starts;
     u8* out;
     StoredTerms* stored;  // [query][head][tile, from the query's first]
-    i64 queries, q_stride, key_heads, sharing, pages, sequences, table_width, consecutive;
+    i64 queries, q_stride, key_heads, pages, sequences, table_width, consecutive;
     i64 factor_bits, window, stored_tiles;
     i64 jobs, parts;  // For each head of the keys: a bound on the jobs, and the blocks of each.
 };
 
 DEVICE int count_of(int length) { return u32(length) <= PAGED_ATTENTION_MAX_KEYS ? length : 0; }
 
-// A sequence's rows are its queries, each with the heads that share one head of the keys. They are
-// cut into jobs. The rows of q past the last sequence count as one more, which is padding.
+// A sequence's rows are its queries, each with the SHARING heads that share one head of the keys.
+// They are cut into jobs. The rows of q past the last sequence count as one more, which is padding.
 struct Job {
     int sequence = -1, first_query = 0, queries = 0, first_row = 0, start = 0, first_position = 0;
 
@@ -46,7 +48,7 @@ struct Job {
             const u32 query_end = queries_before + warp_prefix_sum(length),
                       first = query_end - length;
             const u32 present = valid_items(first, a.queries, length),
-                      jobs = ceil_div(present * u32(a.sharing), job_rows);
+                      jobs = ceil_div(present * SHARING, job_rows);
             const u32 job_end = jobs_before + warp_prefix_sum(jobs);
             if (const u32 hits = __ballot_sync(ALL_LANES, index < job_end)) {
                 const int lane = __ffs(hits) - 1;
@@ -73,6 +75,9 @@ struct Span {
         return {larger(last - int(a.window) + 1, job.start), last};
     }
     DEVICE bool has(int position) const { return position >= first && position <= last; }
+    DEVICE bool has_tile(int tile) const {
+        return has(tile * TILE_KEYS) && has(tile * TILE_KEYS + TILE_KEYS - 1);
+    }
     DEVICE int first_tile() const { return first / TILE_KEYS; }
     DEVICE int end_tile() const { return last < first ? 0 : last / TILE_KEYS + 1; }
 };
@@ -85,20 +90,21 @@ struct Rows {
 
     // The later queries of a prompt have more keys, and so have the lower numbers.
     DEVICE Rows(const Arguments& a, u32 number, u32 job_rows)
-        : a(a), head(number % u32(a.key_heads)), job(a, a.jobs - 1 - number / u32(a.key_heads), job_rows) {}
+        : a(a),
+          head(number % u32(a.key_heads)),
+          job(a, a.jobs - 1 - number / u32(a.key_heads), job_rows) {}
 
-    DEVICE u32 count() const { return job.queries * u32(a.sharing) - job.first_row; }
+    DEVICE u32 count() const { return job.queries * SHARING - job.first_row; }
     DEVICE u32 in_sequence(u32 row) const { return job.first_row + smaller(row, count() - 1); }
-    DEVICE u32 query(u32 row) const { return in_sequence(row) / u32(a.sharing); }
-    DEVICE u32 q_head(u32 row) const {
-        return head * u32(a.sharing) + in_sequence(row) % u32(a.sharing);
-    }
+    DEVICE u32 query(u32 row) const { return in_sequence(row) / SHARING; }
+    DEVICE u32 q_head(u32 row) const { return head * SHARING + in_sequence(row) % SHARING; }
     DEVICE const u8* q(u32 row) const {
-        return a.q + (i64(job.first_query + query(row)) * a.q_stride + q_head(row) * HEAD) * sizeof(X);
+        return a.q +
+               (i64(job.first_query + query(row)) * a.q_stride + q_head(row) * HEAD) * sizeof(X);
     }
     // Among all the heads of all queries.
     DEVICE i64 index(u32 row) const {
-        return i64(job.first_query + query(row)) * a.key_heads * a.sharing + q_head(row);
+        return i64(job.first_query + query(row)) * a.key_heads * SHARING + q_head(row);
     }
     DEVICE u8* out(u32 row) const { return a.out + index(row) * HEAD * sizeof(X); }
 
@@ -127,7 +133,8 @@ struct KeyRun {
         : slot(position % PAGE),
           page_number(page_number),
           page(rows.a.cache, page_number, rows.a.key_heads, rows.head) {}
-    DEVICE KeyRun(const Rows& rows, u32 position) : KeyRun(rows, position, rows.page_of(position)) {}
+    DEVICE KeyRun(const Rows& rows, u32 position)
+        : KeyRun(rows, position, rows.page_of(position)) {}
 
     // The codes of a missing key stay as they were, since its dv makes NaN of whatever sees it.
     DEVICE void copy(void* to, const u8* from) const {

@@ -1,5 +1,5 @@
-// write_cache. A thread block takes one head of some tokens, and 8 threads share a token. The values
-// turn in shared memory, so that neighbouring lanes write neighbouring slots.
+// write_cache. A thread block takes one head of some tokens, and 8 threads share a token. The
+// values turn in shared memory, so that neighbouring lanes write neighbouring slots.
 #include "cache.cuh"
 
 struct Arguments {
@@ -9,7 +9,8 @@ struct Arguments {
     i64 tokens, heads, pages, k_stride, v_stride;
 };
 
-constexpr int SHARING = 8, TOKENS = THREADS / SHARING, RUN = 16, RUNS = ceil_div(HEAD, SHARING* RUN);
+constexpr int SHARING = 8, TOKENS = THREADS / SHARING, RUN = 16,
+              RUNS = ceil_div(HEAD, SHARING* RUN);
 
 DEVICE int column_of(int run) { return (run * SHARING + threadIdx.x % SHARING) * RUN; }
 
@@ -50,10 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) write_cache(const Argument
         Chunk<RUN> high, low;
 #pragma unroll
         for (int i = 0; i < RUN / 4; ++i) {
-            u32 words[4];
             of_k.split(high.word[i], low.word[i], k + run * RUN + 4 * i);
-            of_v.codes<1>(words, v + run * RUN + 4 * i);
-            values[own][column_of(run) / 4 + i] = low_bytes(words);
+            values[own][column_of(run) / 4 + i] = of_v.bytes(v + run * RUN + 4 * i);
         }
         *(Chunk<RUN>*)(page.key(0, slot % PAGE) + column_of(run)) = high;
         *(Chunk<RUN>*)(page.key(1, slot % PAGE) + column_of(run)) = low;

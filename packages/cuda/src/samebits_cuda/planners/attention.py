@@ -70,7 +70,7 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
     most_keys = min(page * (pages if given["consecutive"] else width), window)
     tiles = ceil_div(most_keys, spec.load().constants(request.op).tile_keys)
     # Keys that start within a tile reach into one more.
-    stored = Extent((queries, heads, tiles + 1, size + 4), "float32")
+    stored = Extent((queries, heads, tiles + 1, size + 8), "float32")
     problem = attention_tuning.Problem(
         queries, sequences, key_heads, heads // key_heads, size, tiles, stored.nbytes
     )
@@ -80,9 +80,9 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
     buffers = {**request.buffers, **work.take({"stored": stored} if tile.parts else {})}
     factor = dtypes.f32_bits(scalars.score_factor(given["scale"], size))
     arguments = [*(pointer(buffers.get(name)) for name in names), queries, q_stride, key_heads]
-    arguments += [problem.sharing, pages, sequences, width, int(given["consecutive"])]
+    arguments += [pages, sequences, width, int(given["consecutive"])]
     arguments += [factor, window, stored.shape[2], problem.jobs(tile.rows), tile.parts]
-    common: dict[str, Constant] = {"X": cpp_type(q.dtype), "HEAD": size}
+    common: dict[str, Constant] = {"X": cpp_type(q.dtype), "HEAD": size, "SHARING": problem.sharing}
     kernel = Kernel.of(
         tile.kernel,
         None,

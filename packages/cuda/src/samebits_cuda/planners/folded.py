@@ -77,7 +77,7 @@ def product(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
         k_count,
         tile_bytes,
         stack[0] if stack else None,
-        request.folds_x and not gated,
+        request.folds_x and request.op not in FUSED_PRODUCTS,
     )
     tile = folded_tuning.choose(problem, gpu, request.path)
     if isinstance(tile, Decode):
@@ -96,7 +96,13 @@ def _decode(
     if request.folds_x and not tile.runs:
         of_x, request = request.folding_x(work)
         before = [_fold(of_x, gpu, [of_x.buffers[name] for name in PLANES])]
-    return [*before, _launch("folded_decode", tile.blocks(problem), request, problem, **own)]
+    launch, tiles = (
+        _launch("folded_decode", tile.blocks(problem), request, problem, **own),
+        request.buffers["tiles"],
+    )
+    if problem.experts is None and problem.m <= tile.tokens:
+        launch = launch._replace(read_once=(pointer(tiles), tiles.nbytes))
+    return [*before, launch]
 
 
 def _prefill(

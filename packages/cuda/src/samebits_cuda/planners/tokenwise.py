@@ -12,7 +12,7 @@ from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, 
 from samebits_cuda.tuning import Gpu
 
 _RUN, _MOST_THREADS = 8, 1024
-_POINTWISE_THREADS, _GATED_RUNS, _MANY_ELEMS = 256, 2, 1 << 21
+_POINTWISE_THREADS, _GATED_RUNS, _MANY_ELEMS = 128, 4, 1 << 21
 # A thread has runs of so many logits, and keeps at most so many bytes of them in registers.
 _LOGIT_RUN, _MOST_KEPT_BYTES = 4, 128
 # Up to here, a thread of linear has a whole row of the weight.
@@ -20,7 +20,7 @@ _LONGEST_SHORT_ROW = 64
 
 
 def _per_thread(kernel: Kernel, count: int, *arguments: int) -> list[Launch]:
-    return [Launch(kernel, ceil_div(count, tuning.THREADS), arguments, dependent=True)]
+    return [Launch(kernel, ceil_div(count, kernel.threads), arguments, dependent=True)]
 
 
 @plans("add", "silu_mul")
@@ -69,6 +69,7 @@ def rotary(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
         X=cpp_type(x.dtype),
         RUN=run,
         HEADS=together,
+        THREADS=_POINTWISE_THREADS,
         INTERLEAVED=request.attributes["interleaved"],
         ALIGNED=aligned,
     )
