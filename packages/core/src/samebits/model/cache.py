@@ -43,6 +43,7 @@ class Cache:
         lacking = [
             span
             for span, count in wanted
+            if span.length + count > len(span.pages) * self.page_size
             for _ in range(ceil_div(span.length + count, self.page_size) - len(span.pages))
         ]
         if len(lacking) > len(self.free):

@@ -54,12 +54,12 @@ class _Run:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
-    def last(self) -> HostArray:
-        return np.array(self.tokens[-1:] or self.prompt[-1:], np.int32)
+    def last(self) -> list[int]:
+        return self.tokens[-1:] or self.prompt[-1:].tolist()
 
     def result(self, text: Text, stops: Stops) -> Generation | None:
         """None while it goes on."""
-        stopped = bool(stops.ids.intersection(self.tokens[-1:]))
+        stopped = bool(self.tokens) and self.tokens[-1] in stops.ids
         if not (stopped or stops.strings or len(self.tokens) == stops.most):
             return None
         written = text.after(self.prompt[-1:].tolist(), self.tokens)

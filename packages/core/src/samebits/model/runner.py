@@ -19,7 +19,7 @@ from samebits.ops.recording import Recording
 _STEPS_KEPT = 8
 _LOGIT_BYTES = 128 << 20
 
-Piece = tuple[Span, HostArray]
+Piece = tuple[Span, HostArray | list[int]]
 """A sequence, and its next tokens."""
 
 
@@ -166,15 +166,12 @@ class Runner:
             + [-1] * padding,
             "q_lengths": [len(new) for _, new in spans] + none,
             "k_lengths": [new.stop for _, new in spans] + none,
+            "page_table": [pages + [0] * (width - len(pages)) for pages, _ in spans]
+            + [[0] * width] * padding,
         }
-        table = np.zeros((len(pieces) + padding, width), np.int32)
-        for row, (pages, _) in zip(table, spans, strict=False):
-            row[: len(pages)] = pages
-        ids = np.concatenate([ids for _, ids in pieces] + [np.zeros(padding, np.int32)])
+        ids = np.array([each for _, ids in pieces for each in ids] + none, np.intp)
         rows = {f"rows.{name}": each for name, each in self.model.embeddings.rows(ids).items()}
-        return (
-            rows | {n: np.array(v, np.int32) for n, v in integers.items()} | {"page_table": table}
-        )
+        return rows | {name: np.array(each, np.int32) for name, each in integers.items()}
 
     def _hidden(self, given: Mapping[str, Array], caches_only: bool = False) -> Array:
         rows = {n.removeprefix("rows."): a for n, a in given.items() if n.startswith("rows.")}
