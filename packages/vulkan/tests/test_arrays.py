@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits_vulkan import VulkanArray, heap
+from samebits.ops.recording import Recording
+from samebits_vulkan import VulkanArray, VulkanBackend, heap
 from samebits_vulkan.native import devices, queue
 
 X = np.random.default_rng(0).standard_normal((6, 256)).astype(np.float32)
@@ -278,3 +279,21 @@ def test_a_full_device_gives_up_its_idle_blocks_first():
     assert live == [held.nbytes]
     with pytest.raises(sb.OutOfMemoryError):
         parts.allocate(20 << 20)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "barriers"), [(0, 2, 0), (1, 2, 1), (2, 0, 1), (2, 1, 1)]
+)
+def test_a_recording_orders_only_what_depends(source, target, barriers, monkeypatch):
+    expected = np.arange(3 * 64, dtype=np.float32).reshape(3, 64)
+    rows, backend = sb.to_device(expected, backend="vulkan"), VulkanBackend()
+    with (recording := Recording(backend)).noting():
+        for read, written in ((0, 1), (source, target)):
+            sb.nn.add(rows[read], rows[read], backend=backend, out=rows[written])
+    seen, order = [], queue.Queue._order
+    monkeypatch.setattr(queue.Queue, "_order", lambda *given: (seen.append(given), order(*given)))
+    recording.replay()
+    assert len(seen) == barriers + 1  # One comes before the whole.
+    for read, written in ((0, 1), (source, target)) * 2:
+        expected[written] = 2 * expected[read]
+    np.testing.assert_array_equal(sb.to_host(rows), expected)

@@ -71,3 +71,11 @@ def test_a_mean_of_three_levels_of_workgroups():
         results.append([sb.to_host(outputs[name]) for name in ("offset", "centered")])
     for got, wanted in zip(*results, strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_every_bf16_gate_of_silu_mul():
+    bf16 = dtypes.numpy_dtype("bfloat16")
+    gate = np.tile(np.arange(1 << 16, dtype=np.uint16), (16, 1)).view(bf16)
+    up = np.random.default_rng(0).standard_normal(gate.shape, np.float32).astype(bf16)
+    got, wanted = (sb.nn.silu_mul(gate, up, backend=b) for b in ("vulkan", "reference"))
+    assert got.tobytes() == wanted.tobytes()

@@ -332,12 +332,12 @@ def test_the_folded_tiles_of_a_gpu(format, m, n, path):
     check(problem, backend.forcing(path, problem.op) if path else backend)
 
 
-@pytest.mark.parametrize(("path", "stages"), [("cooperative-wide", 1), ("cooperative-expanded", 2)])
-def test_folded_steps_of_half_a_block(path, stages, monkeypatch, launches):
+@pytest.mark.parametrize("path", ["cooperative-wide", "cooperative-expanded"])
+def test_folded_steps_of_half_a_block(path, monkeypatch, launches):
     if path not in VulkanBackend().paths("folded_matmul"):
         pytest.skip("the device lacks the path")
     # The largest tile in small, since lavapipe has too little shared memory for that.
-    tile = folded_tuning.Prefill(32, 32, 16, 16, 64, stages)
+    tile = folded_tuning.Prefill(32, 32, 16, 16, 64)
     monkeypatch.setattr(folded_tuning, "_prefill_tiles", lambda *_: [tile])
     problem = folded("folded_matmul", floats((70, 512)), tensor("q6_k", (70, 512)))
     check(problem, Pretending(is_cpu=False).forcing(path, problem.op))
@@ -402,7 +402,7 @@ def attention(q_lengths, k_lengths, heads, kv_heads, d, dtype="float32"):
 
 @pytest.mark.parametrize("path", ["plain", "plain-decode", "cooperative"])
 @pytest.mark.parametrize(
-    "limit", [{"binding_bytes": 1 << 16}, {"groups": 3}, {"work": 1 << 21}], ids=str
+    "limit", [{"binding_bytes": 1 << 16}, {"groups": 3}, {"work": 1 << 24}], ids=str
 )
 def test_lower_limits_change_no_bit_of_attention(path, limit, launches):
     backend = attending(path, **limit)
@@ -423,16 +423,22 @@ def test_a_cache_that_outgrows_a_binding_is_refused():
         sb.nn.paged_attention(x, cache, [[0]], [1], [1], backend=backend)
 
 
-@pytest.mark.parametrize("path", ["plain", "cooperative"])
-def test_the_most_keys_of_the_largest_head(path):
-    # It comes nearest to lavapipe's limit on loops. The table names two pages again and again.
+@pytest.mark.parametrize(
+    ("path", "shader", "tiles"),
+    [("plain", "attention_plain", 1024), ("cooperative", "attention_matrices", 38)],
+)
+def test_the_most_keys_of_the_largest_head(path, shader, tiles, launches):
+    # Each comes nearest to lavapipe's limit on loops. The table names two pages again and again.
     k, v = floats((2, 256, 1, 256))
     sb.nn.write_cache(cache := sb.nn.new_cache(2, 128, 1, 256), k, v, range(256))
-    table = ints([[0] * 1024 + [1]])
-    lengths = {"q_lengths": ints([1]), "k_lengths": ints([2**17]), "starts": ints([127])}
+    table = ints([[0] * tiles + [1]])
+    lengths = {"q_lengths": ints([1]), "k_lengths": ints([128 * tiles]), "starts": ints([127])}
     arguments = {"q": floats((1, 1, 256)), "cache": cache, "page_table": table, **lengths}
     options = {"scale": None, "window": None, "consecutive": False}
-    check(casting("paged_attention", **arguments, **options), attending(path))
+    backend = attending(path)
+    launches.clear()
+    check(casting("paged_attention", **arguments, **options), backend)
+    assert shader in [name for name, _, _ in launches]
 
 
 @pytest.mark.parametrize(
@@ -461,3 +467,17 @@ def test_the_operations_of_a_model_as_a_gpu_specializes_them(op):
         "sample": lambda: sampling(3, 1200),
     }[op]()
     check(problem, Pretending(is_cpu=False))
+
+
+def test_the_large_rotary_of_a_gpu_with_an_odd_number_of_heads():
+    check(turning(18000, 3, 20), Pretending(is_cpu=False))
+
+
+@pytest.mark.parametrize("op", ["log_softmax", "sample"])
+def test_the_long_rows_of_a_gpu(op):
+    problem = sampling(1, 20000) if op == "sample" else casting(op, x=floats((1, 20000)))
+    check(problem, Pretending(is_cpu=False))
+
+
+def test_aligned_rows_that_end_in_half_a_run():
+    check(Problem("fold_activations", x=floats((3, 132))), Pretending(is_cpu=False))

@@ -1,4 +1,4 @@
-"""Launch geometry of attention. It has not been tuned, and cannot change a bit of a result."""
+"""Launch geometry of attention. It is for an H200, and cannot change a bit of a result."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,19 +6,21 @@ from typing import NamedTuple
 from samebits import spec
 from samebits.formats.layout import ceil_div
 from samebits_vulkan.capabilities import Capabilities
-from samebits_vulkan.tuning import THREADS
 
 DECODE = "-decode"
 """Ends the name of a path that stores the tiles' terms, and adds them in a second dispatch."""
-MOST_DECODE_ROWS = 2048
 MOST_TERM_BYTES = 1 << 26
 LEAST_MATRIX_ROWS = 16
 """With fewer rows to a sequence, most of a block of matrices would be padding."""
-SUM_THREADS, SUM_TILES_AHEAD = 64, 8
 
 # A decode shares its tiles out among about so many workgroups.
-_DECODE_GROUPS, _CPU_DECODE_GROUPS = 4096, 32
-_MATRIX_ROWS, _DOT_ROWS, _LEAST_ROWS = 32, 16, 4
+_DECODE_GROUPS, _CPU_DECODE_GROUPS = 1024, 32
+# A table of 256 keys counts as three tiles, since a sequence may start within one.
+_MOST_DECODE_ROWS, _MOST_SERIAL_TILES = 2048, 3
+_DOT_ROWS, _LEAST_ROWS = 16, 4
+_MATRIX_THREADS = 256
+# lavapipe ends all loops after 65,535 turns in total, and a tile of matrices takes up to 1,500.
+_MOST_EMULATED_TILES = 40
 _CPU_ROWS = 8
 
 
@@ -35,48 +37,56 @@ def paths(device: Capabilities) -> tuple[str, ...]:
 
 
 class Block(NamedTuple):
-    """What a workgroup of glsl/attention_tiles.glsl takes."""
+    """What a workgroup of glsl/attention_rows.glsl takes."""
 
     shader: str
     rows: int
     constants: Mapping[str, int]
+    decodes: bool = False
 
 
-def block(
-    path: str, rows: int, head_size: int, page_size: int, device: Capabilities
-) -> Block | None:
+def decodes(rows: int, tiles: int) -> bool:
+    """Whether sharing out the tiles is worth a second dispatch."""
+    # Many rows fill a GPU as they are, but one long sequence among them would keep it waiting.
+    serial_tiles = _MOST_SERIAL_TILES * (3 if 2 * rows >= _MOST_DECODE_ROWS else 1)
+    return rows <= _MOST_DECODE_ROWS and tiles > serial_tiles
+
+
+def block(path: str, rows: int, head_size: int, tiles: int, device: Capabilities) -> Block | None:
     """`rows` are those of an average sequence. None if the path cannot take these sizes."""
-    tile, matrices = spec.load().constants("attention").tile_keys, device.matrices
+    tile = spec.load().constants("attention").tile_keys
     # A CPU has one pipeline for all sizes, since each takes it long to compile.
     slabs = ceil_div(2 * tile if device.is_cpu else head_size, tile)
     constants = {"HEAD_SIZE": 0 if device.is_cpu else head_size, "SLABS": slabs}
-    if path != "cooperative":
-        shader, threads, least = f"attention_{path.removesuffix(DECODE)}", tile, _LEAST_ROWS
-        most = min(max(1 << (rows - 1).bit_length(), least), _DOT_ROWS)
-    else:
-        assert matrices is not None
-        threads = min(
-            tile if device.is_cpu else THREADS, matrices.most_subgroups * matrices.subgroup_size
-        )
-        if page_size % matrices.elems or threads not in (tile, THREADS):
-            return None
-        shader, least, most = "attention_matrices", matrices.rows, _MATRIX_ROWS
-        constants |= {
-            "MMA_ROWS": matrices.rows,
-            "MMA_COLUMNS": matrices.tokens,
-            "MMA_ELEMS": matrices.elems,
-            "SUBGROUPS": threads // matrices.subgroup_size,
-        }
-    own = max(_CPU_ROWS, least) if device.is_cpu else most
-    while _shared_bytes(own, slabs, threads, tile) > device.shared_bytes:
+    if path == "cooperative":
+        too_long = device.is_cpu and tiles > _MOST_EMULATED_TILES
+        return None if too_long else _by_matrices(constants, tile, device)
+    own = min(max(1 << (rows - 1).bit_length(), _LEAST_ROWS), _DOT_ROWS)
+    own = _CPU_ROWS if device.is_cpu else own
+    # The shared memory of glsl/attention_dots.glsl.
+    while (own * (6 + 2 * slabs) + 16) * tile > device.shared_bytes:
         own //= 2
-    constants |= {"ROWS": own, "GROUP_THREADS": threads, "DECODE": path.endswith(DECODE)}
-    return Block(shader, own, constants) if own >= least else None
+    constants |= {"ROWS": own, "GROUP_THREADS": tile, "DECODE": path.endswith(DECODE)}
+    return Block(f"attention_{path.removesuffix(DECODE)}", own, constants, path.endswith(DECODE))
 
 
-def _shared_bytes(rows: int, slabs: int, threads: int, tile: int) -> int:
-    codes, weights, sums = 2 * (slabs * tile + 16), 2 * (tile + 16), 4 * (tile + 4)
-    return rows * (codes + weights + sums) + 12 * threads + 8 * tile + 128
+def _by_matrices(constants: Mapping[str, int], tile: int, device: Capabilities) -> Block | None:
+    shape = device.matrices
+    assert shape is not None
+    most = min(_MATRIX_THREADS, tile // shape.rows * shape.subgroup_size)
+    threads = min(most, shape.most_subgroups * shape.subgroup_size)
+    rows = threads // shape.subgroup_size * shape.rows
+    shared_bytes = tile * (tile + 26) + 4 * (rows * (shape.tokens + 5) + threads)
+    if threads < tile or shape.subgroup_size < shape.rows or shared_bytes > device.shared_bytes:
+        return None
+    sizes = {"MMA_ROWS": shape.rows, "MMA_TOKENS": shape.tokens, "MMA_ELEMS": shape.elems}
+    own = {"ROWS": rows, "GROUP_THREADS": threads}
+    return Block("attention_matrices", rows, {**constants, **sizes, **own})
+
+
+def sum_threads(tiles: int, device: Capabilities) -> int:
+    """Of glsl/attention_sum.comp, where a thread takes a tile."""
+    return 32 if tiles <= 33 or device.is_cpu else 128
 
 
 def decode_parts(groups: int, tiles: int, device: Capabilities) -> int:

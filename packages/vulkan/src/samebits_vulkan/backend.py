@@ -26,7 +26,7 @@ class ShaderBackend(CollectedBackend):
         if matmul_path is not None and matmul_path not in tuning.MATMUL_PATHS:
             paths = ", ".join(tuning.MATMUL_PATHS)
             raise ArgumentError(f"matmul_path is {matmul_path!r}; expected one of {paths}")
-        products = PRODUCTS + FOLDED_PRODUCTS
+        products = (*PRODUCTS, *FOLDED_PRODUCTS, "normed_matmul")
         self._forced_paths = dict.fromkeys(products, matmul_path) if matmul_path else {}
 
     @abc.abstractmethod
@@ -65,7 +65,7 @@ class ShaderBackend(CollectedBackend):
 
     def _bind(self, function: Callable[..., Any], request: Request, work: Workspace) -> Run | None:
         runtime, constants = self._runtime(request.place), {}
-        if request.op in ("fold_activations", *FOLDED_PRODUCTS):
+        if request.op in ("fold_activations", "normed_matmul", *FOLDED_PRODUCTS):
             self._check_folding(runtime)
         if request.op == "paged_attention":
             self._check_attention(runtime)

@@ -64,7 +64,7 @@ def _make_exact(module: Module, shader: str) -> None:
             or (
                 opcode == spirv.EXT_INST
                 and operands[3] not in _EXACT_FUNCTIONS
-                and function != "guess_root"
+                and function not in ("guess_root", "guess_inverse_root")
             )
         ):
             raise BuildError(f"{function} in {shader} has an inexact instruction, opcode {opcode}")

@@ -32,6 +32,8 @@ class Dots(NamedTuple):
     rows: int
     tokens: int
     step_tiles: int
+    threads: int = tuning.THREADS
+    prefetches: bool = True
 
 
 class Decode(NamedTuple):
@@ -46,7 +48,6 @@ class Prefill(NamedTuple):
     own_rows: int
     own_tokens: int
     step_elems: int = COLUMNS
-    stages: int = 1
 
 
 def paths(device: Capabilities) -> tuple[str, ...]:
@@ -60,17 +61,18 @@ def dot_paths(device: Capabilities) -> tuple[str, ...]:
     return tuple(path for path in paths(device) if path in tuning.DOTS)
 
 
-def activation_constants(m: int, k: int, device: Capabilities, streamed: bool) -> dict[str, int]:
+def activation_constants(
+    m: int, k: int, device: Capabilities, streamed: bool, normed: bool
+) -> dict[str, int]:
     """Of glsl/fold_activations.comp. Few tokens wait for one thread's work, so runs are short."""
-    shape, elems = device.matrices, k_tiles(k) * COLUMNS
-    most = tuning.THREADS
-    if shape and not device.is_cpu:
-        most = shape.most_subgroups * shape.subgroup_size
-    run = 16 if device.is_cpu or (m <= _MULTIPROCESSORS and elems <= 16 * most) else 32
+    elems, most = k_tiles(k) * COLUMNS, tuning.most_threads(device)
+    shortest = 32 if m > _MULTIPROCESSORS else 8 if normed else 16
+    fitting = (each for each in (8, 16) if each >= shortest and elems <= each * most)
+    run = 16 if device.is_cpu else next(fitting, 32)
     # Similar sizes share a pipeline.
     threads = min(ceil_div(elems, 128 * run) * 128, most)
     resident = elems <= threads * run and not streamed
-    return {"RUN": run, "GROUP_THREADS": threads, "RESIDENT": resident}
+    return {"RUNS": run // tuning.RUN_ELEMS, "GROUP_THREADS": threads, "RESIDENT": resident}
 
 
 def product_tile(
@@ -108,7 +110,9 @@ def _preferred_paths(m: int, n: int, tiling: Tiling) -> Iterator[str]:
     yield from ("cooperative", "cooperative-wide")
 
 
-def _dot_tile(m: int, n: int, grouped: bool) -> Dots:
+def _dot_tile(m: int, n: int, grouped: bool, device: Capabilities) -> Dots:
+    if m == 1 and tuning.most_threads(device) >= 2 * tuning.THREADS:
+        return Dots(ROWS, 1, 1, 2 * tuning.THREADS, prefetches=False)
     tokens = 1 if grouped or m <= 1 else 2 if m == 2 else 4
     tiles = ceil_div(n, ROWS) * ceil_div(m, tokens)
     # A multiprocessor holds two workgroups, and tiles are as tall as make one round of those.
@@ -121,11 +125,9 @@ def _decode_tiles(m: int, n: int, k: int, tiling: Tiling, shape: MatrixShape) ->
     """The fastest first. The slices are as many as keep every workgroup resident at once."""
     tokens = shape.tokens * (2 if m > shape.tokens else 1)
     tiles = ceil_div(n, ROWS) * ceil_div(m, tokens)
-    # All tiles' codes are in registers twice: this step's and the next one's.
-    tall = m > 32 and tiling.code_bits == 4 and tiles >= 4 * _ENOUGH_GROUPS
-    count = 4 if tall else 2 if tiles >= 2 * _ENOUGH_GROUPS else 1
+    count = 2 if tiles >= 2 * _ENOUGH_GROUPS else 1
     subgroups = _MULTIPROCESSORS * (16 if tokens == shape.tokens and tiling.code_bits < 6 else 8)
-    for slices in (16, 8):
+    for slices in (16, 8) if count == 1 else (8,):
         if ceil_div(tiles, count) * slices <= subgroups and slices <= k_tiles(k):
             yield Decode(count * ROWS, tokens, slices)
     yield Decode(count * ROWS, tokens, 4)
@@ -168,11 +170,11 @@ def by_dots(
     grouped: bool = False,
 ) -> Tile:
     # On a CPU, all sizes share a pipeline.
-    tile = Dots(ROWS, 1 if grouped else 2, 1)
-    tile = tile if device.is_cpu else _dot_tile(m, n, grouped)
-    threads = 2 * TILE_THREADS if device.is_cpu else tuning.THREADS
+    tile = Dots(ROWS, 1 if grouped else 2, 1, 2 * TILE_THREADS)
+    tile = tile if device.is_cpu else _dot_tile(m, n, grouped, device)
     constants = _constants(tile, tiling, device, 4 * tile.rows * tile.tokens)
-    constants |= {"GROUP_THREADS": threads, "K_SLICES": threads // TILE_THREADS * ROWS // tile.rows}
+    slices = tile.threads // TILE_THREADS * ROWS // tile.rows
+    constants |= {"GROUP_THREADS": tile.threads, "K_SLICES": slices}
     return Tile("folded_plain" if path == "plain" else f"folded_{dot_paths(device)[0]}", constants)
 
 
@@ -190,9 +192,9 @@ def _by_matrices(
     else:
         across = tile.tokens // tile.own_tokens
         shader, subgroups = "folded_prefill", tile.rows // tile.own_rows * across
-        staged = tile.stages * (tile.rows + tile.tokens) * (tile.step_elems // cell_elems + 1)
+        staged = (tile.rows + tile.tokens) * (tile.step_elems // cell_elems + 1)
         cells = max(staged, across * shape.tokens * (tile.rows // 4 + 1))
-        words = tile.stages * tile.tokens
+        words = tile.tokens
     threads = subgroups * shape.subgroup_size
     constants = _constants(tile, tiling, device, 16 * cells + 4 * words)
     if not constants["TABLE_COPIES"] or subgroups > shape.most_subgroups or threads < tile.tokens:

@@ -18,6 +18,8 @@ CENTER_RUN_ELEMS = 4
 REPACK_RUN_ELEMS = 8
 TRANSPOSE_SIDE = math.isqrt(THREADS)
 
+# A run of glsl/vectors.glsl.
+RUN_ELEMS = 8
 # What a thread of quantize takes. No block may be shorter than the long one.
 SHORT_RUN_ELEMS, LONG_RUN_ELEMS = 16, 32
 # The lines of a transposed x that a workgroup takes: 16, 32 or 64.
@@ -46,6 +48,12 @@ _ENOUGH_GROUPS = 100
 _LARGE_SHAPE = (4096, 4096)
 # Up to this K, a workgroup of dots has little x to quantize, and so can be small.
 _SHORT_K = 4096
+
+
+def most_threads(device: Capabilities) -> int:
+    """In a workgroup. A CPU gains nothing from more than every device has."""
+    shape = None if device.is_cpu else device.matrices
+    return min(shape.most_subgroups * shape.subgroup_size, 1024) if shape else THREADS
 
 
 def quantize_run_elems(encoding: Encoding, transposed: bool, itemsize: int) -> int:

@@ -27,7 +27,7 @@ Pair next_pairs[TILES][PAIR_TURNS];
 uvec4 next_x[TOKEN_MMAS][X_TURNS];
 uint next_multipliers[TOKEN_TURNS];
 vec2 row_factors[TILES][PAIR_TURNS];
-Tokens x[TOKEN_MMAS][STEP_MMAS];
+Right x[TOKEN_MMAS][STEP_MMAS];
 Sums dots[TOKEN_MMAS], sums[TILES * TILE_MMAS][TOKEN_MMAS];
 
 // The remainder tells the compiler how large a lane's number is.
@@ -35,11 +35,6 @@ uint item(uint turn) { return turn * LANES + gl_SubgroupInvocationID % LANES; }
 uint pair_row(uint turn) { return item(turn) / TILE_RUNS % PAIR_ROWS; }
 uint pair_run(uint turn) { return item(turn) % TILE_RUNS; }
 uint own_line() { return gl_SubgroupID * TILE_ROWS; }
-
-void own_barrier() {
-    controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared,
-                   gl_SemanticsAcquireRelease);
-}
 
 // All of a step at once. If each tile asked for its own as it went, waiting for one tile's loads
 // would also wait for the later ones of the tile before it.
@@ -58,14 +53,14 @@ void fetch(uint block) {
 }
 
 void add_products(uint line, uint mma) {
-    Weights w = load_weights(line, mma);
+    Left w = load_weights(line, mma);
     EACH(j, TOKEN_MMAS) dots[j] = coopMatMulAdd(w, x[j][mma], dots[j]);
 }
 
 void multiply_tile(uint tile) {
     EACH(i, TILE_MMAS) {
         EACH(j, TOKEN_MMAS) dots[j] = Sums(0);
-        EACH_PRODUCT(add_products(own_line() + i * MMA_ROWS, mma));
+        EACH_MATRIX(mma, STEP_MMAS, add_products(own_line() + i * MMA_ROWS, mma));
         EACH(j, TOKEN_MMAS) {
             Sums multipliers = load_token_factors(gl_SubgroupID * TOKENS + j * MMA_TOKENS);
             sums[tile * TILE_MMAS + i][j] += dots[j] * multipliers;
@@ -76,13 +71,13 @@ void multiply_tile(uint tile) {
 // A block past K has multipliers of 0.
 void add_step(uint block) {
     EACH(j, TOKEN_MMAS) {
-        own_barrier();
+        subgroup_barrier();
         EACH(turn, X_TURNS) {
             if (item(turn) < X_ITEMS)
                 stage_quad(own_line() + item(turn) / STEP_QUADS, item(turn) % STEP_QUADS,
                            next_x[j][turn]);
         }
-        own_barrier();
+        subgroup_barrier();
         EACH(mma, STEP_MMAS) x[j][mma] = load_tokens(own_line(), mma);
     }
     EACH(turn, TOKEN_TURNS) {
@@ -95,28 +90,30 @@ void add_step(uint block) {
         EACH(turn, PAIR_TURNS) pairs[tile][turn] = next_pairs[tile][turn];
     if (block + K_SLICES < k_tiles) fetch(block + K_SLICES);
     EACH(tile, TILES) {
-        own_barrier();
+        subgroup_barrier();
         EACH(turn, PAIR_TURNS) {
             if (item(turn) < TILE_PAIRS)
                 stage_pair(own_line(), pairs[tile][turn], pair_row(turn), pair_run(turn),
                            row_factors[tile][turn]);
         }
-        own_barrier();
+        subgroup_barrier();
         multiply_tile(tile);
     }
 }
 
-// By way of the cells.
-void add_to_totals(uint i, uint j) {
-    const uint QUADS = MMA_ROWS / 4u;
-    own_barrier();
-    coopMatStore(sums[i][j], cells, own_line() * PITCH, QUADS + 1u, COLUMN_MAJOR);
-    own_barrier();
-    EACH(turn, CEIL_DIV(MMA_TOKENS * QUADS, LANES)) {
-        uint token = item(turn) / QUADS, quad = item(turn) % QUADS;
-        if (token >= MMA_TOKENS) continue;
-        uvec4 four = cells[own_line() * PITCH + token * (QUADS + 1u) + quad];
-        EACH(e, 4u) add_to_total(j * MMA_TOKENS + token, i * MMA_ROWS + 4u * quad + e, four[e]);
+// The slices meet in the cells, where each thread adds a few words of all.
+void add_slices(uint i, uint j) {
+    const uint QUADS = MMA_ROWS / 4u + 1u, WORDS = MMA_ROWS * MMA_TOKENS;
+    barrier();
+    coopMatStore(sums[i][j], cells, own_line() * PITCH, QUADS, COLUMN_MAJOR);
+    barrier();
+    EACH(turn, CEIL_DIV(WORDS, GROUP_THREADS)) {
+        uint word = turn * GROUP_THREADS + gl_LocalInvocationIndex % GROUP_THREADS, sum = 0u;
+        uint token = word / MMA_ROWS, row = word % MMA_ROWS;
+        if (word >= WORDS) continue;
+        uint cell = token * QUADS + row / 4u;
+        EACH(slice, K_SLICES) sum += cells[slice * TILE_ROWS * PITCH + cell][row % 4u];
+        totals[(j * MMA_TOKENS + token) * ROWS + i * MMA_ROWS + row] = sum;
     }
 }
 
@@ -128,15 +125,14 @@ void main() {
             row_factors[tile][turn] =
                 load_pair_factors(0u, first_row / TILE_ROWS + tile, pair_row(turn));
         }
-    start_totals();
     share_factors(0u, true);
     barrier();
     EACH(i, TILES * TILE_MMAS)
         EACH(j, TOKEN_MMAS) sums[i][j] = Sums(0);
-    // lavapipe treats a subgroup's barrier as the workgroup's, so all take equally many steps.
+    // All take equally many steps, for the sake of subgroup_barrier.
     [[dont_unroll]] for (uint first = 0u; first < k_tiles; first += K_SLICES)
         add_step(first + gl_SubgroupID);
     EACH(i, TILES * TILE_MMAS)
-        EACH(j, TOKEN_MMAS) add_to_totals(i, j);
+        EACH(j, TOKEN_MMAS) add_slices(i, j);
     store_totals();
 }

@@ -5,13 +5,27 @@
 #include "folded_product.glsl"
 #include "folded_totals.glsl"
 
-// So many tiles are asked for while the last ones are used.
+// A step has so many tiles. They may be asked for while the last ones are used, which takes
+// registers that could otherwise serve more threads.
 CONSTANT(4) uint STEP_TILES = 1u;
+CONSTANT(5) bool PREFETCHES = true;
 
 // This thread's place in the workgroup's tile, and the workgroup's matrix in the windows.
 uint row_tile, row, run, matrix;
 Pair next_pairs[STEP_TILES];
 uvec2 sums[TOKENS];
+
+// A barrier must follow.
+void start_totals() {
+    [[dont_unroll]] for (uint own = gl_LocalInvocationIndex; own < TOKENS * ROWS;
+                         own += GROUP_THREADS) {
+        uint token = out_row(own / ROWS), row = min(first_row + own % ROWS, n - 1u);
+        totals[own] = 0u;
+        if (k_tiles == 0u) totals[own] = load_word(SUMS, token * out_pitch + row);
+    }
+}
+
+void add_to_total(uint token, uint row, uint sum) { atomicAdd(totals[token * ROWS + row], sum); }
 
 void fetch(uint first) {
     UNROLL for (uint i = 0u; i < STEP_TILES; ++i) {
@@ -26,6 +40,7 @@ int dot16(uvec4 a, uvec4 b, int sum) {
 
 void add_step(uint first, vec2 row_factors) {
     Pair pairs[STEP_TILES];
+    if (!PREFETCHES) fetch(first);
     uvec4 x[STEP_TILES][TOKENS][2];
     uint multipliers[STEP_TILES][TOKENS];
     UNROLL for (uint i = 0u; i < STEP_TILES; ++i) {
@@ -37,7 +52,7 @@ void add_step(uint first, vec2 row_factors) {
             multipliers[i][t] = load_multiplier(x_row(t), block);
         }
     }
-    if (first + K_SLICES * STEP_TILES < k_tiles) fetch(first + K_SLICES * STEP_TILES);
+    if (PREFETCHES && first + K_SLICES * STEP_TILES < k_tiles) fetch(first + K_SLICES * STEP_TILES);
     UNROLL for (uint i = 0u; i < STEP_TILES; ++i) {
         uvec4 w[2][2];
         EACH_QUAD w[lower][right] = fold_quad(pairs[i], Quad(row, run, lower, right), row_factors);
@@ -62,18 +77,19 @@ void main() {
     uint start = team % K_SLICES * STEP_TILES, end = exists ? k_tiles : 0u;
     vec2 row_factors = vec2(0.0);
     if (start < end) {
-        fetch(start);
+        if (PREFETCHES) fetch(start);
         row_factors =
             load_pair_factors(matrix * expert_rows, first_row / TILE_ROWS + row_tile, row);
     }
     start_totals();
     share_factors(matrix, exists);
-    barrier();
+    if (HAS_TABLE || FLOAT_LEVELS) barrier();
 
     UNROLL for (uint t = 0u; t < TOKENS; ++t)
         sums[t] = uvec2(0u);
     [[dont_unroll]] for (uint first = start; first < end; first += K_SLICES * STEP_TILES)
         add_step(first, row_factors);
+    barrier();
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {
         add_to_total(t, row_tile * TILE_ROWS + row, sums[t].x);
         add_to_total(t, row_tile * TILE_ROWS + row + PAIR_ROWS, sums[t].y);

@@ -5,17 +5,13 @@
 // memory, a line for each row or token, and matrices are loaded from there. The including shader
 // defines STEP_ELEMS, the columns of a line, and CELL_COUNT and FACTOR_COUNT, the sizes of that
 // memory.
+#define BYTE_VECTORS
 #include "folded_product.glsl"
 
 CONSTANT(4) uint MMA_ROWS = 16u;
 CONSTANT(5) uint MMA_TOKENS = 16u;
 CONSTANT(6) uint MMA_ELEMS = 32u;
-
-#define Sums coopmat<int, gl_ScopeSubgroup, MMA_ROWS, MMA_TOKENS, gl_MatrixUseAccumulator>
-#define Weights coopmat<int8_t, gl_ScopeSubgroup, MMA_ROWS, MMA_ELEMS, gl_MatrixUseA>
-#define Tokens coopmat<int8_t, gl_ScopeSubgroup, MMA_ELEMS, MMA_TOKENS, gl_MatrixUseB>
-const int ROW_MAJOR = gl_CooperativeMatrixLayoutRowMajor;
-const int COLUMN_MAJOR = gl_CooperativeMatrixLayoutColumnMajor;
+#include "cooperative.glsl"
 
 // A matrix must start at a cell, so one that is only 8 columns wide gets a cell to itself. The odd
 // pitch avoids bank conflicts. At the end, the cells take the sums.
@@ -38,14 +34,14 @@ void stage_pair(uint line, Pair pair, uint row, uint run, vec2 row_factors) {
 }
 
 // These two are for a step's product number `mma`.
-Weights load_weights(uint line, uint mma) {
-    Weights w;
+Left load_weights(uint line, uint mma) {
+    Left w;
     coopMatLoad(w, cells, line * PITCH + mma * (MMA_ELEMS / CELL_ELEMS), PITCH, ROW_MAJOR);
     return w;
 }
 
-Tokens load_tokens(uint line, uint mma) {
-    Tokens x;
+Right load_tokens(uint line, uint mma) {
+    Right x;
     coopMatLoad(x, cells, line * PITCH + mma * (MMA_ELEMS / CELL_ELEMS), PITCH, COLUMN_MAJOR);
     return x;
 }
@@ -56,17 +52,3 @@ Sums load_token_factors(uint first) {
     coopMatLoad(factors, token_factors, first, 0u, ROW_MAJOR);
     return factors;
 }
-
-#define EACH(index, count) UNROLL for (uint index = 0u; index < count; ++index)
-
-// Does `statement` for each `mma` of a step. Matrices of only 8 columns are emulated on a CPU,
-// where each takes long to compile.
-#define EACH_PRODUCT(statement)          \
-    if (MMA_ELEMS < 16u) [[dont_unroll]] \
-        FOR_PRODUCTS(statement)          \
-    else                                 \
-        UNROLL FOR_PRODUCTS(statement)
-#define FOR_PRODUCTS(statement)                   \
-    for (uint mma = 0u; mma < STEP_MMAS; ++mma) { \
-        statement;                                \
-    }

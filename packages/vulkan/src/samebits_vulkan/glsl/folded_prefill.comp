@@ -15,13 +15,11 @@ CONSTANT(7) uint OWN_ROWS = 16u;
 CONSTANT(8) uint OWN_TOKENS = 16u;
 // A block, or half of one.
 CONSTANT(9) uint STEP_ELEMS = 128u;
-// With two, a step is staged while the last one is still read, which saves a barrier.
-CONSTANT(10) uint STAGES = 1u;
 
 #define SUM_PITCH (ROWS / 4u + 1u)
 #define SUM_LINES (TOKENS / OWN_TOKENS * MMA_TOKENS)
-#define CELL_COUNT LARGER((STAGES * (ROWS + TOKENS) * PITCH), (SUM_LINES * SUM_PITCH))
-#define FACTOR_COUNT (STAGES * TOKENS)
+#define CELL_COUNT LARGER(((ROWS + TOKENS) * PITCH), (SUM_LINES * SUM_PITCH))
+#define FACTOR_COUNT TOKENS
 #include "folded_matrices.glsl"
 
 const uint ROW_MMAS = OWN_ROWS / MMA_ROWS, TOKEN_MMAS = OWN_TOKENS / MMA_TOKENS;
@@ -40,9 +38,7 @@ Sums sums[ROW_MMAS][TOKEN_MMAS];
 uint item(uint turn) { return turn * GROUP_THREADS + gl_LocalInvocationIndex % GROUP_THREADS; }
 uint pair_tile(uint turn) { return item(turn) / (PAIR_ROWS * STEP_RUNS); }
 uint pair_row(uint turn) { return item(turn) / STEP_RUNS % PAIR_ROWS; }
-uint pair_run(uint turn, uint step) {
-    return step % BLOCK_STEPS * STEP_RUNS + item(turn) % STEP_RUNS;
-}
+uint pair_run(uint turn, uint part) { return part * STEP_RUNS + item(turn) % STEP_RUNS; }
 
 // Where a subgroup's share starts in the tile.
 uint own_row() { return gl_SubgroupID % (ROWS / OWN_ROWS) * OWN_ROWS; }
@@ -56,54 +52,48 @@ uint odd_inverse(uint odd) {
     return guess;
 }
 
-void fetch(uint step) {
-    uint block = step / BLOCK_STEPS;
+// A step is one part of a block.
+void fetch(uint block, uint part) {
+    uint step = block * BLOCK_STEPS + part;
     EACH(turn, PAIR_TURNS) {
         uint tile = tile_at(block, first_row / TILE_ROWS + pair_tile(turn));
-        if (item(turn) < PAIRS)
-            next_pairs[turn] = load_pair(tile, pair_row(turn), pair_run(turn, step));
+        next_pairs[turn] = load_pair(tile, pair_row(turn), pair_run(turn, part));
     }
     EACH(turn, X_TURNS) {
         next_x[turn] =
             load_x(x_row(item(turn) / STEP_QUADS), step * STEP_QUADS + item(turn) % STEP_QUADS);
     }
-    if (item(0u) < TOKENS && step % BLOCK_STEPS == 0u)
-        next_multiplier = load_multiplier(x_row(item(0u)), block);
+    if (part == 0u) next_multiplier = load_multiplier(x_row(item(0u) % TOKENS), block);
 }
 
-uint first_line(uint step) { return step % STAGES * (ROWS + TOKENS); }
-uint first_factor(uint step) { return step % STAGES * TOKENS; }
-
-void stage(uint step) {
+void stage(uint part) {
     EACH(turn, PAIR_TURNS) {
         if (item(turn) < PAIRS)
-            stage_pair(first_line(step) + pair_tile(turn) * TILE_ROWS, next_pairs[turn],
-                       pair_row(turn), pair_run(turn, step), row_factors[turn]);
+            stage_pair(pair_tile(turn) * TILE_ROWS, next_pairs[turn], pair_row(turn),
+                       pair_run(turn, part), row_factors[turn]);
     }
     EACH(turn, X_TURNS) {
         if (item(turn) < X_ITEMS)
-            stage_quad(first_line(step) + ROWS + item(turn) / STEP_QUADS, item(turn) % STEP_QUADS,
-                       next_x[turn]);
+            stage_quad(ROWS + item(turn) / STEP_QUADS, item(turn) % STEP_QUADS, next_x[turn]);
     }
-    if (item(0u) < TOKENS && step % BLOCK_STEPS == 0u) {
-        token_factors[first_factor(step) + item(0u)] =
-            int(multiplier * odd_inverse(next_multiplier));
+    if (item(0u) < TOKENS && part == 0u) {
+        token_factors[item(0u)] = int(multiplier * odd_inverse(next_multiplier));
         multiplier = next_multiplier;
     }
 }
 
-void rescale(uint first) {
+void rescale() {
     EACH(j, TOKEN_MMAS) {
-        Sums factors = load_token_factors(first + own_token() + j * MMA_TOKENS);
+        Sums factors = load_token_factors(own_token() + j * MMA_TOKENS);
         EACH(i, ROW_MMAS) sums[i][j] = sums[i][j] * factors;
     }
 }
 
-void add_products(uint line, uint mma) {
-    Weights w[ROW_MMAS];
-    Tokens x[TOKEN_MMAS];
-    EACH(i, ROW_MMAS) w[i] = load_weights(line + own_row() + i * MMA_ROWS, mma);
-    EACH(j, TOKEN_MMAS) x[j] = load_tokens(line + ROWS + own_token() + j * MMA_TOKENS, mma);
+void add_products(uint mma) {
+    Left w[ROW_MMAS];
+    Right x[TOKEN_MMAS];
+    EACH(i, ROW_MMAS) w[i] = load_weights(own_row() + i * MMA_ROWS, mma);
+    EACH(j, TOKEN_MMAS) x[j] = load_tokens(ROWS + own_token() + j * MMA_TOKENS, mma);
     EACH(i, ROW_MMAS)
         EACH(j, TOKEN_MMAS) sums[i][j] = coopMatMulAdd(w[i], x[j], sums[i][j]);
 }
@@ -127,29 +117,33 @@ void store_tokens(uint which) {
 
 void main() {
     find_tile();
-    fetch(0u);
+    fetch(0u, 0u);
     EACH(turn, PAIR_TURNS) {
         row_factors[turn] =
             load_pair_factors(0u, first_row / TILE_ROWS + pair_tile(turn), pair_row(turn));
     }
     share_factors(0u, true);
-    if (STAGES > 1u) barrier();
+    barrier();
     multiplier = 1u;
     EACH(i, ROW_MMAS)
         EACH(j, TOKEN_MMAS) sums[i][j] = Sums(0);
-    uint steps = k_tiles * BLOCK_STEPS;
-    [[dont_unroll]] for (uint step = 0u; step < steps; ++step) {
-        if (STAGES == 1u) barrier();  // The last step has been read.
-        stage(step);
-        if (step + 1u < steps) fetch(step + 1u);
-        barrier();
-        if (step % BLOCK_STEPS == 0u) rescale(first_factor(step));
-        EACH_PRODUCT(add_products(first_line(step), mma));
+    stage(0u);
+    // What is fetched is staged in the same turn. NVIDIA's compiler copies what outlives a turn,
+    // and so waits for it. The last turn fetches its block again, and keeps its multiplier.
+    [[dont_unroll]] for (uint block = 0u; block < k_tiles; ++block) {
+        EACH(part, BLOCK_STEPS) {
+            uint next = block + (part + 1u) / BLOCK_STEPS, next_part = (part + 1u) % BLOCK_STEPS;
+            fetch(min(next, k_tiles - 1u), next_part);
+            barrier();
+            if (part == 0u) rescale();
+            EACH_MATRIX(mma, STEP_MMAS, add_products(mma));
+            barrier();
+            stage(next_part);
+        }
     }
-    barrier();
     if (item(0u) < TOKENS) token_factors[item(0u)] = int(multiplier);
     barrier();
-    rescale(0u);
+    rescale();
     [[dont_unroll]] for (uint j = 0u; j < TOKEN_MMAS; ++j)
         store_tokens(j);
 }

@@ -39,6 +39,9 @@ uint first_row, first_token;
 
 // Workgroups that share weights are neighbours, so that those are read from memory once.
 void find_tile() {
+    // A short workgroup would feel the division.
+    first_row = gl_WorkGroupID.x * ROWS, first_token = 0u;
+    if (m <= TOKENS) return;
     uint token_groups = CEIL_DIV(m, TOKENS);
     first_row = gl_WorkGroupID.x / token_groups * ROWS;
     first_token = gl_WorkGroupID.x % token_groups * TOKENS;
@@ -70,7 +73,8 @@ void share_factors(uint matrix, bool exists) {
     // The last threads take Dx, so that it is loaded beside the rows' factors and not after them.
     uint token = GROUP_THREADS - 1u - gl_LocalInvocationIndex;
     if (token < TOKENS) x_steps[token] = uintBitsToFloat(load_word(X_STEPS, x_row(token)));
-    for (uint own = gl_LocalInvocationIndex; own < ROWS / 4u; own += GROUP_THREADS) {
+    [[dont_unroll]] for (uint own = gl_LocalInvocationIndex; own < ROWS / 4u;
+                         own += GROUP_THREADS) {
         FourRows rows = FourRows(uvec4(0u), vec4(nan()), vec4(0.0));
         UNROLL for (uint i = 0u; i < 4u; ++i) {
             if (!exists) continue;

@@ -198,6 +198,16 @@ uint fold_floats(uint codes, float f) {
     return word ^ SIGNS;
 }
 
+// The high byte of each half, from the two words in turn. A shader that may use 8-bit integers
+// defines BYTE_VECTORS, with which it is one instruction and not three.
+uint high_bytes(uvec2 words) {
+#ifdef BYTE_VECTORS
+    return pack32(u8vec4(unpack8(words.x).yw, unpack8(words.y).yw).xzyw);
+#else
+    return words.x >> 8u & EVEN_BYTES | words.y & ~EVEN_BYTES;
+#endif
+}
+
 // The two halves of a word take one multiply-add. With 2^15 added to each, neither borrows from the
 // other, and its high byte is w8 + 128.
 uvec4 fold_quad(Pair pair, Quad quad, vec2 row_factors) {
@@ -220,7 +230,7 @@ uvec4 fold_quad(Pair pair, Quad quad, vec2 row_factors) {
                           (both[j] - low) * crossing_scale(pair, quad, column + 2u) +
                           BIAS * EACH_HALF;
             }
-            folded[i] = (sums.x >> 8u & EVEN_BYTES | sums.y & ~EVEN_BYTES) ^ SIGNS;
+            folded[i] = high_bytes(sums) ^ SIGNS;
         }
     }
     return folded;

@@ -12,12 +12,11 @@ const float CODE_LIMIT = float(ATTENTION_LIMIT), WIDE_LIMIT = CODE_LIMIT * 256.0
 #define PAGE_HEAD_BYTES (DV_AT + 4u * page_size)
 
 uint own_lane() { return gl_LocalInvocationIndex % LANES; }
-uint first_lane() { return gl_LocalInvocationIndex - own_lane(); }
 
 // The bits of the largest magnitude among this lane's elements.
 uint lane_amax(uint slot, uint dtype, uint first) {
     uint amax = 0u;
-    for (uint column = 4u * own_lane(); column < HEAD_ELEMS; column += 4u * LANES) {
+    [[dont_unroll]] for (uint column = 4u * own_lane(); column < HEAD_ELEMS; column += 4u * LANES) {
         vec4 x = load_floats(slot, dtype, first + column, 4u);
         EACH(i, 4u) amax = max(amax, magnitude_bits(x[i]));
     }

@@ -3,41 +3,53 @@
 #include "floats.glsl"
 #include "vectors.glsl"
 #include "powers.glsl"
-#include "scan.glsl"
+#include "reduce.glsl"
 
 layout(local_size_x_id = 1) in;
 
-#define EACH_COLUMN(column) \
-    for (uint column = 4u * gl_LocalInvocationIndex; column < size; column += 4u * GROUP_THREADS)
+// So many vectors are asked for at once, or each turn of a loop would wait for its own.
+CONSTANT(2) uint AHEAD = 1u;
 
-shared uint top_key;
+uint valid_logits(uint column) { return ALIGNED ? 4u : valid_items(column, size, 4u); }
 
-// Past the row's end they are -inf.
+// In a vector that starts within the row, those past its end are -inf. Subnormals stay as they are.
 vec4 load_logits(uint column) {
-    uint valid = valid_items(column, size, 4u);
+    if (ALIGNED) column = min(column, size - 4u);
+    uint valid = valid_logits(column);
     vec4 x = load_floats(LOGITS, DTYPE, gl_WorkGroupID.x * size + column, valid);
-    EACH(i, 4u) x[i] = i < valid ? flush(x[i]) : uintBitsToFloat(SIGN | EXPONENT);
+    EACH(i, 4u) x[i] = i < valid ? x[i] : uintBitsToFloat(SIGN | EXPONENT);
     return x;
 }
 
-// Keys order as their logits do, with the two zeros equal and every NaN on top. The low bits that a
-// narrow dtype lacks are zero.
+// Does `statement` for each of this thread's vectors `x`, and its `column`.
+#define EACH_VECTOR(statement)                                                    \
+    [[dont_unroll]] for (uint first = 4u * gl_LocalInvocationIndex; first < size; \
+                         first += 4u * AHEAD * GROUP_THREADS) {                   \
+        vec4 loaded[AHEAD];                                                       \
+        EACH(v, AHEAD) loaded[v] = load_logits(first + 4u * v * GROUP_THREADS);   \
+        EACH(v, AHEAD) {                                                          \
+            vec4 x = loaded[v];                                                   \
+            uint column = first + 4u * v * GROUP_THREADS;                         \
+            if (column < size) statement;                                         \
+        }                                                                         \
+    }
+
+// Keys order as their logits do, with the zeros and subnormals equal and every NaN on top. The low
+// bits that a narrow dtype lacks are zero.
 uint key_of(float logit) {
-    uint magnitude = magnitude_bits(logit);
+    uint magnitude = magnitude_bits(flush(logit));
     return floatBitsToInt(logit) < 0 && !is_nan(logit) ? SIGN - magnitude : SIGN + magnitude;
 }
 
 float logit_of(uint key) { return uintBitsToFloat(key < SIGN ? SIGN - key | SIGN : key - SIGN); }
 
+float largest_of(vec4 x) { return max(max(x.x, x.y), max(x.z, x.w)); }
+
+// It is NaN if any is. Vulkan leaves open what max() makes of one, so a sum tells that.
 float largest_logit() {
-    if (gl_LocalInvocationIndex == 0u) top_key = 0u;
-    barrier();
-    uint key = 0u;
-    EACH_COLUMN(column) {
-        vec4 x = load_logits(column);
-        EACH(i, 4u) key = max(key, key_of(x[i]));
-    }
-    atomicMax(top_key, key);
-    barrier();
-    return logit_of(top_key);
+    float most = uintBitsToFloat(SIGN | EXPONENT), witness = 0.0;
+    start_reducing();
+    EACH_VECTOR((most = max(most, largest_of(x)), witness += sum_of_magnitudes(x)));
+    uint key = key_of(is_nan(witness) ? witness : most);
+    return logit_of(group_max(key));
 }

@@ -6,7 +6,20 @@
 #define EACH_OUTPUT(DO) \
     DO(3, FIRST_PAGES) DO(4, Q_COUNTS) DO(5, K_COUNTS) DO(6, OFFSETS) DO(7, FIRST_KEYS)
 #define ARGUMENTS uint sequences, queries, keys, start, page_size, has_lengths, has_starts
+#include "memory.glsl"
 #include "lengths.glsl"
+
+const uint GROUP_THREADS = THREADS;
+#include "wide.glsl"
+#include "scan.glsl"
+
+layout(local_size_x = THREADS) in;
+
+// One workgroup takes all sequences, and a thread a few neighbours.
+#define EACH_OWN(b, count)                                                         \
+    for (uint each = CEIL_DIV(count, THREADS), b = gl_LocalInvocationIndex * each, \
+              end = min(b + each, count);                                          \
+         b < end; ++b)
 
 uint keys_of(uint b) { return counted(has_lengths != 0u ? load_word(K_LENGTHS, b) : keys); }
 

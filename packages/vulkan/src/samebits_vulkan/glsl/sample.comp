@@ -10,8 +10,9 @@ CONSTANT(1) uint GROUP_THREADS = THREADS;
 #define EACH_OUTPUT(DO) DO(3, OUT)
 #define ARGUMENTS uint size, factor_bits, top_k, share
 #include "logits.glsl"
+#include "scan.glsl"
 
-// A thread has one bin, so a digit has as many values as there are threads: 16 or 256.
+// A thread has one bin, so a digit has no more values than there are threads.
 const uint DIGIT_BITS = GROUP_THREADS == 16u ? 4u : 8u;
 const uint KEY_BITS = DTYPE == BFLOAT16 ? 16u : DTYPE == FLOAT16 ? 24u : 32u;
 const float FIRST_WHOLE = 8388608.0;
@@ -20,13 +21,14 @@ struct Cut {
     uint key, ties;
 };
 
-shared uint low_bins[GROUP_THREADS], high_bins[GROUP_THREADS], found_digit;
+shared uint low_bins[GROUP_THREADS], high_bins[GROUP_THREADS], found_digit, found_token;
 shared uvec2 found_rest;
 float top;
 
 // sample.weights. From 2^23 on, an f32 is an integer already.
 uint weight_of(float logit) {
-    float z = max((logit - top) * uintBitsToFloat(factor_bits), float(int(SAMPLE_LEAST_POWER)));
+    float z =
+        max((flush(logit) - top) * uintBitsToFloat(factor_bits), float(int(SAMPLE_LEAST_POWER)));
     float weight = exact_exp2(z) * SAMPLE_UNIT;
     return uint(weight < FIRST_WHOLE ? (weight + FIRST_WHOLE) - FIRST_WHOLE : weight);
 }
@@ -39,6 +41,14 @@ uint tokens_to_reach(uvec2 rest, uint measure) {
     return too_few + 1u;
 }
 
+void count(float logit, uint key, uint shift, bool by_weight) {
+    uint digit = (key_of(logit) ^ key) >> shift;
+    if (digit >= 1u << DIGIT_BITS) return;
+    uint measure = by_weight ? weight_of(logit) : 1u;
+    if (measure > 0u && atomicAdd(low_bins[digit], measure) > ~measure)
+        atomicAdd(high_bins[digit], 1u);
+}
+
 // Keeps the fewest tokens whose number, or weight, is at least `rest`, which is not 0.
 Cut select_cut(uvec2 rest, bool by_weight) {
     uint own = gl_LocalInvocationIndex, key = 0u;
@@ -46,17 +56,7 @@ Cut select_cut(uvec2 rest, bool by_weight) {
         uint shift = 32u - DIGIT_BITS - known;
         low_bins[own] = high_bins[own] = 0u;
         barrier();
-        EACH_COLUMN(column) {
-            vec4 x = load_logits(column);
-            EACH(i, 4u) {
-                uint digit = (key_of(x[i]) ^ key) >> shift;
-                if (digit < GROUP_THREADS) {
-                    uint measure = by_weight ? weight_of(x[i]) : 1u;
-                    if (measure > 0u && atomicAdd(low_bins[digit], measure) > ~measure)
-                        atomicAdd(high_bins[digit], 1u);
-                }
-            }
-        }
+        EACH_VECTOR(EACH(i, 4u) count(x[i], key, shift, by_weight));
         barrier();
         uint digit = GROUP_THREADS - 1u - own;
         uvec2 bin = uvec2(low_bins[digit], high_bins[digit]), total, above = sum_before(bin, total);
@@ -125,16 +125,27 @@ uvec2 philox(uint row) {
     return c.xy;
 }
 
+void note_largest(vec4 x, uint column) {
+    if (flush(largest_of(x)) != top) return;
+    EACH(i, 4u) {
+        if (flush(x[i]) == top) atomicMin(found_token, column + i);
+    }
+}
+
 void main() {
     uint row = gl_WorkGroupID.x;
+    if (gl_LocalInvocationIndex == 0u) found_token = ~0u;
     top = largest_logit();
-    if (!is_finite(top)) {
-        if (gl_LocalInvocationIndex == 0u) store_item(OUT, 4u, row, ~0u);
+    // A greedy draw is the first of the largest logits.
+    if (top_k == 1u || !is_finite(top)) {
+        if (is_finite(top)) EACH_VECTOR(note_largest(x, column));
+        barrier();
+        if (gl_LocalInvocationIndex == 0u) store_item(OUT, 4u, row, found_token);
         return;
     }
     // Without top_k, the cut is at -inf, which weighs nothing.
-    Cut cut = Cut(top_k == 1u ? key_of(top) : SIGN - EXPONENT, 1u);
-    if (top_k > 1u && top_k < size) cut = select_cut(widen(top_k), false);
+    Cut cut = Cut(SIGN - EXPONENT, 1u);
+    if (top_k < size) cut = select_cut(widen(top_k), false);
     Stretch own = weigh(cut);
     // A whole share drops only tokens that weigh nothing.
     if (share < 1u << SAMPLE_SHARE_BITS) {

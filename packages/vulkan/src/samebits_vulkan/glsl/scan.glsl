@@ -1,5 +1,4 @@
 // Running sums over a workgroup of GROUP_THREADS threads.
-#include "wide.glsl"
 
 shared uvec2 running_sums[GROUP_THREADS];
 

@@ -7,6 +7,7 @@
 #include "spec.glsl"
 
 #define UNROLL [[unroll]]
+#define EACH(index, count) UNROLL for (uint index = 0u; index < count; ++index)
 #define CONSTANT(id) layout(constant_id = id) const
 // Built-in functions cannot stand in the expression of a specialization constant.
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))

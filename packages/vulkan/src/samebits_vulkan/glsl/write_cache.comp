@@ -23,7 +23,7 @@ const uint LANES = THREADS / TOKENS, MOST_HEAD_WORDS = 64u, SKIPPED = ~0u;
 
 layout(local_size_x = THREADS) in;
 
-shared uvec2 of_lanes[THREADS];
+shared uint k_amaxes[TOKENS], v_amaxes[TOKENS];
 shared uint values[TOKENS][MOST_HEAD_WORDS + 1u];
 // The byte of the cache that takes each token's first value.
 shared uint value_bytes[TOKENS];
@@ -36,9 +36,9 @@ ivec4 load_codes(uint slot, uint index, float step, float multiplier) {
                       : ivec4(0);
 }
 
-void store_values(uint column) {
+void store_values(uint column, uint count) {
     uint word = 0u, mask = 0u;
-    for (uint t = 0u; t < TOKENS; ++t) {
+    [[dont_unroll]] for (uint t = 0u; t < count; ++t) {
         uint at = value_bytes[t], shift = at % 4u * 8u;
         if (at != SKIPPED) {
             word |= (values[t][column / 4u] >> column % 4u * 8u & 0xffu) << shift;
@@ -59,18 +59,22 @@ void main() {
     uint page_at = (slot / page_size * heads + head) * PAGE_HEAD_BYTES;
     bool is_inside = slot < all_slots;
 
-    uvec2 amax = uvec2(0u);
-    if (is_inside) amax = uvec2(lane_amax(K, DTYPE, k_at), lane_amax(V, DTYPE, v_at));
-    of_lanes[gl_LocalInvocationIndex] = amax;
+    if (own_lane() == 0u) k_amaxes[t] = v_amaxes[t] = 0u;
+    barrier();
+    if (token < tokens) {
+        uvec2 own = uvec2(lane_amax(K, DTYPE, k_at), lane_amax(V, DTYPE, v_at));
+        atomicMax(k_amaxes[t], own.x), atomicMax(v_amaxes[t], own.y);
+    }
     if (own_lane() == 0u) value_bytes[t] = is_inside ? page_at + VALUES_AT + i : SKIPPED;
     barrier();
     if (is_inside) {
-        EACH(lane, LANES) amax = max(amax, of_lanes[first_lane() + lane]);
+        uvec2 amax = uvec2(k_amaxes[t], v_amaxes[t]);
         bool finite = counts_as_finite(max(amax.x, amax.y));
         float dk = finite ? step_of(amax.x) : 0.0, dv = finite ? step_of(amax.y) : 0.0;
         float k_multiplier = divide(WIDE_LIMIT, uintBitsToFloat(amax.x));
         float v_multiplier = divide(CODE_LIMIT, uintBitsToFloat(amax.y));
-        for (uint column = 4u * own_lane(); column < head_size; column += 4u * LANES) {
+        [[dont_unroll]] for (uint column = 4u * own_lane(); column < head_size;
+                             column += 4u * LANES) {
             ivec4 codes = load_codes(K, k_at + column, dk, k_multiplier);
             store_word(page_at + KH_AT + i * head_size + column, pack_high_bytes(codes));
             store_word(page_at + KL_AT + i * head_size + column, pack_bytes(codes));
@@ -82,5 +86,6 @@ void main() {
         }
     }
     barrier();
-    if (gl_LocalInvocationIndex < head_size) store_values(gl_LocalInvocationIndex);
+    if (gl_LocalInvocationIndex < head_size)
+        store_values(gl_LocalInvocationIndex, min(tokens - (token - t), TOKENS));
 }

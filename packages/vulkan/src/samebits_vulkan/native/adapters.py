@@ -145,6 +145,7 @@ def _describe(handle: Any, number: int) -> Adapter:
         capabilities = capabilities._replace(
             dot_product=bool(
                 _query(handle, "Features", "Vulkan13Features").shaderIntegerDotProduct
+                and _query(handle, "Features", "Vulkan12Features").shaderInt8
             ),
             matrices=_matrices(handle, threads) if MATRIX_EXTENSION in extensions else None,
         )

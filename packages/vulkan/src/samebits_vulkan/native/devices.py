@@ -64,12 +64,15 @@ def _create_device(adapter: Adapter) -> Any:
     if matrices:
         extensions.append(adapters.MATRIX_EXTENSION)
         own = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True)
-        features = older = vk.VkPhysicalDeviceVulkan12Features(
-            pNext=own, shaderInt8=True, vulkanMemoryModel=True, vulkanMemoryModelDeviceScope=True
-        )
     if matrices or capabilities.dot_product:
+        older = vk.VkPhysicalDeviceVulkan12Features(
+            pNext=own if matrices else None,
+            shaderInt8=True,
+            vulkanMemoryModel=matrices,
+            vulkanMemoryModelDeviceScope=matrices,
+        )
         features = vk.VkPhysicalDeviceVulkan13Features(
-            pNext=older if matrices else None,
+            pNext=older,
             shaderIntegerDotProduct=capabilities.dot_product,
             maintenance4=matrices,
             subgroupSizeControl=matrices,

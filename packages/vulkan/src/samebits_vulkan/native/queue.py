@@ -1,15 +1,17 @@
-"""Records commands, with a barrier before each, and submits them without waiting.
+"""Records commands, with barriers between them, and submits them without waiting.
 
 Ctrl-C may end any method between two statements. Each is written so that the next call then picks
 up where it stopped, since the commands that are recorded belong to calls that have returned.
 """
 
 import collections
+import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from samebits.formats.layout import ceil_div
 from samebits_vulkan.capabilities import BINDING_ALIGNMENT
+from samebits_vulkan.heap import Block
 from samebits_vulkan.kernel import PUSH_WORDS, Launch
 from samebits_vulkan.native import api
 from samebits_vulkan.native.adapters import Adapter
@@ -20,6 +22,33 @@ from samebits_vulkan.specialization import BINDINGS
 _MOST_IN_FLIGHT = 8
 MOST_DISPATCHES = 1024
 _FOREVER = 2**64 - 1
+_POLL_SECONDS = 0.02
+
+
+class _Access(NamedTuple):
+    """The bytes of a block that a binding covers."""
+
+    block: Block
+    start: int
+    stop: int
+    writes: bool
+
+    def conflicts_with(self, other: "_Access") -> bool:
+        overlaps = self.block is other.block and self.start < other.stop and other.start < self.stop
+        return overlaps and (self.writes or other.writes)
+
+
+def _accesses(launch: Launch) -> list[_Access]:
+    inputs = len(launch.kernel.shader.inputs)
+    return [
+        _Access(
+            memory.block,
+            memory.offset + start // BINDING_ALIGNMENT * BINDING_ALIGNMENT,
+            memory.offset + stop,
+            slot >= inputs,
+        )
+        for slot, (memory, start, stop) in enumerate(launch.bound())
+    ]
 
 
 class _Submission:
@@ -81,6 +110,7 @@ class Queue:
         self._queue = vk.vkGetDeviceQueue(device, self._family, 0)
         self.pipelines = Pipelines(adapter, device)
         self.most_work = adapter.capabilities.work
+        self._poll_seconds = 0.0 if adapter.capabilities.is_cpu else _POLL_SECONDS
         self.submissions = 0
         """How many were made so far."""
         self._recording: _Submission | None = None
@@ -126,8 +156,7 @@ class Queue:
             self.submit()
         if self._recording is None:
             while self._in_flight and (
-                len(self._in_flight) >= _MOST_IN_FLIGHT
-                or self._vk.lib.vkGetFenceStatus(self._device, self._in_flight[0].fence[0]) == 0
+                len(self._in_flight) >= _MOST_IN_FLIGHT or self._status() == 0
             ):
                 self._retire()
             if not self._idle:
@@ -169,18 +198,26 @@ class Queue:
         self._dispatch_in(self.recording(), launch)
 
     def keep(self, launches: Sequence[Launch]) -> list[_Submission]:
-        """The launches in secondary command buffers, for `replay`."""
+        """The launches in secondary command buffers, for `replay`.
+
+        Neighbours that do not depend on each other get no barrier, and so may run together.
+        """
         vk, kept = self._vk, list[_Submission]()
         info = vk.VkCommandBufferBeginInfo(
             flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT,
             pInheritanceInfo=vk.VkCommandBufferInheritanceInfo(),
         )
+        unordered: list[_Access] = []
         for launch in launches:
-            if kept and kept[-1].has_room(launch.work, self.most_work):
-                self._order(kept[-1].commands[0], self._shader, self._shader)
-            else:
+            own = _accesses(launch)
+            if not (kept and kept[-1].has_room(launch.work, self.most_work)):
                 kept.append(self._secondary())
                 kept[-1].begin(info)
+                unordered.clear()
+            elif any(a.conflicts_with(b) for a in own for b in unordered):
+                self._order(kept[-1].commands[0], self._shader, self._shader)
+                unordered.clear()
+            unordered += own
             self._dispatch_in(kept[-1], launch)
         for each in kept:
             api.call("vkEndCommandBuffer", each.commands[0])
@@ -236,6 +273,14 @@ class Queue:
         while self._in_flight:
             self._retire()
 
+    def _status(self) -> int:
+        """Of the oldest submission in flight."""
+        return int(self._vk.lib.vkGetFenceStatus(self._device, self._in_flight[0].fence[0]))
+
     def _retire(self) -> None:
+        # A thread that sleeps takes long to wake, which a model would pay for each token.
+        end = time.perf_counter() + self._poll_seconds
+        while time.perf_counter() < end and self._status() == self._vk.VK_NOT_READY:
+            pass
         api.call("vkWaitForFences", self._device, 1, self._in_flight[0].fence, True, _FOREVER)
         self._idle.append(self._in_flight.popleft())

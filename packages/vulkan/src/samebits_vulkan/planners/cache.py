@@ -14,7 +14,8 @@ from samebits_vulkan.splitting import Axis, split
 from samebits_vulkan.strided import Heads
 from samebits_vulkan.tuning import THREADS
 
-_GROUP_TOKENS = 32
+# A prompt's tokens are stored as whole words. A few tokens are quicker with more threads each.
+_GROUP_TOKENS, _FEW_TOKENS, _FEW_GROUP_TOKENS = 32, 256, 8
 
 
 def with_cache(launches: Iterable[Launch], cache: Slot, device: Capabilities) -> list[Launch]:
@@ -37,6 +38,8 @@ def write_cache(request: Request, work: Workspace, device: Capabilities) -> list
     if k is None or v is None:
         return None
     pages, heads, page_size, _ = cache.shape
+    is_short = slots.shape[0] <= _FEW_TOKENS and not device.is_cpu
+    group_tokens = _FEW_GROUP_TOKENS if is_short else _GROUP_TOKENS
     arguments = {
         "heads": heads,
         "head_size": request.sizes["D"],
@@ -55,11 +58,11 @@ def write_cache(request: Request, work: Workspace, device: Capabilities) -> list
             "write_cache",
             None,
             DTYPE=dtype_code(k.slot.dtype),
-            TOKENS=_GROUP_TOKENS,
+            TOKENS=group_tokens,
             ALIGNED=windows.aligned(device, *floats.values(), pitch_bytes=pitch_bytes),
         )
         bound = floats | {"slots": windows.of_items(slots, (tokens, 1))}
-        groups = ceil_div(len(tokens), _GROUP_TOKENS) * heads
+        groups = ceil_div(len(tokens), group_tokens) * heads
         return Launch(kernel, groups, bound, arguments | {"tokens": len(tokens)})
 
     return with_cache(split(part, device, Axis(slots.shape[0])), cache, device)

@@ -1,5 +1,6 @@
-"""The launches of fold_activations."""
+"""The launches of fold_activations, and of what makes the x of normed_matmul."""
 
+from samebits.arrays import dtypes
 from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
 from samebits.folding.tiling import COLUMNS, k_tiles
@@ -8,24 +9,41 @@ from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.specialization import dtype_code
 from samebits_vulkan.splitting import Axis, split
+from samebits_vulkan.tuning import RUN_ELEMS
 
 
 @plans("fold_activations", paths=("resident", "streamed"))
-def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
+def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
+    """Declines only the x of normed_matmul, which core then makes of its parts."""
     x, m, k = request.buffers["x"], request.tokens, request.sizes["K"]
-    blocks = k_tiles(k)
-    pitches = {"x": k, "codes": blocks * COLUMNS, "multipliers": blocks, "steps": 1}
-    constants = folded_tuning.activation_constants(m, k, device, request.path == "streamed")
+    normed, blocks = "change" in request.buffers, k_tiles(k)
+    constants = folded_tuning.activation_constants(m, k, device, request.path == "streamed", normed)
+    if normed and not (k and constants["RESIDENT"]):
+        return None
+    floats = ("x", "change", "sum") if normed else ("x",)
+    pitches = dict.fromkeys(floats, k) | {
+        "codes": blocks * COLUMNS,
+        "multipliers": blocks,
+        "steps": 1,
+    }
+    weight = {"weight": windows.whole(request.buffers["weight"])} if normed else {}
+    eps = request.attributes["eps"] if normed else 0.0
+    arguments = {"k": k, "blocks": blocks, "eps_bits": dtypes.f32_bits(eps)}
 
     def part(tokens: range) -> Launch:
-        bound = {
+        bound = weight | {
             name: windows.of_items(request.buffers[name], (tokens, pitch), (range(pitch), 1))
             for name, pitch in pitches.items()
         }
-        aligned = windows.aligned(device, bound["x"], bound["codes"], pitch_bytes=[k * x.itemsize])
+        vectors = (bound[name] for name in (*floats, *weight, "codes"))
         kernel = Kernel.of(
-            "fold_activations", None, X_DTYPE=dtype_code(x.dtype), ALIGNED=aligned, **constants
+            "fold_activations",
+            None,
+            X_DTYPE=dtype_code(x.dtype),
+            NORMED=normed,
+            ALIGNED=k % RUN_ELEMS == 0 and windows.aligned(device, *vectors),
+            **constants,
         )
-        return Launch(kernel, len(tokens), bound, {"k": k, "blocks": blocks})
+        return Launch(kernel, len(tokens), bound, arguments)
 
     return split(part, device, Axis(m))

@@ -1,4 +1,4 @@
-"""The launches of folded_matmul, folded_sums and grouped_matmul."""
+"""The launches of folded_matmul, folded_sums, grouped_matmul and normed_matmul."""
 
 import functools
 import math
@@ -64,7 +64,7 @@ class _Weight(NamedTuple):
 
 
 @plans("folded_matmul", "folded_sums", paths=folded_tuning.paths)
-def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
+def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
     if request.path not in (None, *(paths := folded_tuning.paths(device))):
         raise UnsupportedError(
             f"matmul_path is {request.path!r}; {request.place.device} has only {', '.join(paths)}"
@@ -73,6 +73,8 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
     if not out.nbytes:
         return []
     launches, request = _with_folded_x(request, work, device)
+    if launches is None:
+        return None
     weight = _Weight(request.tiling, request.buffers["tiles"], request.buffers["rows"])
     n, k, grouped = request.sizes["N"], request.sizes["K"], "experts" in request.buffers
     m = math.prod(out.shape[:-1])
@@ -97,14 +99,20 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
 
 
 @plans("grouped_matmul", paths=folded_tuning.dot_paths)
-def plan_grouped(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
+def plan_grouped(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
     """Each entry of `experts` is a product of one token, by dots."""
     return plan(request, work, device)
 
 
+@plans("normed_matmul")
+def plan_normed(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
+    """The dispatch that folds x also makes it."""
+    return plan(request, work, device) if request.buffers["out"].nbytes else None
+
+
 def _with_folded_x(
     request: Request, work: Workspace, device: Capabilities
-) -> tuple[list[Launch], Request]:
+) -> tuple[list[Launch] | None, Request]:
     """The shaders load x's codes 16 at a time, so any that are not aligned for that are copied."""
     if request.folds_x:
         of_x, request = request.folding_x(work)

@@ -12,12 +12,14 @@ from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.specialization import dtype_code
 from samebits_vulkan.splitting import Axis, split
-from samebits_vulkan.tuning import THREADS
+from samebits_vulkan.tuning import THREADS, most_threads
 
 # What all passes over one logit cost at most, in multiply-adds.
 _LOGIT_WORK = 512
 # A short row takes a small workgroup, or its time would all go to the barriers.
 _SHORT_ROW, _FEW_THREADS = 64, 16
+# A long one takes a large workgroup, so that the rows in progress stay in the cache.
+_LONG_ROW, _MANY_THREADS, _VECTORS_AHEAD = 16384, 1024, 8
 
 
 @plans("log_softmax")
@@ -45,9 +47,13 @@ def _by_rows(
 ) -> list[Launch]:
     """`vectors` have one element for each row."""
     m, size = striding.as_matrix(matrices["logits"].shape)
+    threads = _FEW_THREADS if size <= _SHORT_ROW else THREADS
+    if size >= _LONG_ROW and device.shared_bytes >= 32 * _MANY_THREADS:
+        threads = min(most_threads(device), _MANY_THREADS)
     constants = {
         "DTYPE": dtype_code(matrices["logits"].dtype),
-        "GROUP_THREADS": _FEW_THREADS if size <= _SHORT_ROW else THREADS,
+        "GROUP_THREADS": threads,
+        "AHEAD": 1 if device.is_cpu else _VECTORS_AHEAD,
     }
 
     def part(rows: range) -> Launch:

@@ -12,9 +12,11 @@ from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.specialization import dtype_code
 from samebits_vulkan.splitting import Axis, split
 from samebits_vulkan.strided import Heads
-from samebits_vulkan.tuning import THREADS
+from samebits_vulkan.tuning import RUN_ELEMS, THREADS
 
-_VECTOR_ELEMS, _THREAD_BYTES = 4, 32
+_VECTOR_ELEMS = 4
+# A thread takes several heads only once there are enough threads to fill a GPU.
+_MANY_ELEMS, _THREAD_HEADS = 1 << 21, 4
 
 
 @plans("add")
@@ -34,7 +36,6 @@ def silu_mul(request: Request, work: Workspace, device: Capabilities) -> list[La
 
 def _pointwise(matrices: dict[str, Slot], device: Capabilities, gated: bool) -> list[Launch]:
     out, pitches = matrices["out"], {name: each.strides[0] for name, each in matrices.items()}
-    vectors = 1 if device.is_cpu else _THREAD_BYTES // (_VECTOR_ELEMS * out.itemsize)
 
     def part(rows: range, columns: range) -> Launch:
         bound = {
@@ -47,16 +48,16 @@ def _pointwise(matrices: dict[str, Slot], device: Capabilities, gated: bool) -> 
             None,
             DTYPE=dtype_code(out.dtype),
             GATED=gated,
-            VECTORS=vectors,
-            ALIGNED=windows.aligned(device, *bound.values(), pitch_bytes=pitch_bytes),
+            ALIGNED=len(columns) % RUN_ELEMS == 0
+            and windows.aligned(device, *bound.values(), pitch_bytes=pitch_bytes),
         )
-        groups = ceil_div(len(rows) * ceil_div(len(columns), _VECTOR_ELEMS), THREADS * vectors)
+        groups = ceil_div(len(rows) * ceil_div(len(columns), RUN_ELEMS), THREADS)
         arguments = {f"{name}_pitch": pitch for name, pitch in pitches.items()}
         return Launch(
             kernel, groups, bound, arguments | {"rows": len(rows), "columns": len(columns)}
         )
 
-    return split(part, device, Axis(out.shape[0]), Axis(out.shape[1], 2 * _VECTOR_ELEMS))
+    return split(part, device, Axis(out.shape[0]), Axis(out.shape[1], RUN_ELEMS))
 
 
 @plans("rotary")
@@ -66,7 +67,13 @@ def rotary(request: Request, work: Workspace, device: Capabilities) -> list[Laun
         return None
     positions, table = request.buffers["positions"], request.buffers["table"]
     all_heads, d, all_positions, pairs = (request.sizes[name] for name in "HDPR")
-    head_items = ceil_div(pairs, _VECTOR_ELEMS) + ceil_div(d - 2 * pairs, 2 * _VECTOR_ELEMS)
+    head_items = ceil_div(pairs, _VECTOR_ELEMS) + ceil_div(d - 2 * pairs, RUN_ELEMS)
+    is_large = not device.is_cpu and math.prod(out.slot.shape) >= _MANY_ELEMS
+    constants = {
+        "DTYPE": dtype_code(x.slot.dtype),
+        "HEADS": _THREAD_HEADS if is_large else 1,
+        "INTERLEAVED": request.attributes["interleaved"],
+    }
 
     def part(tokens: range, heads: range, own: range) -> Launch:
         vectors = {
@@ -76,12 +83,12 @@ def rotary(request: Request, work: Workspace, device: Capabilities) -> list[Laun
         }
         pitch_bytes = (*x.pitch_bytes, d * x.slot.itemsize, pairs * x.slot.itemsize)
         aligned = windows.aligned(device, *vectors.values(), pitch_bytes=pitch_bytes)
+        aligned &= d % RUN_ELEMS == 0
         arguments = {
             "tokens": len(tokens),
             "heads": len(heads),
             "head_size": d,
             "pairs": pairs,
-            "interleaved": request.attributes["interleaved"],
             "token_pitch": x.pitch,
             "head_pitch": x.head_pitch,
             "out_pitch": all_heads * d,
@@ -90,8 +97,8 @@ def rotary(request: Request, work: Workspace, device: Capabilities) -> list[Laun
             "all_positions": min(all_positions, 2**31),
         }
         return Launch(
-            Kernel.of("rotary", None, DTYPE=dtype_code(x.slot.dtype), ALIGNED=aligned),
-            ceil_div(len(tokens) * len(heads) * head_items, THREADS),
+            Kernel.of("rotary", None, ALIGNED=aligned, **constants),
+            ceil_div(len(tokens) * ceil_div(len(heads), constants["HEADS"]) * head_items, THREADS),
             vectors | {"positions": windows.of_items(positions, (tokens, 1))},
             arguments,
         )

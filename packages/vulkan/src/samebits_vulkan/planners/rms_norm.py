@@ -9,15 +9,16 @@ from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.specialization import dtype_code
 from samebits_vulkan.splitting import Axis, split
+from samebits_vulkan.tuning import RUN_ELEMS
 
-_THREADS, _RUN, _MOST_RUNS = 128, 8, 8
+_THREADS, _MOST_RUNS = 128, 8
 
 
 @plans("rms_norm", paths=("resident", "streamed"))
 def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
     x, weight, out = (request.buffers[name] for name in ("x", "weight", "out"))
     m, k = striding.as_matrix(x.shape)
-    runs = 1 << (ceil_div(k, _THREADS * _RUN) - 1).bit_length()
+    runs = 1 << (ceil_div(k, _THREADS * RUN_ELEMS) - 1).bit_length()
     # On a CPU, unrolled runs only take longer to compile.
     resident = runs <= (2 if device.is_cpu else _MOST_RUNS) and request.path != "streamed"
     arguments = {"k": k, "eps_bits": dtypes.f32_bits(request.attributes["eps"])}
@@ -36,7 +37,7 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
             RUNS=runs if resident else 1,
             RESIDENT=resident,
             GROUP_THREADS=_THREADS,
-            ALIGNED=k % _RUN == 0 and windows.aligned(device, *bound.values()),
+            ALIGNED=k % RUN_ELEMS == 0 and windows.aligned(device, *bound.values()),
         )
         return Launch(kernel, len(rows), bound, arguments)
 
