@@ -5,6 +5,7 @@ whose value is thrown away, which sentinels cannot show.
 """
 
 import contextlib
+import dataclasses
 
 import hypothesis
 import numpy as np
@@ -254,6 +255,33 @@ def test_one_token_has_its_slices_side_by_side_in_the_tile(format, params, shape
     floats[:, :256] *= 2.0**-8
     floats[:, 256:] *= 2.0**12
     conforms(Problem("matmul", x=x, w=sb.quantize(floats, format, **params)))
+
+
+ONE_TOKEN = [
+    *(f"folded_matmul:{f.name}:edges:*" for f in FORMATS if f.folds),
+    "folded_matmul:nf4:shape:block_size=64;shape=3x19x*",
+    "folded_sums:int4_group:shape:*",
+]
+
+
+@pytest.mark.parametrize("case", select(ONE_TOKEN), ids=lambda case: case.name)
+def test_one_token_alone_has_its_own_folded_kernel(case):
+    problem = case.build()
+    x = problem.x[:1]
+    if problem.op == "folded_sums":
+        x = sb.fold_activations(x, backend="reference")
+    conforms(dataclasses.replace(problem, x=x), backend=TritonBackend())
+
+
+def test_silu_divides_exactly_at_every_magnitude():
+    """A GPU takes the short form of division here."""
+    source = Source("gates")
+    low = source.integers((1 << 16,), 1 << 16).astype(np.uint32)
+    gate = (np.arange(1 << 16, dtype=np.uint32) << 16 | low).view(np.float32)
+    ours, expected = (
+        sb.nn.silu_mul(gate, np.ones_like(gate), backend=name) for name in ("triton", "reference")
+    )
+    assert sb.to_host(ours).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("tile", TritonBackend().variants())

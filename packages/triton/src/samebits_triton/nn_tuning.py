@@ -1,7 +1,4 @@
-"""Launch geometry of a model's operations. Nothing here can change a bit of a result.
-
-Unlike that of `tuning`, it is chosen from the compiled code, and not from timings.
-"""
+"""Launch geometry of a model's operations, chosen on an H200. Nothing here can change a bit."""
 
 from typing import NamedTuple
 
@@ -25,14 +22,16 @@ class RowTile(NamedTuple):
     warps: int
 
 
-POINTWISE_TILE = RowTile(4, 512, 4)
-LOG_SOFTMAX_TILE = RowTile(1, 4096, 8)
-SAMPLE_TILE = RowTile(1, 4096, 16)
+POINTWISE_TILE = RowTile(1, 1024, 4)
+LOG_SOFTMAX_TILE, LOG_SOFTMAX_UNROLL = RowTile(1, 4096, 16), 8
+SAMPLE_TILE, SAMPLE_UNROLL = RowTile(1, 4096, 16), 8
 # The bits of a filter's cut that one pass finds.
 SAMPLE_DIGIT_BITS = 2
 # A row of these two is a head.
 ROTARY_TILE = RowTile(8, 256, 4)
 WRITE_CACHE_TILE = RowTile(16, 256, 8)
+# A step's values go to as many pages as it has tokens, a byte at a time, so it needs more programs.
+STEP_WRITE_CACHE_TILE, MOST_STEP_TOKENS = RowTile(1, 256, 1), 256
 PAGE_KEYS_ELEMS = 1024
 
 
@@ -105,8 +104,9 @@ STEP_TILE = AttentionTile(16, 4, 2, 3, registers=168)
 # For larger heads, whose sums would not fit the registers of those.
 WIDE_PROMPT_TILE, WIDE_STEP_TILE = AttentionTile(32, 8, 2, 1), AttentionTile(16, 8, 2, 1)
 MOST_NARROW_HEAD = 128
-SCANNED_SEQUENCES = 128
-ADD_TILES_UNROLL = 16
+# One warp's worth, so that the scan needs no barrier.
+SCANNED_SEQUENCES = 32
+ADDED_TILE = (1, 32, 32)
 # A decode pays for a second launch, and its workspace has terms for each row and tile of keys.
 LEAST_DECODE_TILES, MOST_DECODE_ROWS, MOST_DECODE_BYTES = 4, 2048, 512 << 20
 
@@ -146,6 +146,8 @@ def attention_tile(request: Request, key_tiles: int, interpreted: bool) -> Atten
     )
 
 
-def added_rows(rows: int, interpreted: bool) -> int:
-    """For each program that adds a decode's terms."""
-    return power_of_two(rows // 2, 1, 512) if interpreted else 1
+def added_tile(rows: int, d: int, interpreted: bool) -> tuple[int, int, int]:
+    """The rows and columns of a program that adds a decode's terms, and the tiles of a turn."""
+    if interpreted:
+        return power_of_two(rows // 2, 1, 512), power_of_two(d), 4
+    return ADDED_TILE

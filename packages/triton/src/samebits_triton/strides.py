@@ -4,7 +4,7 @@ from samebits.backend import Slot
 
 
 class DeclinedError(Exception):
-    """A planner cannot read an operand as it lies. Core then offers a dense copy."""
+    """A planner cannot read an operand as it lies, or cannot fuse. Core then finds another way."""
 
 
 def of_rows(operand: Slot, inner: int = 1) -> tuple[int, ...]:

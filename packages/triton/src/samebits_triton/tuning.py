@@ -147,7 +147,16 @@ EXPANDED_FROM_TOKENS = 1024
 # Of the kernel that expands: features and warps.
 EXPAND_TILE = (128, 8)
 MOST_SPLITS = 16
+MOST_ONE_TOKEN_WARPS, FEW_ONE_TOKEN_ROWS = 16, 4096
 STAGED_FOLDED_BLOCKS = 32
+
+
+def one_token_warps(n: int, blocks: int, interpreted: bool) -> int:
+    """How many share K. Few rows need more, to keep enough loads under way."""
+    enough = 1 << (blocks - 1).bit_length()
+    if interpreted:  # Two turns of the loop.
+        return max(enough // 2, 1)
+    return min(MOST_ONE_TOKEN_WARPS // (1 if n <= FEW_ONE_TOKEN_ROWS else 2), enough)
 
 
 def _packed_tile(tokens: int) -> FoldedTile:
@@ -210,6 +219,8 @@ def activation_tile(request: Request, interpreted: bool) -> ActivationTile:
         least = max(least, interpreted_tile_elems(request.tokens * request.sizes["K"]) // COLUMNS)
     tokens = max(least // blocks, 1)
     warps = tokens * blocks // WARP_BLOCKS
+    if "sum" in request.buffers and request.tokens <= PROCESSORS:
+        warps *= 4  # A norm is a long chain for each thread, and processors are to spare.
     # Two of the largest programs then fit a processor, so that one loads while the other computes.
     registers = 64 if warps == MOST_ACTIVATION_WARPS and request.tokens > PROCESSORS else None
     return ActivationTile(tokens, blocks, min(warps, MOST_ACTIVATION_WARPS), registers)

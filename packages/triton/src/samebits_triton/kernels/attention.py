@@ -5,14 +5,12 @@ adds their tiles of keys as it goes. In a decode several programs share those ti
 terms, and `add_tiles` then adds them in order. The bits are the same.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from samebits import spec
 from samebits.arrays import dtypes
-from samebits.backend import Array, Extent, Request, Workspace, scalars
+from samebits.backend import Extent, Request, Workspace, scalars
 from samebits.backend.collected import plans
 from samebits.formats.layout import ceil_div
 from samebits_triton import nn_tuning, strides
@@ -24,29 +22,26 @@ from samebits_triton.kernels import (
     paged_cache,
     sequences,
 )
+from samebits_triton.kernels.add_tiles import add_tiles
 from samebits_triton.kernels.attention_terms import TILE_KEYS
-from samebits_triton.kernels.elementary import INFINITY
+from samebits_triton.kernels.attention_tiles import IN_NO_SEQUENCE, NO_PAGE, Keys, Rows, Terms, walk
 from samebits_triton.launch import Launch
 
-_OPERANDS = spec.load().operations["paged_attention"].operands
-FILL, NO_PAGE = tl.constexpr(_OPERANDS["q"].fill), tl.constexpr(_OPERANDS["page_table"].fill)
-IN_NO_SEQUENCE = tl.constexpr(-1)
-UNROLL = tl.constexpr(nn_tuning.ADD_TILES_UNROLL)
+FILL = tl.constexpr(spec.load().operations["paged_attention"].operands["q"].fill)
 
 
-class Terms(NamedTuple):
-    """A decode's workspace. A row has room for `capacity` tiles, from the first that it sees."""
-
-    counts: Array = None
-    """For each row: its tiles, 0 if its result is NaN whatever they hold, or IN_NO_SEQUENCE."""
-    scalars: Array = None
-    """For each row and tile: m, l and top."""
-    pv: Array = None
+@triton.jit
+def _seen(
+    query: tl.tensor, first: tl.tensor, start: tl.tensor, window: tl.tensor, in_sequence: tl.tensor
+) -> tl.tuple:
+    """attention.visible: a query's lowest and highest key. Query 0 is at position `first`."""
+    highest = tl.where(in_sequence, first + query, -1)
+    return tl.maximum(highest - window + 1, start), highest
 
 
 @triton.jit(
     do_not_specialize=[
-        *("queries", "batch", "kv_heads", "group", "pages", "width", "window", "factor_bits"),
+        *("queries", "batch", "kv_heads", "pages", "width", "window", "factor_bits"),
         *("parts", "capacity"),
     ]
 )
@@ -64,13 +59,13 @@ def attend(
     queries: tl.tensor,
     batch: tl.tensor,
     kv_heads: tl.tensor,
-    group: tl.tensor,
     pages: tl.tensor,
     width: tl.tensor,
     window: tl.tensor,
     factor_bits: tl.tensor,
     parts: tl.tensor,
     capacity: tl.tensor,
+    GROUP: tl.constexpr,
     D: tl.constexpr,
     S: tl.constexpr,
     CONSECUTIVE: tl.constexpr,
@@ -80,127 +75,71 @@ def attend(
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    overlap.wait_for_earlier(OVERLAP)
+    # A decode fills the chip, and an early add_tiles would pile up on the few processors with room.
+    overlap.wait_for_earlier(OVERLAP, terms.pv is None)
     # A sequence's last queries see the most keys, so they go first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, part = program % kv_heads, program // kv_heads % parts
     sequence, first_query, first_row = sequences.find_tile(
-        program // kv_heads // parts, q_lengths_ptr, batch, queries, group, ROWS
+        program // kv_heads // parts, q_lengths_ptr, batch, queries, GROUP, ROWS
     )
     in_sequence = sequence < batch
     q_count = sequences.count(q_lengths_ptr, sequence, batch)
-    rows = tl.minimum(tl.where(in_sequence, q_count, queries), queries - first_query) * group
+    rows = tl.minimum(tl.where(in_sequence, q_count, queries), queries - first_query) * GROUP
     if first_row >= rows:  # The grid is a bound, since the host has no lengths.
         return
 
     # Rows past the end repeat the last one and are not stored.
     row, column = first_row + tl.arange(0, ROWS), tl.arange(0, ELEMS)
     is_row, row, in_head = row < rows, tl.minimum(row, rows - 1), column < D
-    query = (first_query + row // group).to(tl.int64)
-    head = (kv_head * group + row % group).to(tl.int64)
-    out_row = query * kv_heads * group + head
+    query = (first_query + row // GROUP).to(tl.int64)
+    head = (kv_head * GROUP + row % GROUP).to(tl.int64)
+    out_row = query * kv_heads * GROUP + head
     q = (q_ptr + query * token_stride + head * head_stride)[:, None] + column[None, :]
-    codes, dq, finite = paged_cache.quantize(floats.upcast(tl.load(q, in_head[None, :], FILL)), 256)
+    q = floats.upcast(tl.load(q, in_head[None, :], FILL))
+    codes, dq, finite = paged_cache.quantize(q, 256, PTX)
     dq = elementary.floored(dq * floats.from_bits(factor_bits), paged_cache.FACTOR_FLOOR)
-    qh, ql = paged_cache.split_bytes(codes)
+    qh, ql = paged_cache.split_bytes(codes + paged_cache.SPLIT_ROUNDER)
 
     # attention.visible. Both ends of what a row sees rise with the row.
     start = 0 if starts_ptr is None else sequences.count(starts_ptr, sequence, batch)
     position = start + sequences.count(k_lengths_ptr, sequence, batch) - q_count
-    highest = tl.where(in_sequence, position + row // group, -1)
-    lowest = tl.maximum(highest - window + 1, start)
-    first_tile = tl.min(lowest) // TILE_KEYS
-    end_tile = tl.cdiv(tl.maximum(tl.max(highest) + 1, 0), TILE_KEYS)
-    all_from, all_to = tl.max(lowest), tl.min(highest)
+    lowest, highest = _seen(row // GROUP, position, start, window, in_sequence)
+    any_from, all_to = _seen(first_row // GROUP, position, start, window, in_sequence)
+    last_row = tl.minimum(first_row + ROWS, rows) - 1
+    all_from, any_to = _seen(last_row // GROUP, position, start, window, in_sequence)
+    first_tile = any_from // TILE_KEYS
+    end_tile = tl.cdiv(tl.maximum(any_to + 1, 0), TILE_KEYS)
 
-    if terms.pv is None:
-        largest, weight, total = attention_terms.no_tiles(ROWS, ELEMS)
-    else:
-        row_first_tile = lowest // TILE_KEYS
-        count = highest // TILE_KEYS + 1 - row_first_tile
-        # A row with more tiles than the table or the cache can hold sees a key that is not there.
-        count = tl.where(finite & (highest >= lowest) & (count <= capacity), count, 0)
+    # A row with more tiles than the table or the cache can hold sees a key that is not there.
+    count = highest // TILE_KEYS + 1 - lowest // TILE_KEYS
+    count = tl.where(is_row & finite & (highest >= lowest) & (count <= capacity), count, 0)
+    if terms.pv is not None:
         stored_count = tl.where(in_sequence, count, IN_NO_SEQUENCE)
         tl.store(terms.counts + out_row, stored_count, is_row & (part == 0))
-        share = tl.cdiv(tl.maximum(end_tile - first_tile, 0), parts)
-        first_tile += part * share
-        end_tile = tl.minimum(end_tile, first_tile + share)
+        tiles = tl.maximum(end_tile - first_tile, 0)
+        end_tile = first_tile + (part + 1) * tiles // parts
+        first_tile += part * tiles // parts
 
-    table_row = table_ptr + tl.cast(sequence, tl.int64) * width
+    table = table_ptr + tl.cast(sequence, tl.int64) * width
     if CONSECUTIVE:
-        first_page = tl.load(table_row, in_sequence, NO_PAGE)
+        table = tl.load(table, in_sequence, NO_PAGE)
+    keys = Keys(cache_ptr, table, width, pages, kv_heads, kv_head)
+    own = Rows(qh, ql, dq, lowest, highest, out_row * capacity, count)
+    sums = attention_terms.no_tiles(ROWS, ELEMS)
     # Only the large NVIDIA chips have the shared memory for a second tile of keys.
     PIPELINE: tl.constexpr = STAGES if PTX == 90 or PTX == 100 else 1
-    for tile in tl.range(first_tile, end_tile, num_stages=PIPELINE):
-        first, key = tile * TILE_KEYS, tl.arange(0, TILE_KEYS)
-        # attention.pages. Where a page holds whole tiles, one number serves all keys.
-        if S % TILE_KEYS.value == 0:
-            entry, slot = first // S, tile % (S // TILE_KEYS.value) * TILE_KEYS + key
-        else:
-            entry, slot = (first + key) // S, (first + key) % S
-        if CONSECUTIVE:
-            page = first_page + entry  # A sum that wraps is negative, and so is no page either.
-        else:
-            page = tl.load(table_row + entry, entry < width, NO_PAGE)
-        there = tl.broadcast_to((page >= 0) & (page < pages), (TILE_KEYS,))
-        at_high, at_low, at_values, at_dk, at_dv = paged_cache.entries(
-            cache_ptr, page.to(tl.int64) * kv_heads + kv_head, slot, D, S
-        )
-        in_keys, in_values = in_head[:, None] & there[None, :], there[:, None] & in_head[None, :]
-        kh = tl.load(at_high[None, :] + column[:, None], in_keys, 0)
-        kl = tl.load(at_low[None, :] + column[:, None], in_keys, 0)
-        dk, dv = tl.load(at_dk, there, 0.0), floats.nan_unless(there, tl.load(at_dv, there, 0.0))
-        s = attention_terms.scores(qh, ql, dq, kh, kl, dk)
-
-        # Loaded only now, so that without a pipeline they take the shared memory of the keys.
-        values = tl.load(at_values[:, None] + column[None, :] * S, in_values, 0)
-        is_edge = (first < all_from) | (first + TILE_KEYS - 1 > all_to)
-        m, p_sum, top, pv = attention_terms.of_tile(s, values, dv, first, lowest, highest, is_edge)
-        if terms.pv is None:
-            largest, weight, total = attention_terms.add(largest, weight, total, m, p_sum, top, pv)
-        else:
-            index = tile - row_first_tile
-            seen, at = is_row & (index >= 0) & (index < count), out_row * capacity + index
-            tl.store(terms.scalars + 3 * at, m, seen)
-            tl.store(terms.scalars + 3 * at + 1, p_sum, seen)
-            tl.store(terms.scalars + 3 * at + 2, top, seen)
-            tl.store(terms.pv + at[:, None] * D + column, pv, seen[:, None] & in_head[None, :])
+    # Masks slow a loop even where it skips them, so the tiles that need none have their own.
+    # If masked tiles come first, as with a window, all are masked: a third loop slows the others.
+    plain_to = tl.maximum(tl.minimum((all_to + 1) // TILE_KEYS, end_tile), first_tile)
+    plain_to = tl.where(all_from <= first_tile * TILE_KEYS, plain_to, first_tile)
+    sums = walk(sums, terms, own, keys, first_tile, plain_to, False, D, S, PIPELINE, PTX)
+    sums = walk(sums, terms, own, keys, plain_to, end_tile, True, D, S, PIPELINE, PTX)
 
     if terms.pv is None:
-        y = attention_terms.result(floats.nan_unless(finite, weight), total, in_sequence)
+        y = attention_terms.result(floats.nan_unless(finite, sums[1]), sums[2], in_sequence)
         y = floats.downcast(y, out_ptr.dtype.element_ty, PTX)
         tl.store(out_ptr + out_row[:, None] * D + column, y, is_row[:, None] & in_head[None, :])
-
-
-@triton.jit(do_not_specialize=["rows", "capacity"])
-def add_tiles(
-    terms: Terms,
-    out_ptr: tl.tensor,
-    rows: tl.tensor,
-    capacity: tl.tensor,
-    D: tl.constexpr,
-    ROWS: tl.constexpr,
-    ELEMS: tl.constexpr,
-    PTX: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    overlap.wait_for_earlier(OVERLAP)
-    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, ELEMS)
-    count, in_head = tl.load(terms.counts + row, row < rows, 0), (column < D)[None, :]
-    at_scalars = terms.scalars + row * capacity * 3
-    at_pv = terms.pv + (row * capacity * D)[:, None] + column[None, :]
-
-    largest, weight, total = attention_terms.no_tiles(ROWS, ELEMS)
-    # Unrolled, so that the loads of several tiles are under way at once.
-    for tile in tl.range(tl.max(count), loop_unroll_factor=UNROLL):
-        seen, at = tile < count, at_scalars + 3 * tile
-        m = tl.load(at, seen, -INFINITY)
-        p_sum, top = tl.load(at + 1, seen, 0.0), tl.load(at + 2, seen, 0.0)
-        pv = tl.load(at_pv + tile * D, seen[:, None] & in_head, 0.0)
-        largest, weight, total = attention_terms.add(largest, weight, total, m, p_sum, top, pv)
-    y = attention_terms.result(weight, total, (count != IN_NO_SEQUENCE)[:, None])
-    y = floats.downcast(y, out_ptr.dtype.element_ty, PTX)
-    tl.store(out_ptr + row[:, None] * D + column[None, :], y, (row < rows)[:, None] & in_head)
 
 
 def _most_key_tiles(request: Request) -> int:
@@ -228,9 +167,10 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         tile.row_tiles * tile.parts * kv_heads,
         *(buffers[name] for name in ("q", "cache", "page_table", "q_lengths", "k_lengths")),
         *(buffers.get("starts"), buffers["out"], terms, *strides.of_rows(buffers["q"], 2)),
-        *(queries, request.sizes["B"], kv_heads, heads // kv_heads),
+        *(queries, request.sizes["B"], kv_heads),
         *(request.sizes["P"], request.sizes["W"], scalars.window_keys(given["window"])),
         *(dtypes.f32_bits(scalars.score_factor(given["scale"], d)), tile.parts, capacity),
+        GROUP=heads // kv_heads,
         D=d,
         S=request.sizes["S"],
         CONSECUTIVE=given["consecutive"],
@@ -241,13 +181,14 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         maxnreg=tile.registers,
     )
     if tile.decodes:
-        added = nn_tuning.added_rows(rows, launch.interpreted)
+        added, elems, tiles = nn_tuning.added_tile(rows, d, launch.interpreted)
         launch(
             add_tiles,
-            ceil_div(rows, added),
+            ceil_div(rows, added) * ceil_div(d, elems),
             *(terms, buffers["out"], rows, capacity),
             D=d,
             ROWS=added,
             ELEMS=elems,
+            TILES=tiles,
             num_warps=1,
         )

@@ -30,23 +30,36 @@ def _horner(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def exp2(z: tl.tensor, POLYNOMIAL: tl.constexpr = EXP2_POLYNOMIAL) -> tl.tensor:
-    """The low bits of `rounded` are n, and shifting them to the exponent drops all others."""
+def exp2(
+    z: tl.tensor, POLYNOMIAL: tl.constexpr = EXP2_POLYNOMIAL, PTX: tl.constexpr = 0
+) -> tl.tensor:
+    """The low bits of `rounded` are n, and shifting them to the exponent drops all others.
+
+    With PTX, the conversion unit finds n too, which shortens the chain of dependent steps.
+    """
     rounded = z + floats.ROUNDER
-    fraction = _horner(z - (rounded - floats.ROUNDER), POLYNOMIAL)
+    if PTX:
+        n = tl.inline_asm_elementwise("cvt.rni.f32.f32 $0, $1;", "=f,f", [z], tl.float32, True, 1)
+    else:
+        n = rounded - floats.ROUNDER
+    fraction = _horner(z - n, POLYNOMIAL)
     return floats.from_bits(floats.bits_of(fraction) + (floats.bits_of(rounded) << 23))
 
 
 @triton.jit
-def integer_exp2(z: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+def integer_exp2(z: tl.tensor, UNIT: tl.constexpr, PTX: tl.constexpr = 0) -> tl.tensor:
     """rne(exp2(z) * UNIT) as an int64, for z <= 0 and a power of two up to 2^40.
 
-    It is rounded in two halves, since a GPU is slow to convert a float to 64 bits.
+    Most GPUs are slow to convert a float to 64 bits, and so round it in two halves.
     """
-    scaled = exp2(z) * (UNIT / 2**20)
-    rounded = scaled + floats.ROUNDER
-    low = floats.nearest_integer((scaled - (rounded - floats.ROUNDER)) * 2.0**20)
-    return (floats.bits_of(rounded) - floats.ROUNDER_BITS).to(tl.int64) * 2**20 + low
+    if PTX == 90:
+        CODE: tl.constexpr = "cvt.rni.s64.f32 $0, $1;"
+        return tl.inline_asm_elementwise(CODE, "=l,f", [exp2(z) * UNIT], tl.int64, True, 1)
+    else:
+        scaled = exp2(z) * (UNIT / 2**20)
+        rounded = scaled + floats.ROUNDER
+        low = floats.nearest_integer((scaled - (rounded - floats.ROUNDER)) * 2.0**20)
+        return (floats.bits_of(rounded) - floats.ROUNDER_BITS).to(tl.int64) * 2**20 + low
 
 
 @triton.jit

@@ -37,6 +37,20 @@ _DOWNCAST_F16 = tl.constexpr(_downcast_pair_ptx("f16", NAN_F16.value))
 _DOWNCAST_BF16 = tl.constexpr(_downcast_pair_ptx("bf16", NAN_BF16.value))
 
 
+# The steps of NVIDIA's own div.rn, without its test of the exponents and its slow path.
+_QUOTIENT = tl.constexpr("""{ // exact
+.reg .f32 minus, inverse, error, guess;
+neg.f32 minus, $2;
+rcp.approx.ftz.f32 inverse, $2;
+fma.rn.f32 error, minus, inverse, 0f3F800000;
+fma.rn.f32 inverse, inverse, error, inverse;
+mul.rn.f32 guess, $1, inverse;
+fma.rn.f32 error, minus, guess, $1;
+fma.rn.f32 $0, inverse, error, guess;
+}""")
+_ADD_EXACT_PRODUCT = tl.constexpr("{ // exact\nfma.rn.f32 $0, $1, $2, $3;\n}")
+
+
 @triton.jit
 def bits_of(value: tl.tensor) -> tl.tensor:
     return value.to(tl.int32, bitcast=True)
@@ -183,3 +197,30 @@ def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
         tl.cast(numerator, tl.float32), tl.cast(denominator, tl.float32)
     )
     return tl.div_rn(numerator, denominator)
+
+
+@triton.jit
+def divide_moderate(numerator: tl.tensor, denominator: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """`divide` with no branch, where the denominator is within 2^-70 to 2^70.
+
+    A quotient below 2^-60 may be inexact, and an infinite one may be NaN.
+    """
+    if PTX:
+        operands = [tl.cast(numerator, tl.float32), tl.cast(denominator, tl.float32)]
+        return tl.inline_asm_elementwise(_QUOTIENT, "=f,f,f", operands, tl.float32, True, 1)
+    else:
+        return divide(numerator, denominator)
+
+
+@triton.jit
+def add_exact_product(
+    addend: tl.tensor, a: tl.tensor, b: tl.tensor, PTX: tl.constexpr
+) -> tl.tensor:
+    """addend + a * b. The product must need no rounding, so that fusing changes no bit."""
+    if PTX:
+        operands = [a, b, tl.cast(addend, tl.float32)]
+        return tl.inline_asm_elementwise(
+            _ADD_EXACT_PRODUCT, "=f,f,f,f", operands, tl.float32, True, 1
+        )
+    else:
+        return addend + a * b

@@ -1,7 +1,7 @@
 """fold_activations, and x as the folded products read it.
 
 A program takes ROWS tokens: in registers if RESIDENT, or else thrice from the cache. Tensors are
-indexed [block, token, run, column of the run].
+indexed [block, token, column].
 """
 
 from typing import NamedTuple
@@ -15,9 +15,10 @@ from samebits.backend import Array, Extent, Request, Workspace
 from samebits.backend.collected import plans
 from samebits.folding.tiling import k_tiles
 from samebits.formats.layout import ceil_div
-from samebits_triton import tuning
-from samebits_triton.kernels import floats, overlap
-from samebits_triton.kernels.folding import COLUMNS, RUN
+from samebits_triton import strides, tuning
+from samebits_triton.kernels import floats, overlap, pointwise
+from samebits_triton.kernels.fold_source import FILL, Source, amax_bits, load, normed
+from samebits_triton.kernels.folding import COLUMNS
 from samebits_triton.launch import Launch
 
 _FOLD = spec.load().fold
@@ -26,7 +27,6 @@ HEIGHT_MARGIN, LEAST_HEIGHT = map(tl.constexpr, (_FOLD.height_margin, _FOLD.leas
 AMAX_FLOOR = tl.constexpr(dtypes.f32_bits(_FOLD.amax_floor))
 STEP_CEILING = tl.constexpr(_FOLD.step_ceiling)
 BLOCK_FLOOR = tl.constexpr(dtypes.f32_bits(spec.load().arithmetic.block_floor))
-FILL = tl.constexpr(spec.load().common_fill("fold_activations"))
 _TWO_TO_23 = tl.constexpr(dtypes.f32_bits(2.0**23))
 
 
@@ -38,22 +38,6 @@ class Folded(NamedTuple):
     steps: Array
     ratios: Array = None
     """Blocks by tokens: the previous block's m over this one's, modulo 2^32."""
-
-
-@triton.jit
-def _load(rows: tl.tensor, block: tl.tensor, k: tl.tensor) -> tl.tuple:
-    """The blocks, and the bits of their amax.
-
-    With a load for each run, few threads share a block, and so few repeat its divisions.
-    """
-    x = 0.0
-    for run in tl.static_range(COLUMNS // RUN):
-        column = block * COLUMNS + run * RUN + tl.arange(0, RUN)
-        loaded = floats.upcast(tl.load(rows + column, column < k, FILL))
-        x = tl.where(tl.arange(0, COLUMNS // RUN)[:, None] == run, loaded, x)
-    return x, tl.max(
-        tl.max(floats.bits_of(x) & floats.MAGNITUDE, 2, keep_dims=True), 3, keep_dims=True
-    )
 
 
 @triton.jit
@@ -70,7 +54,7 @@ def _truncated(value: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _heights(x: tl.tensor, amax: tl.tensor, exists: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     scale = floats.divide(LIMIT, floats.from_bits(tl.maximum(amax, BLOCK_FLOOR)))
-    total = tl.sum(tl.sum(_truncated(tl.abs(x) * scale, PTX), 2, True), 3, True)
+    total = tl.sum(_truncated(tl.abs(x) * scale, PTX), 2, keep_dims=True)
     h = tl.minimum(tl.maximum(total // COLUMNS + HEIGHT_MARGIN, LEAST_HEIGHT), LIMIT)
     return tl.where(exists, h, 0)
 
@@ -96,18 +80,20 @@ def _store_codes(
     """`index` counts the blocks of all tokens."""
     if STAGED:
         words = tl.reshape(codes, (codes.shape[0], codes.shape[1], 4, 8, 4))
-        codes = tl.permute(words, (0, 1, 3, 2, 4))
-    codes = tl.reshape(codes, (index.shape[0], index.shape[1], 1, COLUMNS))
+        codes = tl.reshape(tl.permute(words, (0, 1, 3, 2, 4)), codes.shape)
     tl.store(out.codes + index * COLUMNS + tl.arange(0, COLUMNS), codes, in_out)
 
 
-@triton.jit(do_not_specialize=["m", "blocks"])
+@triton.jit(do_not_specialize=["m", "blocks", "eps_bits"])
 def fold_activations(
-    x_ptr: tl.tensor,
+    source: Source,
     out: Folded,
     m: tl.tensor,
     k: tl.tensor,
     blocks: tl.tensor,
+    x_stride: tl.tensor,
+    up_stride: tl.tensor,
+    eps_bits: tl.tensor,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
     RESIDENT: tl.constexpr,
@@ -115,16 +101,24 @@ def fold_activations(
     OVERLAP: tl.constexpr,
 ) -> None:
     overlap.wait_for_earlier(OVERLAP)
-    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None, None]
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
     # The last token stands in for those past it, so that only the stores need their mask.
-    rows = x_ptr + tl.minimum(token, m - 1) * k
-    block = tl.arange(0, BLOCKS)[:, None, None, None]
-    x, amax = _load(rows, block, k)
+    read_token, block = tl.minimum(token, m - 1), tl.arange(0, BLOCKS)[:, None, None]
+    rows = source.x + read_token * x_stride
+    if source.sum is None:
+        x = load(rows, block, k)
+    else:
+        x = normed(source, read_token * k, block, k, eps_bits, PTX)
+    if source.up is not None:
+        up = load(source.up + read_token * up_stride, block, k)
+        x = floats.round_to(pointwise.gated(x, up, PTX), source.x.dtype.element_ty, PTX)
+    amax = amax_bits(x)
 
     top = tl.max(amax, 0, keep_dims=True)
     if not RESIDENT:
         for first in range(BLOCKS, blocks, BLOCKS):
-            top = tl.maximum(top, tl.max(_load(rows, first + block, k)[1], 0, keep_dims=True))
+            more = amax_bits(load(rows, first + block, k))
+            top = tl.maximum(top, tl.max(more, 0, keep_dims=True))
     usable = (top >= AMAX_FLOOR) & (top < floats.EXPONENT)
     per_unit = floats.divide(TICKS, floats.from_bits(top))
 
@@ -133,7 +127,8 @@ def fold_activations(
     both = (_ticks(amax, per_unit, usable) * h).to(tl.int64) << 32 | h
     if not RESIDENT:
         for first in range(BLOCKS, blocks, BLOCKS):
-            x, amax = _load(rows, first + block, k)
+            x = load(rows, first + block, k)
+            amax = amax_bits(x)
             h = _heights(x, amax, first + block < blocks, PTX)
             both += (_ticks(amax, per_unit, usable) * h).to(tl.int64) << 32 | h
     both = tl.sum(both, 0, keep_dims=True)
@@ -147,7 +142,8 @@ def fold_activations(
     last = tl.zeros_like(top)
     for first in range(0, 1 if RESIDENT else blocks, BLOCKS):
         if not RESIDENT:
-            x, amax = _load(rows, first + block, k)
+            x = load(rows, first + block, k)
+            amax = amax_bits(x)
         multiplier = (_ticks(amax, per_unit, usable) * b - 1) // big_t + 1 | 1
         multiplier = tl.where(usable, multiplier, 1)
         scale = floats.divide(1.0, dx * multiplier.to(tl.float32))
@@ -175,7 +171,7 @@ def stage_folded(
 ) -> None:
     """For an x that comes folded. A program takes BLOCKS blocks, of whichever tokens."""
     overlap.wait_for_earlier(OVERLAP)
-    index = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None, None, None]
+    index = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None, None]
     token, block = index // blocks, index % blocks
     in_x = token < m
     codes = tl.load(x.codes + index * COLUMNS + tl.arange(0, COLUMNS), in_x, FILL)
@@ -188,28 +184,37 @@ def stage_folded(
 def _fold(request: Request, launch: Launch, ratios: Array = None) -> None:
     m, k, buffers = request.tokens, request.sizes["K"], request.buffers
     tile = tuning.activation_tile(request, launch.interpreted)
+    source, resident = Source(*map(buffers.get, Source._fields)), tile.blocks >= k_tiles(k)
+    if (source.up or source.sum) and not (resident and k):
+        raise strides.DeclinedError  # Core then runs the separate operations.
+    eps = request.attributes.get("eps", 0.0)
     launch(
         fold_activations,
         ceil_div(m, tile.tokens),
-        buffers["x"],
+        source,
         Folded(buffers["codes"], buffers["multipliers"], buffers["steps"], ratios),
-        *(m, k, k_tiles(k)),
+        *(m, k, k_tiles(k), *strides.of_rows(source.x), *strides.of_rows(source.up or source.x)),
+        dtypes.f32_bits(eps),
         ROWS=tile.tokens,
         BLOCKS=tile.blocks,
-        RESIDENT=tile.blocks >= k_tiles(k),
+        RESIDENT=resident,
         num_warps=tile.warps,
         maxnreg=tile.registers,
     )
 
 
-def staged(request: Request, work: Workspace, launch: Launch) -> Folded:
-    """The x of a folded product, which is floats or folded already."""
+def operand(request: Request, work: Workspace, launch: Launch, staged: bool) -> Folded:
+    """The x of a folded product, which is floats or folded already.
+
+    The tensor cores need it `staged`.
+    """
     m, blocks = request.tokens, k_tiles(request.sizes["K"])
-    (ratios,) = work.take({"ratios": Extent((blocks, m), "int32")}).values()
+    ratios = work.take({"ratios": Extent((blocks, m), "int32")})["ratios"] if staged else None
     of_x, request = request.folding_x(work) if request.folds_x else (None, request)
     x = Folded(*(request.buffers[f"x.{name}"] for name in Folded._fields[:3]))
     if of_x is not None:
         _fold(of_x, launch, ratios)
+    if of_x is not None or not staged:
         return x._replace(ratios=ratios)
     (codes,) = work.take({"staged": Extent(x.codes.shape, "int8")}).values()
     out, each = x._replace(codes=codes, ratios=ratios), tuning.STAGED_FOLDED_BLOCKS

@@ -16,13 +16,14 @@ import triton.language as tl
 from samebits import spec
 from samebits.folding import tiling
 from samebits_triton.kernels import floats
+from samebits_triton.kernels.words import SIGNS, bytes_of, operand, prmt
 
 ROWS, COLUMNS, RUN = map(tl.constexpr, (tiling.ROWS, tiling.COLUMNS, tiling.RUN))
 _FIRST_PART_WORDS = tl.constexpr(256)
 _NIBBLES, _EVEN_BYTES, _HALVES = map(tl.constexpr, (0x0F0F0F0F, 0x00FF00FF, 0x10001))
 # A half of a word holds qw * r + c + 128, and 32768 more so that it never borrows from the other.
 # Its high byte is then w8 + 128. Both constants are 0x80808080.
-_BIASES = _SIGNS = tl.constexpr(0x80808080 - 2**32)
+_BIASES = SIGNS
 assert spec.load().fold.fraction_bits == 8
 
 _FIRST_WITH_E4M3 = tl.constexpr(89)
@@ -82,20 +83,6 @@ def address(
 ) -> tl.tensor:
     index = tl.cast(k_tile, tl.int64) * row_tiles + row_tile
     return tiles.to(tl.pointer_type(tl.int32)) + index * (TILING.tile_bytes // 4)
-
-
-@triton.jit
-def _prmt(low: tl.tensor, high: tl.tensor, selector: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Four of eight bytes, by the selector's low four nibbles, each of which is below 8."""
-    if PTX:
-        CODE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
-        operands = [low, high, tl.cast(selector, tl.int32)]
-        return tl.inline_asm_elementwise(CODE, "=r,r,r,r", operands, tl.int32, True, 1)
-    else:
-        both = high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64)
-        byte = tl.arange(0, 4)
-        picks = tl.expand_dims(tl.cast(selector, tl.int32), -1) >> 4 * byte & 7
-        return tl.sum((tl.expand_dims(both, -1) >> 8 * picks & 255).to(tl.int32) << 8 * byte, -1)
 
 
 @triton.jit
@@ -175,19 +162,19 @@ def _fold_bytes(
     """Four unsigned codes, by one multiply-add for each two."""
     even = (codes & _EVEN_BYTES) * r + addend
     if PTX and BITS > 4:  # With 4 bits, this mask merges with the one before it.
-        odd = _prmt(codes, tl.zeros_like(codes), 0x4341, PTX) * r + addend
+        odd = prmt(codes, tl.zeros_like(codes), 0x4341, PTX) * r + addend
     else:
         odd = (codes >> 8 & _EVEN_BYTES) * r + addend
     if PTX:
-        return _prmt(even, odd, 0x7351, PTX) ^ _SIGNS
+        return prmt(even, odd, 0x7351, PTX) ^ SIGNS
     else:
-        return (even >> 8 & _EVEN_BYTES | odd & ~_EVEN_BYTES) ^ _SIGNS
+        return (even >> 8 & _EVEN_BYTES | odd & ~_EVEN_BYTES) ^ SIGNS
 
 
 @triton.jit
 def _fold_entries(r: tl.tensor, ENTRIES: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Four entries of a table, as `static.tiling_of` pairs them."""
-    return _prmt(r * ENTRIES[0] + _BIASES, r * ENTRIES[1] + _BIASES, ENTRIES[2], PTX) ^ _SIGNS
+    return prmt(r * ENTRIES[0] + _BIASES, r * ENTRIES[1] + _BIASES, ENTRIES[2], PTX) ^ SIGNS
 
 
 @triton.jit
@@ -196,9 +183,9 @@ def _look_up(codes: tl.tensor, r: tl.tensor, TILING: tl.constexpr, PTX: tl.const
     t0, t1 = _fold_entries(r, TILING.table[0], PTX), _fold_entries(r, TILING.table[1], PTX)
     t2, t3 = _fold_entries(r, TILING.table[2], PTX), _fold_entries(r, TILING.table[3], PTX)
     index, half = codes & 0x77777777, codes >> 1 & 0x44444444 | 0x32103210
-    first = _prmt(_prmt(t0, t1, index, PTX), _prmt(t2, t3, index, PTX), half, PTX)
+    first = prmt(prmt(t0, t1, index, PTX), prmt(t2, t3, index, PTX), half, PTX)
     index, half = index >> 16, half >> 16
-    return first, _prmt(_prmt(t0, t1, index, PTX), _prmt(t2, t3, index, PTX), half, PTX)
+    return first, prmt(prmt(t0, t1, index, PTX), prmt(t2, t3, index, PTX), half, PTX)
 
 
 @triton.jit
@@ -238,15 +225,8 @@ def _fold_floats(codes: tl.tensor, f: tl.tensor, PTX: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _bytes(words: tl.tensor) -> tl.tensor:
-    """Adds two dimensions of 2, for the bytes of each word from the lowest on."""
-    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
-    return tl.join(even, tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8)))
-
-
-@triton.jit
-def fold(tiles: tl.tensor, at: Threads, TILING: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """w8 of the tiles from this `address` on, as rows by columns in operand order."""
+def fold_runs(tiles: tl.tensor, at: Threads, TILING: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """w8 of the tiles from this `address` on, as the 8 words of each run."""
     BITS: tl.constexpr = TILING.code_bits
     tl.static_assert(BITS < 8 or TILING.sub_block_elems >= RUN)
     word = tl.arange(0, 4)[None, None, :]
@@ -281,10 +261,13 @@ def fold(tiles: tl.tensor, at: Threads, TILING: tl.constexpr, PTX: tl.constexpr)
     words = tl.join(first, second)
     if BITS == 8:
         words = tl.permute(words, (0, 1, 3, 2))
+    return tl.reshape(words, (at.lane.numel, 2, 8))
+
+
+@triton.jit
+def fold(tiles: tl.tensor, at: Threads, TILING: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """The same w8, as rows by columns in operand order."""
+    words = fold_runs(tiles, at, TILING, PTX)
     TILES: tl.constexpr = at.lane.numel // 32
-    w8 = tl.reshape(_bytes(words), (TILES, 8, 4, 2, 8, 4))  # Tile, g, run, half, j, i.
-    w8 = tl.reshape(tl.permute(w8, (0, 3, 1, 4, 2, 5)), (TILES * ROWS, COLUMNS))
-    if PTX:
-        # If Triton saw a join behind an operand of mma.sync, it would want another order.
-        w8 = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [w8], tl.int8, False, 4)
-    return w8
+    w8 = tl.reshape(bytes_of(words), (TILES, 8, 4, 2, 8, 4))  # Tile, g, run, half, j, i.
+    return operand(tl.permute(w8, (0, 3, 1, 4, 2, 5)), TILES * ROWS, PTX)

@@ -2,6 +2,9 @@
 
 With many rows, a program makes all three over ROWS of them. With few, programs share a row, and
 each pass is a launch that leaves a value for each part of the row in the workspace.
+
+Subnormals need no flushing. The log is 0 only if all other elements are far below the top, and any
+other log is large enough to absorb them.
 """
 
 import triton
@@ -20,18 +23,15 @@ from samebits_triton.launch import Launch
 _CONSTANTS = spec.load().constants("log_softmax")
 LEAST_POWER = tl.constexpr(float(_CONSTANTS.least_power))
 UNIT = tl.constexpr(float(_CONSTANTS.unit))
+UNROLL = tl.constexpr(nn_tuning.LOG_SOFTMAX_UNROLL)
 FILL = tl.constexpr(spec.load().common_fill("log_softmax"))
 
 
 @triton.jit
 def _load(rows: tl.tensor, column: tl.tensor, v: tl.tensor) -> tl.tensor:
     """The fill is never the largest of a row, and adds 0 to its sum."""
-    return floats.upcast(tl.load(rows + column, column < v, FILL))
-
-
-@triton.jit
-def _differences(rows: tl.tensor, column: tl.tensor, v: tl.tensor, top: tl.tensor) -> tl.tensor:
-    return elementary.floored(_load(rows, column, v), floats.SMALLEST_NORMAL) - top
+    # A thread stores four f32 at a time. If it loaded more, they would have to change threads.
+    return floats.upcast(tl.load(tl.max_contiguous(rows + column, [1, 4]), column < v, FILL))
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -59,12 +59,13 @@ def log_softmax(
 
     if PASS == "top" or PASS == "all":
         tops = tl.full((ROWS, ELEMS), -INFINITY, tl.float32)
-        for first in tl.range(part * ELEMS, v, PARTS * ELEMS, num_stages=3):
-            x = _load(rows, first + lane, v)
-            tops = tl.maximum(tops, tl.where(x == x, x, INFINITY))
+        # Only this pass waits for memory, so it has many loads under way.
+        for first in tl.range(part * ELEMS, v, PARTS * ELEMS, loop_unroll_factor=UNROLL):
+            tops = tl.maximum(tops, _load(rows, first + lane, v), tl.PropagateNan.ALL)
+        tops = tl.where(tops == tops, tops, INFINITY)
     else:
         tops = tl.load(tops_ptr + all_parts)
-    top = elementary.floored(tl.max(tops, 1, keep_dims=True), floats.SMALLEST_NORMAL)
+    top = tl.max(tops, 1, keep_dims=True)
 
     if PASS == "top":
         tl.store(tops_ptr + row * PARTS + part, top, row < m)
@@ -73,20 +74,21 @@ def log_softmax(
             sums = tl.load(sums_ptr + all_parts)
         else:
             sums = tl.zeros((ROWS, ELEMS), tl.int64)
-            for first in tl.range(part * ELEMS, v, PARTS * ELEMS, num_stages=3):
-                z = _differences(rows, first + lane, v, top) * elementary.LOG2_E
-                sums += elementary.integer_exp2(tl.maximum(z, LEAST_POWER), UNIT)
+            for first in range(part * ELEMS, v, PARTS * ELEMS):
+                z = (_load(rows, first + lane, v) - top) * elementary.LOG2_E
+                sums += elementary.integer_exp2(tl.maximum(z, LEAST_POWER), UNIT, PTX)
         total = tl.sum(sums, 1, keep_dims=True)
 
         if PASS == "sum":
             tl.store(sums_ptr + row * PARTS + part, total, row < m)
         else:
             log = elementary.log(total.to(tl.float32) * (1 / UNIT))
-            for first in tl.range(part * ELEMS, v, PARTS * ELEMS, num_stages=3):
-                y = _differences(rows, first + lane, v, top) - log
-                y = elementary.floored(y, floats.SMALLEST_NORMAL)
+            for first in range(part * ELEMS, v, PARTS * ELEMS):
+                y = _load(rows, first + lane, v) - top - log
                 y = floats.nan_unless(floats.is_finite(top), y)
-                tl.store(out_ptr + row * v + first + lane, y, (row < m) & (first + lane < v))
+                # Streamed, so that the results do not push the rows out of the cache.
+                inside = (row < m) & (first + lane < v)
+                tl.store(out_ptr + row * v + first + lane, y, inside, cache_modifier=".cs")
 
 
 @plans("log_softmax", paths=("whole", "split"))

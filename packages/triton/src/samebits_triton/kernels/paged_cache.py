@@ -22,6 +22,8 @@ FACTOR_FLOOR = tl.constexpr(_CONSTANTS.factor_floor)
 AMAX_CEILING = tl.constexpr(float(_CONSTANTS.amax_ceiling))
 _OPERANDS = spec.load().operations["write_cache"].operands
 FILL, NO_SLOT = tl.constexpr(_OPERANDS["k"].fill), tl.constexpr(_OPERANDS["slots"].fill)
+# The low half of a sum with this is the rounded code + 128, whose high byte is the code's.
+SPLIT_ROUNDER = tl.constexpr(floats.ROUNDER.value + 128)
 
 
 @triton.jit
@@ -35,19 +37,24 @@ def entries(
 
 
 @triton.jit
-def quantize(x: tl.tensor, FRACTION: tl.constexpr) -> tl.tuple:
-    """write_cache.codes. For each row: its codes, its step, and whether it counts as finite."""
+def quantize(x: tl.tensor, FRACTION: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """write_cache.codes. For each row: its unrounded codes, its step, and whether it is finite.
+
+    The codes of a row that does not count as finite are arbitrary.
+    """
     amax = floats.largest_magnitude(x, 1)
     finite = amax < AMAX_CEILING
-    step = elementary.floored(floats.divide(tl.where(finite, amax, 0.0), LIMIT), FACTOR_FLOOR)
-    codes = floats.nearest_integer(x * floats.divide(LIMIT * FRACTION, amax)[:, None])
-    return tl.where(step[:, None] > 0.0, codes, 0), step, finite
+    step = floats.divide_moderate(tl.where(finite, amax, 0.0), LIMIT, PTX)
+    step = elementary.floored(step, FACTOR_FLOOR)
+    scale = tl.where(step > 0.0, floats.divide_moderate(LIMIT * FRACTION, amax, PTX), 0.0)
+    return x * scale[:, None], step, finite
 
 
 @triton.jit
-def split_bytes(codes: tl.tensor) -> tl.tuple:
-    """The signed bytes for which a code is 256 * high + low. Bits from 16 on are ignored."""
-    return ((codes + 128) >> 8).to(tl.int8), codes.to(tl.int8)
+def split_bytes(rounded: tl.tensor) -> tl.tuple:
+    """The signed bytes for which a code is 256 * high + low, from the code plus SPLIT_ROUNDER."""
+    bits = floats.bits_of(rounded)
+    return (bits >> 8).to(tl.int8), (bits - 128).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "pages"])
@@ -67,6 +74,7 @@ def write_cache(
     S: tl.constexpr,
     TOKENS: tl.constexpr,
     ELEMS: tl.constexpr,
+    PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes one head of TOKENS tokens, whose values are neighbours if their slots are."""
@@ -77,12 +85,12 @@ def write_cache(
     given = (token < tokens)[:, None] & (column < D)[None, :]
     k = (k_ptr + token * k_token_stride + head * k_head_stride)[:, None] + column[None, :]
     v = (v_ptr + token * v_token_stride + head * v_head_stride)[:, None] + column[None, :]
-    keys, dk, k_finite = quantize(floats.upcast(tl.load(k, given, FILL)), 256)
-    values, dv, v_finite = quantize(floats.upcast(tl.load(v, given, FILL)), 1)
+    keys, dk, k_finite = quantize(floats.upcast(tl.load(k, given, FILL)), 256, PTX)
+    values, dv, v_finite = quantize(floats.upcast(tl.load(v, given, FILL)), 1, PTX)
 
     finite = k_finite & v_finite  # write_cache.non_finite
-    high, low = split_bytes(tl.where(finite[:, None], keys, 0))
-    values = tl.where(finite[:, None], values, 0).to(tl.int8)
+    high, low = split_bytes(tl.where(finite[:, None], keys, 0.0) + SPLIT_ROUNDER)
+    values = tl.where(finite[:, None], floats.nearest_integer(values), 0).to(tl.int8)
 
     in_cache = (slot >= 0) & (slot // S < pages)
     written = in_cache[:, None] & (column < D)[None, :]
@@ -101,7 +109,9 @@ def write_cache(
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
     cache, k, v, slots = (request.buffers[name] for name in ("cache", "k", "v", "slots"))
     tokens, heads, pages, d, page_size = (request.sizes[name] for name in "TGPDS")
-    tile = nn_tuning.row_tile(nn_tuning.WRITE_CACHE_TILE, tokens, d, launch.interpreted)
+    few = tokens <= nn_tuning.MOST_STEP_TOKENS
+    tile = nn_tuning.STEP_WRITE_CACHE_TILE if few else nn_tuning.WRITE_CACHE_TILE
+    tile = nn_tuning.row_tile(tile, tokens, d, launch.interpreted)
     launch(
         write_cache,
         ceil_div(tokens, tile.rows) * heads,

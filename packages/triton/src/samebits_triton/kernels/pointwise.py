@@ -21,6 +21,16 @@ FILL = tl.constexpr(spec.load().common_fill("add", "silu_mul"))
 
 
 @triton.jit
+def added(a: tl.tensor, b: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The sum, with subnormals flushed before and after it."""
+    if PTX:
+        CODE: tl.constexpr = "add.rn.ftz.f32 $0, $1, $2;"
+        return tl.inline_asm_elementwise(CODE, "=f,f,f", [a, b], tl.float32, True, 1)
+    else:
+        return floats.flush(floats.flush(a) + floats.flush(b))
+
+
+@triton.jit
 def add(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
@@ -33,9 +43,9 @@ def add(
     overlap.wait_for_earlier(OVERLAP)
     index = tl.program_id(0).to(tl.int64) * ELEMS + tl.arange(0, ELEMS)
     inside = index < count
-    a = floats.flush(floats.upcast(tl.load(a_ptr + index, inside, FILL)))
-    b = floats.flush(floats.upcast(tl.load(b_ptr + index, inside, FILL)))
-    y = floats.downcast(floats.flush(a + b), out_ptr.dtype.element_ty, PTX)
+    a = floats.upcast(tl.load(a_ptr + index, inside, FILL))
+    b = floats.upcast(tl.load(b_ptr + index, inside, FILL))
+    y = floats.downcast(added(a, b, PTX), out_ptr.dtype.element_ty, PTX)
     tl.store(out_ptr + index, y, inside)
 
 
@@ -46,6 +56,16 @@ def plan_add(request: Request, work: Workspace, launch: Launch) -> None:
     tile = nn_tuning.row_tile(nn_tuning.POINTWISE_TILE, 1, count, launch.interpreted)
     elems = tile.rows * tile.elems
     launch(add, ceil_div(count, elems), a, b, out, count, ELEMS=elems, num_warps=tile.warps)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """silu_mul.value."""
+    z = gate * -elementary.LOG2_E
+    s = floats.divide_moderate(gate, 1.0 + elementary.exp2(tl.maximum(z, -LARGEST_POWER)), PTX)
+    s = tl.minimum(s, tl.abs(gate))  # Only the NaN of an infinite gate changes.
+    s = tl.where((z >= LARGEST_POWER) | (tl.abs(s) < FACTOR_FLOOR), 0.0, s)
+    return s * elementary.floored(up, FACTOR_FLOOR)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -70,10 +90,7 @@ def silu_mul(
     gate = floats.upcast(tl.load(gate_ptr + row * gate_stride + column, inside, FILL))
     up = floats.upcast(tl.load(up_ptr + row * up_stride + column, inside, FILL))
 
-    z = gate * -elementary.LOG2_E
-    power = elementary.exp2(tl.minimum(tl.maximum(z, -LARGEST_POWER), LARGEST_POWER))
-    s = tl.where(z >= LARGEST_POWER, 0.0, floats.divide(gate, 1.0 + power))
-    y = elementary.floored(s, FACTOR_FLOOR) * elementary.floored(up, FACTOR_FLOOR)
+    y = gated(gate, up, PTX)
     tl.store(out_ptr + row * k + column, floats.downcast(y, out_ptr.dtype.element_ty, PTX), inside)
 
 

@@ -9,7 +9,7 @@ from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
 from samebits.formats.layout import ceil_div
 from samebits_triton import tuning
-from samebits_triton.kernels import floats, overlap
+from samebits_triton.kernels import elementary, floats, overlap
 from samebits_triton.launch import Launch
 
 _CONSTANTS = spec.load().constants("rms_norm")
@@ -28,14 +28,29 @@ def _load(rows: tl.tensor, column: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _floored(factor: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(factor) < FACTOR_FLOOR, 0.0, factor)
+def scale_for(amax: tl.tensor) -> tl.tensor:
+    """The s of rms_norm.sum, from the bits of amax. It is NaN unless that is finite."""
+    power = tl.maximum(amax, AMAX_FLOOR) & floats.EXPONENT
+    s = floats.from_bits(-power + SCALED_AMAX + ONE_BITS)  # Powers of two divide by exponents.
+    return floats.nan_unless(power != floats.EXPONENT, s)
 
 
 @triton.jit
-def _squares(t: tl.tensor) -> tl.tensor:
+def squares(t: tl.tensor) -> tl.tensor:
     q = floats.nearest_integer(t).to(tl.int64)
-    return tl.sum(q * q, 1)
+    return q * q
+
+
+@triton.jit
+def inverse_rms(total: tl.tensor, s: tl.tensor, k: tl.tensor, eps_bits: tl.tensor) -> tl.tensor:
+    """The r of rms_norm.value, from S."""
+    d = floats.divide(total, k) + (floats.from_bits(eps_bits) * s) * s
+    return tl.where(d == 0.0, 0.0, floats.divide(1.0, tl.sqrt_rn(d)))
+
+
+@triton.jit
+def weighted(normalized: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return elementary.floored(normalized, FACTOR_FLOOR) * elementary.floored(weight, FACTOR_FLOOR)
 
 
 @triton.jit(do_not_specialize=["m", "eps_bits"])
@@ -44,8 +59,8 @@ def rms_norm(
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     m: tl.tensor,
-    k: tl.tensor,
     eps_bits: tl.tensor,
+    K: tl.constexpr,
     ROWS: tl.constexpr,
     ELEMS: tl.constexpr,
     RESIDENT: tl.constexpr,
@@ -55,33 +70,28 @@ def rms_norm(
     overlap.wait_for_earlier(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     # The last row stands in for those past it, so that only the store needs their mask.
-    rows, column = x_ptr + tl.minimum(row, m - 1) * k, tl.arange(0, ELEMS)[None, :]
-    x, weight = _load(rows, column, k), _load(weight_ptr, column, k)
+    rows, column = x_ptr + tl.minimum(row, m - 1) * K, tl.arange(0, ELEMS)[None, :]
+    x = _load(rows, column, K)
 
     amax = floats.bits_of(floats.largest_magnitude(x, 1))
     if not RESIDENT:
-        for first in range(ELEMS, k, ELEMS):
-            more = floats.largest_magnitude(_load(rows, first + column, k), 1)
+        for first in range(ELEMS, K, ELEMS):
+            more = floats.largest_magnitude(_load(rows, first + column, K), 1)
             amax = tl.maximum(amax, floats.bits_of(more))
-    power = tl.maximum(amax, AMAX_FLOOR) & floats.EXPONENT
-    s = floats.from_bits(
-        -power + SCALED_AMAX + ONE_BITS
-    )  # Powers of two divide by their exponents.
+    s = scale_for(amax)[:, None]
 
-    squares = _squares(x * s[:, None])
+    total = tl.sum(squares(x * s), 1, keep_dims=True)
     if not RESIDENT:
-        for first in range(ELEMS, k, ELEMS):
-            squares += _squares(_load(rows, first + column, k) * s[:, None])
-    d = floats.divide(squares, k) + (floats.from_bits(eps_bits) * s) * s
-    r = tl.where(d == 0.0, 0.0, floats.divide(1.0, tl.sqrt_rn(d)))
-    r = floats.nan_unless(power != floats.EXPONENT, r)
+        for first in range(ELEMS, K, ELEMS):
+            total += tl.sum(squares(_load(rows, first + column, K) * s), 1, keep_dims=True)
+    r = inverse_rms(total, s, K, eps_bits)
 
-    for first in range(0, 1 if RESIDENT else k, ELEMS):
+    for first in range(0, 1 if RESIDENT else K, ELEMS):
         if not RESIDENT:
-            x, weight = _load(rows, first + column, k), _load(weight_ptr, first + column, k)
-        y = _floored(x * s[:, None] * r[:, None]) * _floored(weight)
+            x = _load(rows, first + column, K)
+        y = weighted(x * s * r, _load(weight_ptr, first + column, K))
         y = floats.downcast(y, out_ptr.dtype.element_ty, PTX)
-        tl.store(out_ptr + row * k + first + column, y, (row < m) & (first + column < k))
+        tl.store(out_ptr + row * K + first + column, y, (row < m) & (first + column < K))
 
 
 @plans("rms_norm", paths=("resident", "streamed"))
@@ -96,7 +106,8 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
     launch(
         rms_norm,
         ceil_div(m, rows),
-        *(x, weight, out, m, k, dtypes.f32_bits(request.attributes["eps"])),
+        *(x, weight, out, m, dtypes.f32_bits(request.attributes["eps"])),
+        K=k,
         ROWS=rows,
         ELEMS=elems,
         RESIDENT=resident,

@@ -41,11 +41,11 @@ def rotary(
     out_ptr: tl.tensor,
     m: tl.tensor,
     heads: tl.tensor,
-    d: tl.tensor,
     table_rows: tl.tensor,
-    pairs: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
+    D: tl.constexpr,
+    PAIRS: tl.constexpr,
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     ELEMS: tl.constexpr,
@@ -58,29 +58,32 @@ def rotary(
     token = (program // head_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     head = (program % head_tiles).to(tl.int64) * HEADS + tl.arange(0, HEADS)[None, :, None]
     inside = (token < m) & (head < heads)
-    x, out = x_ptr + token * token_stride + head * head_stride, out_ptr + (token * heads + head) * d
+    x, out = x_ptr + token * token_stride + head * head_stride, out_ptr + (token * heads + head) * D
     position = tl.load(positions_ptr + token, token < m, FILL)
     in_table = (position >= 0) & (position < table_rows)
-    table = table_ptr + position.to(tl.int64) * pairs * 2
+    table = table_ptr + position.to(tl.int64) * PAIRS * 2
 
-    for first in range(0, pairs, ELEMS // 2):
+    for first in range(0, PAIRS, ELEMS // 2):
         column = 2 * first + tl.arange(0, ELEMS)[None, None, :]
         pair = first + tl.arange(0, ELEMS // 2)[None, None, :]
-        c, s = _unzip(_factors(table + column, in_table & (column < 2 * pairs)))
+        # x comes first, so that its load does not wait for the position's.
+        if INTERLEAVED:
+            turned = inside & (column < 2 * PAIRS)
+            a, b = _unzip(_factors(x + column, turned))
+        else:
+            turned = inside & (pair < PAIRS)
+            a, b = _factors(x + pair, turned), _factors(x + PAIRS + pair, turned)
+        c, s = _unzip(_factors(table + column, in_table & (column < 2 * PAIRS)))
         c = floats.nan_unless(in_table, c)  # rotary.range
         if INTERLEAVED:
-            turned = inside & (column < 2 * pairs)
-            a, b = _unzip(_factors(x + column, turned))
             _store(out + column, tl.interleave(a * c - b * s, b * c + a * s), turned, PTX)
         else:
-            turned = inside & (pair < pairs)
-            a, b = _factors(x + pair, turned), _factors(x + pairs + pair, turned)
             _store(out + pair, a * c - b * s, turned, PTX)
-            _store(out + pairs + pair, b * c + a * s, turned, PTX)
+            _store(out + PAIRS + pair, b * c + a * s, turned, PTX)
 
-    for first in range(0, d - 2 * pairs, ELEMS):
-        column = 2 * pairs + first + tl.arange(0, ELEMS)[None, None, :]
-        copied = inside & (column < d)
+    for first in range(0, D - 2 * PAIRS, ELEMS):
+        column = 2 * PAIRS + first + tl.arange(0, ELEMS)[None, None, :]
+        copied = inside & (column < D)
         y = floats.flush(floats.upcast(tl.load(x + column, copied, FILL)))
         _store(out + column, floats.nan_unless(in_table, y), copied, PTX)
 
@@ -96,7 +99,9 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
     launch(
         rotary,
         ceil_div(m, tokens) * ceil_div(heads, tile_heads),
-        *(x, positions, table, out, m, heads, d, table_rows, pairs, *strides.of_rows(x, 2)),
+        *(x, positions, table, out, m, heads, table_rows, *strides.of_rows(x, 2)),
+        D=d,
+        PAIRS=pairs,
         TOKENS=tokens,
         HEADS=tile_heads,
         ELEMS=tile.elems,

@@ -28,6 +28,7 @@ PHILOX_STEPS = tl.constexpr((_CONSTANTS.philox_step_0, _CONSTANTS.philox_step_1)
 FILL = tl.constexpr(spec.load().operations["sample"].operands["logits"].fill)
 WORD = tl.constexpr(0xFFFFFFFF)
 NO_TOKEN = tl.constexpr(-1)
+UNROLL = tl.constexpr(nn_tuning.SAMPLE_UNROLL)
 DIGIT_BITS = tl.constexpr(nn_tuning.SAMPLE_DIGIT_BITS)
 DIGITS = tl.constexpr(1 << nn_tuning.SAMPLE_DIGIT_BITS)
 # The low bits that are 0 in every f32 that came from such a dtype.
@@ -64,7 +65,7 @@ def _first_in_rank(rows: tl.tensor, v: tl.tensor, ELEMS: tl.constexpr) -> tl.tup
     lane = tl.arange(0, ELEMS)[None, None, :]
     best = _keys(rows, lane, v)
     best_first = tl.zeros_like(best)
-    for first in tl.range(ELEMS, v, ELEMS, num_stages=3):
+    for first in tl.range(ELEMS, v, ELEMS, loop_unroll_factor=UNROLL):
         key = _keys(rows, first + lane, v)
         best, best_first = tl.maximum(key, best), tl.where(key > best, first, best_first)
     top = tl.max(best, 2, keep_dims=True)
