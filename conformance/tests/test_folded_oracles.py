@@ -13,7 +13,7 @@ from samebits.reference import fields
 from samebits_conformance import all_cases, execute
 
 F = np.float32
-FOLDING = [name for name, format in spec.load().formats.items() if format.folds]
+FOLDING = [name for name, format in spec.load().formats.items() if format.folds and format.encoder]
 WITH_MATRICES = [
     name
     for family in ("shape", "widths", "groups", "absent_levels")
@@ -32,25 +32,28 @@ def decoded(w, **replaced):
 def by_the_rules(w):
     """w8 and Dw, without tiles."""
     encoding, (n, k) = w.layout.encoding, w.shape
-    decoder, matmul = encoding.format.decoder, encoding.format.matmul
+    decoder = encoding.format.decoder
+    integers = not decoder.table or encoding.format.table_scale
     stored = fields.unpack(w.layout, w.planes)
     code = stored["code"][:, : w.layout.line_elems].reshape(n, k).astype(int)
-    table = np.array(encoding.integer_table if matmul else decoder.table)
+    table = np.array(encoding.integer_table if integers else decoder.table)
     qw = table[code] if decoder.table else code - decoder.offset
     if "zero_point" in stored:
         qw = qw - stored["zero_point"][:, stored.get("group", np.arange(k) // encoding.block_elems)]
     one = decoder.table.index(1.0) if decoder.table else 1 + decoder.offset
     mw = -decoded(w, code=0) if "minimum" in stored else F(0)
     dw = decoded(w, code=one, zero_point=0, minimum=0)
-    dw = dw * (F(1) / F((matmul and matmul.table_scale) or 1))
+    dw = dw * (F(1) / F(encoding.format.table_scale or 1))
     if decoder.divisor:
         dw = stored["scale"].reshape(-1, 1) * (F(1) / F(decoder.divisor))
     least = F(decoder.divisor or (encoding.format.fold and encoding.format.fold.least_level) or 0)
     terms = np.abs(qw.astype(F) * dw - mw), np.abs(mw) / F(64), least * np.abs(dw) * (qw != 0)
     amax = np.max(np.broadcast_arrays(*terms), axis=(0, 2))[:, None]
     with np.errstate(divide="ignore"):
-        factor = np.where(amax > 0, F(32512 if matmul else 127) / amax, F(0))
-    if matmul:
+        factor = np.where(amax > 0, F(32512 if integers else 127) / amax, F(0))
+    if "row_scale" in stored:
+        factor, dw = factor * stored["row_scale"], decoded(w, code=one, row_scale=1) * F(0.5)
+    if integers:
         r, c = (np.rint(each * factor).astype(np.int64) for each in (dw, -mw))
         w8 = (qw * r + c + 128) >> 8
     else:

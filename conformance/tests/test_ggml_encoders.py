@@ -26,6 +26,10 @@ DIGESTS = {
     "q4_k": "5f0325a59a9c2401c23d9703a0ab2cf9",
     "q5_k": "1a71dbfe0e931038921a180b05cefc5a",
     "q6_k": "7b45765fbe995be722a6afe0d2adaccb",
+    "q2_k": "fefc4869689ac83659bededae1c13bb1",
+    "q3_k": "b593432f5edaf930772adff48142d6f2",
+    "iq4_nl": "8af7c598ad1de748e24e60b1d5f0ce41",
+    "iq4_xs": "750e8a5c1829091f2899d949a1e19bea",
 }
 
 
@@ -33,7 +37,9 @@ def inputs(format):
     """Ordinary values of each dtype, values of a model's size, and the encoders' rare branches."""
     source, encoding = Source("ggml"), Encoding.of(format, {})
     parts = [source.floats((256, 256), dtype) for dtype in dtypes.FLOATS]
-    parts += [np.ldexp(source.floats((64, 256)), exponent) for exponent in (-6, -12, -17)]
+    # Below these, the spec's floors take the place of subnormals.
+    exponents = (-6, -12) if format == "q3_k" else (-6, -12, -17)
+    parts += [np.ldexp(source.floats((64, 256)), exponent) for exponent in exponents]
     parts += [patterns(source, encoding, dtype).x for dtype in dtypes.FLOATS]
     return np.concatenate([part.astype(np.float32).ravel() for part in parts])
 
@@ -45,12 +51,10 @@ def digest(blocks):
 def by_libggml(x, format):
     blocks = sb.QuantizedTensor.empty(format, x.shape).planes["blocks"]
     library = ctypes.CDLL(os.environ["SAMEBITS_LIBGGML"])
-    function = getattr(library, f"quantize_row_{format.replace('k', 'K')}_ref")
-    function(
-        x.ctypes.data_as(ctypes.c_void_p),
-        blocks.ctypes.data_as(ctypes.c_void_p),
-        ctypes.c_int64(x.size),
-    )
+    # What llama-quantize calls, for one row and with no importance matrix.
+    function = getattr(library, f"quantize_{format.replace('k', 'K')}")
+    pointers = (each.ctypes.data_as(ctypes.c_void_p) for each in (x, blocks))
+    function(*pointers, ctypes.c_int64(1), ctypes.c_int64(x.size), None)
     return blocks
 
 

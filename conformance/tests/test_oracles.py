@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 import torch
 from bitsandbytes import functional
+from compressed_tensors.quantization import QuantizationArgs, fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 from torchao.quantization import Float8Tensor, PerBlock
 
 import samebits as sb
@@ -102,15 +105,42 @@ def test_q8_0_has_the_bytes_of_gguf(dtype):
     assert raw(sb.quantize(x, "q8_0").planes["blocks"]) == raw(theirs)
 
 
-@pytest.mark.parametrize("format", [f.name for f in WEIGHTS if f.home == "ggml"])
+@pytest.mark.parametrize(
+    "format", [n for n, f in spec.load().formats.items() if f.home == "ggml" and f.folds]
+)
 def test_any_bytes_decode_as_in_gguf(format):
     kind = gguf.GGMLQuantizationType[format.upper()]
     elems, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = Source("oracle").bits((512, size), "uint8")
     # Finite scales, the subnormal ones among them.
-    blocks[:, [-1] if format == "q6_k" else [1, 3]] &= 0xBF
+    for field in Encoding.of(format, {}).fields.values():
+        blocks[:, field.pieces[0].byte + 1] &= 0xBF if field.dtype == "float16" else 0xFF
     w = sb.QuantizedTensor.from_planes(format, (512, elems), {"blocks": blocks})
     assert raw(sb.dequantize(w)) == raw(gguf.dequantize(blocks, kind))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nvfp4_has_the_bytes_and_the_values_of_torchao(dtype):
+    x = floats((256, 256), dtype) * 2.0 ** -(torch.arange(256)[:, None] % 20).to(dtype)
+    x[3, :16] = 0
+    theirs = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=per_tensor_amax_to_scale(x.abs().max()))
+    w = sb.quantize(x, "nvfp4")
+    assert raw(w.planes["row_scales"]) == raw(theirs.per_tensor_scale.expand(256).contiguous())
+    assert raw(w.planes["scales"]) == raw(theirs.scale.view(torch.uint8))
+    assert raw(w.planes["codes"]) == raw(theirs.qdata)
+    assert raw(sb.dequantize(w, "float32")) == raw(theirs.dequantize(torch.float32))
+
+
+def test_symmetric_int4_has_the_codes_of_compressed_tensors():
+    x = floats((64, 256), torch.float16)
+    args = QuantizationArgs(num_bits=4, symmetric=True, strategy="group", group_size=128)
+    groups = x.unflatten(1, (2, 128))
+    scales, _ = calculate_qparams(groups.amin(2), groups.amax(2), args)
+    w = sb.quantize(x, "int4_group", symmetric=True)
+    assert raw(w.planes["scales"]) == raw(scales)
+    theirs = fake_quantize(x.float(), scales.float(), None, args)
+    assert torch.equal(sb.dequantize(w, "float32"), theirs)
+    assert "symmetric" not in sb.quantize(x, "int4_group", symmetric=False).params
 
 
 def test_the_dynamic_map_is_that_of_bitsandbytes():

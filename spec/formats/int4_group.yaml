@@ -5,6 +5,7 @@ home: samebits
 params:
   block_size: {choices: [32, 64, 128], default: 128}
   scale_dtype: {choices: [float16, bfloat16], default: float16}
+  symmetric: {choices: [false, true], default: false, listed: unless_default}
 blocks: {span: row, size: block_size, tail: short}
 
 planes:
@@ -42,6 +43,10 @@ rules:
       The zero point is min(rne(-low/scale), 15), and the code is
       clamp(rne(x/scale) + zero point, 0, 15).
     cases: ["quantize:int4_group:ties:*"]
+  int4_group.symmetric:
+    text: >-
+      With symmetric=True, low is -amax, high is amax, and the zero point is 8, as in GPTQ.
+    cases: ["quantize:int4_group:*symmetric=True*"]
   int4_group.zero_block:
     text: >-
       A zero block, or one whose scale rounds to 0, stores scale 0 with code and zero point 8.

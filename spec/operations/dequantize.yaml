@@ -14,7 +14,7 @@ rules:
     text: >-
       Every format decodes as (level - zero_point) * (scale * sub_scale) - minimum * sub_minimum,
       leaving out the fields that it lacks. The level is table[code], or the code less the
-      format's offset.
+      format's offset. Likewise, a sub-scale is the stored one less the format's sub-scale offset.
     cases: ["dequantize:*:codes:*"]
   dequantize.added_minimum:
     text: >-
@@ -27,6 +27,11 @@ rules:
       read like a stored scale. The sum reads as +0 below the scale floor, and as NaN unless finite.
       The matmul takes the same scale.
     cases: ["dequantize:*nested=True*", "matmul:*nested=True*"]
+  dequantize.row_scale:
+    text: >-
+      With a row scale, a block's scale is its E4M3 level times that. Both the row scale and the
+      product are read like a stored scale.
+    cases: ["dequantize:nvfp4:scales:*"]
   dequantize.padding:
     text: Codes that pad a byte or a block are not decoded, whatever they hold.
     cases: ["dequantize:*:tail:*"]

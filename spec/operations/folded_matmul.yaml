@@ -37,7 +37,8 @@ rules:
       An element has a level qw, and its sub-block has dw and mw. They are those of matmul.term,
       matmul.table and matmul.minimum, without matmul.floor, and mw is 0 without a minimum. A format
       with a divisor has dw = scale * f32(1 / divisor). In a format with a table and no table scale,
-      the levels are the table's floats. With g_idx, the columns are in the order of matmul.groups.
+      the levels are the table's floats. A format without that matmul has the same terms, from the
+      scales that it decodes with. With g_idx, the columns are in the order of matmul.groups.
     cases: ["folded_matmul:*:shape:*", "folded_matmul:*:groups:*"]
   fold.amax:
     text: >-
@@ -53,11 +54,16 @@ rules:
       int8 codes folds to itself unless it holds -128, which rescales it by 127/128. MXFP4 is exact
       for scales within a factor of 8 of the row's largest.
     cases: ["folded_matmul:*:shape:*", "folded_matmul:*:exact:*"]
+  fold.row_scale:
+    text: >-
+      With a row scale G, A comes from the decoded scales as usual. F is then multiplied by G, and r
+      comes from a dw of the block's E4M3 scale alone. A row whose G reads as 0 has A = 0.
+    cases: ["folded_matmul:nvfp4:*"]
   fold.float_levels:
     text: >-
       Levels that are floats have F = limit / A. f is dw * F, clamped to the largest float factor
       and rounded to f16, and w8 = rne(qw * f). That product is exact, so one fused f16 step gives it.
-    cases: ["folded_matmul:fp8_block:*"]
+    cases: ["folded_matmul:fp8_*:*"]
   fold.special_rows:
     text: >-
       A row whose A is below the amax floor has F = 0 and Dw = 0. A row with a NaN or an infinity

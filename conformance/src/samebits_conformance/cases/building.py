@@ -25,8 +25,8 @@ def default(format: spec.Format) -> Encoding:
 
 
 def encodings(format: spec.Format) -> list[Encoding]:
-    """Every choice of the format's parameters. Nested scales have cases of their own."""
-    params = {name: param.choices for name, param in format.params.items() if name != "nested"}
+    """Every choice of the format's parameters. Switches have cases of their own."""
+    params = {name: p.choices for name, p in format.params.items() if p.default is not False}
     choices = itertools.product(*params.values())
     return [Encoding.of(format.name, dict(zip(params, c, strict=True))) for c in choices]
 
@@ -46,6 +46,8 @@ def special_scales(encoding: Encoding) -> dict[str, HostArray]:
     """For each field that is read as a float, its special values."""
     if encoding.format.decoder.scale == "ue8m0":
         return {"scale": np.arange(256, dtype=np.uint8)}
+    if encoding.format.decoder.scale == "e4m3":
+        return {"scale": np.arange(256, dtype=np.uint8), "row_scale": special_floats("float32")}
     floats = {name: f.dtype for name, f in encoding.fields.items() if f.dtype in dtypes.FLOATS}
     special = {name: special_floats(dtype) for name, dtype in floats.items()}
     if encoding.format.decoder.scale_floor_log2 is not None:
@@ -93,7 +95,7 @@ def special_floats(dtype: str) -> HostArray:
 def tensor_of(encoding: Encoding, shape: Shape, values: Mapping[str, Any]) -> sb.QuantizedTensor:
     """A tensor from its fields. Each is repeated as often as needed; one left out is 0.
 
-    A ue8m0 scale is a number, unless it is a uint8.
+    A ue8m0 or E4M3 scale is a number, unless it is a uint8.
     """
     layout = Layout.of(encoding, shape)
     full = {}
@@ -101,6 +103,9 @@ def tensor_of(encoding: Encoding, shape: Shape, values: Mapping[str, Any]) -> sb
         given = np.asarray(values.get(name, 0))
         if name == "scale" and encoding.format.decoder.scale == "ue8m0" and given.dtype != np.uint8:
             given = to_ue8m0(np.atleast_1d(given).astype(np.float32))
+        if name == "scale" and encoding.format.decoder.scale == "e4m3" and given.dtype != np.uint8:
+            given = np.where(np.isfinite(given), np.minimum(given, spec.E4M3.largest), given)
+            given = given.astype(dtypes.numpy_dtype("float8_e4m3fn")).view(np.uint8)
         given = given.astype(dtypes.numpy_dtype(field.dtype), copy=False)
         count = math.prod(layout.field_shape(name))
         repeated = np.tile(given.ravel(), ceil_div(count, max(given.size, 1)))[:count]
@@ -123,6 +128,8 @@ def random_tensor(
             values[name] = source.scales(count, field.dtype)
         elif name == "scale" and encoding.format.decoder.scale == "ue8m0":
             values[name] = source.scales(count, "float32")
+        elif name == "scale" and encoding.format.decoder.scale == "e4m3":
+            values[name] = (source.integers(count, 0x60) + 0x1F).astype(np.uint8)
         else:
             bits = encoding.fields["code"].bits if name == "zero_point" else field.bits
             values[name] = source.integers(count, 1 << bits)
@@ -137,7 +144,12 @@ def ones(encoding: Encoding, shape: Shape, **overrides: Any) -> sb.QuantizedTens
         if decoder.table
         else decoder.divisor or 1 + decoder.offset
     )
-    return tensor_of(encoding, shape, {"code": code, "scale": 1, "sub_scale": 1} | overrides)
+    return tensor_of(
+        encoding,
+        shape,
+        {"code": code, "scale": 1, "row_scale": 1, "sub_scale": 1 + decoder.sub_scale_offset}
+        | overrides,
+    )
 
 
 def with_groups(w: sb.QuantizedTensor, index: HostArray) -> sb.QuantizedTensor:

@@ -51,7 +51,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
     yield _refusal(usual, "outlier", sb.OutlierError, "row 3", _outlier)
     for sizes in (shape(0, 3, 64), shape(2, 0, 64), (2, 3, 0)):
         yield case(_OP, usual, "round_trip", _round_trip, shape=sizes[1:])
-    if format.matmul and (format.decoder.divisor or (format.fold and format.fold.least_level)):
+    if format.decoder.divisor or (format.fold and format.fold.least_level):
         yield case(_OP, usual, "exact", _exact)
     if format.name in _THOROUGH:
         yield from _whatever_the_format(usual)
@@ -187,7 +187,9 @@ def _absent_levels(source: Source, encoding: Encoding) -> Problem:
     zero = 5 if "zero_point" in encoding.fields else encoding.zero_code
     by_size = np.argsort(np.abs(decoder.table or np.arange(1 << bits) - zero), kind="stable")
     # Each row has the smallest few levels, and its first 128 columns have no level but 0.
-    codes = by_size[source.integers((n, k), 1 << 16) % (np.arange(n)[:, None] % 8 + 1)]
+    codes = by_size[
+        source.integers((n, k), 1 << 16) % (np.arange(n)[:, None] % 8 + 1) % (1 << bits)
+    ]
     codes[:, :128] = zero
     if encoding.format.blocks.span == "flat":
         k, codes = 384, np.pad(codes, ((0, 0), (0, 4)), "edge")
@@ -335,6 +337,10 @@ def _long_row(source: Source, encoding: Encoding) -> sb.QuantizedTensor:
 
 
 def _outlier(source: Source, encoding: Encoding) -> sb.QuantizedTensor:
+    if encoding.format.encoder is None:
+        w = b.ones(encoding, (8, 1024))
+        w.planes["codes"][3, 700] = 126
+        return w
     x = np.ones((8, 1024), np.float32)
     x[3, 700] = 200
     return sb.quantize(x, encoding.format.name, backend="reference")

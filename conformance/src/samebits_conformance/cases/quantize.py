@@ -31,10 +31,16 @@ def cases(format: spec.Format) -> Iterator[Case]:
         size = b.block_of(encoding)
         for dtype in dtypes.FLOATS if encoding is usual else [b.dtype_in_turn(i)]:
             yield case(op, encoding, "values", _random, shape=(5, 3 * size), dtype=dtype)
-            for only in [*_CEILINGS, "all"] if format.blocks.size == "tensor" else ["all"]:
+            for only in [*_CEILINGS, "all"] if _has_one_amax(format) else ["all"]:
                 yield case(op, encoding, "extremes", _extremes, dtype=dtype, blocks=only)
         for columns in b.widths(encoding, (1, size - 1, size + 1, 3 * size + 2)):
             yield case(op, encoding, "tail", _random, shape=(3, columns), dtype=b.dtype_in_turn(i))
+
+    for i, size in enumerate((32, 128) if "symmetric" in format.params else ()):
+        encoding = Encoding.of(format.name, {"block_size": size, "symmetric": True})
+        yield case(op, encoding, "tail", _random, shape=(5, 3 * size + 2), dtype=b.dtype_in_turn(i))
+        yield case(op, encoding, "ties", _ties, dtype="float32")
+        yield case(op, encoding, "extremes", _extremes, dtype=b.dtype_in_turn(i + 1), blocks="all")
 
     # Every count of blocks up to 17, where a kernel that takes several at once would overrun.
     for count in range(1, 18):
@@ -56,7 +62,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
             yield case(op, usual, "patterns", patterns, dtype=dtype)
     for dtype in dtypes.FLOATS if isinstance(format.encoder, spec.MinMaxEncoder) else ():
         yield case(op, usual, "minimums", _minimums, dtype=dtype)
-    if usual.block_elems is None:
+    if usual.block_elems is None or _has_one_amax(format):
         for view, where in itertools.product(("dense", "transposed"), (0, 4500, 8999)):
             for value in ("nan", "inf", "1000"):
                 yield case(op, usual, "extremes", _long_row, value=value, column=where, view=view)
@@ -73,6 +79,10 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "empty", _random, shape=shape, dtype="float16")
 
 
+def _has_one_amax(format: spec.Format) -> bool:
+    return format.blocks.size == "tensor" or "row_scale" in format.fields
+
+
 def _random(
     source: Source, encoding: Encoding, shape: Shape, dtype: str, view: str = "dense"
 ) -> Problem:
@@ -82,7 +92,7 @@ def _random(
 
 def _long_row(source: Source, encoding: Encoding, value: str, column: int, view: str) -> Problem:
     """One value decides a row that spans several tiles."""
-    x = source.floats((2, 9000), "float16")
+    x = source.floats((2, b.width(encoding, 9000)), "float16")
     x[1, column] = cast(float(value), "float16")
     return Problem("quantize", x=x, encoding=encoding, view=view)
 
@@ -97,6 +107,10 @@ def _ties(source: Source, encoding: Encoding, dtype: str) -> Problem:
     elif minifloat := encoding.format.decoder.minifloat:
         ends, between = [minifloat.largest, -0.0], codebook.midpoints(minifloat.magnitudes)
         edges = [*between.tolist(), *(-between).tolist()]
+    elif table := encoding.format.decoder.table:
+        ends, edges = [table[0], table[-1]], codebook.midpoints(table).tolist()
+    elif encoding.params.get("symmetric"):
+        ends, edges = [7.5, -7.5], [code + 0.5 for code in range(-7, 7)]
     elif isinstance(encoder, spec.SymmetricEncoder):
         ends = [float(encoder.limit), -float(encoder.limit)]
         edges = [code + 0.5 for code in range(-encoder.limit, encoder.limit)]

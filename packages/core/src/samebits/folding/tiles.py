@@ -22,12 +22,12 @@ def pack(tiling: Tiling, arrays: Mapping[str, HostArray], into: HostArray) -> No
     elif tiling.code_bits == 4:
         parts = [_interleave(words)]
     else:
-        bits = tiling.code_bits - 4
-        high = _interleave(words >> 4 & _NIBBLES).reshape(len(words), -1, 4 // bits)
-        merged = sum(high[..., i] << bits * i for i in range(4 // bits))
-        parts = [_interleave(words & _NIBBLES), np.asarray(merged)]
+        parts = [_squeeze(words >> shift, bits) for shift, bits in _parts(tiling)]
     for part, view in zip(parts, _code_views(tiling, into), strict=True):
         view[...] = part.reshape(view.shape)
+    if tiling.paired_sub_scales:
+        both = arrays["sub_scale"] | arrays["sub_minimum"] << 4
+        arrays = {**arrays, "sub_scale": both, "sub_minimum": both}
     for name, field in tiling.fields.items():
         view = _field_view(field, into)
         view[...] = arrays[name].view(view.dtype).reshape(view.shape)
@@ -44,16 +44,35 @@ def unpack(tiling: Tiling, tiles: HostArray) -> dict[str, HostArray]:
         pairs = low.view(np.uint8).astype("<u2")
         words = (pairs | pairs << 4) & 0x0F0F
     else:
-        words = _separate(low)
-        if bits := tiling.code_bits - 4:
-            mask = np.uint32(0x11111111 * ((1 << bits) - 1))
-            high = np.stack([rest[0] >> bits * i & mask for i in range(4 // bits)], axis=-1)
-            words |= _separate(high.reshape(low.shape)) << 4
+        held = zip((low, *rest), _parts(tiling), strict=True)
+        words = np.bitwise_or.reduce([_spread(part, bits) << shift for part, (shift, bits) in held])
     found = {"code": words.view(np.uint8).reshape(rows, k_tiles * COLUMNS)}
     for name, field in tiling.fields.items():
         values = _field_view(field, tiles).copy().view(dtypes.numpy_dtype(field.dtype))
         found[name] = values.reshape(rows, k_tiles * field.values)
+    if tiling.paired_sub_scales:
+        found["sub_scale"] &= 15
+        found["sub_minimum"] >>= 4
     return found
+
+
+def _parts(tiling: Tiling) -> list[tuple[int, int]]:
+    """The lowest bit of a code that each holds, and how many."""
+    low = 4 if tiling.code_bits >= 4 else 2
+    return [(0, low), (low, tiling.code_bits - low)][: 1 + (tiling.code_bits > low)]
+
+
+def _squeeze(words: HostArray, bits: int) -> HostArray:
+    """So many low bits of each byte. They are first paired as nibbles, which then share words."""
+    nibbles = _interleave(words & np.uint32(0x01010101 * ((1 << bits) - 1)))
+    nibbles = nibbles.reshape(len(words), -1, 4 // bits)
+    return np.asarray(sum(nibbles[..., i] << bits * i for i in range(4 // bits)))
+
+
+def _spread(part: HostArray, bits: int) -> HostArray:
+    mask = np.uint32(0x11111111 * ((1 << bits) - 1))
+    nibbles = np.stack([part >> bits * i & mask for i in range(4 // bits)], axis=-1)
+    return _separate(nibbles.reshape(len(part), part.shape[1] * 4 // bits))
 
 
 def _interleave(words: HostArray) -> HostArray:
@@ -68,7 +87,7 @@ def _separate(words: HostArray) -> HostArray:
 def _code_views(tiling: Tiling, tiles: HostArray) -> list[HostArray]:
     """The one or two parts of the codes, each as row tiles, their rows, K tiles and words."""
     words, views, start = tiles.view("<u4"), [], 0
-    for bits in filter(None, (4, tiling.code_bits - 4)):
+    for _, bits in _parts(tiling):
         row_words = COLUMNS * bits // 32
         part = words[..., start : start + ROWS * row_words]
         views.append(part.reshape(*tiles.shape[:2], ROWS, row_words).transpose(1, 2, 0, 3))

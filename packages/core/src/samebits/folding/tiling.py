@@ -47,6 +47,8 @@ class Tiling:
     adds_minimum: bool
     _fields: tuple[tuple[str, TileField], ...]
     tile_bytes: int
+    paired_sub_scales: bool = False
+    """Whether a sub-scale is the low nibble of its byte, and the sub-minimum the high one."""
 
     @staticmethod
     def of(layout: Layout) -> "Tiling":
@@ -87,8 +89,18 @@ def check_folds(encoding: Encoding) -> None:
 def level_factor(encoding: Encoding) -> float:
     """fold.levels."""
     format = encoding.format
-    divisor = format.decoder.divisor or (format.matmul and format.matmul.table_scale) or 1
+    divisor = format.decoder.divisor or format.table_scale or 1
     return float(np.float32(1) / np.float32(divisor))
+
+
+def _held_dtype(encoding: Encoding, name: str) -> str:
+    """Tiles hold a field's value, where the stored bits would take a kernel further steps."""
+    decoder = encoding.format.decoder
+    if name == "scale" and decoder.scale == "e4m3":
+        return "float16"
+    return (
+        "int8" if name == "sub_scale" and decoder.sub_scale_offset else encoding.fields[name].dtype
+    )
 
 
 @functools.cache
@@ -96,12 +108,12 @@ def _tiling(encoding: Encoding, crossing: bool) -> Tiling:
     check_folds(encoding)
     assert spec.load().fold.block_elems == COLUMNS
     format, code = encoding.format, encoding.fields["code"]
-    table = encoding.integer_table if format.matmul else ()
+    table = encoding.integer_table
     float_levels = bool(format.decoder.table) and not table
     sub_block = min(encoding.sub_block_elems or COLUMNS, COLUMNS)
     has_factor = crossing or float_levels or encoding.nested or encoding.block_elems is None
     if (
-        code.bits not in ((4,) if table else (4, 5, 6, 8))
+        code.bits not in ((4,) if table else (2, 3, 4, 5, 6, 8))
         or sub_block not in (16, 32, 64, 128)
         or (crossing and not table)
         or ((has_factor or table) and {"minimum", "zero_point"} & encoding.fields.keys())
@@ -110,7 +122,7 @@ def _tiling(encoding: Encoding, crossing: bool) -> Tiling:
         raise UnsupportedError(f"the tiles of a folded weight cannot hold {encoding}")
 
     held = {
-        name: (field.dtype, ceil_div(COLUMNS, field.elems or COLUMNS))
+        name: (_held_dtype(encoding, name), ceil_div(COLUMNS, field.elems or COLUMNS))
         for name, field in encoding.fields.items()
         if name in FIELDS and not has_factor
     }
@@ -118,9 +130,16 @@ def _tiling(encoding: Encoding, crossing: bool) -> Tiling:
         held["factor"] = "float16" if float_levels else "int16", COLUMNS // sub_block + crossing
     if crossing:
         held["phase"] = "uint8", 1
-    fields, end = [], ROWS * COLUMNS * code.bits // 8
+    paired = all(
+        name in held and encoding.fields[name].bits <= 4 for name in ("sub_scale", "sub_minimum")
+    )
+    fields: list[tuple[str, TileField]] = []
+    end = ROWS * COLUMNS * code.bits // 8
     for name in (name for name in FIELDS if name in held):
         dtype, values = held[name]
+        if paired and name == "sub_minimum":
+            fields.append((name, dict(fields)["sub_scale"]))
+            continue
         fields.append((name, TileField(dtype, values, end)))
         end += Extent((ROWS, values), dtype).nbytes
     return Tiling(
@@ -134,4 +153,5 @@ def _tiling(encoding: Encoding, crossing: bool) -> Tiling:
         adds_minimum=encoding.adds_minimum,
         _fields=tuple(fields),
         tile_bytes=end,
+        paired_sub_scales=paired,
     )

@@ -12,12 +12,14 @@ from samebits import spec
 from samebits.arrays import HostArray, dtypes
 from samebits.folding import rows, tiles
 from samebits.folding.tiling import COLUMNS, ROWS, RUN, Tiling, k_tiles, level_factor
+from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout, ceil_div
-from samebits.reference import decode, fields
+from samebits.reference import decode, fields, floats
 
 # A band's arrays stay in a core's cache, and NumPy's calls on them outlast the wait for the GIL.
 _BAND_ELEMS = 1 << 19
 _MOST_THREADS = 16
+_E4M3_AS_F16 = floats.from_e4m3(np.arange(256, dtype=np.uint8)).astype(np.float16)
 
 
 class Folded(NamedTuple):
@@ -44,7 +46,7 @@ def fold(
     def fold_band(matrix: int, band: slice, codes: HostArray, largest: HostArray) -> None:
         own = range(matrix * n + band.start, matrix * n + band.stop)
         given = largest if amax is None else amax.ravel()[own.start : own.stop]
-        made["rows"][matrix, band] = factors = rows.factors(tiling, given)
+        made["rows"][matrix, band] = factors = stored.factors(own, given)
         held = {"code": codes, **stored.tile_fields(own, factors[:, :1])}
         if missing := -len(own) % ROWS:
             held = {name: np.pad(each, ((0, missing), (0, 0))) for name, each in held.items()}
@@ -105,6 +107,7 @@ def unfold(layout: Layout, folded: Folded, columns: HostArray | None) -> dict[st
         for name, into in found.items():
             repeats = ceil_div(stored[name].elems or 1, COLUMNS)
             values = held[name][: band.stop - band.start, ::repeats][:, : into.shape[2]]
+            values = _as_stored(layout.encoding, name, values)
             order = columns if name == "code" and columns is not None else slice(None)
             into[matrix, band][:, order] = values.view(into.dtype)
 
@@ -114,6 +117,23 @@ def unfold(layout: Layout, folded: Folded, columns: HostArray | None) -> dict[st
         found["code"] = np.concatenate([found["code"], folded.padding], axis=1)
     planes = fields.pack(layout, found) | {name: each.copy() for name, each in folded.kept.items()}
     return {name: planes[name].reshape(extent.shape) for name, extent in layout.planes.items()}
+
+
+def _as_held(encoding: Encoding, name: str, stored: HostArray) -> HostArray:
+    """A field as the tiles hold it."""
+    decoder = encoding.format.decoder
+    if name == "scale" and decoder.scale == "e4m3":
+        return _E4M3_AS_F16.take(stored)
+    offset = decoder.sub_scale_offset if name == "sub_scale" else 0
+    return stored - np.uint8(offset) if offset else stored
+
+
+def _as_stored(encoding: Encoding, name: str, held: HostArray) -> HostArray:
+    decoder = encoding.format.decoder
+    if name == "scale" and decoder.scale == "e4m3":
+        return held.astype(dtypes.numpy_dtype("float8_e4m3fn"))
+    offset = decoder.sub_scale_offset if name == "sub_scale" else 0
+    return held + np.int8(offset) if offset else held
 
 
 def _kept_planes(layout: Layout) -> list[str]:
@@ -200,6 +220,14 @@ class _Stored:
         columns, elems = np.arange(0, self._padded_k, piece), self._layout.encoding.sub_block_elems
         return {name: self._at(each, elems, own, columns) for name, each in self._terms.items()}
 
+    def factors(self, own: range, amax: HostArray) -> HostArray:
+        """Each row's F and Dw, with fold.row_scale."""
+        factors = rows.factors(self.tiling, amax)
+        if (scales := self._fields.get("row_scale")) is not None:
+            usable = factors[:, 0] != 0
+            factors[usable, 0] *= scales[own.start : own.stop, 0][usable]
+        return factors
+
     def tile_fields(self, own: range, factor: HostArray) -> dict[str, HostArray]:
         encoding, size = self._layout.encoding, self.tiling.sub_block_elems
         if "factor" not in self.tiling.fields:
@@ -208,7 +236,7 @@ class _Stored:
                 name: np.arange(0, self._padded_k, min(e, COLUMNS)) for name, e in elems.items()
             }
             return {
-                name: self._at(self._fields[name], e, own, starts[name])
+                name: _as_held(encoding, name, self._at(self._fields[name], e, own, starts[name]))
                 for name, e in elems.items()
             }
         held, columns = {}, np.arange(0, self._padded_k, size)

@@ -20,6 +20,7 @@ CHOICES = {
     "FAMILY": (
         *("none", "codebook", "nearest", "minifloat", "symmetric", "range"),
         *("peak", "peak_search", "range_search", "min_max"),
+        *("code_search", "table_search", "scaled_minifloat"),
     ),
     "MULTIPLIER": tuple(_MULTIPLIERS.values()),
 }
@@ -46,6 +47,8 @@ def shared() -> dict[str, Constant]:
         **{f"EXP2_{i}": each for i, each in enumerate(arithmetic.exp2_polynomial)},
         **{f"LOG_{i}": each for i, each in enumerate(arithmetic.log_polynomial)},
         "TENTH": spec.TENTH,
+        "LEAST_E4M3_SCALE": spec.E4M3.smallest_normal,
+        "LARGEST_E4M3_SCALE": spec.E4M3.largest,
         "FACTOR_FLOOR": matmul.factor_floor,
         "UNIT_ELEMS": matmul.unit_elems,
         "SLICES": matmul.slices,
@@ -83,6 +86,7 @@ def of_tiling(tiling: Tiling) -> dict[str, Constant]:
         "LEVEL_FACTOR": tiling.level_factor,
         "UE8M0_SCALES": tiling.ue8m0_scales,
         "ADDS_MINIMUM": tiling.adds_minimum,
+        "PAIRED_SUB_SCALES": tiling.paired_sub_scales,
     }
     for name in FIELDS:
         field = tiling.fields.get(name, TileField("uint8", 0, 0))
@@ -107,14 +111,14 @@ def of(encoding: Encoding) -> dict[str, Constant]:
     ranks = codebook.ranks(format.decoder.table) if nearest else codebook.Ranks(0, 0, (0,))
     minifloat, nested = format.decoder.minifloat, encoding.nested
     is_weight = format.matmul is not None
-    integer_table = encoding.integer_table if is_weight else ()
-    words = np.array(integer_table or (0,) * 16, np.int8).view("<i4")
+    words = np.array(encoding.integer_table or (0,) * 16, np.int8).view("<i4")
     return {
         "BLOCK_ELEMS": encoding.block_elems or 0,
         "SUB_BLOCK_ELEMS": encoding.sub_block_elems or 0,
         "BLOCK_ROWS": format.blocks.rows,
         "SCALE_FLOOR": encoding.scale_floor,
         "UE8M0_SCALES": format.decoder.scale == "ue8m0",
+        "E4M3_SCALES": format.decoder.scale == "e4m3",
         "SCALE_CARRY": encoding.scale_carry,
         "OUTER_BLOCKS": (nested and nested.block_elems) or 1,
         "NESTED_TABLE": nested.format.decoder.table if nested else (0.0,),
@@ -123,6 +127,7 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "LARGEST_CODE": encoding.largest_code,
         "ZERO_CODE": encoding.zero_code,
         "OFFSET": format.decoder.offset,
+        "SUB_SCALE_OFFSET": format.decoder.sub_scale_offset,
         "ADDS_MINIMUM": encoding.adds_minimum,
         "TABLE_SIZE": len(format.decoder.table),
         "TABLE": format.decoder.table or (0.0,),
@@ -146,6 +151,11 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "STORES_AMAX": getattr(encoder, "stores", None) == "amax",
         "ZERO_BLOCK_SCALE": float(getattr(encoder, "zero_block_scale", 0)),
         "ZERO_BLOCK_CODE": getattr(encoder, "zero_block_code", 0),
+        "SYMMETRIC": encoding.params.get("symmetric", False),
+        "ELEMENT_FLOOR": encoding.element_floor,
+        "ABSOLUTE_ERROR": getattr(encoder, "error", None) == "absolute",
+        "SEARCH_ROUNDS": getattr(encoder, "rounds", 0),
+        "TABLE_STEPS": getattr(encoder, "steps", 0),
         "FIRST_TRIAL": getattr(encoder, "first_trial", 0.0),
         "TRIALS_BELOW": -getattr(encoder, "first_tenth", 0),
         "TRIALS_ABOVE": getattr(encoder, "last_tenth", 0),

@@ -107,7 +107,13 @@ class Encoding:
 
     @functools.cached_property
     def fields(self) -> Mapping[str, Field]:
-        elems = {"element": 1, "column": 1, "sub_block": self.sub_block_elems, "tensor": None}
+        elems = {
+            "element": 1,
+            "column": 1,
+            "sub_block": self.sub_block_elems,
+            "tensor": None,
+            "row": None,
+        }
         if self.nested is not None:
             elems["outer_block"] = (self.block_elems or 1) * (self.nested.block_elems or 1)
         fields: dict[str, Field] = {}
@@ -152,9 +158,9 @@ class Encoding:
 
     @property
     def zero_code(self) -> int:
-        """The code that pads a byte or a block: the one of the level 0."""
+        """The code that pads a byte or a block: that of the level 0, or of the nearest to it."""
         table = self.format.decoder.table
-        return table.index(spec.F32(0.0)) if table else self.format.decoder.offset
+        return int(np.nanargmin(np.abs(table))) if table else self.format.decoder.offset
 
     @property
     def encodes_records(self) -> bool:
@@ -171,7 +177,14 @@ class Encoding:
         if field is None:
             return 1, 1
         lowest = -(1 << field.bits - 1) if field.dtype == "int8" else 0
+        lowest -= self.format.decoder.sub_scale_offset
         return lowest, lowest + (1 << field.bits) - 1
+
+    @property
+    def element_floor(self) -> float:
+        """Of quantize.search_floors."""
+        own = getattr(self.format.encoder, "floor_log2", None)
+        return spec.load().arithmetic.search_floor if own is None else 2.0**own
 
     @property
     def divisor_factors(self) -> tuple[float, float] | None:
@@ -193,9 +206,11 @@ class Encoding:
 
     @property
     def integer_table(self) -> tuple[int, ...]:
-        """The table's int8 image (matmul.table); empty without a table."""
+        """The table's int8 image (matmul.table); empty without a table and its scale."""
+        if (scale := self.format.table_scale) is None:
+            return ()
         table = np.array(self.format.decoder.table, np.float32)
-        return tuple(int(q) for q in np.rint(table * np.float32(self.product.table_scale or 1)))
+        return tuple(int(q) for q in np.rint(table * np.float32(scale)))
 
     @property
     def product_factor(self) -> float:
@@ -250,5 +265,9 @@ def _choose(format: spec.Format, name: str, value: Any) -> int | str:
 def _intern(
     format: spec.Format, chosen: tuple[int | str, ...], optional_planes: frozenset[str]
 ) -> Encoding:
-    params = MappingProxyType(dict(zip(format.params, chosen, strict=True)))
-    return Encoding(format, params, optional_planes)
+    params = {
+        name: value
+        for (name, param), value in zip(format.params.items(), chosen, strict=True)
+        if param.listed == "always" or value != param.default
+    }
+    return Encoding(format, MappingProxyType(params), optional_planes)

@@ -46,7 +46,8 @@ class StoredLines(NamedTuple):
 def stored_lines(layout: Layout) -> StoredLines:
     """Rows of whole blocks follow each other without a gap, so they are one line."""
     fields, block = layout.encoding.fields, layout.encoding.block_elems
-    gapless = block is not None and layout.line_elems % block == 0 and "group" not in fields
+    gapless = block is not None and layout.line_elems % block == 0
+    gapless &= not {"group", "row_scale"} & fields.keys()
     merged = layout.lines if gapless and layout.encoding.format.blocks.rows == 1 else 1
     sub_blocks = layout.line_values("sub_scale" if "sub_scale" in fields else "scale")
     sizes = (layout.line_elems, sub_blocks, layout.line_values("code"))

@@ -147,6 +147,8 @@ class Layout:
             return (self.shape[-1],)
         if plane.per == "tensor":
             return (1,)
+        if plane.per == "row":
+            return self.shape[:-1]
         if plane.per == "outer_block":
             return (self.line_values("nested_scale"),)
         if plane.per == "block" and blocks.rows > 1:

@@ -46,8 +46,8 @@ def _byte_float(encoding: Encoding, plane: str) -> str | None:
     """The dtype that other libraries give a plane whose bytes are floats."""
     decoder = encoding.format.decoder
     if plane == encoding.fields["scale"].plane:
-        return "float8_e8m0fnu" if decoder.scale == "ue8m0" else None
-    if (minifloat := decoder.minifloat) is None:
+        return {"ue8m0": "float8_e8m0fnu", "e4m3": "float8_e4m3fn"}.get(decoder.scale)
+    if (minifloat := decoder.minifloat) is None or plane != encoding.fields["code"].plane:
         return None
     return f"float8_e{minifloat.exponent_bits}m{minifloat.mantissa_bits}fn"
 

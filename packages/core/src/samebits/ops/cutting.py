@@ -80,7 +80,7 @@ def take_columns(w: QuantizedTensor, columns: range, *, fold: bool = False) -> Q
     row, before, part = (Layout.of(encoding, (1, c)) for c in (k, columns.start, len(columns)))
     for name, plane in encoding.planes.items():
         # A scale for a whole row or tensor serves any of its columns.
-        if plane.per != "block" or encoding.block_elems is not None:
+        if plane.per != "row" and (plane.per != "block" or encoding.block_elems is not None):
             lines = planes[name].reshape(-1 if k else 0, _size(row, name))
             planes[name] = lines[:, _size(before, name) :][:, : _size(part, name)]
     return _of(w, Layout.of(encoding, (n, len(columns))), planes)

@@ -59,12 +59,20 @@ def sub_block_factor(layout: Layout, fields: Fields, name: str) -> HostArray:
     """The scale or the minimum of each sub-block: the block's, times the sub-block's if any."""
     if layout.nested is not None:
         return _nested_scales(layout, layout.nested, fields)
-    is_ue8m0 = layout.encoding.format.decoder.scale == "ue8m0"
-    stored = floats.from_ue8m0(fields[name]) if is_ue8m0 else fields[name]
-    factor = floats.read_scale(stored, layout.encoding.scale_floor)
+    decoder, floor, stored = (
+        layout.encoding.format.decoder,
+        layout.encoding.scale_floor,
+        fields[name],
+    )
+    if decoder.scale == "ue8m0":
+        stored = floats.from_ue8m0(stored)
+    elif decoder.scale == "e4m3":
+        stored = floats.from_e4m3(stored) * floats.read_scale(fields["row_scale"], floor)
+    factor = floats.read_scale(stored, floor)
     if name == "minimum" and layout.encoding.adds_minimum:
         factor = -factor
     if (multiples := fields.get(f"sub_{name}")) is None:
         return factor
     sub_blocks = layout.block_elems // (layout.encoding.sub_block_elems or 1)
-    return np.repeat(factor, sub_blocks, axis=1) * multiples.astype(np.float32)
+    offset = np.float32(decoder.sub_scale_offset if name == "scale" else 0)
+    return np.repeat(factor, sub_blocks, axis=1) * (multiples.astype(np.float32) - offset)

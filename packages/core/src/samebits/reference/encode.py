@@ -38,6 +38,8 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
     blocks = cut(layout, floats.read(x))
     amax = np.abs(blocks).max(axis=-1, keepdims=True)
 
+    if isinstance(encoder, spec.ScaledMinifloatEncoder):
+        return _scaled_minifloat(layout, blocks, amax)
     if isinstance(encoder, spec.CodebookEncoder):
         encoded = _codebook(encoding, encoder, blocks, amax)
     elif isinstance(encoder, spec.NearestEncoder):
@@ -50,11 +52,11 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
         encoded = _peak(encoding, blocks)
     elif isinstance(encoder, spec.MinMaxEncoder):
         encoded = _min_max(encoding, blocks)
-    elif isinstance(encoder, spec.SearchEncoder):
+    elif isinstance(encoder, spec.Searching):
         found = search.encode(encoding, encoder, blocks)
         too_large = amax > np.float32(spec.load().arithmetic.search_ceiling)
         found["scale"] = np.where(too_large, NAN, found["scale"])
-        encoded = _Encoded(found, dict.fromkeys(found, 0))
+        encoded = _Encoded(found, found)  # A search reads a zero block as zeros.
     else:
         assert isinstance(encoder, spec.RangeEncoder)
         encoded = _range(encoding, encoder, blocks)
@@ -68,7 +70,7 @@ def encode(layout: Layout, x: HostArray) -> dict[str, HostArray]:
     fields = {}
     for name, values in encoded.fields.items():
         dtype = encoding.fields[name].dtype
-        values = np.where(is_zero, values.dtype.type(encoded.zero_block[name]), values)
+        values = np.where(is_zero, np.asarray(encoded.zero_block[name], values.dtype), values)
         if dtype in dtypes.FLOATS:
             values = floats.write(np.where(non_finite, NAN, values), dtype)
         elif name == "scale" and is_ue8m0:
@@ -128,9 +130,30 @@ def _minifloat(
         scale = np.ldexp(ONE, exponent - 1 - minifloat.largest_log2).astype(np.float32)
     else:
         scale = amax / np.float32(minifloat.largest)
-    code = np.searchsorted(codebook.midpoints(minifloat.magnitudes), np.abs(blocks / scale))
-    code = code.astype(np.uint8) + np.signbit(blocks) * np.uint8(minifloat.sign_code)
+    code = _minifloat_codes(minifloat, blocks / scale)
     return _Encoded({"code": code, "scale": scale}, {"code": 0, "scale": encoder.zero_block_scale})
+
+
+def _minifloat_codes(minifloat: spec.Minifloat, values: HostArray) -> HostArray:
+    code = np.searchsorted(codebook.midpoints(minifloat.magnitudes), np.abs(values))
+    return code.astype(np.uint8) + np.signbit(values) * np.uint8(minifloat.sign_code)
+
+
+def _scaled_minifloat(layout: Layout, blocks: HostArray, amax: HostArray) -> dict[str, HostArray]:
+    """quantize.scaled_minifloat."""
+    minifloat, top = layout.encoding.format.decoder.minifloat, amax.max(initial=ZERO)
+    assert minifloat is not None
+    usable = np.isfinite(top) and top >= np.float32(spec.load().arithmetic.block_floor)
+    outer = top / np.float32(minifloat.largest * spec.E4M3.largest)
+    wanted = amax / np.float32(minifloat.largest) / outer
+    scale = _minifloat_codes(spec.E4M3, np.maximum(wanted, np.float32(spec.E4M3.smallest_normal)))
+    code = _minifloat_codes(minifloat, blocks * (ONE / outer / floats.from_e4m3(scale)))
+    outer = outer if usable else ZERO if np.isfinite(top) else NAN
+    return {
+        "code": join(layout, code * np.uint8(usable))[:, : layout.line_values("code")],
+        "scale": (scale * np.uint8(usable)).reshape(layout.field_shape("scale")),
+        "row_scale": floats.write(np.full(layout.field_shape("row_scale"), outer), "float32"),
+    }
 
 
 def _symmetric(
@@ -161,8 +184,12 @@ def _range(encoding: Encoding, encoder: spec.RangeEncoder, blocks: HostArray) ->
     largest = np.float32(encoding.largest_code)
     low = np.minimum(blocks.min(axis=-1, keepdims=True), ZERO)
     high = np.maximum(blocks.max(axis=-1, keepdims=True), ZERO)
+    if symmetric := encoding.params.get("symmetric"):
+        low, high = np.minimum(low, -high), np.maximum(high, -low)
     scale = floats.round_to((high - low) / largest, encoding.fields["scale"].dtype)
     zero_point = np.minimum(np.rint(-low / scale), largest)
+    if symmetric:
+        zero_point[...] = encoder.zero_block_code
     code = np.clip(np.rint(blocks / scale) + zero_point, ZERO, largest)
     return _Encoded(
         {"code": code, "scale": scale, "zero_point": zero_point},

@@ -1,7 +1,9 @@
-"""The K-quants' searches (quantize.peak_search and quantize.range_search).
+"""The searches of ggml's K-quants and I-quants (quantize.search).
 
 Arrays have a sub-block's elements along their last axis, and a block's sub-blocks before that.
 """
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -16,15 +18,11 @@ _TENTH = np.float32(spec.TENTH)
 _CHUNK_ELEMS = 1 << 16
 
 
-def encode(
-    encoding: Encoding, encoder: spec.SearchEncoder, blocks: HostArray
-) -> dict[str, HostArray]:
+def encode(encoding: Encoding, encoder: spec.Searching, blocks: HostArray) -> dict[str, HostArray]:
     """The fields of `blocks`, with the scale and the minimum not yet rounded."""
     size, sub_size = blocks.shape[-1], encoding.sub_block_elems or 1
-    x = _floored(blocks, spec.load().arithmetic.search_floor).reshape(
-        -1, size // sub_size, sub_size
-    )
-    search = _peak_search if encoder.family == "peak_search" else _range_search
+    x = _floored(blocks, encoding.element_floor).reshape(-1, size // sub_size, sub_size)
+    search = _SEARCHES[encoder.family]
     chunks = np.array_split(x, x.size // _CHUNK_ELEMS + 1)
     # With the elements outermost in memory, a sum in order is a sum of whole planes.
     found = [search(encoding, encoder, np.asfortranarray(chunk)) for chunk in chunks]
@@ -64,41 +62,107 @@ def _stored(encoding: Encoding, name: str, values: HostArray) -> HostArray:
     return floats.round_to(np.ascontiguousarray(values), encoding.fields[name].dtype)
 
 
-def _peak_search(
-    encoding: Encoding, encoder: spec.SearchEncoder, x: HostArray
-) -> dict[str, HostArray]:
-    offset, top, weights = encoding.zero_code, peak(x), x * x
-    levels = (-offset, encoding.largest_code - offset)
-
-    def trial(tenth: int) -> tuple[HostArray, HostArray, HostArray]:
-        inverse = -(np.float32(offset) + _TENTH * np.float32(tenth)) / top
-        q = _round(inverse * x, *levels)
-        return inverse, _sum(weights * x * q), _sum(weights * q * q)
-
-    best_inverse, a, b = trial(0)
+def _best(trials: Iterable[tuple[HostArray, HostArray, HostArray]]) -> tuple[HostArray, HostArray]:
+    """The best trial's inverse scale, and its s. Each is an inverse scale, A and B."""
+    (best_inverse, a, b), *others = trials
     s = a / b
     best = s * a
-    for tenth in filter(None, range(encoder.first_tenth, encoder.last_tenth + 1)):
-        inverse, a, b = trial(tenth)
+    for inverse, a, b in others:
         better = _f(a * a) > _f(best * b)
         best_inverse, s = np.where(better, inverse, best_inverse), np.where(better, a / b, s)
         best = np.where(better, s * a, best)
-    s = np.where(top == ZERO, ZERO, s)
+    return best_inverse, s
 
+
+def _levels(encoding: Encoding, values: HostArray) -> HostArray:
+    return _round(values, -encoding.zero_code, encoding.largest_code - encoding.zero_code)
+
+
+def _peak_trial(
+    encoding: Encoding, x: HostArray, top: HostArray, tenth: int
+) -> tuple[HostArray, HostArray, HostArray]:
+    inverse = -(np.float32(encoding.zero_code) + _TENTH * np.float32(tenth)) / top
+    q, weights = _levels(encoding, inverse * x), x * x
+    return inverse, _sum(weights * x * q), _sum(weights * q * q)
+
+
+def _peak_search(
+    encoding: Encoding, encoder: spec.SearchEncoder, x: HostArray
+) -> dict[str, HostArray]:
+    top, tenths = peak(x), filter(None, range(encoder.first_tenth, encoder.last_tenth + 1))
+    inverse, s = _best(_peak_trial(encoding, x, top, tenth) for tenth in (0, *tenths))
+    return _by_peak(encoding, x, s, _levels(encoding, inverse * x))
+
+
+def _code_search(
+    encoding: Encoding, encoder: spec.CodeSearchEncoder, x: HostArray
+) -> dict[str, HostArray]:
+    inverse, a, b = _peak_trial(encoding, x, peak(x), 0)
+    levels = _levels(encoding, inverse * x)
+    for index in list(range(x.shape[-1])) * encoder.rounds:
+        own, q = x[..., index : index + 1], levels[..., index : index + 1]
+        w = own * own
+        rest_a, rest_b = a - w * own * q, b - w * q * q
+        new = _levels(encoding, own * rest_b / rest_a)
+        new_a, new_b = rest_a + w * own * new, rest_b + w * new * new
+        better = (rest_a > ZERO) & (new != q) & (new_b > ZERO)
+        better &= _f(_f(new_a * new_a) * b) > _f(_f(a * a) * new_b)
+        q[...], a, b = (np.where(better, *pair) for pair in ((new, q), (new_a, a), (new_b, b)))
+    return _by_peak(encoding, x, np.where(b > ZERO, a / b, ZERO), levels)
+
+
+def _by_peak(
+    encoding: Encoding, x: HostArray, s: HostArray, best_levels: HostArray
+) -> dict[str, HostArray]:
+    """The fields, from each sub-block's s and the levels of its best trial."""
+    is_zeros = ~x.any(axis=-1, keepdims=True)
+    s = np.where(is_zeros, ZERO, s)
     largest = peak(s, axis=-2)
     multiplier = np.float32(encoding.sub_scale_range[0]) / largest
     scale = np.where(largest == ZERO, ZERO, ONE / multiplier)
     sub_scale = np.where(largest == ZERO, ZERO, _round(multiplier * s, *encoding.sub_scale_range))
     step = _stored(encoding, "scale", scale) * sub_scale
-    code = _round(np.where(step == ZERO, best_inverse * x, x / step), *levels) + np.float32(offset)
-    return {"code": np.where(top == ZERO, ZERO, code), "scale": scale, "sub_scale": sub_scale}
+    levels = np.where(step == ZERO, best_levels, _levels(encoding, x / step))
+    sub_scale += np.where(largest == ZERO, 0, encoding.format.decoder.sub_scale_offset)
+    code = np.where(is_zeros, ZERO, levels + np.float32(encoding.zero_code))
+    return {"code": code, "scale": scale, "sub_scale": sub_scale}
+
+
+def _table_search(
+    encoding: Encoding, encoder: spec.TableSearchEncoder, x: HostArray
+) -> dict[str, HostArray]:
+    table, top, weights = np.array(encoding.format.decoder.table, np.float32), peak(x), x * x
+
+    edges = (table[:-1] + table[1:]) / 2
+
+    def nearest(values: HostArray) -> HostArray:
+        return np.asarray(sum((values >= edge).view(np.uint8) for edge in edges))
+
+    def trial(inverse: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+        q = table[nearest(inverse * x)]
+        return inverse, _sum(weights * q * x), _sum(weights * q * q)
+
+    def reciprocal(values: HostArray) -> HostArray:
+        return np.where(values == ZERO, ZERO, ONE / values)
+
+    others = ((np.float32(t) + table[0]) / top for t in range(-encoder.steps, encoder.steps + 1))
+    s = np.where(top == ZERO, ZERO, _best(map(trial, (ONE / (-top / table[0]), *others)))[1])
+    fields = {"scale": s}
+    if "sub_scale" in encoding.fields:
+        scale = peak(s, axis=-2) / np.float32(encoding.sub_scale_range[0])
+        multiples = _round(reciprocal(scale) * s, *encoding.sub_scale_range)
+        offset, s = np.float32(encoding.format.decoder.sub_scale_offset), scale * multiples
+        fields = {"scale": scale, "sub_scale": multiples + offset}
+    return fields | {"code": nearest(reciprocal(s) * x)}
 
 
 def _range_search(
     encoding: Encoding, encoder: spec.SearchEncoder, x: HostArray
 ) -> dict[str, HostArray]:
     top, floor = encoding.largest_code, spec.load().arithmetic.search_floor
-    w = np.sqrt(_sum(x * x) / np.float32(x.shape[-1])) + np.abs(x)
+    w, is_squared = np.abs(x), encoder.error == "squared"
+    if is_squared:
+        w = np.sqrt(_sum(x * x) / np.float32(x.shape[-1])) + w
     sum_w, sum_x = _sum(w), _sum(w * x)
     low, high = np.minimum(x.min(-1, keepdims=True), ZERO), x.max(-1, keepdims=True)
 
@@ -107,7 +171,7 @@ def _range_search(
 
     def error(q: HostArray, s: HostArray, low: HostArray) -> HostArray:
         e = _floored(s * q + low - x, floor)
-        return _sum(w * (e * e))
+        return _sum(w * (e * e if is_squared else np.abs(e)))
 
     inverse = np.where(has_range(low), np.float32(top) / (high - low), ZERO)
     s = np.where(has_range(low), ONE / inverse, ZERO)
@@ -137,3 +201,11 @@ def _range_search(
         factors[name] = _stored(encoding, name, fields[name]) * fields[f"sub_{name}"]
     code = _round((x + factors["minimum"]) / factors["scale"], 0, top)
     return fields | {"code": np.where(factors["scale"] == ZERO, best_q, code)}
+
+
+_SEARCHES: dict[str, Callable[..., dict[str, HostArray]]] = {
+    "peak_search": _peak_search,
+    "range_search": _range_search,
+    "code_search": _code_search,
+    "table_search": _table_search,
+}

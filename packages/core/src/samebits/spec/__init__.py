@@ -3,6 +3,7 @@
 from samebits.spec.encoders import (
     TENTH,
     CodebookEncoder,
+    CodeSearchEncoder,
     Encoder,
     MinifloatEncoder,
     MinMaxEncoder,
@@ -10,20 +11,25 @@ from samebits.spec.encoders import (
     PeakEncoder,
     RangeEncoder,
     RecordEncoder,
+    ScaledMinifloatEncoder,
     SearchEncoder,
+    Searching,
     SymmetricEncoder,
+    TableSearchEncoder,
 )
-from samebits.spec.format import FIELD_NAMES, Format, Minifloat, Piece, Plane, Product
+from samebits.spec.format import E4M3, FIELD_NAMES, Format, Minifloat, Piece, Plane, Product
 from samebits.spec.loader import load, read
 from samebits.spec.model import Arithmetic, Spec, WholeModel
 from samebits.spec.operation import Operation
 from samebits.spec.values import F32, Rule
 
 __all__ = [
+    "E4M3",
     "F32",
     "FIELD_NAMES",
     "TENTH",
     "Arithmetic",
+    "CodeSearchEncoder",
     "CodebookEncoder",
     "Encoder",
     "Format",
@@ -39,9 +45,12 @@ __all__ = [
     "RangeEncoder",
     "RecordEncoder",
     "Rule",
+    "ScaledMinifloatEncoder",
     "SearchEncoder",
+    "Searching",
     "Spec",
     "SymmetricEncoder",
+    "TableSearchEncoder",
     "WholeModel",
     "load",
     "read",

@@ -36,6 +36,11 @@ class MinifloatEncoder:
 
 
 @dataclass(frozen=True)
+class ScaledMinifloatEncoder:
+    family: Literal["scaled_minifloat"]
+
+
+@dataclass(frozen=True)
 class SymmetricEncoder:
     family: Literal["symmetric"]
     limit: int
@@ -68,6 +73,8 @@ class SearchEncoder:
     family: Literal["peak_search", "range_search"]
     first_tenth: int
     last_tenth: int
+    error: Literal["squared", "absolute"] = "squared"
+    """Of a range search."""
 
     @property
     def first_trial(self) -> float:
@@ -75,6 +82,23 @@ class SearchEncoder:
         return float(np.float32(self.first_tenth / 10))
 
 
+@dataclass(frozen=True)
+class CodeSearchEncoder:
+    family: Literal["code_search"]
+    rounds: int
+    floor_log2: int
+    """In place of the search floor, for elements."""
+
+
+@dataclass(frozen=True)
+class TableSearchEncoder:
+    family: Literal["table_search"]
+    steps: int
+    floor_log2: int
+    """In place of the search floor, for elements."""
+
+
+Searching: TypeAlias = SearchEncoder | CodeSearchEncoder | TableSearchEncoder
 Encoder: TypeAlias = (
     CodebookEncoder
     | NearestEncoder
@@ -83,7 +107,8 @@ Encoder: TypeAlias = (
     | RangeEncoder
     | PeakEncoder
     | MinMaxEncoder
-    | SearchEncoder
+    | ScaledMinifloatEncoder
+    | Searching
 )
-RecordEncoder: TypeAlias = PeakEncoder | MinMaxEncoder | SearchEncoder
+RecordEncoder: TypeAlias = PeakEncoder | MinMaxEncoder | Searching
 """Those that take each sub-block in element order, and fill whole records."""

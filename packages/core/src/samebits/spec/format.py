@@ -19,6 +19,7 @@ FieldName = Literal[
     "group",
     "nested_scale",
     "nested_offset",
+    "row_scale",
 ]
 FIELD_NAMES: tuple[str, ...] = get_args(FieldName)
 
@@ -27,6 +28,8 @@ FIELD_NAMES: tuple[str, ...] = get_args(FieldName)
 class Param:
     choices: tuple[bool | int | str, ...]
     default: bool | int | str
+    listed: Literal["always", "unless_default"] = "always"
+    """Among a tensor's parameters, and so in what is saved."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Plane:
     """One stored array: either a value `per` something, or bytes cut into records."""
 
     dtype: str
-    per: Literal["element", "block", "column", "outer_block", "tensor"] | None = None
+    per: Literal["element", "block", "row", "column", "outer_block", "tensor"] | None = None
     record: Record | None = None
     optional: bool = False
 
@@ -150,18 +153,26 @@ class Minifloat:
         return math.frexp(self.largest)[1] - 1
 
 
+E4M3 = Minifloat(4, 3, has_nan=True)
+
+
 @dataclass(frozen=True)
 class Decoder:
     table: tuple[F32, ...] = ()
-    """With `minifloat`, its levels."""
+    """With `minifloat` or `levels`, those levels."""
+    levels: tuple[int, ...] = ()
+    """A table of integers."""
     minifloat: Minifloat | None = None
     divisor: int | None = None
     offset: int = 0
-    scale: Literal["float", "ue8m0"] = "float"
+    sub_scale_offset: int = 0
+    scale: Literal["float", "ue8m0", "e4m3"] = "float"
     scale_floor_log2: int | None = None
     minimum: Literal["subtracted", "added"] = "subtracted"
 
     def __post_init__(self) -> None:
+        if self.levels:
+            object.__setattr__(self, "table", tuple(map(float, self.levels)))
         if self.minifloat is not None:
             half = self.minifloat.magnitudes + (math.nan,) * self.minifloat.has_nan
             object.__setattr__(self, "table", (*half, *(-level for level in half)))
@@ -178,6 +189,8 @@ class Product:
 class Folding:
     least_level: float = 0.0
     """The L of fold.amax."""
+    table_scale: int | None = None
+    """As a matmul's, for a format that has none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,3 +213,9 @@ class Format:
     @property
     def folds(self) -> bool:
         return self.matmul is not None or self.fold is not None
+
+    @property
+    def table_scale(self) -> int | None:
+        """What makes integers of the table's levels, if the products do."""
+        given = self.matmul or self.fold
+        return given.table_scale if given else None

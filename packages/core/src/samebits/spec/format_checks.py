@@ -4,8 +4,17 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from samebits.errors import SpecError
-from samebits.spec.encoders import CodebookEncoder, MinifloatEncoder, NearestEncoder, RecordEncoder
-from samebits.spec.format import Format, Record
+from samebits.spec.encoders import (
+    CodebookEncoder,
+    CodeSearchEncoder,
+    MinifloatEncoder,
+    NearestEncoder,
+    RecordEncoder,
+    ScaledMinifloatEncoder,
+    SearchEncoder,
+    TableSearchEncoder,
+)
+from samebits.spec.format import FieldName, Format, Record
 from samebits.spec.model import Arithmetic
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -19,6 +28,7 @@ def check_format(format: Format, arithmetic: Arithmetic, formats: Mapping[str, F
         _encoder_problems(format),
         _minimum_problems(format),
         _nesting_problems(format, formats),
+        _scale_problems(format),
         _fold_problems(format),
     ):
         raise SpecError(f"formats/{format.name}.yaml: {problem}")
@@ -54,8 +64,44 @@ def _problems(format: Format, arithmetic: Arithmetic) -> Iterator[str]:
 def _fold_problems(format: Format) -> Iterator[str]:
     minifloat = format.decoder.minifloat
     is_e4m3 = minifloat is not None and (minifloat.exponent_bits, minifloat.mantissa_bits) == (4, 3)
-    if format.fold and not format.matmul and format.decoder.table and not is_e4m3:
-        yield "a table folds only if it is E4M3, or has a matmul's table scale"
+    table, scale = format.decoder.table, format.table_scale
+    if format.folds and table and not (scale or (is_e4m3 and not format.matmul)):
+        yield "a table folds only if it is E4M3, or has a table scale"
+    if scale and (len(table) != 16 or max(map(abs, table)) * scale > 127):
+        yield "a table scale needs 16 levels, which it keeps within 127"
+    unfolded = {"row_scale" in format.fields, format.decoder.sub_scale_offset != 0}
+    if format.matmul and (True in unfolded or _bits(format, "code") < 4):
+        yield "row scales, offset sub-scales and codes of under 4 bits have only the folded matmul"
+
+
+def _bits(format: Format, name: FieldName) -> int:
+    return max((piece.shift + piece.bits for piece in format.fields[name].pieces), default=8)
+
+
+def _scale_problems(format: Format) -> Iterator[str]:
+    decoder, encoder = format.decoder, format.encoder
+    row_scale = format.fields.get("row_scale")
+    plane = row_scale and format.planes[row_scale.plane]
+    if (plane and (plane.per, plane.dtype)) != (
+        ("row", "float32") if decoder.scale == "e4m3" else None
+    ):
+        yield "E4M3 scales, and no others, need a float32 row_scale for each row"
+    if encoder is not None and isinstance(encoder, ScaledMinifloatEncoder) != (
+        decoder.scale == "e4m3" and decoder.minifloat is not None and format.blocks.size == 16
+    ):
+        yield "the family scaled_minifloat goes with blocks of 16 minifloats under E4M3 scales"
+    if decoder.table and len(decoder.table) != 1 << _bits(format, "code"):
+        yield "the table must have a level for each code"
+    if isinstance(encoder, TableSearchEncoder) and (
+        len(decoder.levels) != 16
+        or list(decoder.levels) != sorted(set(decoder.levels))
+        or decoder.levels[0] >= -encoder.steps
+    ):
+        yield "the family table_search needs 16 ascending levels, from below -steps"
+    if isinstance(encoder, SearchEncoder | CodeSearchEncoder) and (
+        decoder.table or "sub_scale" not in format.fields
+    ):
+        yield f"the family {encoder.family} needs sub-scales, and no table"
 
 
 def _minimum_problems(format: Format) -> Iterator[str]:
@@ -93,7 +139,7 @@ def _encoder_problems(format: Format) -> Iterator[str]:
             format.decoder.scale == "ue8m0"
         ):
             yield "ue8m0 scales, and no others, need a bound for each choice of scale_rule"
-    elif format.encoder is not None and (format.blocks.rows > 1 or format.decoder.scale != "float"):
+    elif format.encoder is not None and (format.blocks.rows > 1 or format.decoder.scale == "ue8m0"):
         yield "only the family minifloat has blocks of several rows, or ue8m0 scales"
     if isinstance(format.encoder, RecordEncoder):
         records = [plane.record and plane.record.elements for plane in format.planes.values()]

@@ -1,0 +1,48 @@
+name: iq4_xs
+title: The levels of iq4_nl, under 6-bit scales
+home: ggml
+
+blocks: {span: row, size: 256, sub_size: 32, tail: refused}
+
+planes:
+  blocks: {dtype: uint8, record: {elements: 256, bytes: 136}}
+fields:
+  scale:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 0, count: 1, bits: 16}]
+  sub_scale:
+    plane: blocks
+    dtype: uint8
+    per: sub_block
+    pieces:
+      - {byte: 4, count: 8, bits: 4, lanes: [0, 4]}
+      - {byte: 2, count: 8, bits: 2, lanes: [0, 2, 4, 6], shift: 4}
+  code:
+    plane: blocks
+    dtype: uint8
+    per: element
+    pieces: [{byte: 8, count: 256, bits: 4, lanes: [0, 4], run: 16}]
+
+decoder:
+  levels: [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+  sub_scale_offset: 32
+encoder: {family: table_search, steps: 7, floor_log2: -30}
+fold: {table_scale: 1}
+
+rules:
+  iq4_xs.packing:
+    text: >-
+      A block is its f16 scale, the top two bits of 8 sub-blocks' scales, their low four, then 16
+      bytes of codes for each sub-block, as in q4_0.
+    cases: ["quantize:iq4_xs:values:*", "dequantize:iq4_xs:codes:*"]
+  iq4_xs.codes:
+    text: The scales and the codes are those of quantize.table_search, with 7 steps to either side.
+    cases: ["quantize:iq4_xs:ties:*", "quantize:iq4_xs:patterns:*"]
+  iq4_xs.tail:
+    text: Rows hold whole blocks. Other widths are refused.
+    cases: ["*:iq4_xs:refused:ragged"]
+  iq4_xs.value:
+    text: A code decodes to its level times (scale * (sub_scale - 32)). No level is 0.
+    cases: ["dequantize:iq4_xs:codes:*", "dequantize:iq4_xs:scales:*"]

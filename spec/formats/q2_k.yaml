@@ -1,0 +1,56 @@
+name: q2_k
+title: ggml's 2-bit K-quant
+home: ggml
+
+blocks: {span: row, size: 256, sub_size: 16, tail: refused}
+
+planes:
+  blocks: {dtype: uint8, record: {elements: 256, bytes: 84}}
+fields:
+  sub_scale:
+    plane: blocks
+    dtype: uint8
+    per: sub_block
+    pieces: [{byte: 0, count: 16, bits: 4}]
+  sub_minimum:
+    plane: blocks
+    dtype: uint8
+    per: sub_block
+    pieces: [{byte: 0, count: 16, bits: 4, lanes: [4]}]
+  code:
+    plane: blocks
+    dtype: uint8
+    per: element
+    pieces: [{byte: 16, count: 256, bits: 2, lanes: [0, 2, 4, 6], run: 32}]
+  scale:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 80, count: 1, bits: 16}]
+  minimum:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 82, count: 1, bits: 16}]
+
+encoder: {family: range_search, first_tenth: -5, last_tenth: 10, error: absolute}
+fold: {}
+
+rules:
+  q2_k.packing:
+    text: >-
+      A block is a byte for each of 16 sub-blocks, with its scale in the low nibble and its minimum in
+      the high one, then the codes, then its f16 scale and minimum. In each half of the block, byte j of
+      the codes holds elements j, j + 32, j + 64 and j + 96.
+    cases: ["quantize:q2_k:values:*", "dequantize:q2_k:codes:*"]
+  q2_k.codes:
+    text: >-
+      The scales and the codes are those of quantize.range_search, with absolute errors and 16 trials
+      from 2.5 to 4.
+    cases: ["quantize:q2_k:ties:*", "quantize:q2_k:patterns:*"]
+  q2_k.tail:
+    text: Rows hold whole blocks. Other widths are refused.
+    cases: ["*:q2_k:refused:ragged"]
+  q2_k.value:
+    text: A code decodes to code * (scale * sub_scale) - minimum * sub_minimum.
+    cases: ["dequantize:q2_k:codes:*", "dequantize:q2_k:scales:*"]

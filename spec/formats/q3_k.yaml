@@ -1,0 +1,48 @@
+name: q3_k
+title: ggml's 3-bit K-quant
+home: ggml
+
+blocks: {span: row, size: 256, sub_size: 16, tail: refused}
+
+planes:
+  blocks: {dtype: uint8, record: {elements: 256, bytes: 110}}
+fields:
+  code:
+    plane: blocks
+    dtype: uint8
+    per: element
+    pieces:
+      - {byte: 32, count: 256, bits: 2, lanes: [0, 2, 4, 6], run: 32}
+      - {byte: 0, count: 256, bits: 1, lanes: [0, 1, 2, 3, 4, 5, 6, 7], run: 32, shift: 2}
+  sub_scale:
+    plane: blocks
+    dtype: uint8
+    per: sub_block
+    pieces:
+      - {byte: 96, count: 16, bits: 4, lanes: [0, 4], run: 8}
+      - {byte: 104, count: 16, bits: 2, lanes: [0, 2, 4, 6], run: 4, shift: 4}
+  scale:
+    plane: blocks
+    dtype: float16
+    per: block
+    pieces: [{byte: 108, count: 1, bits: 16}]
+
+decoder: {offset: 4, sub_scale_offset: 32}
+encoder: {family: code_search, rounds: 5, floor_log2: -30}
+fold: {}
+
+rules:
+  q3_k.packing:
+    text: >-
+      A block is the top bit of its codes, their low two as in q2_k, a 6-bit scale for each of 16
+      sub-blocks, then its f16 scale. Byte j of the first holds elements j, j + 32 and so on.
+    cases: ["quantize:q3_k:values:*", "dequantize:q3_k:codes:*"]
+  q3_k.codes:
+    text: The scales and the codes are those of quantize.code_search, with 5 rounds.
+    cases: ["quantize:q3_k:ties:*", "quantize:q3_k:patterns:*"]
+  q3_k.tail:
+    text: Rows hold whole blocks. Other widths are refused.
+    cases: ["*:q3_k:refused:ragged"]
+  q3_k.value:
+    text: A code decodes to (code - 4) * (scale * (sub_scale - 32)).
+    cases: ["dequantize:q3_k:codes:*", "dequantize:q3_k:scales:*"]
