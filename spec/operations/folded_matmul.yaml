@@ -79,7 +79,7 @@ rules:
   fold.size:
     text: >-
       A folded weight takes at most the size limit of its stored size, if N is a multiple of 16 and
-      K is a multiple of 128 and of the format's block. Other shapes are padded to whole tiles.
+      K is a multiple of 128 and of the format's block, and with a row scale at least 512. Other shapes are padded to whole tiles.
       unprepare gives back every stored byte.
     cases: ["folded_matmul:*:round_trip:*"]
   folded_matmul.sum:

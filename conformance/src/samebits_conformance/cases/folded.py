@@ -40,7 +40,8 @@ def cases(format: spec.Format) -> Iterator[Case]:
         for k in b.widths(encoding, (max(2 * size, 384), min(size, 256) + 173)):
             yield case(_OP, encoding, family, _random, shape=(3, 19, k), dtype="float32")
             yield case(_OP, encoding, "round_trip", _round_trip, shape=(2, 19, k))
-        yield case(_OP, encoding, "round_trip", _round_trip, shape=(32, max(size, 256)), sized=True)
+        k = max(size, 512 if "row_scale" in format.fields else 256)
+        yield case(_OP, encoding, "round_trip", _round_trip, shape=(32, k), sized=True)
     for order in ("ascending", "shuffled") if "group" in format.fields else ():
         yield case(_OP, usual, "groups", _groups, shape=(3, 5, 263), order=order)
     yield case(_OP, usual, "edges", _random, shape=shape(35, 70, 640), dtype="bfloat16", bias=True)
