@@ -45,7 +45,7 @@ def kernels_for(capability):
         if format.name in ("int4_group", "int8_rowwise", "nf4", "q4_k", "q6_k"):
             for m in (1, 16, 2048):
                 sb.matmul(np.zeros((m, 256), np.float16), prepared)
-        if format.name in ("int4_group", "nf4", "q6_k", "fp8_block"):
+        if format.name in ("int4_group", "nf4", "q6_k", "q2_k", "fp8_block"):
             w = building.ones(encoding, (2, 32, 2048 if format.name == "nf4" else 256))
             stack, x = (
                 sb.prepare(w, backend=backend, fold=True),

@@ -31,18 +31,21 @@ template <class F> DEVICE u32 stored_bits(const u8* plane, u64 sub_block) {
 }
 
 // The scale or the minimum of a sub-block: the block's, times the sub-block's if any.
-template <class F, class Sub>
+template <class F, class Sub, int SUB_OFFSET>
 DEVICE float two_levels(const u8* plane, const u8* sub_plane, u64 sub_block) {
     const float factor = read_scale<F>(stored_bits<F>(plane, sub_block));
     if constexpr (!Sub::present) return factor;
-    return factor * upcast<typename Sub::Value>(stored_bits<Sub>(sub_plane, sub_block));
+    const float multiple = upcast<typename Sub::Value>(stored_bits<Sub>(sub_plane, sub_block));
+    return factor * (SUB_OFFSET ? multiple - SUB_OFFSET : multiple);
 }
 
-DEVICE Factors load_factors(const Buffers& p, u64 sub_block) {
+DEVICE Factors load_factors(const Buffers& p, i64 line, u64 sub_block) {
+    if constexpr (E4M3_SCALES)
+        return {scale_under_row(p, stored_bits<Scale>(p.scale, sub_block), line)};
     if constexpr (NestedScale::present)
         return {nested_scale(p, stored_bits<Scale>(p.scale, sub_block), sub_block)};
-    return {two_levels<Scale, SubScale>(p.scale, p.sub_scale, sub_block),
-            two_levels<Minimum, SubMinimum>(p.minimum, p.sub_minimum, sub_block),
+    return {two_levels<Scale, SubScale, SUB_SCALE_OFFSET>(p.scale, p.sub_scale, sub_block),
+            two_levels<Minimum, SubMinimum, 0>(p.minimum, p.sub_minimum, sub_block),
             __uint_as_float(ROUNDER_BITS +
                             (stored_bits<ZeroPoint>(p.zero_point, sub_block) & LARGEST_CODE))};
 }
@@ -117,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
     }
     const Run span = locate(a, first_run + lane * RUNS);
     Factors own = {};
-    if (!Group::present && span.valid) own = load_factors(a.planes, sub_block_of(a, span));
+    if (!Group::present && span.valid)
+        own = load_factors(a.planes, span.line, sub_block_of(a, span));
     if constexpr (LARGE_TABLE) {
         levels[threadIdx.x % TABLE_SIZE] = table;
         __syncthreads();
@@ -133,7 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
                 // Core checked g_idx, but the caller can still write to the plane.
                 const i64 group = load_bits<int>(a.planes.group, runs[r].first + i);
                 const i64 known_group = smaller(group, a.line_sub_blocks - 1);
-                factors = load_factors(a.planes, runs[r].line * a.line_sub_blocks + known_group);
+                factors = load_factors(a.planes, runs[r].line,
+                                       runs[r].line * a.line_sub_blocks + known_group);
             }
             values[i] = decode(codes[r], i, factors, table);
         }

@@ -92,27 +92,40 @@ DEVICE u32 fold_floats(u32 codes, u32 f) {
                       0x6420);
 }
 
+// BITS bits of each code of a run, of both of the lane's rows.
+template <int BITS> struct Part {
+    static constexpr int BYTES = 2 * WARP * 4 * BITS;
+    Chunk<4 * larger(BITS, 1)> rows[2];
+
+    DEVICE explicit Part(const u8* start) {
+#pragma unroll
+        for (int half = 0; half < 2 && BITS > 0; ++half)
+            rows[half] =
+                ((const Chunk<4 * larger(BITS, 1)>*)start)[half * WARP + threadIdx.x % WARP];
+    }
+
+    // Those of columns 4i to 4i + 3, from bit AT of a byte each.
+    template <int AT> DEVICE u32 bytes(int half, int i) const {
+        const int bit = i / 2 * BITS, shift = i % 2 * 4 + bit % 4 - AT;
+        const u32 word = rows[half].word[bit / 4], mask = ((1 << BITS) - 1) * 0x01010101 << AT;
+        return (shift < 0 ? word << -shift : word >> shift) & mask;
+    }
+};
+
 // The lane's share of a tile, as it is stored.
 struct PackedTile {
-    static constexpr int HIGH_BITS = CODE_BITS - 4, HIGH_WORDS = larger(HIGH_BITS, 1);
-    Chunk<16> low[2];
-    Chunk<4 * HIGH_WORDS> high[2];
+    static constexpr int LOW_BITS = CODE_BITS < 4 ? 2 : 4;
+    Part<LOW_BITS> low;
+    Part<CODE_BITS - LOW_BITS> high;
     Pair<Scale> scale[PARTS];
     Pair<SubScale> sub_scale[PARTS];
     Pair<F16> minimum[PARTS];
     Pair<u8> sub_minimum[PARTS], zero_point[PARTS], phase;
     u32 factor[PARTS][2];
 
-    DEVICE explicit PackedTile(const u8* tile) {
+    DEVICE explicit PackedTile(const u8* tile) : low(tile), high(tile + low.BYTES) {
         const u32 lane = threadIdx.x % WARP;
-        const u8* second_part = tile + 2 * WARP * sizeof(low[0]);
         phase = field_at<u8, PHASE_START, PHASE_VALUES>(tile, 0);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            low[half] = ((const Chunk<16>*)tile)[half * WARP + lane];
-            if constexpr (HIGH_BITS > 0)
-                high[half] = ((const Chunk<4 * HIGH_WORDS>*)second_part)[half * WARP + lane];
-        }
 #pragma unroll
         for (int i = 0; i < PARTS; ++i) {
             scale[i] = field_at<Scale, SCALE_START, SCALE_VALUES>(tile, i);
@@ -139,14 +152,18 @@ struct PackedTile {
     // An r too large for nearest_integer meets only the level 0, and then cancels out.
     DEVICE Line line(int part, int half, float row_factor) const {
         float dw = UE8M0_SCALES ? __uint_as_float(scale[part].bits(half) << 23) : scale[part][half];
-        if constexpr (SUB_SCALE_VALUES > 0) dw *= sub_scale[part][half];
+        if constexpr (SUB_SCALE_VALUES > 0)
+            dw *=
+                PAIRED_SUB_SCALES ? float(sub_scale[part].bits(half) & 15) : sub_scale[part][half];
         if constexpr (LEVEL_FACTOR != 1.0f) dw *= LEVEL_FACTOR;
         const u32 r = FACTOR_VALUES ? short(factor[part][half]) : nearest_integer(dw * row_factor);
         // 128 rounds, and 32768 keeps one half from borrowing from the other.
         u32 c = 128 + 32768 - (CODE_OFFSET + zero_point[part].bits(half)) * r;
         if constexpr (MINIMUM_VALUES > 0) {
             float added = ADDS_MINIMUM ? minimum[part][half] : -minimum[part][half];
-            if constexpr (SUB_MINIMUM_VALUES > 0) added *= sub_minimum[part][half];
+            if constexpr (SUB_MINIMUM_VALUES > 0)
+                added *= PAIRED_SUB_SCALES ? float(sub_minimum[part].bits(half) >> 4)
+                                           : sub_minimum[part][half];
             c += nearest_integer(added * row_factor);
         }
         return {r, c * 0x10001};
@@ -154,12 +171,9 @@ struct PackedTile {
 
     // The unsigned codes of columns 4i to 4i + 3 of the run.
     DEVICE u32 bytes(int half, int i) const {
-        if constexpr (CODE_BITS == 8) return (i < 4 ? low[half].word : high[half].word)[i % 4];
-        const u32 nibbles = low[half].word[i / 2] >> i % 2 * 4 & NIBBLES;
-        if constexpr (HIGH_BITS == 0) return nibbles;
-        const int bit = i / 2 * HIGH_BITS, shift = i % 2 * 4 + bit % 4 - 4;
-        const u32 word = high[half].word[bit / 4], mask = ((1 << HIGH_BITS) - 1) * 0x10101010;
-        return nibbles | ((shift < 0 ? word << -shift : word >> shift) & mask);
+        if constexpr (CODE_BITS == 8)
+            return (i < 4 ? low.rows[half].word : high.rows[half].word)[i % 4];
+        return low.bytes<0>(half, i) | high.bytes<LOW_BITS>(half, i);
     }
 
     // `row_factors` is the F of either row.
@@ -176,7 +190,7 @@ struct PackedTile {
                 if constexpr (FLOAT_LEVELS)
                     word = fold_floats(bytes(half, i), factor[part][half]);
                 else if constexpr (HAS_TABLE)
-                    word = table.look_up(low[half].word[i / 2], i % 2);
+                    word = table.look_up(low.rows[half].word[i / 2], i % 2);
                 else
                     word = fold_bytes(bytes(half, i), own);
                 if (CROSSING && part > 0) {

@@ -1,4 +1,4 @@
-// quantize, for the K-quants' searches, whose blocks are one record each.
+// quantize, for ggml's searches, whose blocks are one record each.
 //
 // A thread takes one sub-block. Fields share bytes and records are badly aligned, so the thread
 // block collects its values in shared memory, packs them there piece by piece, and stores wide.
@@ -70,6 +70,48 @@ DEVICE Levels by_maximum(float own) {
             rounded(HIGHEST_SUB_SCALE / most * own, 0.0f, HIGHEST_SUB_SCALE)};
 }
 
+// Gives the codes, and the scales with their stored multiples.
+DEVICE void by_steps(SubBlock& code, Levels& scale, Levels& minimum, const SubBlock& x,
+                     float peak) {
+    Fit fit = {};
+    if constexpr (FAMILY == Family::range_search) {
+        fit = range_search(x);
+        scale = by_maximum(fit.scale), minimum = by_maximum(-fit.low);
+    } else {
+        if (peak != 0.0f && FAMILY == Family::peak_search) fit = peak_search(x, peak);
+        if (peak != 0.0f && FAMILY == Family::code_search) fit.scale = code_search(code, x, peak);
+        scale = by_peak(fit.scale);
+    }
+    const float step = round_to<Scale::Value>(scale.factor) * scale.multiple;
+    const float shift = round_to<Scale::Value>(minimum.factor) * minimum.multiple;
+    EACH_ELEMENT {
+        const float level =
+            step != 0.0f ? rounded((x[i] + shift) / step, LOWEST_LEVEL, HIGHEST_LEVEL)
+            : FAMILY == Family::code_search ? code[i]
+                                            : level_of(x[i], fit.inverse, fit.origin);
+        code[i] = peak == 0.0f ? 0.0f : level + OFFSET;
+    }
+    if (SUB_SCALE_OFFSET && scale.factor != 0.0f) scale.multiple += SUB_SCALE_OFFSET;
+}
+
+DEVICE float reciprocal_or_zero(float value) { return value == 0.0f ? 0.0f : 1.0f / value; }
+
+DEVICE void by_table(SubBlock& code, Levels& scale, const SubBlock& x, float peak) {
+    __shared__ Nearest nearest;
+    nearest.fill();
+    float step = scale.factor = peak == 0.0f ? 0.0f : table_search(x, peak, nearest);
+    if constexpr (SubScale::present) {
+        float all[SUB_BLOCKS];
+        share(all, step);
+        scale.factor = peak_of<SUB_BLOCKS>(all) / LOWEST_SUB_SCALE;
+        const float multiple =
+            rounded(reciprocal_or_zero(scale.factor) * step, LOWEST_SUB_SCALE, HIGHEST_SUB_SCALE);
+        step = scale.factor * multiple, scale.multiple = multiple + SUB_SCALE_OFFSET;
+    }
+    const float inverse = reciprocal_or_zero(step);
+    EACH_ELEMENT code[i] = nearest.codes[Nearest::index(inverse * x[i])];
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_records(const Arguments a) {
     const i64 line_runs = a.line_blocks * SUB_BLOCKS, line = quotient(thread_index(), line_runs);
     SubBlock x;
@@ -78,26 +120,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_records(const Arg
 
     const float amax = reduce_amax<SUB_BLOCKS>(largest_magnitude(x));
     Levels scale = {}, minimum = {};
-    SubBlock code;
+    SubBlock code = {};
     bool finite = amax <= SEARCH_CEILING;
-    EACH_ELEMENT x[i] = finite ? floored(x[i], SEARCH_FLOOR) : 0.0f;
+    EACH_ELEMENT x[i] = finite ? floored(x[i], ELEMENT_FLOOR) : 0.0f;
     const float peak = peak_of<RUN>(x);
-    Fit fit = {};
-    if constexpr (FAMILY == Family::peak_search) {
-        if (peak != 0.0f) fit = peak_search(x, peak);
-        scale = by_peak(fit.scale);
-    } else {
-        fit = range_search(x);
-        scale = by_maximum(fit.scale), minimum = by_maximum(-fit.low);
-    }
-    const float step = round_to<Scale::Value>(scale.factor) * scale.multiple;
-    const float shift = round_to<Scale::Value>(minimum.factor) * minimum.multiple;
-    EACH_ELEMENT {
-        const float level = step == 0.0f
-                                ? level_of(x[i], fit.inverse, fit.origin)
-                                : rounded((x[i] + shift) / step, LOWEST_LEVEL, HIGHEST_LEVEL);
-        code[i] = peak == 0.0f ? 0.0f : level + OFFSET;
-    }
+    if constexpr (FAMILY == Family::table_search)
+        by_table(code, scale, x, peak);
+    else
+        by_steps(code, scale, minimum, x, peak);
 
     static_assert(!Minimum::present || same<Minimum::Value, Scale::Value>);
     finite = finite && is_finite(round_to<Scale::Value>(scale.factor)) &&

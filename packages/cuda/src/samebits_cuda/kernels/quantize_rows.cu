@@ -16,8 +16,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const Argume
     }
     const float amax = reduce_amax<ROW_THREADS>(largest);
     const Position start = position_in(blockIdx.x, 0);
-    if (start.first == 0 && start.row < a.x.lines) store_scale(a.planes.scale, start.row, amax);
+    if (start.first == 0 && start.row < a.x.lines)
+        store_scale<Scale>(a.planes.scale, start.row, amax);
     for (i64 tile = 0; tile < tiles; ++tile) {
-        encode_at(a.planes.code, a.x, position_in(blockIdx.x, tile), amax);
+        encode_at(a.planes, a.x, position_in(blockIdx.x, tile), amax);
     }
 }

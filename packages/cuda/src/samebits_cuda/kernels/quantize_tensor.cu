@@ -1,4 +1,4 @@
-// quantize, with one scale for the tensor, in two launches on the same grid.
+// quantize, where the whole tensor's amax decides, in two launches on the same grid.
 //
 // The first leaves one amax per thread block, so that nothing needs atomics or an initial value.
 // The second (ENCODE) walks the tiles backwards, since the last ones read are still in L2.
@@ -8,7 +8,7 @@ struct Arguments {
     Matrix x;
     Buffers planes;
     float* partial_amax;
-    i64 row_tiles, tiles;
+    i64 row_tiles, tiles, rows;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_tensor(const Arguments a) {
@@ -31,9 +31,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_tensor(const Argu
     }
     const float amax = reduce_amax<THREADS>(largest);
     if constexpr (ENCODE) {
-        if (thread_index() == 0) store_scale(a.planes.scale, 0, amax);
+        if constexpr (RowScale::present) {
+            for (i64 row = thread_index(); row < a.rows; row += gridDim.x * THREADS)
+                store_scale<RowScale>(a.planes.row_scale, row, amax);
+        } else if (thread_index() == 0) {
+            store_scale<Scale>(a.planes.scale, 0, amax);
+        }
         for (i64 tile = a.tiles - 1 - blockIdx.x; tile >= 0; tile -= gridDim.x) {
-            encode_at(a.planes.code, a.x, position_of(tile), amax);
+            encode_at(a.planes, a.x, position_of(tile), amax);
         }
     } else if (threadIdx.x == 0) {
         a.partial_amax[blockIdx.x] = amax;

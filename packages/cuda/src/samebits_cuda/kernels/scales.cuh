@@ -27,3 +27,10 @@ DEVICE float nested_scale(const Buffers& planes, u32 code, u64 block) {
     const float scale = level * read_scale(outer, NESTED_SCALE_FLOOR) + offset;
     return nan_unless_finite(fabsf(scale) < SCALE_FLOOR ? 0.0f : scale);
 }
+
+// dequantize.row_scale, for a block's E4M3 byte.
+DEVICE float scale_under_row(const Buffers& planes, u32 byte, i64 row) {
+    if ((byte & 0x7f) == 0x7f) return __uint_as_float(NAN_F32);
+    const float outer = read_scale(__ldg((const float*)planes.row_scale + row));
+    return read_scale(f16_to_f32(u16(e4m3_to_f16_pair(byte))) * outer);
+}

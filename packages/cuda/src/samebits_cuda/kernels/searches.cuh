@@ -1,4 +1,4 @@
-// The K-quants' searches, for one thread's sub-block.
+// The searches of ggml's K-quants and I-quants, for one thread's sub-block.
 // Every product and sum here is a step of the spec, in the spec's order.
 #pragma once
 #include "floats.cuh"
@@ -59,12 +59,81 @@ DEVICE Fit peak_search(const SubBlock& x, float peak) {
     return fit;
 }
 
+// quantize.code_search, for a peak that is not zero. Gives s.
+DEVICE float code_search(SubBlock& q, const SubBlock& x, float peak) {
+    const float inverse = -float(OFFSET) / peak;
+    float a = 0.0f, b = 0.0f;
+    EACH_ELEMENT {
+        const float w = x[i] * x[i];
+        q[i] = level_of(x[i], inverse, 0.0f), a += w * x[i] * q[i], b += w * q[i] * q[i];
+    }
+    bool changed = true;
+#pragma unroll 1
+    for (int round = 0; round < SEARCH_ROUNDS && changed; ++round) {
+        changed = false;
+        EACH_ELEMENT {
+            const float w = x[i] * x[i], rest_a = a - w * x[i] * q[i], rest_b = b - w * q[i] * q[i];
+            if (!(rest_a > 0.0f)) continue;
+            const float level = rounded(x[i] * rest_b / rest_a, LOWEST_LEVEL, HIGHEST_LEVEL);
+            const float new_a = rest_a + w * x[i] * level, new_b = rest_b + w * level * level;
+            if (level != q[i] && new_b > 0.0f &&
+                floored(floored(new_a * new_a) * b) > floored(floored(a * a) * new_b))
+                q[i] = level, a = new_a, b = new_b, changed = true;
+        }
+    }
+    return b > 0.0f ? a / b : 0.0f;
+}
+
+// The nearest() of quantize.table_search. Levels are int8, so it changes only at multiples of a
+// half.
+struct Nearest {
+    static constexpr int HALVES = 512;
+    float levels[HALVES];
+    u8 codes[HALVES];
+
+    DEVICE static float level(int code) { return __uint_as_float(TABLE[code]); }
+    DEVICE static int index(float value) {
+        return __float2int_rd(fminf(fmaxf(value + value, -HALVES / 2), HALVES / 2 - 1)) +
+               HALVES / 2;
+    }
+    // By the whole thread block.
+    DEVICE void fill() {
+        for (int at = threadIdx.x; at < HALVES; at += THREADS) {
+            int code = 0;
+#pragma unroll
+            for (int i = 1; i < TABLE_SIZE; ++i) code += at - HALVES / 2 >= level(i - 1) + level(i);
+            codes[at] = code, levels[at] = level(code);
+        }
+        __syncthreads();
+    }
+};
+
+// quantize.table_search, for a peak that is not zero. Gives s.
+DEVICE float table_search(const SubBlock& x, float peak, const Nearest& nearest) {
+    float s = 0.0f, best = 0.0f;
+#pragma unroll 1
+    for (int step = -TABLE_STEPS - 1; step <= TABLE_STEPS; ++step) {
+        const bool first = step < -TABLE_STEPS;
+        const float lowest = Nearest::level(0),
+                    inverse = first ? 1.0f / (-peak / lowest) : (float(step) + lowest) / peak;
+        float a = 0.0f, b = 0.0f;
+        EACH_ELEMENT {
+            const float q = nearest.levels[Nearest::index(inverse * x[i])], wq = x[i] * x[i] * q;
+            a += wq * x[i], b += wq * q;
+        }
+        if (first || floored(a * a) > floored(best * b)) s = a / b, best = s * a;
+    }
+    return s;
+}
+
+DEVICE float weight_of(float x, float rms) { return ABSOLUTE_ERROR ? fabsf(x) : rms + fabsf(x); }
+
 DEVICE float error_of(const Fit& fit, const SubBlock& x, float rms) {
     float error = 0.0f;
     EACH_ELEMENT {
         const float q = level_of(x[i], fit.inverse, fit.origin);
         const float e = floored(fit.scale * q + fit.low - x[i], SEARCH_FLOOR);
-        error += (rms + fabsf(x[i])) * (e * e);
+        error += weight_of(x[i], rms) * (ABSOLUTE_ERROR ? fabsf(e) : e * e);
     }
     return error;
 }
@@ -74,7 +143,7 @@ DEVICE Fit range_search(const SubBlock& x) {
     float squares = 0.0f, low = 0.0f, high = x[0], sum_w = 0.0f, sum_x = 0.0f;
     EACH_ELEMENT squares += x[i] * x[i], low = fminf(low, x[i]), high = fmaxf(high, x[i]);
     const float rms = sqrtf(squares / SUB_BLOCK_ELEMS);
-    EACH_ELEMENT sum_w += rms + fabsf(x[i]), sum_x += (rms + fabsf(x[i])) * x[i];
+    EACH_ELEMENT sum_w += weight_of(x[i], rms), sum_x += weight_of(x[i], rms) * x[i];
     if (high - low < SEARCH_FLOOR) return {0.0f, low, 0.0f, low};
 
     const float first_inverse = HIGHEST_LEVEL / (high - low);
@@ -89,7 +158,7 @@ DEVICE Fit range_search(const SubBlock& x) {
         float sum_q = 0.0f, sum_qq = 0.0f, sum_qx = 0.0f;
         EACH_ELEMENT {
             const float q = level_of(x[i], trial.inverse, trial.origin);
-            const float wq = (rms + fabsf(x[i])) * q;
+            const float wq = weight_of(x[i], rms) * q;
             sum_q += wq, sum_qq += wq * q, sum_qx += wq * x[i];
         }
         const float determinant = sum_w * sum_qq - sum_q * sum_q;

@@ -58,7 +58,7 @@ def quantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
         run, records = encoding.sub_block_elems or 1, operands[encoding.fields["code"].plane]
         own = [pointer(x), *sizes, pointer(records), lines.elems // layout.block_elems]
         blocks = ceil_div(lines.number * lines.elems // run, tuning.THREADS)
-        searches = isinstance(encoding.format.encoder, spec.SearchEncoder)
+        searches = isinstance(encoding.format.encoder, spec.Searching)
         name = "quantize_records" if searches else "quantize_extremes"
         return [Launch(kernel(name, RUN=run), blocks, own)]
     if encoding.format.blocks.rows > 1:
@@ -75,7 +75,7 @@ def quantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
             )
         ]
     row_groups, tile_elems = ceil_div(lines.number, rows), tuning.THREADS // rows * _RUN
-    if encoding.block_elems is not None:
+    if encoding.block_elems is not None and "row_scale" not in encoding.fields:
         line_blocks = ceil_div(lines.elems, encoding.block_elems)
         arguments += [line_blocks, layout.lines * layout.line_values("code") // lines.number]
         padded = line_blocks * encoding.block_elems
@@ -90,7 +90,7 @@ def quantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
     row_tiles = max(ceil_div(lines.elems, tile_elems), 1)
     tiles = row_groups * row_tiles
     (partial,) = work.take({"amax": Extent((tuning.TENSOR_AMAX_BLOCKS,), "float32")}).values()
-    arguments += [pointer(partial), row_tiles, tiles]
+    arguments += [pointer(partial), row_tiles, tiles, layout.matrix[0]]
     blocks = min(tiles, tuning.TENSOR_AMAX_BLOCKS)
     return [
         Launch(kernel("quantize_tensor", ENCODE=e), blocks, arguments, dependent=True)
