@@ -42,6 +42,7 @@ def sources():
         if isinstance(problem := case.build(), Problem):
             execute.execute(problem, GuardedBackend(backend, 0, guard_bytes=0))
     sb.quantize(x, "nf4", nested=True, backend=backend)
+    sb.quantize(x, "nvfp4", backend=backend)
     sb.dequantize(sb.quantize(x, "q4_k", backend=backend), backend=backend)
     w = sb.quantize(x, "q4_k", backend="reference")
     for fold in (False, True):

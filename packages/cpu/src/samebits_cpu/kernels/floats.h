@@ -69,6 +69,17 @@ INLINE i32v to_f16(f32v x) {
 #endif
 }
 
+// A normal E4M3 code is an f32's exponent and first three bits of mantissa, less this bias.
+#define E4M3_DROPPED_BITS 20
+#define E4M3_REBIAS (120 << 3)
+
+// The codes of NaN are left to the caller.
+INLINE f32v from_e4m3(i32v code) {
+    const i32v size = code & 0x7f, normal = (size + E4M3_REBIAS) << E4M3_DROPPED_BITS;
+    const i32v level = size < 8 ? (i32v)(CONVERT(size, f32v) * 0x1p-9f) : normal;
+    return (f32v)(level | (code << 24 & SIGN));
+}
+
 INLINE f32v upcast(i32v bits, i64 dtype) {
     return dtype == FLOAT16 ? from_f16(bits) : flush((f32v)(dtype == FLOAT32 ? bits : bits << 16));
 }

@@ -35,8 +35,10 @@ INLINE Block block_of(float amax, float low, float high) {
         block.scale = UE8M0_SCALES ? BITS(power, float) : amax / LARGEST_LEVEL;
     }
     if (FAMILY == RANGE) {
+        if (SYMMETRIC_RANGE) low = -amax, high = amax;
         block.scale = round_to((high - low) / LARGEST_CODE, SCALE.dtype);
         block.zero_point = smaller(rne(-low / block.scale), LARGEST_CODE)[0];
+        if (SYMMETRIC_RANGE) block.zero_point = ZERO_BLOCK_CODE;
         block.is_zero |= block.scale == 0;
     }
     if (block.is_zero) block.scale = ZERO_BLOCK_SCALE, block.zero_point = ZERO_BLOCK_CODE;
@@ -44,6 +46,16 @@ INLINE Block block_of(float amax, float low, float high) {
         is_finite(amax) && (UE8M0_SCALES || is_finite(round_to(block.scale, SCALE.dtype)));
     if (!block.is_finite) block.scale = NAN, block.zero_point = 0;
     return block;
+}
+
+// quantize.scaled_minifloat, in which only the tensor is zero or not finite. The scale is a code.
+INLINE Block scaled_block_of(float amax, float row_scale) {
+    if (!(row_scale > 0)) return (Block){};
+    const f32v wanted =
+        clamp(amax / LARGEST_LEVEL / row_scale, LEAST_E4M3_SCALE, LARGEST_E4M3_SCALE);
+    const i32 code = drop_bits_to_even((i32v)wanted, E4M3_DROPPED_BITS)[0] - E4M3_REBIAS;
+    const float factor = 1.0f / row_scale / from_e4m3(code)[0];
+    return (Block){.scale = code, .prescale = 1.0f, .factor = factor, .is_finite = true};
 }
 
 INLINE i32v codebook_code(f32v x, f32v normalized) {
@@ -87,6 +99,7 @@ INLINE i32v code_of(f32v x, Block block) {
     if (FAMILY == CODEBOOK) return codebook_code(x, scaled);
     if (FAMILY == NEAREST) return nearest_code(scaled);
     if (FAMILY == MINIFLOAT) return minifloat_code(x / block.scale);
+    if (FAMILY == SCALED_MINIFLOAT) return minifloat_code(scaled);
     if (FAMILY == SYMMETRIC) return symmetric_code(scaled);
     return rne_int(clamp(rne(x / block.scale) + block.zero_point, 0, LARGEST_CODE));
 }
@@ -121,7 +134,10 @@ KERNEL(quantize, Quantize) {
             }
         }
         const float amax = amax_of(peaks);
-        const Block block = block_of(amax, -amax_of((i32v)magnitude(lows)), amax_of((i32v)highs));
+        const Block block =
+            FAMILY == SCALED_MINIFLOAT
+                ? scaled_block_of(amax, load_one(float_place(ROW_SCALE, &w, line), 0))
+                : block_of(amax, -amax_of((i32v)magnitude(lows)), amax_of((i32v)highs));
 
         i32v sums = 0;
         EACH_PIECE {
@@ -140,6 +156,8 @@ KERNEL(quantize, Quantize) {
 
         if (UE8M0_SCALES)
             *record_of(SCALE, &w, item) = BITS(block.scale, i32) >> 23;
+        else if (E4M3_SCALES)
+            *record_of(SCALE, &w, item) = block.scale;
         else
             store_one(float_place(SCALE, &w, item), 0, block.scale);
         if (ZERO_POINT.bits) *record_of(ZERO_POINT, &w, item) = block.zero_point;

@@ -8,7 +8,8 @@
 #define BATCH MAX(SUB_BLOCKS, LANES)
 #define BATCH_VECTORS (BATCH / LANES)
 #define BATCH_BLOCKS (BATCH / SUB_BLOCKS)
-#define SEARCHES (FAMILY == PEAK_SEARCH || FAMILY == RANGE_SEARCH)
+#define SEARCHES (FAMILY != PEAK && FAMILY != MIN_MAX)
+#define SIGNED_SUB_SCALES (LOWEST_SUB_SCALE < 0)
 
 typedef struct {
     Tensor w;
@@ -58,6 +59,8 @@ INLINE void encode_min_max(const f32v* x, int v, i32v is_zero, Encoded* to) {
     PUT_CODES(is_flat ? 0 : truncated(x[i] - low, step));
 }
 
+INLINE f32v reciprocal(f32v x) { return x == 0 ? 0.0f : 1.0f / x; }
+
 // Turns each sub-block's factor into a multiple of its block's.
 INLINE void share_factor(Batch* factor, Batch* multiples) {
     Batch largest;
@@ -65,19 +68,21 @@ INLINE void share_factor(Batch* factor, Batch* multiples) {
         float found = 0;
         for (int s = start; s < start + SUB_BLOCKS; ++s) {
             const float own = factor->each[s];
-            if (FAMILY == PEAK_SEARCH ? __builtin_fabsf(own) > __builtin_fabsf(found) : own > found)
+            if (SIGNED_SUB_SCALES ? __builtin_fabsf(own) > __builtin_fabsf(found) : own > found)
                 found = own;
         }
         for (int s = start; s < start + SUB_BLOCKS; ++s) largest.each[s] = found;
     }
     for (int v = 0; v < BATCH_VECTORS; ++v) {
         const f32v top = largest.vectors[v];
-        const f32v inverse = (FAMILY == PEAK_SEARCH ? LOWEST_SUB_SCALE : HIGHEST_SUB_SCALE) / top;
+        const float extreme = SIGNED_SUB_SCALES ? LOWEST_SUB_SCALE : HIGHEST_SUB_SCALE;
+        const f32v inverse = FAMILY == TABLE_SEARCH ? 1.0f / (top / extreme) : extreme / top;
         const f32v scaled =
             clamp(inverse * factor->vectors[v], LOWEST_SUB_SCALE, HIGHEST_SUB_SCALE);
-        const f32v shared = FAMILY == PEAK_SEARCH ? 1.0f / inverse : top / HIGHEST_SUB_SCALE;
+        const f32v shared =
+            FAMILY == PEAK_SEARCH || FAMILY == CODE_SEARCH ? 1.0f / inverse : top / extreme;
         multiples->vectors[v] = top == 0 ? 0.0f : rne(scaled);
-        factor->vectors[v] = top == 0 ? 0.0f : shared;
+        factor->vectors[v] = FAMILY == TABLE_SEARCH ? shared : top == 0 ? 0.0f : shared;
     }
 }
 
@@ -87,29 +92,39 @@ INLINE f32v as_stored(Field field, f32v value) {
 
 INLINE void encode_by_search(Elements x, Encoded* to) {
     Fit fits[BATCH_VECTORS];
+    Elements levels;
     ROLLED for (int v = 0; v < BATCH_VECTORS; ++v) {
-        EACH_ELEMENT x[v][i] = floored(x[v][i], SEARCH_FLOOR);
-        fits[v] = FAMILY == PEAK_SEARCH ? peak_search(x[v]) : range_search(x[v]);
+        EACH_ELEMENT x[v][i] = floored(x[v][i], ELEMENT_FLOOR);
+        fits[v] = FAMILY == RANGE_SEARCH  ? range_search(x[v])
+                  : FAMILY == CODE_SEARCH ? code_search(x[v], levels[v])
+                                          : peak_search(x[v]);
         to->scale.vectors[v] = fits[v].scale, to->minimum.vectors[v] = -fits[v].low;
     }
-    share_factor(&to->scale, &to->sub_scale);
+    if (SUB_SCALE.bits) share_factor(&to->scale, &to->sub_scale);
     if (MINIMUM.bits) share_factor(&to->minimum, &to->sub_minimum);
     ROLLED for (int v = 0; v < BATCH_VECTORS; ++v) {
+        if (FAMILY == TABLE_SEARCH) {  // Its codes come from the scale before that is rounded.
+            const f32v multiple = SUB_SCALE.bits ? to->sub_scale.vectors[v] : 1.0f;
+            const f32v inverse = reciprocal(to->scale.vectors[v] * multiple);
+            PUT_CODES(rne_int(nearest(inverse * x[v][i], false)));
+            continue;
+        }
         const Fit fit = fits[v];
         const f32v step = as_stored(SCALE, to->scale.vectors[v]) * to->sub_scale.vectors[v];
         f32v minimum = 0;
         if (MINIMUM.bits)
             minimum = as_stored(MINIMUM, to->minimum.vectors[v]) * to->sub_minimum.vectors[v];
-        // A peak search gives a sub-block of zeros the code 0, and not that of the level 0.
+        // A sub-block of zeros gets the code 0, and not that of the level 0.
         const i32v offset = fit.inverse == 0 ? 0 : (i32v)ZERO_CODE;
-#define SCALED(x) (step == 0 ? fit.inverse * (x - fit.origin) : (x + minimum) / step)
-        PUT_CODES(rne_int(level_of(SCALED(x[v][i]))) + offset);
+#define BEST (FAMILY == CODE_SEARCH ? levels[v][i] : fit.inverse * (x[v][i] - fit.origin))
+        PUT_CODES(rne_int(level_of(step == 0 ? BEST : (x[v][i] + minimum) / step)) + offset);
     }
 }
 
-INLINE void pack_multiples(Field field, const Tensor* w, i64 block, const float* multiples) {
+INLINE void pack_multiples(Field field, const Tensor* w, i64 block, const float* multiples,
+                           int offset) {
     u8 values[SUB_BLOCKS];
-    for (int s = 0; s < SUB_BLOCKS; ++s) values[s] = (i32)multiples[s];
+    for (int s = 0; s < SUB_BLOCKS; ++s) values[s] = (i32)multiples[s] + offset;
     pack(field, w, block * SUB_BLOCKS, SUB_BLOCKS, values, true);
 }
 
@@ -128,8 +143,10 @@ INLINE void write_record(const Tensor* w, i64 block, const Encoded* from, int st
     if (!finite) return;
     pack(CODE, w, block * BLOCK_ELEMS, BLOCK_ELEMS,
          (const u8*)from->codes + start * SUB_BLOCK_ELEMS, false);
-    if (SUB_SCALE.bits) pack_multiples(SUB_SCALE, w, block, from->sub_scale.each + start);
-    if (SUB_MINIMUM.bits) pack_multiples(SUB_MINIMUM, w, block, from->sub_minimum.each + start);
+    // Only a table search has a zero block that is not zero bytes.
+    const int offset = FAMILY == TABLE_SEARCH || scale != 0 ? SUB_SCALE_OFFSET : 0;
+    if (SUB_SCALE.bits) pack_multiples(SUB_SCALE, w, block, from->sub_scale.each + start, offset);
+    if (SUB_MINIMUM.bits) pack_multiples(SUB_MINIMUM, w, block, from->sub_minimum.each + start, 0);
 }
 
 KERNEL(quantize, Quantize) {

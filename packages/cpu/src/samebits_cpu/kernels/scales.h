@@ -21,8 +21,14 @@ INLINE float scale_at(const Tensor* t, u64 index) {
                0.0f;
     }
     if (UE8M0_SCALES) return read_scale(BITS(value_at(SCALE, t, index) << 23, float), SCALE_FLOOR);
+    if (E4M3_SCALES) {  // dequantize.row_scale
+        const i32 code = value_at(SCALE, t, index);
+        const float outer = float_at(ROW_SCALE, t, index / t->line_sub_blocks, SCALE_FLOOR);
+        return (code & 0x7f) == 0x7f ? NAN : read_scale(from_e4m3(code)[0] * outer, SCALE_FLOOR);
+    }
     const float scale = float_at(SCALE, t, index / SUB_SCALE.record_values, SCALE_FLOOR);
-    return SUB_SCALE.bits ? scale * (float)value_at(SUB_SCALE, t, index) : scale;
+    if (!SUB_SCALE.bits) return scale;
+    return scale * (float)(value_at(SUB_SCALE, t, index) - SUB_SCALE_OFFSET);
 }
 
 // What is taken from a value.

@@ -15,15 +15,27 @@ _BATCH = 16
 def quantize(request: Request, work: Workspace, cpu: Cpu) -> list[Launch]:
     layout, x = request.layout, request.buffers["x"]
     encoding, blocks = layout.encoding, layout.scale_rows * layout.line_blocks
-    arguments = [*tensor(layout, request.buffers), *floats(x), x.shape[1], *arrays.strides(x)]
-    elem_ns = 6 if isinstance(encoding.format.encoder, spec.SearchEncoder) else 1
+    of_x = [*floats(x), x.shape[1], *arrays.strides(x)]
+    arguments = [*tensor(layout, request.buffers), *of_x]
+    elem_ns = 6 if isinstance(encoding.format.encoder, spec.Searching) else 1
     block_ns = layout.block_elems * encoding.format.blocks.rows * elem_ns
     if not encoding.encodes_records:
         source = Source("quantize_blocks.c", encoding)
-        return [Launch(source, "quantize", arguments, blocks, block_ns)]
+        scaling = _row_scales(request, of_x) if "row_scale" in encoding.fields else []
+        return [*scaling, Launch(source, "quantize", arguments, blocks, block_ns)]
     together = ceil_div(_BATCH * (encoding.sub_block_elems or 1), layout.block_elems)
     source = Source("quantize_records.c", encoding)
     return [Launch(source, "quantize", arguments, blocks, block_ns, together)]
+
+
+def _row_scales(request: Request, of_x: list[int]) -> list[Launch]:
+    layout, source = request.layout, Source("row_scales.c", request.layout.encoding)
+    plane = request.buffers[layout.encoding.fields["row_scale"].plane]
+    arguments = [pointer(plane), layout.lines, layout.line_elems, *of_x]
+    return [
+        Launch(source, "measure_rows", arguments, layout.lines, layout.line_elems / 4),
+        Launch(source, "share_scale", arguments, 1, 0),
+    ]
 
 
 @plans("dequantize")
