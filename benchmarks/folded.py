@@ -9,7 +9,7 @@ import torch
 import ours
 import peers
 import samebits as sb
-from results import FOLDED_FORMATS, ON_MMA, Row, Shape
+from results import FOLDED_FORMATS, ON_MMA, OTHER_FORMATS, Row, Shape
 from samebits.backend import Backend, Encoding, registry
 from samebits.folding import weight
 from samebits.ops.call import Call as Placement
@@ -18,13 +18,33 @@ from sweep import Job, Measure, measure_tokens
 from timing import Call, Multiplier, copies_for
 
 TOKENS = (1, 16, 64, 128, 256, 512, 4096)
+OTHER_TOKENS = (1, 16, 4096)
+# samebits has no encoder for these.
+_CHANNELS = {"fp8_channel": (torch.float8_e4m3fn, 448), "int8_channel": (torch.int8, 127)}
 EXPERTS, CHOICES, EXPERT_SHAPE, GROUPED_TOKENS = 128, 8, (768, 2048), (1, 16, 4096)
+
+
+def _by_channel(floats: torch.Tensor, format: str) -> sb.QuantizedTensor:
+    dtype, largest = _CHANNELS[format]
+    scales = floats.float().abs().amax(dim=1) / largest
+    codes = floats / scales[:, None]
+    planes = {
+        "codes": (codes if dtype.is_floating_point else codes.round()).to(dtype),
+        "scales": scales,
+    }
+    return sb.QuantizedTensor.from_planes(format, floats.shape, planes)
 
 
 @functools.lru_cache(maxsize=1)
 def _folded(floats: torch.Tensor, encoding: Encoding) -> tuple[sb.QuantizedTensor, weight.Folded]:
     """The tiles are the same for every backend and every copy, so they are made once."""
-    w = sb.to_host(sb.quantize(floats, encoding.format.name, **encoding.params))
+    name = encoding.format.name
+    w = (
+        _by_channel(floats, name)
+        if name in _CHANNELS
+        else sb.quantize(floats, name, **encoding.params)
+    )
+    w = sb.to_host(w)
     return w, weight.fold(w.layout, w.planes, None, check=True)
 
 
@@ -123,6 +143,10 @@ def jobs(
     for by in ("torch", *backends):
         format = "bf16" if by == "torch" else "int4_group"
         yield Job("grouped", by, format, EXPERT_SHAPE, _grouped, tokens or GROUPED_TOKENS)
+    few = tokens or OTHER_TOKENS
+    yield Job("formats", "cuBLAS", "bf16", shapes[0], _dense, few)
+    for name in OTHER_FORMATS:
+        yield from (Job("formats", by, name, shapes[0], _dense, few) for by in backends)
     wanted = tokens or TOKENS
     for shape in shapes:
         yield Job("folded", "cuBLAS", "bf16", shape, _dense, wanted)

@@ -9,6 +9,11 @@ from tables import table, time_cell
 
 _FOUR_BITS = FOLDED_FORMATS[:5]
 _NAMES = {**BACKENDS, ON_MMA: "CUDA on `mma.sync`"}
+_TITLES = {
+    "folded": "Folded,",
+    "formats": "The other formats,",
+    "grouped": "Grouped, 8 of 128 experts of",
+}
 _PEER_FORMATS = {"Humming": "int4_group", "cuBLAS": "bf16", "torch": "bf16"}
 
 
@@ -87,7 +92,7 @@ def section(results: Results) -> Iterator[str]:
     yield ""
     rows = (_target_row(results, target) for target in TARGETS)
     yield from table(("Tokens", "Formats", "Against", "CUDA", "Triton", "Vulkan"), rows, texts=6)
-    for work, title in (("folded", "Folded,"), ("grouped", "Grouped, 8 of 128 experts of")):
+    for work, title in _TITLES.items():
         for shape in results.distinct(work, "shape"):
             tokens = results.distinct(work, "m", shape=shape)
             times = (

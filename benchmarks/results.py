@@ -8,6 +8,10 @@ BACKENDS = {"triton": "Triton", "cuda": "CUDA", "vulkan": "Vulkan"}
 ON_MMA = "cuda on mma.sync"
 """The CUDA backend, forced to run as it does on cards other than Hopper."""
 FOLDED_FORMATS = ("int4_group", "nf4", "nf4 nested", "mxfp4", "q4_k", "q6_k", "fp8_block")
+OTHER_FORMATS = (
+    *("q8_0", "q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs", "nvfp4", "fp8_channel", "int8_channel"),
+)
+"""Folded too, but measured on one shape."""
 Row = dict[str, Any]
 Shape = tuple[int, int]
 

@@ -143,7 +143,7 @@ def _memory(job: Job, measure: Measure) -> Iterator[Row]:
 
 def jobs(backends: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int]) -> Iterator[Job]:
     first, formats = shapes[0], spec.load().formats
-    names = [*formats, "nf4 nested"]
+    names = [*(name for name, each in formats.items() if each.encoder), "nf4 nested"]
     weights = [name for name in names if formats[name.split()[0]].matmul]
     installed = [peer for peer in peers.MATMULS if peers.is_installed(peer.module)]
     has_bitsandbytes = peers.is_installed("bitsandbytes")

@@ -16,7 +16,7 @@ _GGML_AND_CUBLAS = {
     (28672, 8192): ((59.5, 125, 10429), (114, 115, 2445)),
 }
 _SEARCHED = [
-    name for name, f in spec.load().formats.items() if isinstance(f.encoder, spec.SearchEncoder)
+    name for name, f in spec.load().formats.items() if isinstance(f.encoder, spec.Searching)
 ]
 
 

@@ -155,7 +155,7 @@ def _levels(encoding: Encoding) -> str:
         "Code": [str(code) for code in range(len(levels))],
         "Level": [markup.number(level) for level in levels],
     }
-    if encoding.format.matmul:
+    if encoding.integer_table:
         columns[f"In {rules.link('matmul.table')}"] = list(map(str, encoding.integer_table))
     text = markup.table(list(columns), zip(*columns.values(), strict=True))
     folded = "???" if len(levels) > _MOST_LEVELS_SHOWN else "???+"
