@@ -13,7 +13,9 @@
 #define RUN_QUADS (RUN_COLUMNS / 4)
 #define TILE_QUADS (TILE_COLUMNS / 4)
 #define SUB_BLOCKS (TILE_COLUMNS / SUB_BLOCK_ELEMS)
-#define LOW_PART_BYTES (TILE_ROWS * TILE_COLUMNS / 2)
+// A tile's first part has so many bits of each code, and as many words for each run.
+#define LOW_BITS (CODE_BITS < 4 ? 2 : 4)
+#define LOW_PART_BYTES (TILE_ROWS * TILE_COLUMNS * LOW_BITS / 8)
 #define NIBBLES 0x0f0f0f0f
 
 // Without a minimum, x86 has one instruction from a signed level and r to w8, as a 16-bit integer.
@@ -78,7 +80,8 @@ INLINE Terms terms_of(const u8* tile, int first, f32v row_factor) {
         } else {
             const i32v stored = FIELD(SCALE, s);
             f32v dw = UE8M0_SCALES ? (f32v)(stored << 23) : upcast(stored, SCALE_DTYPE);
-            if (SUB_SCALE_VALUES) dw *= CONVERT(FIELD(SUB_SCALE, s), f32v);
+            if (SUB_SCALE_VALUES)
+                dw *= CONVERT(FIELD(SUB_SCALE, s) & (PAIRED_SUB_SCALES ? 15 : -1), f32v);
             r = (i32v)(dw * LEVEL_FACTOR * row_factor + ROUNDER);
         }
         terms.r[s] = FLOAT_LEVELS ? (u16v)from_f16(r) : in_both_halves(r);
@@ -88,7 +91,8 @@ INLINE Terms terms_of(const u8* tile, int first, f32v row_factor) {
         terms.c[s] = constant;
         if (MINIMUM_VALUES) {
             f32v minimum = upcast(FIELD(MINIMUM, s), MINIMUM_DTYPE);
-            if (SUB_MINIMUM_VALUES) minimum *= CONVERT(FIELD(SUB_MINIMUM, s), f32v);
+            if (SUB_MINIMUM_VALUES)
+                minimum *= CONVERT(FIELD(SUB_MINIMUM, s) >> 4 * PAIRED_SUB_SCALES, f32v);
             const f32v scaled = (ADDS_MINIMUM ? minimum : -minimum) * row_factor;
             terms.c[s] = in_both_halves((i32v)(scaled + (ROUNDER + constant)));
         }
@@ -104,8 +108,8 @@ INLINE void read_words(const u8* part, int pitch, int first, int offset, i32v wo
     transpose_pairs(part + first / 2 * pitch + offset, pitch, TILE_ROWS / 2 * pitch, words);
 }
 
-// The second part of 5- and 6-bit codes: HIGH_BITS words for each run.
-#define HIGH_BITS (CODE_BITS % 4)
+// The second part of 3-, 5- and 6-bit codes: HIGH_BITS words for each run.
+#define HIGH_BITS (CODE_BITS % LOW_BITS)
 typedef struct {
     i32v words[2 * RUNS];
 } HighBits;
@@ -122,7 +126,7 @@ INLINE i32v spread_nibbles(i32v word) {
     return (pairs | pairs << 4) & NIBBLES;
 }
 
-// The levels of quad q of a run, but for any zero point, from that run's words.
+// The levels of quad q of a run, but for any zero point, from the words that hold the run.
 INLINE i32v levels_of(const i32v* words, const HighBits* high, int run, int q) {
     const int word = q / 2, half = q % 2;
     const char offset = SIGNED_LEVELS ? CODE_OFFSET : 0;
@@ -131,12 +135,14 @@ INLINE i32v levels_of(const i32v* words, const HighBits* high, int run, int q) {
         EACH(i, 16) table[i] = LEVELS[i] + (SIGNED_LEVELS ? 0 : 128);
         return lookup(table, spread_nibbles(words[word] >> 16 * half));
     }
-    const i32v low = CODE_BITS == 8 ? words[q] : (i32v)((u16v)words[word] >> 4 * half & 0x0f0f);
+    const u16v packed = (u16v)words[(run * LOW_BITS + word * LOW_BITS / 4) % 4];
+    const u16 low_shift = 4 * half + word * LOW_BITS % 4, low_mask = 0x101 * ((1 << LOW_BITS) - 1);
+    const i32v low = CODE_BITS == 8 ? words[q] : (i32v)(packed >> low_shift & low_mask);
     if (!HIGH_BITS) return (i32v)((i8v)low - offset);
     const i32v nibbles = high->words[run * HIGH_BITS + word * HIGH_BITS / 4] >> 4 * half & NIBBLES;
     const int shift = word * HIGH_BITS % 4, mask = (1 << HIGH_BITS) - 1;
-    if (PORTABLE) return low | (nibbles << (4 - shift) & 0x10101010 * mask);
-    EACH(i, 16) table[i] = ((i >> shift & mask) << 4) - offset;
+    if (PORTABLE) return low | (nibbles >> shift & 0x01010101 * mask) << LOW_BITS;
+    EACH(i, 16) table[i] = ((i >> shift & mask) << LOW_BITS) - offset;
     return low | lookup(table, nibbles);
 }
 
@@ -144,10 +150,7 @@ INLINE i32v levels_of(const i32v* words, const HighBits* high, int run, int q) {
 INLINE u16v fold_floats(u16v codes, f32v f) {
     i32v sums = 0;
     EACH(half, 2) {
-        const i32v code = (i32v)codes >> 16 * half, size = code & 0x7f;
-        const i32v level =
-            size < 8 ? (i32v)(CONVERT(size, f32v) * 0x1p-9f) : (size + (120 << 3)) << 20;
-        const i32v folded = rne_int((f32v)(level | (code << 24 & SIGN)) * f);
+        const i32v folded = rne_int(from_e4m3((i32v)codes >> 16 * half) * f);
         sums |= ((folded + W_BIAS) & 0xff) << (8 + 16 * half);
     }
     return (u16v)sums;
@@ -175,7 +178,7 @@ INLINE u16v fold_pair(i32v levels, const Terms* terms, int column) {
 INLINE void fold_run(const u8* tile, int first, int run, const Terms* terms, const HighBits* high,
                      u16v quads[RUN_QUADS][2]) {
     i32v words[8];
-    read_words(tile, 64, first, 16 * run, words);
+    read_words(tile, 16 * LOW_BITS, first, run * LOW_BITS / 4 * 16, words);
     if (CODE_BITS == 8) read_words(tile + LOW_PART_BYTES, 64, first, 16 * run, words + 4);
     EACH(q, RUN_QUADS)
         EACH(odd, 2) {
