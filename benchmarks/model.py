@@ -9,16 +9,20 @@ import datetime
 import functools
 import hashlib
 import json
+import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
 import samebits as sb
 from results import BACKENDS, Row
+from samebits.backend import registry
 from samebits.files import quantize
 from samebits.files.checkpoint import Entry
 from samebits.formats.encoding import Encoding
@@ -90,8 +94,21 @@ def _row(by: str, work: str, batch: int, run: Callable[[], tuple[float, str]]) -
     }
 
 
+def _device_mib(backend: str) -> int:
+    """What this process has of an NVIDIA GPU's memory, or 0 on any other device."""
+    if "NVIDIA" not in registry.devices(registry.get_backend(backend))[0].name:
+        return 0
+    report = ElementTree.fromstring(subprocess.check_output(["nvidia-smi", "-q", "-x"]))
+    own = report.iterfind(f".//process_info[pid='{os.getpid()}']/used_memory")
+    return sum(int(str(each.text).split()[0]) for each in own)
+
+
 def _ours(backend: str, options: argparse.Namespace) -> Iterator[Row]:
-    model = sb.Model.load(checkpoint(options.shape, backend), backend=backend)
+    weights = checkpoint(options.shape, backend)
+    sb.to_device(np.zeros(1, np.float32), backend=backend)
+    before = _device_mib(backend)
+    model = sb.Model.load(weights, backend=backend)
+    loaded = _device_mib(backend)
 
     def run(batch: int, length: int, new: int) -> tuple[float, str]:
         prompts = np.random.default_rng(0).integers(model.vocabulary_size, size=(batch, length))
@@ -104,11 +121,10 @@ def _ours(backend: str, options: argparse.Namespace) -> Iterator[Row]:
         digest = hashlib.sha256("".join(each.digest for each in results).encode()).hexdigest()
         return tokens / (time.perf_counter() - start), digest[:16]
 
-    yield _row(backend, "prompt", 1, functools.partial(run, 1, options.prompt, 1))
-    for batch in options.batches:
-        yield _row(
-            backend, "decode", batch, functools.partial(run, batch, SHORT_PROMPT, options.decoded)
-        )
+    decodes = (("decode", batch, SHORT_PROMPT, options.decoded) for batch in options.batches)
+    for work, batch, *lengths in (("prompt", 1, options.prompt, 1), *decodes):
+        row = _row(backend, work, batch, functools.partial(run, batch, *lengths))
+        yield row | {"loaded_mib": loaded - before, "running_mib": _device_mib(backend) - before}
 
 
 def _bf16(options: argparse.Namespace) -> Iterator[Row]:

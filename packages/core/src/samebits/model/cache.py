@@ -13,7 +13,7 @@ from samebits.model.config import Config
 from samebits.ops.call import Call
 
 # Growing copies the cache and ends every recorded step, so it takes more than it needs.
-_MOST_SPARE_BYTES = 256 << 20
+_MOST_SPARE_BYTES = 128 << 20
 
 
 class Span:

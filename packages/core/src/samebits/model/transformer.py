@@ -51,14 +51,10 @@ class Transformer:
         # Each half of a block leaves its change of x for the next to add, along with its norm.
         x, change = self.embeddings.decode(batch.rows, self.backend), None
         for block, cache in zip(self.blocks, caches, strict=True):
-            x, qkv = block.qkv.normed(x, change, block.attention_norm)
-            q, k, v = self._turned(block, qkv, batch)
-            nn.write_cache(cache, k, v, batch.slots, backend=self.backend)
+            x, q = self._fill_cache(block, x, change, batch, cache)
             if caches_only and block is self.blocks[-1]:
                 return None
-            (change,) = block.output(self._attend(block, q, batch, cache))
-            x, (gate, up) = block.gate_up.normed(x, change, block.mlp_norm)
-            (change,) = block.down.gated(gate, up)
+            x, change = self._mlp(block, x, self._attend(block, q, batch, cache))
             recording.recycle()
         return nn.add(x, change, backend=self.backend)
 
@@ -66,21 +62,31 @@ class Transformer:
         (logits,) = self.head(nn.rms_norm(x, *self.norm, backend=self.backend))
         return logits
 
-    def _turned(self, block: Block, qkv: Sequence[Array], batch: Batch) -> list[Array]:
+    def _fill_cache(
+        self, block: Block, x: Array, change: Array | None, batch: Batch, cache: Array
+    ) -> tuple[Array, Array]:
+        """Gives x + change, and q."""
+        x, qkv = block.qkv.normed(x, change, block.attention_norm)
         *qk, v = map(self._heads, qkv)
         if block.head_norms is not None:
             pairs = zip(qk, block.head_norms, strict=True)
             qk = [nn.rms_norm(each, *norm, backend=self.backend) for each, norm in pairs]
         turn = batch.positions, batch.rotary_table, self.config.interleaved
         qk = [nn.rotary(each, *turn, backend=self.backend) for each in qk]
-        if len(qk) == 1:
-            qk = split(qk[0], (self.config.heads, self.config.key_heads))
-        return [*qk, v]
+        q, k = qk if len(qk) == 2 else split(qk[0], (self.config.heads, self.config.key_heads))
+        nn.write_cache(cache, k, v, batch.slots, backend=self.backend)
+        return x, q
 
     def _attend(self, block: Block, q: Array, batch: Batch, cache: Array) -> Array:
         sequences = batch.page_table, batch.q_lengths, batch.k_lengths
         y = nn.paged_attention(q, cache, *sequences, window=block.window, backend=self.backend)
-        return striding.reshape(y, (y.shape[0], y.shape[1] * y.shape[2]))
+        (change,) = block.output(striding.reshape(y, (y.shape[0], y.shape[1] * y.shape[2])))
+        return change
+
+    def _mlp(self, block: Block, x: Array, change: Array) -> tuple[Array, Array]:
+        x, (gate, up) = block.gate_up.normed(x, change, block.mlp_norm)
+        (change,) = block.down.gated(gate, up)
+        return x, change
 
     def _heads(self, x: Array) -> Array:
         (tokens, width), size = x.shape, self.config.head_size
