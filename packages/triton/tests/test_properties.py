@@ -24,7 +24,7 @@ from samebits_conformance.case import Problem
 from samebits_conformance.cases import building
 from samebits_conformance.guard import GuardedBackend
 from samebits_conformance.source import Source
-from samebits_triton import TritonBackend, replay, tables
+from samebits_triton import TritonBackend, nn_tuning, replay, tables
 from samebits_triton.interpreter import Interpreter
 
 FORMATS = spec.load().formats.values()
@@ -207,6 +207,8 @@ def test_bad_lengths_and_pages_stay_in_bounds(case, path):
 def test_the_tiles_of_a_gpu_give_the_same_bits(case, monkeypatch):
     """The interpreter otherwise gets larger ones."""
     monkeypatch.setattr(Interpreter, "interpreted", False)
+    if ":long:" not in case.name:  # One case is enough for a kernel that is so slow to interpret.
+        monkeypatch.setattr(nn_tuning, "ADDED_TILE", (64, 32, 4))
     conforms(case.build())
 
 
