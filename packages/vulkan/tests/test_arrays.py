@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
+from samebits import arrays
 from samebits.ops.recording import Recording
 from samebits_vulkan import VulkanArray, VulkanBackend, heap
 from samebits_vulkan.native import devices, queue
@@ -85,6 +86,14 @@ def test_a_strided_out_on_the_device_takes_a_result_from_host_operands():
     sb.matmul(X, W, out=wide[:, ::2])
     assert sb.to_host(wide)[:, ::2].tobytes() == Y.tobytes()
     assert (sb.to_host(wide)[:, 1::2] == 7).all()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_column_of_minus_one_reads_the_first_of_its_row(dtype):
+    host = np.arange(1, 25).astype(dtype).reshape(4, 6)
+    columns, into = np.array([-1, 3, 4, -1, 0], np.int32), on_device(np.zeros((3, 5), dtype))
+    arrays.copy(on_device(host)[1:, 1:], into, on_device(columns))
+    assert sb.to_host(into).tolist() == host[1:, 1:][:, [0, 3, 4, 0, 0]].tolist()
 
 
 def test_uploads_larger_than_the_staging_buffer_and_changed_afterwards():

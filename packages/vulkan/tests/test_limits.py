@@ -124,6 +124,8 @@ SPLIT = {
         for format, shape, view in [
             ("q6_k", (3, 3072), "padded_rows"),
             ("q5_0", (3, 9024), "dense"),
+            # Every part needs the scale of the whole tensor, and the rows' scales are split too.
+            ("nvfp4", (2100, 16), "dense"),
         ]
     },
     "quantize dynamic8": lambda: quantizing("dynamic8", (3, 9024), block_size=256),
@@ -131,6 +133,7 @@ SPLIT = {
     "dequantize dynamic8": lambda: Problem(
         "dequantize", w=tensor("dynamic8", (3, 9001), block_size=256)
     ),
+    "dequantize row scales": lambda: Problem("dequantize", w=tensor("nvfp4", (150, 304))),
     "dequantize bands": lambda: Problem("dequantize", w=tensor("fp8_block", (3, 150, 131))),
     "dequantize long rows": lambda: Problem("dequantize", w=tensor("int4_group", (2, 9001))),
     "extend": lambda: casting("extend_to_u16", src=BYTES, count=80_005),

@@ -20,7 +20,7 @@ TRANSPOSE_SIDE = math.isqrt(THREADS)
 
 # A run of glsl/vectors.glsl.
 RUN_ELEMS = 8
-# What a thread of quantize takes. No block may be shorter than the long one.
+# What a thread of quantize takes. No block may be shorter than the short one.
 SHORT_RUN_ELEMS, LONG_RUN_ELEMS = 16, 32
 # The lines of a transposed x that a workgroup takes: 16, 32 or 64.
 TRANSPOSED_ROWS = 64
@@ -60,6 +60,8 @@ def quantize_run_elems(encoding: Encoding, transposed: bool, itemsize: int) -> i
     """RUN of the quantize shaders. A long one halves the work on a block's scale, per element."""
     if encoding.format.blocks.rows > 1 or "sum" in encoding.fields:
         # 2-D blocks fill the registers as it is, and few activations need every thread.
+        return SHORT_RUN_ELEMS
+    if (encoding.block_elems or LONG_RUN_ELEMS) < LONG_RUN_ELEMS:
         return SHORT_RUN_ELEMS
     if transposed:
         # A long patch of f32 would not fit _PATCH_SHARED_BYTES.

@@ -23,8 +23,9 @@ uint stored_bits(uint slot, Field f, uint sub_block) {
                       SUB_BLOCK_ELEMS == 0u ? sub_block : sub_block / (f.elems / SUB_BLOCK_ELEMS));
 }
 
-float load_scale(uint sub_block) {
+float load_scale(uint line, uint sub_block) {
     uint bits = stored_bits(SCALE, SCALE_FIELD, sub_block);
+    if (E4M3_SCALES) return under_row_scale(bits, load_word(ROW_SCALE, line));
     if (NESTED) {
         return nested_scale(uintBitsToFloat(load_word(LOOKUP, bits)),
                             load_word(NESTED_SCALE, (skipped_blocks + sub_block) / OUTER_BLOCKS),
@@ -34,10 +35,14 @@ float load_scale(uint sub_block) {
                         : read_scale(SCALE_DTYPE, bits, SCALE_FLOOR);
 }
 
-Factors load_factors(uint sub_block) {
-    Factors f = Factors(load_scale(sub_block), 0.0, 0u);
-    if (HAS_SUB_SCALE)
-        f.scale *= upcast(SUB_SCALE_DTYPE, stored_bits(SUB_SCALE, SUB_SCALE_FIELD, sub_block));
+// Sub-blocks are counted through all lines.
+Factors load_factors(uint line, uint sub_block) {
+    Factors f = Factors(load_scale(line, sub_block), 0.0, 0u);
+    if (HAS_SUB_SCALE) {
+        uint bits = stored_bits(SUB_SCALE, SUB_SCALE_FIELD, sub_block);
+        f.scale *= SUB_SCALE_OFFSET > 0u ? float(int(bits - SUB_SCALE_OFFSET))
+                                         : upcast(SUB_SCALE_DTYPE, bits);
+    }
     if (HAS_MINIMUM) {
         f.minimum =
             read_scale(MINIMUM_DTYPE, stored_bits(MINIMUM, MINIMUM_FIELD, sub_block), SCALE_FLOOR);

@@ -14,7 +14,8 @@ CONSTANT(2) bool ONE_LINE = false;
     DO(0, CODE)                      \
     DO(1, SCALE)                     \
     DO(2, SUB_SCALE_OR_NESTED_SCALE) \
-    DO(3, MINIMUM_OR_NESTED_OFFSET) DO(4, SUB_MINIMUM) DO(5, ZERO_POINT_OR_LOOKUP) DO(6, GROUP)
+    DO(3, MINIMUM_OR_NESTED_OFFSET)  \
+    DO(4, SUB_MINIMUM_OR_ROW_SCALE) DO(5, ZERO_POINT_OR_LOOKUP) DO(6, GROUP)
 #define EACH_OUTPUT(DO) DO(7, OUT)
 // `skipped_lines` of its matrix lie before the first line, and `skipped_blocks` of its outer block
 // before the first block.
@@ -30,6 +31,7 @@ CONSTANT(2) bool ONE_LINE = false;
 
 const uint SUB_SCALE = SUB_SCALE_OR_NESTED_SCALE, NESTED_SCALE = SUB_SCALE_OR_NESTED_SCALE;
 const uint MINIMUM = MINIMUM_OR_NESTED_OFFSET, NESTED_OFFSET = MINIMUM_OR_NESTED_OFFSET;
+const uint SUB_MINIMUM = SUB_MINIMUM_OR_ROW_SCALE, ROW_SCALE = SUB_MINIMUM_OR_ROW_SCALE;
 const uint ZERO_POINT = ZERO_POINT_OR_LOOKUP, LOOKUP = ZERO_POINT_OR_LOOKUP;
 
 #define SPANS THREADS
@@ -57,7 +59,8 @@ void decode_by_groups(Run run, uint codes[RUN], out uint bits[RUN]) {
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         // Core checked g_idx, but the caller can still write to the plane.
         uint group = load_item(GROUP, 4u, run.first + min(i, run.valid - 1u));
-        Factors f = load_factors(run.line * sub_block_pitch + min(group, sub_block_pitch - 1u));
+        Factors f =
+            load_factors(run.line, run.line * sub_block_pitch + min(group, sub_block_pitch - 1u));
         bits[i] = downcast(OUT_DTYPE, decode(codes[i], 0u, f)) << TOP_SHIFT;
     }
 }
@@ -77,7 +80,7 @@ void main() {
         uint scale_row = BLOCK_ROWS == 1u
                              ? span.line
                              : scale_row_of(skipped_lines + span.line) - skipped_lines / BLOCK_ROWS;
-        share_factors(own, load_factors(scale_row * sub_block_pitch + in_line));
+        share_factors(own, load_factors(span.line, scale_row * sub_block_pitch + in_line));
     }
     if (own < TABLE_SIZE) table[own] = own_level;
     barrier();

@@ -24,9 +24,10 @@ const uint STAGE_BYTES = RUNS * TURN_BYTES, STAGE_TURNS = CEIL_DIV(STAGE_BYTES, 
 #include "codes.glsl"
 #include "scales.glsl"
 
-// Every field is read from the stage. Records have no nested scales.
+// Every field is read from the stage. Records have no nested scales and no row scales.
 const uint SCALE = STAGE, SUB_SCALE = STAGE, MINIMUM = STAGE, SUB_MINIMUM = STAGE;
 const uint ZERO_POINT = STAGE, NESTED_SCALE = STAGE, NESTED_OFFSET = STAGE, skipped_blocks = 0u;
+const uint ROW_SCALE = STAGE;
 const uint SPANS = STAGE_ELEMS / SUB_BLOCK_ELEMS;
 // Odd codes are left one byte up, which saves shifting them.
 const uint ODD_CODE_BIT = 8u;
@@ -97,7 +98,7 @@ void main() {
     stage_records();
     barrier();
     UNROLL for (uint done = 0u; done < SPANS; done += THREADS) {
-        if (done + own < SPANS) share_factors(done + own, load_factors(done + own));
+        if (done + own < SPANS) share_factors(done + own, load_factors(0u, done + own));
     }
     barrier();
     UNROLL for (uint turn = 0u; turn < RUNS; ++turn) {

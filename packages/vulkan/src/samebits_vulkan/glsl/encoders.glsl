@@ -71,8 +71,8 @@ float quotient_for_levels(float x, float scale) {
 // Adding an f32 whose last bit is the step between the levels here rounds, and counts those steps.
 uint nearest_minifloat(float magnitude) {
     const uint DROPPED_BITS = 23u - MANTISSA_BITS;
-    // A scale that is a quotient leaves nothing far enough above the largest level to round up.
-    if (UE8M0_SCALES) magnitude = min(magnitude, LARGEST_LEVEL);
+    // An f32 quotient as the scale leaves nothing far enough above the largest level to round up.
+    if (UE8M0_SCALES || E4M3_SCALES) magnitude = min(magnitude, LARGEST_LEVEL);
     uint lowest = floatBitsToUint(SMALLEST_NORMAL_LEVEL);
     uint exponent = max(floatBitsToUint(magnitude) & EXPONENT, lowest);
     uint rounder = exponent + (DROPPED_BITS << 23u);
@@ -89,4 +89,16 @@ void encode_minifloat(float x[RUN], float scale, out uint codes[RUN]) {
         if (!UE8M0_SCALES) quotient = quotient_for_levels(quotient, scale * inverse_power);
         codes[i] = nearest_minifloat(quotient) + (floatBitsToUint(x[i]) >> 31u) * SIGN_CODE;
     }
+}
+
+// quantize.scaled_minifloat, for a row scale that is neither 0 nor NaN. Gives the block's scale.
+float encode_scaled_minifloat(float x[RUN], float amax, float row_scale, out uint codes[RUN]) {
+    float wanted = divide(divide(amax, LARGEST_LEVEL), row_scale);
+    float scale = round_to_bits(min(max(wanted, LEAST_E4M3_SCALE), LARGEST_E4M3_SCALE), 4u);
+    float multiplier = divide(divide(1.0, row_scale), scale);
+    UNROLL for (uint i = 0u; i < RUN; ++i) {
+        codes[i] =
+            nearest_minifloat(abs(x[i]) * multiplier) + (floatBitsToUint(x[i]) >> 31u) * SIGN_CODE;
+    }
+    return scale;
 }

@@ -31,9 +31,9 @@ void main() {
     barrier();
     UNROLL for (uint turn = 0u; turn < TURNS; ++turn) {
         if (first + turn >= row_tiles) continue;
-        uint tile = address_of(OUT, k_tile * out_pitch + (first + turn) * 2u * FIRST_PART_BYTES);
+        uint tile = address_of(OUT, k_tile * out_pitch + (first + turn) * PART_BYTES(8u));
         EACH_QUAD {
-            uint at = right * FIRST_PART_BYTES + 16u * (own % TILE_PAIRS + lower * TILE_PAIRS);
+            uint at = right * PART_BYTES(4u) + 16u * (own % TILE_PAIRS + lower * TILE_PAIRS);
             write_aligned(OUT, tile + at, 16u,
                           fold_quad(pairs[turn], Quad(row, run, lower, right), factors[turn]));
         }

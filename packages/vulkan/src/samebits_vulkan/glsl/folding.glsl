@@ -10,6 +10,7 @@ CONSTANT(1001) uint CODE_OFFSET = 0u;
 CONSTANT(1002) bool HAS_TABLE = false;
 CONSTANT(1003) bool FLOAT_LEVELS = false;
 CONSTANT(1004) float LEVEL_FACTOR = 1.0;
+CONSTANT(1005) bool PAIRED_SUB_SCALES = false;
 #define TILE_FIELD(id, NAME)              \
     CONSTANT(id) uint NAME##_VALUES = 0u; \
     CONSTANT(id + 1) uint NAME##_START = 0u
@@ -25,7 +26,10 @@ CONSTANT(1030) uint TABLE_COPIES = 1u;
 
 const uint FACTOR_DTYPE = FLOAT16, PHASE_DTYPE = UINT8;  // An integer factor is as wide.
 const uint RUN = 32u, TILE_RUNS = FOLD_BLOCK_ELEMS / RUN, PAIR_ROWS = TILE_ROWS / 2u;
-const uint TILE_PAIRS = PAIR_ROWS * TILE_RUNS, FIRST_PART_BYTES = TILE_ROWS * TILE_RUNS * 16u;
+const uint TILE_PAIRS = PAIR_ROWS * TILE_RUNS;
+// The bits that each code has in the two parts of a tile.
+const uint FIRST_BITS = CODE_BITS < 4u ? 2u : 4u, SECOND_BITS = CODE_BITS - FIRST_BITS;
+#define PART_BYTES(bits) (TILE_ROWS * FOLD_BLOCK_ELEMS / 8u * (bits))
 // Tiles without fields hold w8 itself, as fold_weight.comp writes it.
 const bool EXPANDED = SCALE_VALUES + FACTOR_VALUES == 0u;
 const uint SIGNS = 0x80808080u, EVEN_BYTES = 0x00ff00ffu, EACH_HALF = 0x10001u;
@@ -39,16 +43,11 @@ uint table_level(uint code) {
     return uint(bitfieldExtract(int(word), int(code % 4u * 8u), 8));
 }
 
-// An E4M3 code is the upper bits of an f16 that is 2^8 times too small.
-uint e4m3_level(uint code) {
-    return floatBitsToUint(upcast(FLOAT16, (code & 0x7fu) << 7u | code >> 7u << 15u) * 256.0);
-}
-
 // Every thread must call it, and a barrier must follow.
 void share_levels(uint threads) {
     if (!HAS_TABLE && !FLOAT_LEVELS) return;
     for (uint byte = gl_LocalInvocationIndex; byte < 256u; byte += threads) {
-        uint entry = FLOAT_LEVELS ? e4m3_level(byte)
+        uint entry = FLOAT_LEVELS ? floatBitsToUint(upcast_e4m3(byte))
                                   : table_level(byte % 16u) + (table_level(byte / 16u) << 16u);
         UNROLL for (uint i = 0u; i < TABLE_COPIES; ++i)
             levels[byte * TABLE_COPIES + (byte ^ i) % TABLE_COPIES] = entry;
@@ -99,15 +98,17 @@ uvec4 load_field(uint tile, uint start, uint values, uint dtype, uint row, uint 
 #define LOAD_FIELD(NAME) load_field(tile, NAME##_START, NAME##_VALUES, NAME##_DTYPE, row, run)
 
 Pair load_pair(uint tile, uint row, uint run) {
-    const uint MORE_BYTES = RUN * (CODE_BITS - 4u) / 8u;
+    const uint FIRST_BYTES = RUN / 8u * FIRST_BITS, SECOND_BYTES = RUN / 8u * SECOND_BITS;
     Pair pair;
     UNROLL for (uint i = 0u; i < 2u; ++i) {
         uint index = (row + i * PAIR_ROWS) * TILE_RUNS + run;
-        pair.first_part[i] = read_tile(tile, 16u * index, 16u);
-        pair.second_part[i] = read_tile(tile, FIRST_PART_BYTES + MORE_BYTES * index, MORE_BYTES);
+        pair.first_part[i] = read_tile(tile, FIRST_BYTES * index, FIRST_BYTES);
+        pair.second_part[i] =
+            read_tile(tile, PART_BYTES(FIRST_BITS) + SECOND_BYTES * index, SECOND_BYTES);
     }
     pair.scale = LOAD_FIELD(SCALE), pair.sub_scale = LOAD_FIELD(SUB_SCALE);
-    pair.minimum = LOAD_FIELD(MINIMUM), pair.sub_minimum = LOAD_FIELD(SUB_MINIMUM);
+    pair.minimum = LOAD_FIELD(MINIMUM);
+    pair.sub_minimum = PAIRED_SUB_SCALES ? uvec4(0u) : LOAD_FIELD(SUB_MINIMUM);
     pair.zero_point = LOAD_FIELD(ZERO_POINT), pair.phase = LOAD_FIELD(PHASE);
     pair.factor = PHASE_VALUES > 0u ? uvec4(0u) : LOAD_FIELD(FACTOR);
     pair.tile = tile;
@@ -142,7 +143,10 @@ uint fixed_scale(Pair pair, Quad quad, float row_factor) {
     if (FACTOR_VALUES > 0u) return signed_half(FIELD_BITS(FACTOR, pair.factor));
     float dw = UE8M0_SCALES ? uintBitsToFloat(upcast_ue8m0(FIELD_BITS(SCALE, pair.scale)))
                             : FIELD(SCALE, pair.scale);
-    if (HAS_SUB_SCALE) dw *= FIELD(SUB_SCALE, pair.sub_scale);
+    if (PAIRED_SUB_SCALES)
+        dw *= float(FIELD_BITS(SUB_SCALE, pair.sub_scale) & 15u);
+    else if (HAS_SUB_SCALE)
+        dw *= FIELD(SUB_SCALE, pair.sub_scale);
     if (LEVEL_FACTOR != 1.0) dw *= LEVEL_FACTOR;
     return uint(nearest_integer(dw * row_factor));
 }
@@ -151,7 +155,10 @@ uint fixed_scale(Pair pair, Quad quad, float row_factor) {
 uint fixed_minimum(Pair pair, Quad quad, float row_factor) {
     if (!HAS_MINIMUM) return 0u;
     float mw = FIELD(MINIMUM, pair.minimum);
-    if (HAS_SUB_MINIMUM) mw *= FIELD(SUB_MINIMUM, pair.sub_minimum);
+    if (PAIRED_SUB_SCALES)
+        mw *= float(FIELD_BITS(SUB_SCALE, pair.sub_scale) >> 4u);
+    else if (HAS_SUB_MINIMUM)
+        mw *= FIELD(SUB_MINIMUM, pair.sub_minimum);
     int rounded = nearest_integer(mw * row_factor);
     return uint(ADDS_MINIMUM ? rounded : -rounded);
 }
@@ -164,14 +171,18 @@ uint crossing_scale(Pair pair, Quad quad, uint column) {
     return signed_half(both >> 16u * quad.lower);
 }
 
-// Word `i` of a quad, with a code in each byte.
+// Word `i` of a quad, with the `bits` that a part has of a code in each byte.
+uint part_bytes(uvec4 part, uint bits, Quad quad, uint i) {
+    uint bit = (2u * quad.right + i / 2u) * bits;
+    return part[bit / 4u] >> i % 2u * 4u + bit % 4u & low_bits(bits) * EACH_BYTE;
+}
+
+// The same, with a whole code in each.
 uint code_bytes(Pair pair, Quad quad, uint i) {
     uvec4 first = pair.first_part[quad.lower], second = pair.second_part[quad.lower];
     if (CODE_BITS == 8u) return quad.right == 0u ? first[i] : second[i];
-    const uint MORE_BITS = CODE_BITS - 4u;
-    uint word = 2u * quad.right + i / 2u, nibble = i % 2u * 4u, bit = word * MORE_BITS;
-    uint high = second[bit / 4u] >> nibble + bit % 4u & low_bits(MORE_BITS) * EACH_BYTE;
-    return first[word] >> nibble & 0x0f0f0f0fu | high << 4u;
+    uint high = part_bytes(second, SECOND_BITS, quad, i);
+    return part_bytes(first, FIRST_BITS, quad, i) | high << FIRST_BITS;
 }
 
 // The same four columns as two words: 0 and 2 in the halves of one, and 1 and 3 in the other's.

@@ -24,7 +24,8 @@ void main() {
     uint valid = min(columns - first, PACK), word = 0u;
     UNROLL for (uint i = 0u; i < PACK; ++i) {
         uint column = first + min(i, valid - 1u);
-        if (REORDERS) column = load_item(COLUMNS, 4u, column);
+        // A column of -1 stands for any one, and so reads the first.
+        if (REORDERS) column = uint(max(int(load_item(COLUMNS, 4u, column)), 0));
         uint index = layer * layer_stride + row * row_stride + column * column_stride;
         word |= load_item(SOURCE, BYTES, index) << 8u * BYTES * i;
     }

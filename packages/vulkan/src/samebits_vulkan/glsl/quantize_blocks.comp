@@ -16,13 +16,18 @@ const uint STAGED_BLOCK_BYTES = HAS_RECORDS ? CODE_RECORD_BYTES : ITEM_BYTES(SCA
 const uint STAGE_BYTES = STAGED ? GROUP_BLOCKS * STAGED_BLOCK_BYTES : 1u;
 #define STAGE_WORDS CEIL_DIV(STAGE_BYTES, 16u) * 4u
 
-#define EACH_INPUT(DO) DO(0, X) DO(1, LOOKUP)
+#define EACH_INPUT(DO) DO(0, X) DO(1, LOOKUP_OR_ROW_SCALE)
 #define EACH_OUTPUT(DO) DO(2, CODE) DO(3, SCALE) DO(4, ZERO_POINT) DO(5, SUM)
 // The carry is here and not a constant, so that the scale rules share pipelines.
 #define ARGUMENTS \
     uint lines, line_elems, row_stride, column_stride, code_pitch, block_pitch, scale_carry
 #include "memory.glsl"
+
+// Every row has the same scale, which row_scales.comp has stored by now.
+const uint LOOKUP = LOOKUP_OR_ROW_SCALE, ROW_SCALE = LOOKUP_OR_ROW_SCALE;
+
 #include "floats.glsl"
+#include "scales.glsl"
 #include "fields.glsl"
 #include "codes.glsl"
 #include "runs.glsl"
@@ -50,7 +55,8 @@ uint encode_range(float x[RUN], float depth, float scale, out uint codes[RUN]) {
             x[i] *= unit;
     }
     float reciprocal = guess_reciprocal(scale);
-    int zero_point = min(nearest_steps(depth, scale, reciprocal), int(LARGEST_CODE));
+    int zero_point = SYMMETRIC ? int(ZERO_BLOCK_CODE)
+                               : min(nearest_steps(depth, scale, reciprocal), int(LARGEST_CODE));
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         codes[i] =
             uint(clamp(nearest_steps(x[i], scale, reciprocal) + zero_point, 0, int(LARGEST_CODE)));
@@ -89,7 +95,7 @@ void main() {
     if (FAMILY == FAMILY_NEAREST) share_ranks();
     if (STAGED) clear_stage();
     if (BLOCK_THREADS == 1u) barrier();
-    uvec2 range = FAMILY == FAMILY_RANGE
+    uvec2 range = FAMILY == FAMILY_RANGE && !SYMMETRIC
                       ? reduce_range(x)
                       : uvec2(reduce(0u, largest_magnitude(x), BLOCK_THREADS, false));
     float amax = uintBitsToFloat(max(range.x, range.y)), scale;
@@ -104,6 +110,12 @@ void main() {
     } else if (FAMILY == FAMILY_MINIFLOAT) {
         scale = minifloat_scale(amax, scale_carry);
         encode_minifloat(x, scale, codes);
+    } else if (FAMILY == FAMILY_SCALED_MINIFLOAT) {
+        float row_scale = uintBitsToFloat(load_word(ROW_SCALE, 0u));
+        // The row scale alone tells a tensor of zeros from one that is not finite.
+        is_zero = magnitude_bits(row_scale) == 0u || is_nan(row_scale), finite = true;
+        scale = encode_scaled_minifloat(x, amax, row_scale, codes);
+        if (is_zero) scale = 0.0;
     } else if (FAMILY == FAMILY_SYMMETRIC) {
         scale = symmetric_scale(amax);
         encode_symmetric(x, amax, symmetric_multiplier(amax), codes);
@@ -116,8 +128,9 @@ void main() {
         zero_point = encode_range(x, depth, scale, codes);
     }
 
-    uint scale_bits =
-        UE8M0_SCALES ? floatBitsToUint(scale) >> 23u : downcast_number(SCALE_DTYPE, scale);
+    uint scale_bits = UE8M0_SCALES  ? floatBitsToUint(scale) >> 23u
+                      : E4M3_SCALES ? e4m3_byte(scale)
+                                    : downcast_number(SCALE_DTYPE, scale);
     finite = finite && is_finite(upcast(SCALE_DTYPE, scale_bits));
     [[dont_flatten]] if (!finite || is_zero || valid < RUN) {
         if (!finite) scale_bits = UE8M0_SCALES ? NAN_F32 >> 23u : nan_bits(SCALE_DTYPE);

@@ -45,14 +45,30 @@ Levels by_maximum(float own, float most) {
     return Levels(divide(most, HIGHEST_SUB_SCALE), multiple);
 }
 
-// Replaces the elements by their codes, and gives the block's scale and minimum.
+// The end of quantize.table_search. Replaces the elements by their codes.
+Levels encode_by_table(float own, float peak) {
+    Levels scale = Levels(own, 1.0);
+    if (HAS_SUB_SCALE) {
+        scale.factor = divide(peak, LOWEST_SUB_SCALE);
+        scale.multiple =
+            rounded(reciprocal_or_zero(scale.factor) * own, LOWEST_SUB_SCALE, HIGHEST_SUB_SCALE);
+    }
+    float inverse = reciprocal_or_zero(scale.factor * scale.multiple);
+    EACH_ELEMENT elements[i] = nearest_entry(inverse * elements[i]).code;
+    return Levels(scale.factor, scale.multiple + float(SUB_SCALE_OFFSET));
+}
+
+// Replaces the elements by their codes, and gives the block's scale and minimum. The multiples are
+// those that are stored.
 void search(out Levels scale, out Levels minimum) {
-    float peak = 0.0;
-    EACH_ELEMENT peak = peak_of(peak, elements[i]);
+    float peak = 0.0, searched[RUN];
+    EACH_ELEMENT peak = peak_of(peak, elements[i]), searched[i] = 0.0;
     Fit fit = Fit(0.0, 0.0, 0.0, 0.0);
     if (FAMILY == FAMILY_RANGE_SEARCH)
         fit = range_search();
-    else if (magnitude_bits(peak) != 0u)
+    else if (FAMILY == FAMILY_CODE_SEARCH && magnitude_bits(peak) != 0u)
+        fit.scale = code_search(peak, searched);
+    else if (FAMILY != FAMILY_CODE_SEARCH && magnitude_bits(peak) != 0u)
         fit = peak_search(peak);
 
     fits[gl_LocalInvocationIndex] = vec2(fit.scale, -fit.low);
@@ -63,6 +79,10 @@ void search(out Levels scale, out Levels minimum) {
         vec2 other = fits[gl_LocalInvocationIndex / SUB_BLOCKS * SUB_BLOCKS + s];
         peak_scale = peak_of(peak_scale, other.x), most = max(most, other);
     }
+    if (BY_TABLE) {
+        scale = encode_by_table(fit.scale, peak_scale), minimum = Levels(0.0, 0.0);
+        return;
+    }
     scale = FAMILY == FAMILY_RANGE_SEARCH ? by_maximum(fit.scale, most.x)
                                           : by_peak(fit.scale, peak_scale);
     minimum = HAS_MINIMUM ? by_maximum(-fit.low, most.y) : Levels(0.0, 0.0);
@@ -70,10 +90,13 @@ void search(out Levels scale, out Levels minimum) {
     float step = round_to(SCALE_DTYPE, scale.factor) * scale.multiple;
     float shift = HAS_MINIMUM ? round_to(MINIMUM_DTYPE, minimum.factor) * minimum.multiple : 0.0;
     EACH_ELEMENT {
-        float level = magnitude_bits(step) == 0u ? level_of(i, fit)
-                                                 : rounded_level(divide(elements[i] + shift, step));
+        float level = magnitude_bits(step) != 0u ? rounded_level(divide(elements[i] + shift, step))
+                      : FAMILY == FAMILY_CODE_SEARCH ? searched[i]
+                                                     : level_of(i, fit);
         elements[i] = magnitude_bits(peak) == 0u ? 0.0 : level + float(OFFSET);
     }
+    if (SUB_SCALE_OFFSET > 0u && magnitude_bits(peak_scale) != 0u)
+        scale.multiple += float(SUB_SCALE_OFFSET);
 }
 
 // The conversion to an integer, later, is the trunc() of quantize.peak and quantize.min_max.
@@ -138,7 +161,7 @@ void main() {
         scale_bits = encode_by_min_max(amax, minimum_bits);
     } else {
         finite = magnitude_bits(amax) <= floatBitsToUint(SEARCH_CEILING);
-        EACH_ELEMENT elements[i] = finite ? floored(elements[i], SEARCH_FLOOR) : 0.0;
+        EACH_ELEMENT elements[i] = finite ? floored(elements[i], ELEMENT_FLOOR) : 0.0;
         search(scale, minimum);
         scale_bits = downcast_number(SCALE_DTYPE, scale.factor);
         if (HAS_MINIMUM) minimum_bits = downcast_number(MINIMUM_DTYPE, minimum.factor);

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from samebits.arrays import striding
-from samebits.backend import Array, Extent, Request, Workspace
+from samebits.backend import Array, Extent, Request, Slot, Workspace
 from samebits.backend.collected import plans
 from samebits.formats import geometry
 from samebits.formats.geometry import FloatLines
@@ -90,9 +90,25 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
     if not (striding.is_dense(x) or _reads_in_place(request, x, device)):
         return None
     q, encoding = _Quantization(request, device), request.layout.encoding
+    if "row_scale" in encoding.fields:
+        return _row_scales(q, work, device) + _quantize_blocks(q, device)
     if encoding.block_elems is None:
-        return _quantize_whole(q, work, device)
+        (amax,) = work.take({"amax": Extent((request.layout.lines,), "float32")}).values()
+        return _quantize_whole(q, amax, device)
     return (_quantize_blocks if encoding.format.blocks.rows == 1 else _quantize_2d)(q, device)
+
+
+def _row_scales(q: _Quantization, work: Workspace, device: Capabilities) -> list[Launch]:
+    """Measures the whole tensor, and gives each row the scale that follows from that."""
+    (amax,) = work.take({"amax": Extent((1,), "float32")}).values()
+    kernel = Kernel.of("row_scales", q.layout.encoding)
+
+    def part(rows: range) -> Launch:
+        bound = {"amax": windows.whole(amax), "row_scale": q.field("row_scale", (rows, 1))}
+        return Launch(kernel, ceil_div(len(rows), tuning.THREADS), bound, {"rows": len(rows)})
+
+    measuring = _quantize_whole(q, amax, device, only_measures=True)
+    return measuring + split(part, device, Axis(q.layout.lines))
 
 
 def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
@@ -112,7 +128,8 @@ def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
         codes = range(elems.start, min(blocks.stop * block, q.code_pitch))
         bound = {"x": q.x(rows, elems), "code": q.field("code", (rows, q.code_pitch), (codes, 1))}
         for name in () if encoding.encodes_records else encoding.fields.keys() - {"code"}:
-            bound[name] = q.field(name, (rows, block_pitch), (blocks, 1))
+            parts = [(range(1), 1)] if name == "row_scale" else [(rows, block_pitch), (blocks, 1)]
+            bound[name] = q.field(name, *parts)
         if "lookup" in q.operands:
             bound["lookup"] = windows.whole(q.operands["lookup"])
         line_threads = len(blocks) * block_threads
@@ -158,10 +175,10 @@ def _quantize_2d(q: _Quantization, device: Capabilities) -> list[Launch]:
     return split(part, device, Axis(layout.scale_rows), Axis(q.lines.elems, block))
 
 
-def _quantize_whole(q: _Quantization, work: Workspace, device: Capabilities) -> list[Launch]:
-    layout = q.layout
-    (amax,) = work.take({"amax": Extent((layout.lines,), "float32")}).values()
-    per_row = layout.encoding.format.blocks.size == "row"
+def _quantize_whole(
+    q: _Quantization, amax: Slot, device: Capabilities, only_measures: bool = False
+) -> list[Launch]:
+    per_row = q.layout.encoding.format.blocks.size == "row"
     # An empty tensor still has its scale.
     number, length = max(q.lines.number, 1), q.lines.elems if q.lines.number else 0
     row_bytes = length * max(q.lines.column_stride, 1) * q.operands["x"].itemsize
@@ -194,6 +211,7 @@ def _quantize_whole(q: _Quantization, work: Workspace, device: Capabilities) -> 
             "quantize_whole",
             MEASURES=measures,
             ENCODES=encodes,
+            SCALE_STRIDE=per_row,
             ALIGNED=q.aligned(bound, rows, device),
         )
         return Launch(kernel, ceil_div(len(rows), q.rows) * spans, bound, arguments)
@@ -204,8 +222,5 @@ def _quantize_whole(q: _Quantization, work: Workspace, device: Capabilities) -> 
 
     if fused:
         return passes(True, True)
-    return [
-        *split(clear, device, Axis(layout.lines)),
-        *passes(True, False),
-        *passes(False, True)[::-1],
-    ]
+    measuring = split(clear, device, Axis(amax.shape[0])) + passes(True, False)
+    return measuring if only_measures else measuring + passes(False, True)[::-1]
