@@ -33,6 +33,7 @@ class Fields(NamedTuple):
     group: Array = None
     nested_scale: Array = None
     nested_offset: Array = None
+    row_scale: Array = None
 
 
 assert Fields._fields == spec.FIELD_NAMES
