@@ -29,8 +29,9 @@ rules:
       A checkpoint with no quantized tensor is first quantized as quantize_checkpoint would, by
       default to q8_0. Any matrix of a matmul that is still floats then becomes q8_0. A tied head is
       the embeddings as they are after the first of these steps. Before all that, a GGUF's matrix of a
-      type that the spec lacks is decoded to f32, and quantized to the first of q4_k, q5_k and q6_k that
-      fits its rows and takes at least 1.75 more bits for each weight, or else to q8_0.
+      format of read_only.yaml is decoded to f32. It is quantized to the first of that file's targets
+      that fits its rows and takes at least its more_bits more for each weight, or else to the last that
+      fits. A checkpoint's scales for activations and for the cache are not used.
     cases: ["model:*=llama"]
   model.folding:
     text: >-

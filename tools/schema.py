@@ -25,9 +25,8 @@ _SCALARS: dict[Any, dict[str, Any]] = {
 
 def text() -> str:
     named: dict[str, Any] = {}
-    files = [
-        _of(kind, named) for kind in (spec.Format, spec.Operation, spec.Arithmetic, spec.WholeModel)
-    ]
+    kinds = spec.Format, spec.Operation, spec.Arithmetic, spec.WholeModel, spec.ReadOnly
+    files = [_of(kind, named) for kind in kinds]
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "$comment": "Made from samebits.spec by `python3 run.py generate`.",

@@ -1,4 +1,4 @@
-"""GGUFs with types that the spec lacks."""
+"""GGUFs with types that have no kernels."""
 
 import struct
 
@@ -8,25 +8,22 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits import spec
 from samebits.torch import load_model
 
 TYPES = gguf.GGMLQuantizationType
-TARGETS = {
-    **dict.fromkeys(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "q2_k"), "q4_k"),
-    **dict.fromkeys(("iq3_xxs", "iq3_s", "q3_k"), "q5_k"),
-    **dict.fromkeys(("iq4_nl", "iq4_xs"), "q6_k"),
-}
+TARGETS = {"iq1_m": "q4_k", "iq3_xxs": "q5_k", "ggml_nvfp4": "q6_k"}
 DOWN = "blk.0.ffn_down.weight"
 
 
 def blocks(format, rows, columns):
     """These bytes make every scale finite and small."""
-    elems, size = gguf.GGML_QUANT_SIZES[kind := TYPES[format.upper()]]
+    elems, size = gguf.GGML_QUANT_SIZES[kind := TYPES[format.removeprefix("ggml_").upper()]]
     data = np.random.default_rng(0).integers(16, 24, (rows, columns // elems * size), "u1")
     return data, kind
 
 
-@pytest.mark.parametrize("format", TARGETS)
+@pytest.mark.parametrize("format", spec.load().read_only.formats)
 def test_it_is_listed_copied_and_decoded(write_gguf, run, tmp_path, format):
     data, kind = blocks(format, 3, 512)
     path, values = write_gguf({"w.weight": (data, kind)}), gguf.dequantize(data, kind)
@@ -68,7 +65,7 @@ def test_one_that_nothing_decodes_is_an_error_only_for_its_values(
     assert "not decode" in refusal("convert", path, "--to", "safetensors", "-o", tmp_path / "x")
 
 
-@pytest.mark.parametrize("format", ["iq1_m", "q2_k", "iq3_xxs", "q3_k", "iq4_xs"])
+@pytest.mark.parametrize("format", TARGETS)
 def test_loaders_convert_it_and_say_so(tiny, tmp_path, format):
     source = sb.quantize_checkpoint(sb.load(tiny()), "q8_0")
     data, kind = blocks(format, *source[DOWN].shape)

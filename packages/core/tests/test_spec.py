@@ -100,6 +100,17 @@ def test_a_faulty_operation_is_refused_with_its_cause(copy, name, old, new, mess
         spec.read(copy)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("iq1_s", "q2_k", "q2_k has a file"), ("q5_k", "fp8_channel", "must have an encoder")],
+)
+def test_faulty_read_only_formats_are_refused(copy, old, new, message):
+    path = copy / "read_only.yaml"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(sb.SpecError, match=message):
+        spec.read(copy)
+
+
 def test_the_digest_follows_content_but_not_line_ends(copy):
     path = copy / "formats" / "nf4.yaml"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))

@@ -19,7 +19,7 @@ from samebits.spec.encoders import (
 )
 from samebits.spec.format import E4M3, FIELD_NAMES, Format, Minifloat, Piece, Plane, Product
 from samebits.spec.loader import load, read
-from samebits.spec.model import Arithmetic, Spec, WholeModel
+from samebits.spec.model import Arithmetic, ReadOnly, Spec, WholeModel
 from samebits.spec.operation import Operation
 from samebits.spec.values import F32, Rule
 
@@ -43,6 +43,7 @@ __all__ = [
     "Plane",
     "Product",
     "RangeEncoder",
+    "ReadOnly",
     "RecordEncoder",
     "Rule",
     "ScaledMinifloatEncoder",

@@ -56,6 +56,8 @@ def read(folder: Path) -> model.Spec:
     formats = {p.stem: parse(p, Format) for p in sorted(folder.glob("formats/*.yaml"))}
     operations = {p.stem: parse(p, Operation) for p in sorted(folder.glob("operations/*.yaml"))}
     whole = parse(folder / "model.yaml", model.WholeModel)
+    read_only = parse(folder / "read_only.yaml", model.ReadOnly)
+    _check_read_only(read_only, formats)
     for format in formats.values():
         check_format(format, arithmetic, formats)
     for operation in operations.values():
@@ -65,8 +67,17 @@ def read(folder: Path) -> model.Spec:
         types.MappingProxyType(formats),
         types.MappingProxyType(operations),
         whole,
+        read_only,
         digest.hexdigest(),
     )
+
+
+def _check_read_only(read_only: model.ReadOnly, formats: Mapping[str, Format]) -> None:
+    for name in formats.keys() & read_only.formats:
+        raise SpecError(f"read_only.yaml: {name} has a file in formats too")
+    for name in read_only.targets:
+        if name not in formats or not (formats[name].encoder and formats[name].folds):
+            raise SpecError(f"read_only.yaml: the target {name} must have an encoder and multiply")
 
 
 def _convert(value: Any, kind: Any, where: str) -> Any:

@@ -70,12 +70,22 @@ class WholeModel:
     rules: Mapping[str, Rule]
 
 
+@dataclass(frozen=True)
+class ReadOnly:
+    formats: tuple[str, ...]
+    targets: tuple[str, ...]
+    """What loaders convert them to: the first that has `more_bits`, or else the last that fits."""
+    more_bits: float
+    """For each weight."""
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     arithmetic: Arithmetic
     formats: Mapping[str, Format]
     operations: Mapping[str, Operation]
     model: WholeModel
+    read_only: ReadOnly
     digest: str
     """SHA-256 of the YAML files."""
 

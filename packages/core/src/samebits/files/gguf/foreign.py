@@ -1,6 +1,5 @@
-"""ggml's types that the spec lacks. Their bytes are kept, and the gguf package decodes most."""
+"""ggml's types without kernels. Their bytes are kept, and the spec's read-only ones decode."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from samebits import spec
 from samebits.arrays import Extent, HostArray
 from samebits.backend import Backend
 from samebits.errors import ArgumentError
@@ -18,9 +18,6 @@ from samebits.files.faults import need
 from samebits.files.stored import Stored
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
-
-# Two more bits add a quarter of the error, and so 3% to its root mean square.
-_TARGETS, _MORE_BITS = ("q4_k", "q5_k", "q6_k", "q8_0"), 1.75
 
 
 def extent(code: int, shape: tuple[int, ...], room: int) -> Extent:
@@ -36,10 +33,11 @@ def entry(format: str, code: int, shape: tuple[int, ...], array: Stored) -> Entr
     def read() -> HostArray:
         if not math.prod(shape):
             return np.zeros(shape, np.float32)
-        if code in (gguf := need("gguf")).GGML_QUANT_SIZES:
-            with contextlib.suppress(NotImplementedError), np.errstate(all="ignore"):
-                return gguf.dequantize(array.read(), gguf.GGMLQuantizationType(code))
-        raise array.fault(f"its type is {format}, which samebits can copy but not decode")
+        if format not in spec.load().read_only.formats:
+            raise array.fault(f"its type is {format}, which samebits can copy but not decode")
+        gguf = need("gguf")
+        with np.errstate(all="ignore"):
+            return gguf.dequantize(array.read(), gguf.GGMLQuantizationType(code))
 
     own, size = Foreign(format, code, array.read), array.extent.nbytes
     return Entry(shape, "float32", read, array.source.path, stored_bytes=size, foreign=own)
@@ -71,9 +69,10 @@ def _nbytes(entries: Mapping[str, Entry]) -> int:
 
 
 def _target(old: Entry) -> Encoding | None:
-    every = (Encoding.of(name, {}) for name in _TARGETS)
+    rule = spec.load().read_only
+    every = (Encoding.of(name, {}) for name in rule.targets)
     fitting = [each for each in every if old.shape[-1] % (each.block_elems or 1) == 0]
-    least = old.nbytes + old.elems * _MORE_BITS / 8
+    least = old.nbytes + old.elems * rule.more_bits / 8
     enough = (each for each in fitting if Layout.of(each, old.shape).nbytes >= least)
     return next(enough, fitting[-1] if fitting else None)
 

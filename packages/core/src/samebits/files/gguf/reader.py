@@ -49,7 +49,10 @@ def formats() -> tuple[str, ...]:
 def types() -> dict[int, str]:
     """By ggml's code: the name of a dtype or of a format, which the spec may lack."""
     kinds = need("gguf").GGMLQuantizationType
-    return {int(kind): _PLAIN.get(kind.name, kind.name.lower()) for kind in kinds}
+    names = {int(kind): _PLAIN.get(kind.name, kind.name.lower()) for kind in kinds}
+    # ggml's NVFP4 has other blocks than the spec's.
+    taken = spec.load().formats.keys() - formats()
+    return {code: f"ggml_{name}" if name in taken else name for code, name in names.items()}
 
 
 def alignment_of(metadata: Mapping[str, Any]) -> int:
