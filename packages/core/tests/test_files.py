@@ -183,6 +183,7 @@ def test_a_name_that_the_output_cannot_encode(write_model, monkeypatch):
         ("nf4", (2, 101, 97), {"nested": True, "block_size": 32}),
         ("mxfp4", (3, 7, 96), {"scale_rule": "even"}),
         ("fp8_block", (2, 300, 130), {}),
+        ("nvfp4", (23, 96), {}),
     ],
 )
 def test_working_in_chunks_changes_no_bit(format, shape, params, monkeypatch):

@@ -151,6 +151,33 @@ def test_the_other_mixes(write_gguf, mix, more, kinds):
         assert mixed.metadata["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"]
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "counts"),
+    [
+        ("llama", "attn_v", {"q5_k": 2, "q4_k": 30}),
+        ("llama", "ffn_down", {"q5_k": 2, "q4_k": 30}),
+        ("llama", "attn_output", {"q4_k": 32}),
+        ("llama", "ffn_up", {"q3_k": 32}),
+        ("falcon", "ffn_down", {"q5_k": 2, "q4_k": 14, "q3_k": 16}),
+        ("falcon", "attn_output", {"q3_k": 32}),
+    ],
+)
+def test_q3_k_m_chooses_as_llama_cpp_does(tmp_path, family, name, counts):
+    tensors = {f"blk.{layer}.{name}.weight": floats(1, 256) for layer in range(32)}
+    sb.save(tensors, path := tmp_path / "float.gguf", metadata={"general.architecture": family})
+    mixed = sb.quantize_checkpoint(sb.load(path), "q3_k_m")
+    assert collections.Counter(entry.format for entry in mixed._entries.values()) == counts
+
+
+@pytest.mark.parametrize(
+    ("format", "ragged"), [("q2_k", "q4_0"), ("q3_k", "q4_0"), ("iq4_xs", "iq4_nl")]
+)
+def test_ragged_rows_fall_back(write_gguf, run, tmp_path, format, ragged):
+    path = write_gguf({"blk.0.attn_q.weight": floats(1, 96), "blk.0.ffn_up.weight": floats(1, 256)})
+    run("quantize", path, "--format", format, "-o", tmp_path / "out.gguf")
+    assert list(types(tmp_path / "out.gguf").values()) == [ragged.upper(), format.upper()]
+
+
 @pytest.mark.parametrize("tensors", [{"conv": floats(2, 3, 1, 2, 2)}, {"x" * 64: floats(2)}])
 def test_only_llama_cpps_models_have_its_limits(tmp_path, tensors):
     sb.save(tensors, path := tmp_path / "video.gguf", metadata={"general.architecture": "wan"})

@@ -13,6 +13,7 @@ import samebits as sb
 
 LAYOUTS = ("awq", "gptq", "gptq_v2", "compressed-tensors")
 N, K = 16, 512
+pytestmark = pytest.mark.filterwarnings("ignore:vLLM will refuse")
 
 
 def pack(values, order=range(8)):
@@ -228,6 +229,35 @@ def test_a_config_that_does_not_fit(write_model, refusal, layout, change, cause)
     config = Weight().config(layout)
     config["quantization_config"] |= change
     assert cause in refusal("inspect", write_model(Weight().arrays(layout), config))
+
+
+@pytest.mark.filterwarnings("error")
+def test_vllm_takes_a_symmetric_gptq_config(llama, run, tmp_path):
+    options = ("--format", "int4_group", "--layout", "gptq", "--symmetric")
+    run("quantize", llama, *options, "-o", tmp_path / "out")
+    found, name = sb.load(tmp_path / "out"), "model.layers.0.mlp.up_proj.weight"
+    config = found.metadata["quantization_config"]
+    assert [config[key] for key in ("bits", "group_size", "desc_act", "sym")] == [
+        4,
+        64,
+        False,
+        True,
+    ]
+    expected = sb.quantize(sb.load(llama)[name], "int4_group", block_size=64, symmetric=True)
+    np.testing.assert_equal(dict(found[name].planes), dict(expected.planes))
+
+
+@pytest.mark.parametrize(
+    ("weight", "cause"),
+    [
+        (Weight(), "zero points of 8"),
+        (Weight(256, [8]), "of 256"),
+        (Weight(128, [8], k=576), "short"),
+    ],
+)
+def test_a_gptq_config_that_vllm_refuses_is_a_warning(write, tmp_path, weight, cause):
+    with pytest.warns(UserWarning, match=f"vLLM will refuse .*{cause}"):
+        sb.save(sb.load(write(weight, "gptq")), tmp_path / "out")
 
 
 def test_what_a_gptq_config_says_of_single_layers(tmp_path):

@@ -79,7 +79,7 @@ def test_codes_stored_under_a_float_dtype(bnb, tmp_path):
     np.testing.assert_array_equal(sb.dequantize(sb.load(path)["layer.weight"]), expected)
 
 
-@pytest.mark.parametrize("format", ["nf4", "nf4 --nested", "int8_rowwise"])
+@pytest.mark.parametrize("format", ["nf4", "nf4 --nested", "fp4", "int8_rowwise"])
 def test_transformers_loads_our_folder(bnb, from_pretrained, llama, run, tmp_path, format):
     options = ("--exclude", "up_proj", "--max-shard-size", "20KB")
     run("quantize", llama, "--format", *format.split(), *options, "-o", tmp_path / "out")

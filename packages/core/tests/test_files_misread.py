@@ -172,10 +172,13 @@ def test_modelopts_settings_are_seen(write_model):
     assert list(sb.load(folder)) == ["a.weight"]
     sb.save({"a.weight": codes, "a.weight_scale": X[0, 0]}, folder.with_name("fp8"))
     shutil.copy(folder.with_name("fp8") / "model.safetensors", folder)
-    with pytest.raises(sb.FileError, match=r"a\.weight: it is quantized by modelopt"):
-        sb.load(folder)
+    assert (sb.load(folder).layout, sb.load(folder)["a.weight"].format) == (
+        "modelopt",
+        "fp8_channel",
+    )
 
 
+@pytest.mark.filterwarnings("ignore:vLLM will refuse")
 def test_awqs_activation_scales_go_to_no_other_layout(tmp_path):
     w = sb.quantize(X, "int4_group", block_size=32)
     for name, scales in (("ones", np.ones(64, np.float16)), ("real", X[0])):

@@ -43,6 +43,16 @@ def folded(x, w, bias=None):
     return raw(sb.matmul(x, sb.prepare(w, fold=True), bias))
 
 
+def weight(format, n, k, **params):
+    """A format without an encoder gets random codes of both signs, with no outliers."""
+    if spec.load().formats[format].encoder:
+        return sb.quantize(torch.randn(n, k), format, **params)
+    dtype = getattr(torch, spec.load().formats[format].planes["codes"].dtype)
+    codes = (torch.randint(32, 64, (n, k)) - 128 * torch.randint(2, (n, k))).to(dtype)
+    planes = {"codes": codes, "scales": torch.rand(n) + 1}
+    return sb.QuantizedTensor.from_planes(format, (n, k), planes)
+
+
 def with_outlier(floats):
     floats.data[1, 2] = 1000 * floats.abs().max()
     return floats
@@ -123,7 +133,7 @@ def unfolds_as_stored(w):
 def test_torch_unfolds_tiles_to_the_stored_weight(format, params):
     blocks = spec.load().formats[format].blocks
     for n, k in [(21, 512), (0, 256), (3, 0), *[(5, 173)] * (blocks.tail != "refused")]:
-        assert unfolds_as_stored(sb.quantize(torch.randn(n, k), format, **params)), (n, k)
+        assert unfolds_as_stored(weight(format, n, k, **params)), (n, k)
 
 
 def test_torch_unfolds_columns_to_their_stored_order():

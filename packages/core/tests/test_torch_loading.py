@@ -70,6 +70,7 @@ def quantized_and_decoded(folder, format):
         ("qwen3_moe", "int4_group"),
         ("gpt_oss", "mxfp4"),
         ("qwen3", "fp8_block"),
+        ("qwen3_moe", "nvfp4"),
     ],
 )
 def test_a_family_loads_float_and_packed_and_saves_again(family, format, tmp_path):

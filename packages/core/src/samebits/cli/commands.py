@@ -45,11 +45,13 @@ def add_to(commands: Any) -> None:
 def add_format_params(add: Any) -> None:
     add("--block-size", type=int, metavar="N", help="for nf4, fp4 and int4_group")
     add("--nested", action="store_true", default=None, help="for nf4 and fp4: quantize the scales")
+    add("--symmetric", action="store_true", default=None, help="for int4_group: no zero points")
     add("--scale-rule", type=jsons.word, metavar="RULE", help="for mxfp4: floor, even, rceil, ceil")
 
 
 def format_params(options: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(options, name) for name in ("block_size", "nested", "scale_rule")}
+    names = ("block_size", "nested", "symmetric", "scale_rule")
+    given = {name: getattr(options, name) for name in names}
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -30,6 +30,14 @@ class Foreign(NamedTuple):
     read: Callable[[], HostArray]
 
 
+class Origin(NamedTuple):
+    """How a tensor is stored, where its planes do not say all that its arrays and config do."""
+
+    layout: str
+    config: Mapping[str, Any]
+    arrays: Mapping[str, Callable[[], HostArray]]
+
+
 @dataclass(frozen=True)
 class Entry:
     """What is known of a tensor without reading it."""
@@ -47,6 +55,7 @@ class Entry:
     """Its name in transformers, if it has been given llama.cpp's."""
     foreign: Foreign | None = None
     """If it is set, `read` decodes to f32."""
+    origin: Origin | None = None
 
     @property
     def elems(self) -> int:

@@ -1,7 +1,7 @@
 """Quantizes and decodes a few rows at a time.
 
-The reference makes many temporaries of its input's size. Blocks are independent, so working in
-chunks bounds that memory and changes no bit.
+The reference makes many temporaries of its input's size. Working in chunks bounds that memory, and
+changes no bit.
 """
 
 import itertools
@@ -95,17 +95,35 @@ def encode(x: HostArray, encoding: Encoding, backend: str | Backend | None) -> Q
         return _nest(encode(x, encoding.unnested, backend), encoding, backend)
     format, flat = encoding.format.name, x.reshape(-1)
     w = QuantizedTensor.empty(format, x.shape, dtype=x.dtype, **encoding.params)
-    for run, part in _split(w, _chunk_elems(backend)):
-        wide = flat[run].astype(np.float32, copy=False)
-        peak = np.maximum(wide.max(initial=0), -wide.min(initial=0))
-        if not np.isfinite(peak):
-            raise bad_value(~np.isfinite(wide), wide, run, x.shape)
-        quantize(flat[run].reshape(part.shape), format, backend=backend, out=part)
+    parts = list(_split(w, _chunk_elems(backend)))
+    peaks = [_peak(flat, run, x.shape) for run, _ in parts]
+    for (run, part), peak in zip(parts, peaks, strict=True):
+        if "row_scale" in encoding.fields and len(parts) > 1:
+            _quantize_under(max(peaks), flat[run].reshape(part.shape), part, backend)
+        else:
+            quantize(flat[run].reshape(part.shape), format, backend=backend, out=part)
         if peak > _SAFE and not np.isfinite(dequantize(part, "float32", backend=backend)).all():
             raise ArgumentError(
                 f"it holds a magnitude of {peak:g}, too large for {format}'s scales"
             )
     return w
+
+
+def _peak(flat: HostArray, run: slice, shape: tuple[int, ...]) -> float:
+    wide = flat[run].astype(np.float32, copy=False)
+    peak = np.maximum(wide.max(initial=0), -wide.min(initial=0))
+    if not np.isfinite(peak):
+        raise bad_value(~np.isfinite(wide), wide, run, shape)
+    return float(peak)
+
+
+def _quantize_under(
+    amax: float, rows: HostArray, out: QuantizedTensor, backend: str | Backend | None
+) -> None:
+    """For a scale that comes from the whole tensor: one more row brings its amax to the chunk."""
+    made = quantize(np.vstack([rows, np.full_like(rows[:1], amax)]), out.format, backend=backend)
+    for name, plane in out.planes.items():
+        plane[...] = made.planes[name][:-1]
 
 
 def _nest(w: QuantizedTensor, encoding: Encoding, backend: str | Backend | None) -> QuantizedTensor:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from samebits.errors import FileError
+from samebits.files import activations
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.schemes.awq import Awq
 from samebits.ops.quantize import dequantize
@@ -21,8 +22,6 @@ _SIZES = (
     *("num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
-# These say how to quantize x or the cache, and x has samebits' own scales.
-_ACTIVATION_SCALES = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale$")
 # By the last part of a name. AutoGPTQ stores a bias of zeros for a layer that has none.
 _NEUTRAL = {"bias": 0, "scales": 1, "input_zero_point": 0}
 
@@ -31,7 +30,7 @@ def changes_nothing(name: str, entry: Entry) -> bool:
     """Whether a model that has no place for this tensor is still the one that was stored."""
     neutral = _NEUTRAL.get(name.rpartition(".")[2])
     if neutral is None:
-        return bool(_ACTIVATION_SCALES.search(name))
+        return bool(activations.scales([name]))
     values = entry.read() if entry.encoding is None else dequantize(entry.read(), "float32")
     return bool((values == neutral).all())
 

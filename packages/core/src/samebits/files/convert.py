@@ -70,7 +70,9 @@ def convert_checkpoint(
 
 def _is_held(entry: Entry, formats: Sequence[str], params: Mapping[str, Any]) -> bool:
     own = entry.encoding.params if entry.encoding else {}
-    return entry.format in formats and all(own.get(key) == value for key, value in params.items())
+    return entry.format in formats and all(
+        own.get(key, False) == value for key, value in params.items()
+    )
 
 
 def _decoded_entry(entry: Entry, backend: str | Backend | None) -> Entry:
@@ -102,12 +104,13 @@ def _checked(
     entry: Entry, packing: Packing, requantize: bool, backend: str | Backend | None
 ) -> Entry:
     def read() -> QuantizedTensor:
-        w = entry.read()
+        w = packing.nudged(entry.read()) if requantize else entry.read()
         if not requantize or packing.obstacle(w) is None:
             packing.check(w)
             return w
-        assert isinstance(packing, int4.Int4)
-        params = {**w.params, "scale_dtype": packing.scale_dtype or w.params["scale_dtype"]}
+        params = dict(w.params)
+        if isinstance(packing, int4.Int4) and packing.scale_dtype:
+            params["scale_dtype"] = packing.scale_dtype
         floats = _decoded_entry(dataclasses.replace(entry, read=lambda: w), backend)
         return quantized(floats, Encoding.of(w.format, params), packing.name, backend).read()
 

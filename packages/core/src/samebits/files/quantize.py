@@ -62,7 +62,7 @@ def resolve(format: str, layout: str | None) -> tuple[str, str]:
         raise ArgumentError(
             f"format is {format!r}; for {holder}, samebits encodes {', '.join(homes) or 'none'}"
         )
-    return format, homes[format]
+    return format, layout or schemes.holding(format) or homes[format]
 
 
 def quantize_names(
@@ -97,7 +97,10 @@ def choose(
     else:
         chosen = [target._entries[name] for name in names]
         defaults = _int4_defaults(chosen, target.layout) if format == int4.FORMAT else {}
-        encodings = dict.fromkeys(names, Encoding.of(format, {**defaults, **params}))
+        encoding = Encoding.of(format, {**defaults, **params})
+        unit = encoding.block_elems if encoding.format.blocks.tail == "refused" else None
+        fitting = (name for name in names if target._entries[name].shape[-1] % (unit or 1) == 0)
+        encodings = dict.fromkeys(fitting, encoding)
     if not encodings:
         raise FileError(target._path, None, f"no tensor is left that {format} could hold")
     return encodings
@@ -126,7 +129,9 @@ def quantized(
 ) -> Entry:
     def read() -> QuantizedTensor:
         w = chunks.encode(entry.read(), encoding, backend)
-        return lift_zero_points(w) if layout == Gptq.name else w
+        if layout == Gptq.name:
+            return lift_zero_points(w)
+        return w if layout == GGUF else schemes.PACKINGS[layout].nudged(w)
 
     return Entry(entry.shape, entry.dtype, read, entry.file, encoding)
 

@@ -12,6 +12,7 @@ from samebits.arrays import Extent, HostArray, dtypes
 from samebits.backend import Backend, registry
 from samebits.errors import ArgumentError, DTypeError, ShapeError
 from samebits.files import load as files
+from samebits.files import schemes
 from samebits.files.checkpoint import Checkpoint, Progress
 from samebits.files.faults import blame
 from samebits.files.gguf import foreign
@@ -92,7 +93,7 @@ class Model:
             chunk_size = min(usual, _MOST_CHUNK_BYTES // Extent((config.inner,), dtype).nbytes or 1)
         chunk_size = _integer("chunk_size", chunk_size, 1)
 
-        checkpoint = foreign.converted(checkpoint, call.backend)
+        checkpoint = foreign.converted(schemes.for_loader(checkpoint), call.backend)
         entries = tensors.quantized(checkpoint, config, format, params, call.backend)
         loras = {} if adapter is None else adapters.read(adapter, config)
         transformer = Loader(entries, loras, call, dtype, fold).transformer(config, progress)

@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 
 import samebits as sb
+from samebits.formats.encoding import Encoding
 from samebits.torch.folding import Fold
 from samebits.torch.linear import Linear, check_arithmetic, check_operands
 
 _MOST_NAMED = 4
+
+
+def folds(encoding: Encoding, exact: bool, fold: bool) -> bool:
+    """A format whose only exact matmul is the folded one is folded without being asked."""
+    return fold or (exact and encoding.format.folds and not encoding.format.matmul)
 
 
 class Builder:
@@ -22,7 +28,7 @@ class Builder:
     def linear(
         self, name: str, w: sb.QuantizedTensor, bias: Tensor | None, device: torch.device
     ) -> Linear:
-        if not self._fold:
+        if not folds(w.layout.encoding, self._exact, self._fold):
             return Linear.from_quantized(
                 w, bias, backend=self._backend, device=device, exact=self._exact
             )

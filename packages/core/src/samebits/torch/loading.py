@@ -40,7 +40,7 @@ def load_model(
 
     `dtype` is that of the tensors that stay float, and defaults to the config's. `revision` is a
     branch, a tag or a commit on the Hub. With `fold`, a weight that cannot be folded is left
-    unfolded, with a warning.
+    unfolded, with a warning. A format that has no unfolded matmul is folded without it too.
     """
     if format is None and (include or exclude or params):
         raise sb.ArgumentError(f"{[*params, 'include or exclude'][0]} needs a format")
@@ -52,7 +52,7 @@ def load_model(
     for name, entry in checkpoint._entries.items():
         if entry.is_quantized and format is not None:
             raise sb.FileError(path, name, "it is quantized already, so give no format")
-    checkpoint = foreign.converted(checkpoint, backend)
+    checkpoint = foreign.converted(schemes.for_loader(checkpoint), backend)
     model = skeleton.build(checkpoint, os.fspath(path), dtype)
     if checkpoint.layout == schemes.GGUF:
         entries, decoded = from_gguf.for_model(model, checkpoint), list[Entry]()

@@ -15,7 +15,7 @@ from samebits.files.schemes import int4
 from samebits.files.schemes.base import is_stack
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
-from samebits.torch.builder import Builder
+from samebits.torch.builder import Builder, folds
 from samebits.torch.linear import check_encoding, quantize_weight
 from samebits.torch.saving import QUANTIZED, has_adapters, save_model
 
@@ -73,7 +73,7 @@ def choose(
     layer cannot take the format.
     """
     encoding = Encoding.of(format, params)
-    check_encoding(encoding, exact, fold)
+    check_encoding(encoding, exact, folds(encoding, exact, fold))
     parameters = dict(model.named_parameters(remove_duplicate=False))
     owners = collections.Counter(map(id, parameters.values()))
     candidates: dict[str, Any] = {

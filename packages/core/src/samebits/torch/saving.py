@@ -44,7 +44,7 @@ def save_model(
         raise sb.UnsupportedError("the model has only this rank's shares; save it before it is cut")
     tensors = _tensors(model)
     formats = sorted({t.format for t in tensors.values() if isinstance(t, sb.QuantizedTensor)})
-    layout = schemes.find(layout or (formats and schemes.holding(formats[0])) or "safetensors")
+    layout = schemes.find(layout or schemes.holding(*formats) or "safetensors")
     if layout == schemes.GGUF:
         raise sb.UnsupportedError(
             "the layers would need a GGUF, which is no transformers folder; use the command "

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 import samebits as sb
 from samebits.folding.tiling import COLUMNS, ROWS, RUN, TileField, Tiling
 from samebits.formats.encoding import Field
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import Layout, ceil_div
 from samebits.ops.fold import FoldedWeight
 
 
@@ -33,7 +33,7 @@ def unfold(w: FoldedWeight, kept: Mapping[str, Tensor]) -> sb.QuantizedTensor:
     for name in fields.keys() & tiling.fields.keys():
         elems = fields[name].elems or 1
         values = _field(tiling.fields[name], tiles)[:n, :: ceil_div(elems, COLUMNS)]
-        _pack(fields[name], values[:, : ceil_div(k, elems)], planes)
+        _pack(fields[name], _as_stored(layout, name, values[:, : ceil_div(k, elems)]), planes)
     for name, (shape, dtype) in layout.planes.items():
         planes[name] = planes[name].flatten().view(getattr(torch, dtype)).view(shape)
     return sb.QuantizedTensor(layout, w.dtype, planes, w._groups)
@@ -53,15 +53,28 @@ def _codes(tiling: Tiling, tiles: Tensor) -> Tensor:
         packed = torch.unflatten(packed, 2, (-1, together))
         return torch.stack([packed & 15, packed >> 4], 3).flatten(1)
 
-    low, second, bits = part(0, 4), ROWS * COLUMNS // 2, tiling.code_bits - 4
-    if bits == 4:
-        return torch.cat([low, part(second, 4)], 2).flatten(1)
-    codes = nibbles(low, 1 if tiling.table else 4)
-    if bits:
-        words, mask = torch.unflatten(part(second, bits), 2, (-1, 4)), 0x11 * ((1 << bits) - 1)
-        high = torch.stack([words >> shift & mask for shift in range(0, 4, bits)], 3)
-        codes |= nibbles(high.flatten(2), 4) << 4
-    return codes
+    def spread(start: int, bits: int) -> Tensor:
+        """A part of 1 or 2 bits for each code."""
+        words, mask = torch.unflatten(part(start, bits), 2, (-1, 4)), 0x11 * ((1 << bits) - 1)
+        pairs = torch.stack([words >> shift & mask for shift in range(0, 4, bits)], 3)
+        return nibbles(pairs.flatten(2), 4)
+
+    low = 4 if tiling.code_bits >= 4 else 2
+    second, high = ROWS * COLUMNS * low // 8, tiling.code_bits - low
+    if high == 4:
+        return torch.cat([part(0, 4), part(second, 4)], 2).flatten(1)
+    codes = nibbles(part(0, 4), 1 if tiling.table else 4) if low == 4 else spread(0, low)
+    return codes | spread(second, high) << low if high else codes
+
+
+def _as_stored(layout: Layout, name: str, held: Tensor) -> Tensor:
+    """Both have a value's bytes as their last dimension."""
+    decoder = layout.encoding.format.decoder
+    if name == "scale" and decoder.scale == "e4m3":
+        return held.flatten().view(torch.float16).to(torch.float8_e4m3fn).view(torch.uint8)
+    if name == "sub_minimum" and Tiling.of(layout).paired_sub_scales:
+        return held >> 4
+    return held + offset if name == "sub_scale" and (offset := decoder.sub_scale_offset) else held
 
 
 def _field(field: TileField, tiles: Tensor) -> Tensor:

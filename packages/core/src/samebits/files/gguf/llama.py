@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits.arrays import HostArray
 from samebits.errors import ArgumentError, FileError
-from samebits.files import consistency
+from samebits.files import activations, consistency
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
 from samebits.files.gguf import vocabulary
@@ -50,7 +50,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
         "attn_q": metadata.get("llama.attention.head_count"),
         "attn_k": metadata.get("llama.attention.head_count_kv"),
     }
-    for name, entry in source._entries.items():
+    for name, entry in activations.left_out(source)._entries.items():
         if name.endswith("rotary_emb.inv_freq"):  # llama.cpp computes these.
             continue
         new = names.get_name(name, try_suffixes=(".weight", ".bias"))

@@ -10,12 +10,21 @@ from samebits.files.checkpoint import Checkpoint
 from samebits.files.faults import need
 from samebits.formats.encoding import Encoding
 
-MIXES = {"q4_k_s": "q4_k", "q4_k_m": "q4_k", "q5_k_m": "q5_k"}
+MIXES = {"q3_k_m": "q3_k", "q4_k_s": "q4_k", "q4_k_m": "q4_k", "q5_k_m": "q5_k"}
 """With the format of most of their tensors."""
 # For rows that are not whole K-quant blocks.
-_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+_FALLBACKS = {
+    "q2_k": "q4_0",
+    "q3_k": "q4_0",
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+    "iq4_xs": "iq4_nl",
+}
 # The bytes of these are frozen, with q8_0 where llama.cpp takes q5_1.
 _WITHOUT_Q5_1 = ("q5_k", "q4_k_m")
+# These give q5_k to so many of the first attn_v, where the others spread q6_k over the layers.
+_FIRST_VALUES = {"q3_k_m": 2, "q4_k_s": 4}
 _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.")
 _LLAMAS = ("llama", "llama-embed")
@@ -63,7 +72,7 @@ def _layer(name: str) -> int:
 
 
 def _mixed(checkpoint: Checkpoint, names: Sequence[str], mix: str) -> dict[str, str]:
-    usual, is_medium = MIXES[mix], mix.endswith("_m")
+    usual = MIXES[mix]
     family = str(checkpoint.metadata.get("general.architecture"))
 
     def number(key: str) -> int:
@@ -78,22 +87,34 @@ def _mixed(checkpoint: Checkpoint, names: Sequence[str], mix: str) -> dict[str, 
     shares_values = 0 < number("attention.head_count_kv") < number("attention.head_count")
     is_70b = layers == _70B_LAYERS.get(family) and (family not in _LLAMAS or shares_values)
 
+    raised = "q4_k" if usual == "q3_k" else usual
+
+    def of_values(index: int) -> str:
+        if mix in _FIRST_VALUES:
+            return "q5_k" if is_70b or index < _FIRST_VALUES[mix] else raised
+        return "q6_k" if _gets_more_bits(index, len(values)) else "q5_k" if is_70b else usual
+
+    def of_down(layer: int) -> str:
+        is_first, gets_more = layer < layers // 16, _gets_more_bits(layer, layers)
+        if mix == "q3_k_m":
+            return "q5_k" if is_first else raised if gets_more or not falcon else usual
+        if mix == "q4_k_s":
+            return "q5_k" if not falcon and layer < layers // 8 else usual
+        if not gets_more:
+            return usual
+        return "q5_k" if falcon and usual == "q4_k" and not is_first else "q6_k"
+
     def kind(name: str) -> str:
         if name == head:
             return "q8_0" if falcon else "q6_k"
         if eight_experts and (name in position or "attn_k.weight" in name):
             return "q8_0"
         if name in position:
-            if is_medium and _gets_more_bits(position[name], len(values)):
-                return "q6_k"
-            return "q5_k" if is_70b or (not is_medium and position[name] < 4) else usual
-        if "ffn_down" in name and not is_medium:
-            return "q5_k" if not falcon and _layer(name) < layers // 8 else usual
-        if "ffn_down" in name and _gets_more_bits(_layer(name), layers):
-            is_spared = falcon and usual == "q4_k" and _layer(name) >= layers // 16
-            return "q5_k" if is_spared else "q6_k"
-        if eight_experts and not falcon and "attn_output.weight" in name:
-            return "q5_k"
+            return of_values(position[name])
+        if "ffn_down" in name:
+            return of_down(_layer(name))
+        if not falcon and "attn_output.weight" in name:
+            return "q5_k" if eight_experts else raised
         return usual
 
     return {name: kind(name) for name in names}

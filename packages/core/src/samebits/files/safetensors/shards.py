@@ -86,6 +86,8 @@ class Shards:
             writer.finish(notes)
 
     def _pack(self, name: str) -> dict[str, HostArray]:
+        if origin := self.packing.copied.get(name):
+            return {key: read() for key, read in origin.arrays.items()}
         tensor = self._checkpoint[name]
         if not isinstance(tensor, QuantizedTensor):
             return {name: tensor}
@@ -101,9 +103,11 @@ class Shards:
 
     def _room(self, limit: int | None, lone: bool) -> int:
         """A lone file's config may name each tensor once more."""
-        room = 0
+        copied = self.packing.copied
+        room = len(json.dumps(json.dumps(self.packing.final_config()))) if lone and copied else 0
         for name in self._candidates(limit):
             arrays = self.packing.most_arrays if name in self.packing.quantized else 1
+            arrays = len(copied[name].arrays) if name in copied else arrays
             room += (arrays + lone) * record_room(name)
         return room
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import ArgumentError, FileError
-from samebits.files import jsons
+from samebits.files import activations, jsons
 from samebits.files.checkpoint import Checkpoint, describe
 from samebits.files.folders.settings import CONFIG_KEY
 from samebits.files.gguf import reader as gguf_reader
@@ -17,12 +17,22 @@ from samebits.files.schemes.compressed_tensors import CompressedTensors
 from samebits.files.schemes.fp8 import Fp8
 from samebits.files.schemes.gpt_oss import GptOss
 from samebits.files.schemes.gptq import Gptq, GptqV2
+from samebits.files.schemes.modelopt import ModelOpt
 
 GGUF = gguf_reader.LAYOUT
-# A format's default layout is the first that holds it.
 PACKINGS: Mapping[str, type[Packing]] = {
     packing.name: packing
-    for packing in (Floats, Bitsandbytes, CompressedTensors, Awq, Gptq, GptqV2, GptOss, Fp8)
+    for packing in (
+        Floats,
+        Bitsandbytes,
+        CompressedTensors,
+        Awq,
+        Gptq,
+        GptqV2,
+        GptOss,
+        Fp8,
+        ModelOpt,
+    )
 }
 NAMES = (*PACKINGS, GGUF)
 
@@ -41,17 +51,30 @@ def formats(layout: str) -> tuple[str, ...]:
     return gguf_reader.formats() if layout == GGUF else PACKINGS[layout].formats
 
 
-def holding(format: str) -> str | None:
-    return next((layout for layout in NAMES if format in formats(layout)), None)
+def holding(*wanted: str) -> str | None:
+    """The default layout of these formats: one whose usual format is among them, if it can be.
+
+    If no layout holds them all, it is that of the first.
+    """
+    homes = [layout for layout in NAMES if set(wanted) <= set(formats(layout))]
+    if not homes:
+        return holding(wanted[0]) if len(wanted) > 1 else None
+    return next((home for home in homes if set(formats(home)[:1]) & set(wanted)), homes[0])
 
 
 def as_checkpoint(tensors: Mapping[str, Any]) -> Checkpoint:
-    """Any mapping, in the default layout of its first quantized tensor."""
+    """Any mapping, in the default layout of its quantized tensors."""
     if isinstance(tensors, Checkpoint):
         return tensors
     entries = describe(tensors)
-    homes = (holding(entry.format) for entry in entries.values() if entry.encoding)
-    return Checkpoint(entries, next(homes, None) or Floats.name, {})
+    wanted = dict.fromkeys(entry.format for entry in entries.values() if entry.encoding)
+    return Checkpoint(entries, holding(*wanted) or Floats.name, {})
+
+
+def for_loader(source: Checkpoint) -> Checkpoint:
+    """Elsewhere, a tensor that is named like an activation scale may be a part of the model."""
+    is_calibrated = source.layout in (CompressedTensors.name, ModelOpt.name)
+    return activations.left_out(source) if is_calibrated else source
 
 
 def detect(arrays: Arrays, config: Config, path: Path) -> type[Packing]:
@@ -63,12 +86,14 @@ def detect(arrays: Arrays, config: Config, path: Path) -> type[Packing]:
     if method == "gptq":
         method = jsons.word(config.get("checkpoint_format") or config.get("format") or method)
         method = "marlin" if config.get("is_marlin_format") else method
+    # vLLM's FP8 by tensor has ModelOpt's arrays.
+    if method.startswith(ModelOpt.name) or (method == Fp8.name and arrays.prefixes("weight_scale")):
+        return ModelOpt
     for packing in PACKINGS.values():
         if method == jsons.word(packing.name) or (not method and packing.shows_in(arrays)):
             return packing
     packed = next((name for name, a in arrays.items() if a.extent.dtype.startswith(_NARROW)), None)
-    # ModelOpt's file of settings often stays beside weights that were decoded.
-    if method and (packed or method != "modelopt"):
+    if method:
         known = ", ".join(name for name in PACKINGS if name != Floats.name)
         raise FileError(path, packed, f"it is quantized by {method}; samebits reads {known}")
     for array in arrays.prefixes(*_INT4_MARKS).values():

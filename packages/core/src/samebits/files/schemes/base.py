@@ -1,11 +1,14 @@
 """What the layouts inside safetensors files have in common."""
 
+import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from samebits.arrays import HostArray
 from samebits.errors import ArgumentError, FileError
-from samebits.files.checkpoint import Checkpoint, Entry
+from samebits.files import activations
+from samebits.files.checkpoint import Checkpoint, Entry, Origin
 from samebits.files.folders.settings import CONFIG_KEY
 from samebits.files.stored import Stored
 from samebits.ops.tensor import QuantizedTensor
@@ -37,6 +40,9 @@ class Arrays(dict[str, Stored]):
             if f".{name}".endswith(f".{suffix}")
         }
 
+    def of(self, name: str, *suffixes: str) -> list[Stored]:
+        return [self[name + suffix] for suffix in suffixes if name + suffix in self]
+
     def claim(self, name: str, sibling: Stored) -> Stored:
         if name not in self:
             cause = f"this plane is missing; {sibling.name} needs it"
@@ -63,9 +69,24 @@ class Packing:
         """Takes the arrays of the quantized tensors out of `arrays`, and describes the tensors."""
         return {}
 
+    @classmethod
+    def copyable(cls, entry: Entry, stored: list[Stored], config: Config) -> Entry:
+        """The entry, which this layout then writes back as it was."""
+        origin = Origin(cls.name, config, {array.name: array.read for array in stored})
+        size = sum(array.extent.nbytes for array in stored)
+        return dataclasses.replace(entry, origin=origin, stored_bytes=size)
+
+    @classmethod
+    def nudged(cls, w: QuantizedTensor) -> QuantizedTensor:
+        """With the last bit of a scale changed, where the layout could not hold it otherwise."""
+        return w
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.entries, self.metadata = checkpoint._entries, checkpoint.metadata
         self.quantized = {name: e for name, e in self.entries.items() if e.encoding is not None}
+        own = {n: o for n, e in self.quantized.items() if (o := e.origin) and o.layout == self.name}
+        self.copied = own if len(own) == len(self.quantized) else {}
+        """Every quantized tensor, if all keep their arrays and so their config, or else none."""
 
     def obstacle(self, w: QuantizedTensor) -> str | None:
         """Why these values cannot be stored unchanged, though their format can."""
@@ -83,7 +104,18 @@ class Packing:
         return {}
 
     def final_config(self) -> Config:
-        return self.config(self.metadata.get(CONFIG_KEY) or {}) if self.quantized else {}
+        for origin in self.copied.values():
+            return origin.config
+        config = self.config(self.metadata.get(CONFIG_KEY) or {}) if self.quantized else {}
+        scales = activations.scales(self.entries)
+        stray = [name for name in scales if f"{name.rpartition('.')[0]}.{WEIGHT}" in self.quantized]
+        if stray and config.get("activation_scheme") != "static":
+            warnings.warn(
+                f"activation scales, such as {stray[0]}, are kept, but the new config describes "
+                "only weights; other loaders may ignore or refuse them",
+                stacklevel=2,
+            )
+        return config
 
     def float_modules(self) -> list[str]:
         """The layers that a loader must leave alone."""

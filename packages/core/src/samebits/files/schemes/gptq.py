@@ -15,6 +15,7 @@ from samebits.files.schemes.int4 import WORD, Parts
 from samebits.files.stored import Stored
 from samebits.ops.tensor import QuantizedTensor
 
+_VLLM_GROUPS = (PER_ROW, 32, 64, 128)
 _IN_BLOCK = re.compile(r".*?\.\d+\.(.+)")
 
 
@@ -91,6 +92,8 @@ class GptqV2(int4.Int4):
             "desc_act": self._reordered,
             "sym": self._symmetric,
         }
+        if fault := self._fault_for_vllm():
+            warnings.warn(f"vLLM will refuse this GPTQ checkpoint: {fault}", stacklevel=2)
         # Loaders take every layer of a repeated block for quantized, unless told which are.
         if floats := _in_blocks(self.float_modules()):
             packed = _in_blocks(modules(self.quantized))
@@ -102,6 +105,17 @@ class GptqV2(int4.Int4):
                     stacklevel=2,
                 )
         return config | ({"lm_head": True} if f"lm_head.{WEIGHT}" in self.quantized else {})
+
+    def _fault_for_vllm(self) -> str | None:
+        if not self._symmetric:
+            return (
+                f"it takes only zero points of {int4.MIDDLE}, as --symmetric (symmetric=True) "
+                "gives; the layouts awq and compressed-tensors may have others"
+            )
+        if self.group_size not in _VLLM_GROUPS:
+            return f"it takes no groups of {self.group_size}"
+        ragged = (name for name, e in self.quantized.items() if e.shape[-1] % self.group_size)
+        return next((f"the rows of {name} end in a short group" for name in ragged), None)
 
 
 def _in_blocks(names: list[str]) -> set[str]:

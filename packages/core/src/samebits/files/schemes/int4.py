@@ -126,7 +126,7 @@ def reorders(w: QuantizedTensor) -> bool:
 
 
 class Int4(Packing):
-    formats = (FORMAT,)
+    formats: ClassVar[tuple[str, ...]] = (FORMAT,)
     short_groups: ClassVar[bool] = False
     has_g_idx: ClassVar[bool] = False
     scale_dtype: ClassVar[str | None] = "float16"
