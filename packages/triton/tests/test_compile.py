@@ -52,7 +52,7 @@ def launch_everything(format, target):
     encoding, backend = building.default(format), CompilingBackend(target)
     x = torch.zeros((32, 512), dtype=torch.bfloat16)
     w = building.random_tensor(Source("compile"), encoding, (64, 512))
-    if isinstance(format.encoder, spec.SearchEncoder) and not searches_compile(target):
+    if isinstance(format.encoder, spec.Searching) and not searches_compile(target):
         with pytest.raises(RuntimeError, match="PassManager"):
             sb.quantize(x, format.name, backend=backend)
     elif format.encoder:
@@ -140,7 +140,7 @@ def check(kernel, target):
 def launched_kernels():
     """The names that some launcher passes to `launch`."""
     sources = (path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    pattern = r"\blaunch(?:\(|_over\(\s*launch,)\s*(\w+),"
+    pattern = r"\b_?launch(?:\(|_over\(\s*launch,)\s*(\w+),"
     return {name for source in sources for name in re.findall(pattern, source)} - {"kernel"}
 
 
@@ -164,6 +164,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(target, formats):
             check(kernel, target)
             names.add(kernel.name)
     backend = CompilingBackend(target)
+    sb.quantize(torch.zeros((1, 16)), "nvfp4", backend=backend)
     for case in select(["nn:*:known:*", "cast:*:known:*", "cast:*:strides:*offset"]):
         execute.call(case.build(), backend, None, None, None)
     launch_what_has_no_example(backend)

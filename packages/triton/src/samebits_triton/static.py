@@ -116,6 +116,7 @@ def _tables(flat: Mapping[str, Any]) -> dict[str, Any]:
     codes = (below[0], *(above[cell] for cell in split))
     return {
         "large_table": is_large,
+        "levels": levels,
         # As int32, since Triton would turn a float constant of -0 into +0.
         "table_bits": tuple(np.array(levels, np.float32).view(np.int32).tolist()),
         "table_words": tuple(word for name, word in flat.items() if name.startswith("TABLE_WORD")),

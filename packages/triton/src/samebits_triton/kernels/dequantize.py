@@ -34,6 +34,7 @@ def _factor(
     mask: tl.tensor,
     FIELD: tl.constexpr,
     SUB_FIELD: tl.constexpr,
+    SUB_OFFSET: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """The scale or the minimum of a sub-block: the block's, times the sub-block's if any."""
@@ -42,6 +43,8 @@ def _factor(
     else:
         block = sub_block // (FIELD.elems // SUB_FIELD.elems)
         multiple = fields.load(planes[1], sub_block, mask, SUB_FIELD).to(tl.float32)
+        if SUB_OFFSET != 0:
+            multiple -= SUB_OFFSET
         return scales.read(fields.load(planes[0], block, mask, FIELD), FORMAT) * multiple
 
 
@@ -107,9 +110,14 @@ def dequantize(
         level = code.to(tl.float32) - FORMAT.offset
     else:
         level = code.to(tl.float32)
-    if FORMAT.nested_scale is None:
+    if FORMAT.row_scale is not None:
+        stored = fields.load(planes.scale, sub_block, in_planes, FORMAT.scale)
+        row_scale = fields.load(planes.row_scale, scale_row[:, None], in_planes, FORMAT.row_scale)
+        scale = scales.under_row_scale(stored, row_scale, FORMAT)
+    elif FORMAT.nested_scale is None:
         both = (planes.scale, planes.sub_scale)
-        scale = _factor(both, sub_block, in_planes, FORMAT.scale, FORMAT.sub_scale, FORMAT)
+        OFFSET: tl.constexpr = FORMAT.sub_scale_offset
+        scale = _factor(both, sub_block, in_planes, FORMAT.scale, FORMAT.sub_scale, OFFSET, FORMAT)
     else:
         stored = fields.load(planes.scale, sub_block, in_planes, FORMAT.scale)
         scale = scales.nested(stored, sub_block, in_planes, planes, levels, FORMAT)
@@ -121,7 +129,7 @@ def dequantize(
     if FORMAT.minimum is not None:
         minimums = (planes.minimum, planes.sub_minimum)
         minimum = _factor(
-            minimums, sub_block, in_planes, FORMAT.minimum, FORMAT.sub_minimum, FORMAT
+            minimums, sub_block, in_planes, FORMAT.minimum, FORMAT.sub_minimum, 0, FORMAT
         )
         minimum = tiles.repeat(minimum, SPAN // RUN)
         value = value + minimum if FORMAT.adds_minimum else value - minimum

@@ -16,6 +16,8 @@ _ARITHMETIC = spec.load().arithmetic
 BLOCK_FLOOR = tl.constexpr(_ARITHMETIC.block_floor)
 RECIPROCAL_CEILING = tl.constexpr(_ARITHMETIC.reciprocal_ceiling)
 RECIPROCAL_PRESCALE = tl.constexpr(_ARITHMETIC.reciprocal_prescale)
+LEAST_E4M3_SCALE = tl.constexpr(spec.E4M3.smallest_normal)
+LARGEST_E4M3_SCALE = tl.constexpr(spec.E4M3.largest)
 CELLS = tl.constexpr(codebook_cells.CELLS)
 CELL_SCALE = tl.constexpr(codebook_cells.CELL_SCALE)
 _ONE_BITS = tl.constexpr(0x3F800000)
@@ -111,6 +113,12 @@ def _round_magnitude(magnitude: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _minifloat_codes(x: tl.tensor, scaled: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    sign = tl.where(floats.bits_of(x) < 0, FORMAT.sign_code, 0)
+    return _round_magnitude(tl.abs(scaled), FORMAT) | sign
+
+
+@triton.jit
 def minifloat(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """quantize.minifloat."""
     x = floats.upcast(x)
@@ -118,8 +126,31 @@ def minifloat(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor
         scaled = x * floats.from_bits(-floats.bits_of(scale) + 2 * _ONE_BITS)
     else:
         scaled = floats.divide(x, scale)
-    sign = tl.where(floats.bits_of(x) < 0, FORMAT.sign_code, 0)
-    return _round_magnitude(tl.abs(scaled), FORMAT) | sign
+    return _minifloat_codes(x, scaled, FORMAT)
+
+
+@triton.jit
+def row_scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The G of quantize.scaled_minifloat, from the amax of the tensor."""
+    scale = floats.divide(amax, FORMAT.largest_level * LARGEST_E4M3_SCALE)
+    return floats.nan_unless(floats.is_finite(amax), tl.where(amax < BLOCK_FLOOR, 0.0, scale))
+
+
+@triton.jit
+def scale_under(outer: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """A block's scale under the row scale `outer`, before it is rounded to E4M3."""
+    scale = floats.divide(floats.divide(amax, FORMAT.largest_level), outer)
+    return tl.minimum(tl.maximum(scale, LEAST_E4M3_SCALE), LARGEST_E4M3_SCALE)
+
+
+@triton.jit
+def scaled_minifloat(
+    x: tl.tensor, outer: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """quantize.scaled_minifloat, from the rounded scale."""
+    x = floats.upcast(x)
+    multiplier = floats.divide(floats.divide(1.0, outer), scale)
+    return _minifloat_codes(x, x * multiplier[:, None], FORMAT)
 
 
 @triton.jit
@@ -188,7 +219,10 @@ def range_codes(
     # A block that is zero or not finite has only one code, to which the clamp holds it.
     ordinary, only = finite & (scale != 0.0), tl.where(finite, FORMAT.zero_block_code, 0)
     least, most = tl.where(ordinary, 0, only), tl.where(ordinary, FORMAT.largest_code, only)
-    zero_point = floats.nearest_integer(floats.divide(tl.abs(low), scale))
-    zero_point = tl.minimum(tl.maximum(zero_point, least), most)
+    if FORMAT.symmetric:
+        zero_point = only
+    else:
+        zero_point = floats.nearest_integer(floats.divide(tl.abs(low), scale))
+        zero_point = tl.minimum(tl.maximum(zero_point, least), most)
     code = _nearest_quotient(x, scale, FORMAT) + zero_point[:, None]
     return tl.minimum(tl.maximum(code, least[:, None]), most[:, None]), zero_point

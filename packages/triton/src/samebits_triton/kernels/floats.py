@@ -119,6 +119,19 @@ def downcast_with_nan(
 
 
 @triton.jit
+def e4m3_over_256(code: tl.tensor) -> tl.tensor:
+    """Of an int32's low byte, by putting its bits in an f16's places. NaN's codes give numbers."""
+    bits = (code & 0x80) << 8 | (code & 0x7F) << 7
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def to_e4m3(value: tl.tensor) -> tl.tensor:
+    """For 0, or a value within E4M3's positive normal levels."""
+    return tl.maximum(_drop_bits(bits_of(value), 20) - ((127 - 7) << 3), 0).to(tl.uint8)
+
+
+@triton.jit
 def round_to(value: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     return upcast(downcast(value, DTYPE, PTX))
 

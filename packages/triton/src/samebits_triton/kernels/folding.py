@@ -19,8 +19,8 @@ from samebits_triton.kernels import floats
 from samebits_triton.kernels.words import SIGNS, bytes_of, operand, prmt
 
 ROWS, COLUMNS, RUN = map(tl.constexpr, (tiling.ROWS, tiling.COLUMNS, tiling.RUN))
-_FIRST_PART_WORDS = tl.constexpr(256)
-_NIBBLES, _EVEN_BYTES, _HALVES = map(tl.constexpr, (0x0F0F0F0F, 0x00FF00FF, 0x10001))
+_WORDS_PER_BIT = tl.constexpr(tiling.ROWS * tiling.COLUMNS // 32)
+_BYTES, _EVEN_BYTES, _HALVES = map(tl.constexpr, (0x01010101, 0x00FF00FF, 0x10001))
 # A half of a word holds qw * r + c + 128, and 32768 more so that it never borrows from the other.
 # Its high byte is then w8 + 128. Both constants are 0x80808080.
 _BIASES = SIGNS
@@ -92,6 +92,19 @@ def _runs(part: tl.tensor, at: Threads, word: tl.tensor, WORDS: tl.constexpr) ->
 
 
 @triton.jit
+def _nibbles(part: tl.tensor, at: Threads, BITS: tl.constexpr) -> tl.tensor:
+    """A run's four words of nibbles, from a part with BITS of each code. Other bits lie above."""
+    word = tl.arange(0, 4)[None, None, :]
+    if BITS == 4:
+        return _runs(part, at, word, 4)
+    else:
+        shared = _runs(part, at, 0, BITS)
+        if BITS == 2:
+            shared = tl.where(word < 2, shared, _runs(part, at, 1, BITS))
+        return shared >> (BITS * word & 3)
+
+
+@triton.jit
 def _field_bits(tiles: tl.tensor, at: Threads, value: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     """In the low bits. Triton prefetches nothing narrower than a word, so whole words are read."""
     SIZE: tl.constexpr = FIELD.dtype.primitive_bitwidth // 8
@@ -134,7 +147,8 @@ def _r(tiles: tl.tensor, at: Threads, TILING: tl.constexpr) -> tl.tensor:
         if TILING.ue8m0_scales:
             dw = floats.from_bits(dw << 23)
         if TILING.sub_scale is not None:
-            dw *= _field(tiles, at, TILING.sub_scale).to(tl.float32)
+            multiple = _field(tiles, at, TILING.sub_scale)
+            dw *= (multiple & 15 if TILING.paired_sub_scales else multiple).to(tl.float32)
         if TILING.level_factor != 1.0:
             dw *= TILING.level_factor
         return floats.nearest_integer(dw * at.row_factor)
@@ -149,7 +163,8 @@ def _addend(tiles: tl.tensor, at: Threads, r: tl.tensor, TILING: tl.constexpr) -
     if TILING.minimum is not None:
         minimum = _field(tiles, at, TILING.minimum)
         if TILING.sub_minimum is not None:
-            minimum *= _field(tiles, at, TILING.sub_minimum).to(tl.float32)
+            multiple = _field(tiles, at, TILING.sub_minimum)
+            minimum *= (multiple >> 4 if TILING.paired_sub_scales else multiple).to(tl.float32)
         scaled = floats.nearest_integer(minimum * at.row_factor)
         c += scaled if TILING.adds_minimum else -scaled
     return c * _HALVES + _BIASES
@@ -214,12 +229,10 @@ def _fold_floats(codes: tl.tensor, f: tl.tensor, PTX: tl.constexpr) -> tl.tensor
         twice = (f & 0xFFFF) * _HALVES
         return tl.inline_asm_elementwise(_FOLD_E4M3, "=r,r,r", [codes, twice], tl.int32, True, 1)
     else:
-        # In the places of an f16's bits, those of an E4M3 are its level / 256.
         factor = f.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
         folded = tl.zeros_like(codes)
         for shift in tl.static_range(0, 32, 8):
-            bits = (codes >> shift & 0x80) << 8 | (codes >> shift & 0x7F) << 7
-            level = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+            level = floats.e4m3_over_256(codes >> shift)
             folded |= (floats.nearest_integer(level * factor) & 255) << shift
         return folded
 
@@ -229,21 +242,17 @@ def fold_runs(tiles: tl.tensor, at: Threads, TILING: tl.constexpr, PTX: tl.const
     """w8 of the tiles from this `address` on, as the 8 words of each run."""
     BITS: tl.constexpr = TILING.code_bits
     tl.static_assert(BITS < 8 or TILING.sub_block_elems >= RUN)
-    word = tl.arange(0, 4)[None, None, :]
-    codes = _runs(tiles, at, word, 4)
-    second_part = tiles + _FIRST_PART_WORDS
+    LOW: tl.constexpr = 4 if BITS >= 4 else 2  # The bits of a code in the tile's first part.
+    codes, second_part = _nibbles(tiles, at, LOW), tiles + LOW * _WORDS_PER_BIT
     if BITS == 8:
-        first, second = codes, _runs(second_part, at, word, 4)
+        first, second = codes, _nibbles(second_part, at, 4)
     elif TILING.table is None:
-        first, second = codes & _NIBBLES, codes >> 4 & _NIBBLES
-    if BITS == 5 or BITS == 6:
-        EXTRA: tl.constexpr = BITS - 4
-        MASK: tl.constexpr = 0x10101010 * ((1 << EXTRA) - 1)
-        high = _runs(second_part, at, 0, EXTRA)
-        if EXTRA == 2:
-            high = tl.where(word < 2, high, _runs(second_part, at, 1, EXTRA))
-        high >>= EXTRA * word & 3
-        first, second = first | high << 4 & MASK, second | high & MASK
+        LOW_MASK: tl.constexpr = _BYTES * ((1 << LOW) - 1)
+        first, second = codes & LOW_MASK, codes >> 4 & LOW_MASK
+        if BITS > LOW:
+            MASK: tl.constexpr = _BYTES * ((1 << BITS) - (1 << LOW))
+            high = _nibbles(second_part, at, BITS - LOW)
+            first, second = first | high << LOW & MASK, second | high >> (4 - LOW) & MASK
 
     if TILING.phase is not None:
         first, second = _look_up_crossing(codes, tiles, at, TILING, PTX)

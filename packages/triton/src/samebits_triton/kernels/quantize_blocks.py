@@ -85,6 +85,8 @@ def quantize_blocks(
 
     if FAMILY == "range":
         low, high, amax = floats.extremes(floats.upcast(x))
+        if FORMAT.symmetric:
+            low, high = -amax, amax
     else:
         amax = floats.largest_magnitude(floats.upcast(x), 1)
     is_zero = amax < encoders.BLOCK_FLOOR
@@ -92,6 +94,12 @@ def quantize_blocks(
         scale = tl.where(is_zero, 0.0, amax)
     elif FAMILY == "minifloat":
         scale = encoders.minifloat_scale(amax, FORMAT)
+    elif FAMILY == "scaled_minifloat":
+        # Every row has the same. Unless it is above 0, all other bytes are those of zero blocks.
+        outer = tl.load(planes.row_scale)
+        amax = tl.where(outer > 0.0, amax, 0.0)
+        is_zero = tl.broadcast_to(~(outer > 0.0), amax.shape)
+        scale = tl.where(is_zero, 0.0, encoders.scale_under(outer, amax, FORMAT))
     elif FAMILY == "symmetric":
         scale = encoders.symmetric_scale(amax, FORMAT)
     elif FAMILY == "peak":
@@ -118,6 +126,8 @@ def quantize_blocks(
         code = encoders.nearest(x, amax, ranks, FORMAT, PTX)
     elif FAMILY == "minifloat":
         code = encoders.minifloat(x, scale[:, None], FORMAT)
+    elif FAMILY == "scaled_minifloat":
+        code = encoders.scaled_minifloat(x, outer, rounded_scale, FORMAT)
     elif FAMILY == "symmetric":
         code = encoders.symmetric(x, amax, FORMAT)
     elif FAMILY == "peak" or FAMILY == "min_max":

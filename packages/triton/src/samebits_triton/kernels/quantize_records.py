@@ -40,6 +40,45 @@ def _by_maximum(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _codes(
+    x: tl.tensor,
+    peak: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    sub_scales: tl.tensor,
+    FORMAT: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """By the scales as they are stored. Where those give 0, the search's `best` levels stay."""
+    TOP: tl.constexpr = FORMAT.largest_code - FORMAT.offset
+    step = _per_sub_block(floats.round_to(scale, FORMAT.scale.dtype, PTX), sub_scales)[:, None]
+    level = tl.where(
+        step == 0.0, best, searches.rounded(floats.divide(x, step), -FORMAT.offset, TOP)
+    )
+    return tl.where(peak[:, None] == 0.0, 0.0, level + FORMAT.offset)
+
+
+@triton.jit
+def _reciprocal(value: tl.tensor) -> tl.tensor:
+    return tl.where(value == 0.0, 0.0, floats.divide(1.0, value))
+
+
+@triton.jit
+def _by_table(x: tl.tensor, found: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """The scale before it is rounded, the sub-scales and the codes of quantize.table_search."""
+    LOWEST: tl.constexpr = FORMAT.lowest_sub_scale
+    if FORMAT.sub_scale is None:
+        scale, multiples = tl.reshape(found, (found.numel,)), tl.full(found.shape, 1.0, tl.float32)
+    else:
+        scale = floats.divide(searches.peak_of(found), LOWEST)
+        multiples = _reciprocal(scale)[:, None] * found
+        multiples = searches.rounded(multiples, LOWEST, FORMAT.highest_sub_scale)
+    inverse = _reciprocal(_per_sub_block(scale, multiples))
+    code, _ = searches.nearest_entry(inverse[:, None] * x, FORMAT)
+    return scale, multiples + FORMAT.sub_scale_offset, code
+
+
+@triton.jit
 def _pack_factor(
     record: tl.tensor, factor: tl.tensor, finite: tl.tensor, FIELD: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
@@ -83,31 +122,37 @@ def quantize_records(
     amax = floats.largest_magnitude(x, 1)
     finite = floats.is_finite(amax) & (amax <= searches.CEILING)
 
-    x = tl.where(finite[:, None], searches.floored(x, searches.FLOOR), 0.0)
+    x = tl.where(finite[:, None], searches.floored(x, FORMAT.element_floor), 0.0)
     x = tl.reshape(x, (BLOCKS * SUB_BLOCKS, FORMAT.sub_block_elems))
     peak = searches.peak_of(x)
-    if FAMILY == "peak_search":
-        found, inverse = searches.peak_search(x, peak, FORMAT, SCANS_IN_ORDER)
-        scale, sub_scales = _by_peak(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
-        origin = tl.zeros_like(found)
-        shift = origin
-    else:
-        found, low, inverse, origin = searches.range_search(x, FORMAT, SCANS_IN_ORDER)
+    if FAMILY == "table_search":
+        found, _ = searches.best_trial(x, peak, FORMAT, SCANS_IN_ORDER)
+        scale, sub_scales, code = _by_table(x, tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
+    elif FAMILY == "range_search":
+        found, low, best = searches.range_search(x, FORMAT, SCANS_IN_ORDER)
         scale, sub_scales = _by_maximum(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
         minimum, sub_minimums = _by_maximum(tl.reshape(-low, (BLOCKS, SUB_BLOCKS)), FORMAT)
         stored_minimum = floats.round_to(minimum, FORMAT.minimum.dtype, PTX)
         finite &= floats.is_finite(stored_minimum)
-        shift = _per_sub_block(stored_minimum, sub_minimums)
-    step = _per_sub_block(floats.round_to(scale, FORMAT.scale.dtype, PTX), sub_scales)[:, None]
-    TOP: tl.constexpr = FORMAT.largest_code - FORMAT.offset
-    level = searches.rounded(floats.divide(x + shift[:, None], step), -FORMAT.offset, TOP)
-    level = tl.where(step == 0.0, searches.levels(x, inverse, origin, FORMAT), level)
-    code = tl.reshape(tl.where(peak[:, None] == 0.0, 0.0, level + FORMAT.offset), (BLOCKS, BLOCK))
+        shifted = x + _per_sub_block(stored_minimum, sub_minimums)[:, None]
+        code = _codes(shifted, peak, best, scale, sub_scales, FORMAT, PTX)
+    else:
+        if FAMILY == "code_search":
+            found, best = searches.code_search(x, peak, FORMAT, SCANS_IN_ORDER)
+        else:
+            found, inverse = searches.best_trial(x, peak, FORMAT, SCANS_IN_ORDER)
+            best = searches.levels(x, inverse, tl.zeros_like(found), FORMAT)
+        scale, sub_scales = _by_peak(tl.reshape(found, (BLOCKS, SUB_BLOCKS)), FORMAT)
+        code = _codes(x, peak, best, scale, sub_scales, FORMAT, PTX)
+        if FORMAT.sub_scale_offset != 0:
+            sub_scales = tl.where(scale[:, None] == 0.0, 0.0, sub_scales + FORMAT.sub_scale_offset)
+    code = tl.reshape(code, (BLOCKS, BLOCK))
     finite &= floats.is_finite(floats.round_to(scale, FORMAT.scale.dtype, PTX))
 
     record = _pack_integers(tl.zeros((BLOCKS, RECORD_SLOTS), tl.int32), code, finite, FORMAT.code)
     record = _pack_factor(record, scale, finite, FORMAT.scale, PTX)
-    record = _pack_integers(record, sub_scales, finite, FORMAT.sub_scale)
+    if FORMAT.sub_scale is not None:
+        record = _pack_integers(record, sub_scales, finite, FORMAT.sub_scale)
     if FORMAT.minimum is not None:
         record = _pack_factor(record, minimum, finite, FORMAT.minimum, PTX)
         record = _pack_integers(record, sub_minimums, finite, FORMAT.sub_minimum)

@@ -1,13 +1,15 @@
-"""quantize, for the formats whose block is a whole row or the whole tensor.
+"""quantize, for the formats whose block is a whole row or the whole tensor, and for row scales.
 
 Such a block may not fit a tile, so x is read twice: for its amax, then for its codes. A row's
 second read runs backward, so it starts with what is surely still in the cache.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from samebits.backend import Extent, Request, Workspace
+from samebits.backend import Array, Extent, Request, Workspace
 from samebits.formats import geometry
 from samebits.formats.layout import ceil_div
 from samebits_triton import static, tuning
@@ -101,6 +103,27 @@ def tensor_amax(
     tl.store(partial_amax + tl.program_id(0), floats.from_bits(tl.max(tl.max(largest, 1), 0)))
 
 
+@triton.jit
+def _largest(partial_amax: tl.tensor, count: tl.tensor, MOST_PROGRAMS: tl.constexpr) -> tl.tensor:
+    program = tl.arange(0, MOST_PROGRAMS)[None, :]
+    return floats.largest_magnitude(tl.load(partial_amax + program, program < count, X_FILL), 1)
+
+
+@triton.jit(do_not_specialize=["partials", "rows"])
+def quantize_row_scales(
+    partial_amax: tl.tensor,
+    partials: tl.tensor,
+    row_scales: tl.tensor,
+    rows: tl.tensor,
+    FORMAT: tl.constexpr,
+    MOST_PROGRAMS: tl.constexpr,
+) -> None:
+    """A program writes as many rows as it may have to read partial results."""
+    scale = encoders.row_scale(_largest(partial_amax, partials, MOST_PROGRAMS), FORMAT)
+    row = tl.program_id(0).to(tl.int64) * MOST_PROGRAMS + tl.arange(0, MOST_PROGRAMS)
+    tl.store(row_scales + row, scale, row < rows)
+
+
 @triton.jit(do_not_specialize=["row_tiles", "tile_count"])
 def quantize_tensor(
     x_ptr: tl.tensor,
@@ -115,9 +138,7 @@ def quantize_tensor(
     MOST_PROGRAMS: tl.constexpr,
 ) -> None:
     """Runs on the grid of `tensor_amax`."""
-    program = tl.arange(0, MOST_PROGRAMS)[None, :]
-    partials = tl.load(partial_amax + program, program < tl.num_programs(0), X_FILL)
-    amax = floats.largest_magnitude(partials, 1)
+    amax = _largest(partial_amax, tl.num_programs(0), MOST_PROGRAMS)
     tl.store(planes.scale + tl.arange(0, 1), _scale(amax, FORMAT), tl.program_id(0) == 0)
     for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
         row = tl.cast(tile // row_tiles, tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -148,20 +169,56 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         )
         return
 
-    tile = tuning.stream_tile(rows, columns, 1, lines.transposed, launch.interpreted)
-    programs = min(tile.programs, tuning.TENSOR_AMAX_PROGRAMS)
-    sizes = ((rows, columns, *steps), tile.line_tiles or tile.programs, tile.programs)
-    shape = {"ROWS": tile.rows, "ELEMS": tile.elems, "num_warps": tuning.STREAM_WARPS}
-    (partial,) = work.take({"amax": Extent((tuning.TENSOR_AMAX_PROGRAMS,), "float32")}).values()
-    launch(tensor_amax, programs, x, partial, *sizes, **shape)
-    launch(
+    partial, tile = _plan_tensor_amax(request, work, launch)
+    _launch_over(
+        launch,
         quantize_tensor,
-        programs,
-        x,
-        partial,
-        planes,
-        *sizes,
+        tile,
+        *(x, partial, planes, (rows, columns, *steps)),
         FORMAT=format,
         MOST_PROGRAMS=tuning.TENSOR_AMAX_PROGRAMS,
-        **shape,
+    )
+
+
+def plan_row_scales(request: Request, work: Workspace, launch: Launch) -> None:
+    """The first step for a format whose blocks lie under one scale for the tensor."""
+    encoding, rows = request.layout.encoding, request.layout.lines
+    partial, tile = _plan_tensor_amax(request, work, launch)
+    launch(
+        quantize_row_scales,
+        ceil_div(rows, tuning.TENSOR_AMAX_PROGRAMS),
+        *(partial, _programs(tile), static.planes_of(encoding, request.buffers).row_scale, rows),
+        FORMAT=static.format_of(encoding),
+        MOST_PROGRAMS=tuning.TENSOR_AMAX_PROGRAMS,
+    )
+
+
+def _plan_tensor_amax(
+    request: Request, work: Workspace, launch: Launch
+) -> tuple[Array, tuning.StreamTile]:
+    """Gives the buffer with each program's amax, and the tile that the programs take."""
+    x = request.buffers["x"]
+    lines = geometry.lines_of(request.layout, x)
+    tile = tuning.stream_tile(lines.number, lines.elems, 1, lines.transposed, launch.interpreted)
+    (partial,) = work.take({"amax": Extent((tuning.TENSOR_AMAX_PROGRAMS,), "float32")}).values()
+    _launch_over(launch, tensor_amax, tile, x, partial, lines[:4])
+    return partial, tile
+
+
+def _programs(tile: tuning.StreamTile) -> int:
+    return min(tile.programs, tuning.TENSOR_AMAX_PROGRAMS)
+
+
+def _launch_over(
+    launch: Launch, kernel: Any, tile: tuning.StreamTile, *args: Any, **constants: Any
+) -> None:
+    """For a kernel whose programs loop over the tiles of x."""
+    launch(
+        kernel,
+        _programs(tile),
+        *(*args, tile.line_tiles or tile.programs, tile.programs),
+        ROWS=tile.rows,
+        ELEMS=tile.elems,
+        num_warps=tuning.STREAM_WARPS,
+        **constants,
     )

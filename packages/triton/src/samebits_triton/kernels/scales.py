@@ -11,6 +11,9 @@ def upcast(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """A ue8m0 byte is an f32's exponent. So 0 gives zero, and 255 an infinity."""
     if FORMAT.ue8m0_scales:
         return floats.from_bits(stored.to(tl.int32) << 23)
+    elif FORMAT.e4m3_scales:
+        code = stored.to(tl.int32)
+        return floats.nan_unless(code & 0x7F != 0x7F, floats.e4m3_over_256(code) * 256.0)
     else:
         return floats.upcast(stored)
 
@@ -19,6 +22,8 @@ def upcast(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 def downcast(scale: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     if FORMAT.ue8m0_scales:
         return (floats.bits_of(scale) >> 23).to(tl.uint8)
+    elif FORMAT.e4m3_scales:
+        return floats.to_e4m3(scale)
     else:
         return floats.downcast(scale, FORMAT.scale.dtype, PTX)
 
@@ -36,6 +41,13 @@ def read(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         return floats.nan_unless(floats.is_finite(scale), scale)
     else:
         return _floored(scale, FORMAT.scale_floor)
+
+
+@triton.jit
+def under_row_scale(stored: tl.tensor, row_scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """dequantize.row_scale."""
+    FLOOR: tl.constexpr = FORMAT.scale_floor
+    return _floored(upcast(stored, FORMAT) * _floored(row_scale, FLOOR), FLOOR)
 
 
 @triton.jit
