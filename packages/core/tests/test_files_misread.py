@@ -14,6 +14,7 @@ import samebits as sb
 from samebits.files.folders import locate
 from samebits.files.safetensors import reader
 
+pytestmark = pytest.mark.filterwarnings("ignore:vLLM will refuse")
 X = np.linspace(-1, 1, 512, dtype=np.float16).reshape(8, 64)
 INDEX = "model.safetensors.index.json"
 
@@ -178,7 +179,6 @@ def test_modelopts_settings_are_seen(write_model):
     )
 
 
-@pytest.mark.filterwarnings("ignore:vLLM will refuse")
 def test_awqs_activation_scales_go_to_no_other_layout(tmp_path):
     w = sb.quantize(X, "int4_group", block_size=32)
     for name, scales in (("ones", np.ones(64, np.float16)), ("real", X[0])):

@@ -121,6 +121,7 @@ def a_shard_is_a_share_and_has_a_state(group):
 def folded_bits(group):
     cases = [*WEIGHTS, ("fp8_block", {}, 300), ("int8_rowwise", {}, 700), ("q8_0", {}, 0)]
     cases += [("int8_tensorwise", {}, 257), ("nf4", {"block_size": 512}, 1024)]
+    cases += [("nvfp4", {}, 400)]
     for (format, params, k), dtype in zip(cases, itertools.cycle(DTYPES)):
         n = 150 if format == "fp8_block" else N
         # Each row's A and each token's top lie on one rank, and some rows are special.
