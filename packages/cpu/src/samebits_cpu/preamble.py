@@ -96,7 +96,6 @@ def _of_encoding(encoding: Encoding) -> dict[str, Constant | str]:
         "THRESHOLD_COUNT": len(thresholds),
         "THRESHOLDS": thresholds or (0.0,),
         "ORDER": getattr(encoder, "order", ()) or tuple(range(len(thresholds) + 1)),
-        "SYMMETRIC_RANGE": encoding.params.get("symmetric", False),  # SYMMETRIC is a family here.
         "LEVELS": (product and encoding.integer_table) or (0,) * 16,
         "WHOLE_ROW": product is not None and product.sum == "whole_row",
     }

@@ -151,7 +151,7 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "STORES_AMAX": getattr(encoder, "stores", None) == "amax",
         "ZERO_BLOCK_SCALE": float(getattr(encoder, "zero_block_scale", 0)),
         "ZERO_BLOCK_CODE": getattr(encoder, "zero_block_code", 0),
-        "SYMMETRIC": encoding.params.get("symmetric", False),
+        "SYMMETRIC_RANGE": encoding.params.get("symmetric", False),
         "ELEMENT_FLOOR": encoding.element_floor,
         "ABSOLUTE_ERROR": getattr(encoder, "error", None) == "absolute",
         "SEARCH_ROUNDS": getattr(encoder, "rounds", 0),

@@ -75,11 +75,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
         scale = symmetric_scale(amax);
         encode_symmetric(codes, x, amax);
     } else {
-        if (SYMMETRIC) low = -amax, high = amax;
+        if (SYMMETRIC_RANGE) low = -amax, high = amax;
         scale = is_zero ? 0.0f : as_stored((high - low) / LARGEST_CODE);
         is_zero = scale == 0.0f;
         zero_block_code = ZERO_BLOCK_CODE;
-        zero_point = SYMMETRIC ? ZERO_BLOCK_CODE
+        zero_point = SYMMETRIC_RANGE ? ZERO_BLOCK_CODE
                                : smaller(nearest_integer(fabsf(low) / scale), LARGEST_CODE);
         encode_range(codes, x, scale, zero_point);
     }

@@ -219,7 +219,7 @@ def range_codes(
     # A block that is zero or not finite has only one code, to which the clamp holds it.
     ordinary, only = finite & (scale != 0.0), tl.where(finite, FORMAT.zero_block_code, 0)
     least, most = tl.where(ordinary, 0, only), tl.where(ordinary, FORMAT.largest_code, only)
-    if FORMAT.symmetric:
+    if FORMAT.symmetric_range:
         zero_point = only
     else:
         zero_point = floats.nearest_integer(floats.divide(tl.abs(low), scale))

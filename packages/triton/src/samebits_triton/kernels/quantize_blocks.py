@@ -85,7 +85,7 @@ def quantize_blocks(
 
     if FAMILY == "range":
         low, high, amax = floats.extremes(floats.upcast(x))
-        if FORMAT.symmetric:
+        if FORMAT.symmetric_range:
             low, high = -amax, amax
     else:
         amax = floats.largest_magnitude(floats.upcast(x), 1)

@@ -55,7 +55,7 @@ uint encode_range(float x[RUN], float depth, float scale, out uint codes[RUN]) {
             x[i] *= unit;
     }
     float reciprocal = guess_reciprocal(scale);
-    int zero_point = SYMMETRIC ? int(ZERO_BLOCK_CODE)
+    int zero_point = SYMMETRIC_RANGE ? int(ZERO_BLOCK_CODE)
                                : min(nearest_steps(depth, scale, reciprocal), int(LARGEST_CODE));
     UNROLL for (uint i = 0u; i < RUN; ++i) {
         codes[i] =
@@ -95,7 +95,7 @@ void main() {
     if (FAMILY == FAMILY_NEAREST) share_ranks();
     if (STAGED) clear_stage();
     if (BLOCK_THREADS == 1u) barrier();
-    uvec2 range = FAMILY == FAMILY_RANGE && !SYMMETRIC
+    uvec2 range = FAMILY == FAMILY_RANGE && !SYMMETRIC_RANGE
                       ? reduce_range(x)
                       : uvec2(reduce(0u, largest_magnitude(x), BLOCK_THREADS, false));
     float amax = uintBitsToFloat(max(range.x, range.y)), scale;
