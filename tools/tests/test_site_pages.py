@@ -22,7 +22,8 @@ RECORDS = [(n, p) for n, f in FORMATS.items() for p, plane in f.planes.items() i
 @pytest.mark.parametrize(("name", "plane"), RECORDS)
 def test_reading_bytes_by_the_rows_gives_the_reference_s_fields(name, plane):
     encoding, record = Encoding.of(name, {}), FORMATS[name].planes[plane].record
-    w = building.random_tensor(Source(name), encoding, (1, record.elements))
+    records = max(1, (encoding.block_elems or 1) // record.elements)  # A row is whole blocks.
+    w = building.random_tensor(Source(name), encoding, (1, records * record.elements))
     data, read = w.planes[plane].tobytes(), {}
     for row in bits.rows(encoding, plane):
         for j in range(row.repeats):
@@ -37,6 +38,7 @@ def test_reading_bytes_by_the_rows_gives_the_reference_s_fields(name, plane):
         for field, values in fields.unpack(w.layout, w.planes).items()
         if encoding.fields[field].plane == plane
         for index, value in enumerate(values.view(f"u{values.itemsize}").ravel().tolist())
+        if index < values.size // records
     }
 
 

@@ -66,6 +66,14 @@ def test_schema_and_loader_refuse_an_unknown_key_at_every_level(path, copy):
         ("nf4", "default: 64", "default: 48", "not among its choices"),
         ("nf4", "scale: {plane: absmax}", "scale: {plane: scales}", "not a plane"),
         ("nf4", "blocks: {", "blocks: {{", "nf4.yaml"),
+        ("iq4_nl", ", 89, 113]", ", 89]", "a level for each code"),
+        ("iq4_nl", "89, 113]", "113, 89]", "16 ascending levels"),
+        ("iq4_nl", "table_scale: 1", "table_scale: 2", "keeps within 127"),
+        ("iq4_nl", "fold: {table_scale: 1}", "fold: {}", "a table folds only"),
+        ("iq4_nl", "table_search, steps: 7", "code_search, rounds: 5", "needs sub-scales"),
+        ("nvfp4", "float32, per: row", "float16, per: row", "a float32 row_scale"),
+        ("nvfp4", "size: 16", "size: 32", "blocks of 16 minifloats"),
+        ("q3_k", "fold: {}", "fold: {}\nmatmul: {sum: blocks}", "only the folded"),
     ],
 )
 def test_a_faulty_format_is_refused_with_its_cause(copy, name, old, new, message):
