@@ -52,7 +52,7 @@ def launch_everything(format, target):
     encoding, backend = building.default(format), CompilingBackend(target)
     x = torch.zeros((32, 512), dtype=torch.bfloat16)
     w = building.random_tensor(Source("compile"), encoding, (64, 512))
-    if isinstance(format.encoder, spec.Searching) and not searches_compile(target):
+    if "sub_scale" in format.fields and not searches_compile(target):
         with pytest.raises(RuntimeError, match="PassManager"):
             sb.quantize(x, format.name, backend=backend)
     elif format.encoder:
@@ -171,9 +171,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(target, formats):
     for kernel in backend.compiled:
         check(kernel, target)
         names.add(kernel.name)
-    assert names == launched_kernels() - (
-        set() if searches_compile(target) else {"quantize_records"}
-    )
+    assert names == launched_kernels()
 
 
 @pytest.mark.parametrize("target", ["sm_90", pytest.param("sm_120", marks=pytest.mark.slow)])
