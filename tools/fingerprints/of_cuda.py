@@ -26,7 +26,7 @@ def launches(function: Callable[..., Any], request: Request, work: Workspace) ->
         return None
     return [
         repr((_code(kernel), blocks, [(int(a), getattr(a, "buffer", "")) for a in args], early))
-        for kernel, blocks, args, early in planned
+        for kernel, blocks, args, early, _ in planned  # The hint to L2 cannot change a result.
     ]
 
 
