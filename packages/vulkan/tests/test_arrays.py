@@ -151,6 +151,18 @@ def test_calls_make_no_new_vulkan_object(runtime, monkeypatch):
     assert not [name for name in calls if name.startswith(("vkCreate", "vkAllocate"))]
 
 
+def test_trimming_gives_back_idle_blocks_and_keeps_the_arrays(runtime):
+    kept = on_device(X)
+    gc.collect()
+    arrays.trim(kept)
+    before = runtime.heap.reserved_bytes
+    on_device(np.zeros(20 << 20, np.uint8))
+    assert runtime.heap.reserved_bytes == before + (20 << 20)
+    arrays.trim(kept)
+    assert runtime.heap.reserved_bytes == before
+    assert np.array_equal(sb.to_host(kept), X)
+
+
 def test_the_next_call_frees_dropped_arrays_without_a_collection(runtime, monkeypatch):
     gc.collect()
     monkeypatch.setattr(runtime.heap, "most_idle_bytes", 0)

@@ -114,6 +114,9 @@ class VulkanArray(DeviceArray):
         self._runtime.read(dense._memory, dense._offset, data)
         return data.view(dtypes.numpy_dtype(self.dtype)).reshape(self.shape)
 
+    def trim_allocator(self) -> None:
+        self._runtime.heap.drop_idle()
+
     def _window(self, start_bytes: int, stop_bytes: int) -> Window:
         """Counted from the first element."""
         return Window(self._memory, self._offset + start_bytes, self._offset + stop_bytes)

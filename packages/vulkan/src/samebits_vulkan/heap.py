@@ -103,6 +103,11 @@ class Heap:
         """Somebody else's buffer, which `destroy` hears of once nothing views it."""
         return self._lend(Block(buffer, nbytes), 0, nbytes)
 
+    def drop_idle(self) -> None:
+        with self._lock:
+            self.collect()
+            self._trim(0)
+
     def _new_block(self, nbytes: int, shared: bool) -> Block:
         try:
             buffer = self._create(nbytes)

@@ -11,7 +11,7 @@ from samebits.arrays import HostArray
 from samebits.backend import Place
 from samebits.backend.self_check import Verdict
 from samebits_vulkan.capabilities import Capabilities
-from samebits_vulkan.heap import Memory
+from samebits_vulkan.heap import Heap, Memory
 from samebits_vulkan.kernel import Launch
 
 
@@ -21,6 +21,8 @@ class DriverError(Error):
 
 class Runtime(abc.ABC):
     """Each command sees the writes of all earlier ones. Any thread may call any method."""
+
+    heap: Heap
 
     def __init__(self, place: Place, capabilities: Capabilities) -> None:
         self.place, self.capabilities = place, capabilities

@@ -210,7 +210,6 @@ def captured(work: Callable[[], None], where: Place) -> Callable[[], None]:
     return _named(where.framework).captured(work, where) if on_cuda else work
 
 
-def release(where: Place) -> None:
-    """Gives the device back what the library's allocator keeps of arrays that were dropped."""
-    if where.device.startswith("cuda"):
-        _named(where.framework).release(where)
+def trim(array: Array) -> None:
+    """Gives its device back what this array's allocator keeps of arrays that were dropped."""
+    _of(array).trim(array)

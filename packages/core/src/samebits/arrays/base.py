@@ -79,7 +79,7 @@ class Adapter(abc.ABC):
     def captured(self, work: Callable[[], None], where: Place) -> Callable[[], None]:
         return work
 
-    def release(self, where: Place) -> None:
+    def trim(self, array: Array) -> None:
         return None
 
     def empty(self, extent: Extent, where: Place) -> Array:

@@ -32,6 +32,10 @@ class DeviceArray(abc.ABC):
     def to_numpy(self) -> HostArray:
         """A copy on the host."""
 
+    def trim_allocator(self) -> None:
+        """Gives the device back the memory that is kept for later arrays, if any is."""
+        return None
+
 
 class Own(Adapter):
     def strides(self, array: Array) -> Shape:
@@ -60,6 +64,9 @@ class Own(Adapter):
 
     def to_numpy(self, array: Array) -> HostArray:
         return array.to_numpy()
+
+    def trim(self, array: Array) -> None:
+        array.trim_allocator()
 
     def take(self, array: Array) -> Array:
         return array

@@ -50,8 +50,8 @@ class Cupy(Adapter):
 
         return replay
 
-    def release(self, where: Place) -> None:
-        with self._cupy.cuda.Device(device_index(where)):
+    def trim(self, array: Array) -> None:
+        with array.device:
             self._cupy.get_default_memory_pool().free_all_blocks()
 
     def empty(self, extent: Extent, where: Place) -> Array:

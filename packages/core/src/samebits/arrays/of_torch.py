@@ -79,8 +79,9 @@ class Torch(Adapter):
                 graph.capture_end()
         return graph.replay
 
-    def release(self, where: Place) -> None:
-        self._torch.cuda.empty_cache()
+    def trim(self, array: Array) -> None:
+        if array.is_cuda:
+            self._torch.cuda.empty_cache()
 
     def empty(self, extent: Extent, where: Place) -> Array:
         torch = self._torch

@@ -75,7 +75,8 @@ class Cache:
             self.blocks[index] = new
         self.free[:0] = reversed(range(self._pages, pages))
         self._pages = pages
-        arrays.release(self._call.place)  # No later cache would fit in the old one's arrays.
+        del old
+        arrays.trim(new)  # No later cache would fit in the old one's arrays.
 
 
 def _host_bytes(call: Call) -> int | None:
