@@ -19,7 +19,7 @@ DENSE_INT8_TOPS = {"H100": 1979, "H200": 1979}
 """By NVIDIA's datasheets, for the SXM cards."""
 
 _FOLDER = Path(__file__).with_name("results")
-PUBLISHED = (_FOLDER / "h200.json", _FOLDER / "h200-folded.json")
+PUBLISHED = tuple(_FOLDER / f"h200{part}.json" for part in ("", "-folded", "-operations"))
 """Those of docs/performance.md."""
 
 

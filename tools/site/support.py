@@ -155,7 +155,8 @@ def benchmark() -> str:
     rows = []
     for path in PUBLISHED:
         run = json.loads(path.read_text("utf-8"))
-        works = {"folded": "folded_matmul", "grouped": "grouped_matmul", "model": "nn"}
+        works = dict.fromkeys(("folded", "formats"), "folded_matmul")
+        works |= {"grouped": "grouped_matmul", "model": "nn"}
         timed = dict.fromkeys(
             f"{works.get(r['work'], r['work'])}:{r['format']}" for r in run["rows"]
         )
