@@ -56,6 +56,45 @@ def test_the_gguf_is_the_same_model(tiny, tmp_path, family, settings, architectu
     np.testing.assert_array_equal(ours, expected)
 
 
+CARD = "---\nlicense: mit\ntags: [café, 7]\n---\n# A model\n"
+
+
+def general(folder):
+    found = converted(folder).metadata.items()
+    return {key.removeprefix("general."): value for key, value in found if "general." in key}
+
+
+@pytest.mark.parametrize("place", ["Tiny-Chat-v0.1", "models--us--Tiny-Chat-v0.1/snapshots/0f3a"])
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_the_gguf_describes_its_model(tiny, tmp_path, place, encoding, end):
+    copy = shutil.copytree(tiny(), tmp_path / place)
+    (copy / "README.md").write_text(CARD, encoding, newline=end)
+    (copy / "generation_config.json").write_text('{"temperature": 1, "top_k": 20}', encoding)
+    keys = general(copy)
+    assert (keys["type"], keys["name"], keys["version"]) == ("model", "Tiny Chat v0.1", "v0.1")
+    assert (keys["license"], keys["tags"], keys["size_label"]) == ("mit", ["café", "7"], "181K")
+    # llama.cpp refuses a number of another type.
+    sampling = [keys["sampling.temp"], keys["sampling.top_k"]]
+    assert [(each, each.dtype.name) for each in sampling] == [(1, "float32"), (20, "int32")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("README.md", CARD.encode("latin-1"), "can't decode"),
+        ("README.md", b"---\ntags: [a\n---\n", "while parsing"),
+        ("generation_config.json", b'{"top_k": "all"}', "invalid literal"),
+        ("generation_config.json", b"{", "malformed"),
+    ],
+)
+def test_a_damaged_description_is_left_out_with_a_warning(tiny, tmp_path, name, content, cause):
+    copy = shutil.copytree(tiny(), tmp_path / "model")
+    expected = general(copy)
+    (copy / name).write_bytes(content)
+    with pytest.warns(UserWarning, match=f"nothing of .*{name}.*{cause}"):
+        assert general(copy) == expected
+
+
 def test_a_window_is_lost_with_a_warning(tiny):
     with pytest.warns(UserWarning, match="differ from the folder's after 6 tokens"):
         sb.convert_checkpoint(sb.load(tiny("mistral", sliding_window=6)), "gguf")
@@ -96,7 +135,8 @@ def test_a_byte_level_tokenizer(folder, name, starts):
     assert ids(folder) == saved(TEXT).input_ids
     keys = sb.load(folder.parent / "out.gguf").metadata
     assert (keys["tokenizer.ggml.pre"], keys["tokenizer.chat_template"]) == (name, "é {{ x }}")
-    assert keys["tokenizer.ggml.add_bos_token"] == starts
+    unstated = name == "qwen2" and not starts
+    assert keys.get("tokenizer.ggml.add_bos_token") == (None if unstated else starts)
 
 
 def test_a_tokenizer_that_a_gguf_would_change_is_refused(folder):

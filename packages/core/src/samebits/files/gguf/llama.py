@@ -1,6 +1,7 @@
 """A Llama, Mistral or Qwen folder as llama.cpp wants it: its names, row order and settings."""
 
 import dataclasses
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from samebits.errors import ArgumentError, FileError
 from samebits.files import activations, consistency
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.faults import blame, need
-from samebits.files.gguf import vocabulary
+from samebits.files.gguf import description, vocabulary
 from samebits.files.gguf.config import DIVISORS, TRAINED, divisors
 from samebits.files.schemes import GGUF
 
@@ -33,7 +34,10 @@ _FILE_TYPES = {"float32": "ALL_F32", "float16": "MOSTLY_F16", "bfloat16": "MOSTL
 def as_gguf(source: Checkpoint) -> Checkpoint:
     with blame(source._path):
         try:
-            metadata, entries = _metadata(source.metadata, source._folder), {}
+            family = _family(source.metadata)
+            if (folder := source._folder) is None:
+                raise ArgumentError("it has no folder with a tokenizer")
+            metadata, entries = _metadata(family, source.metadata, folder), {}
             if (rope := _rope(source.metadata))["rope_type"] == "llama3":
                 values = divisors(rope, consistency.head_size(source.metadata))
                 entries[DIVISORS] = Entry(values.shape, "float32", values.copy)
@@ -41,7 +45,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
             raise ArgumentError(f"{error}; {_ADVICE}") from error
         except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise ArgumentError(f"its config or tokenizer is malformed: {error!r}") from error
-    gguf, family = need("gguf"), metadata["general.architecture"]
+    gguf = need("gguf")
     consistency.check_config(source, complete=True)
     names = gguf.get_tensor_name_map(
         gguf.MODEL_ARCH[family.upper()], metadata[f"{family}.block_count"]
@@ -64,6 +68,8 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
         entries[new] = _widened(entry) if len(entry.shape) == 1 else entry
         if len(entry.shape) == 2:
             metadata["general.file_type"] = int(gguf.LlamaFileType[_FILE_TYPES[entry.dtype]])
+    parameters = sum(math.prod(entry.shape) for entry in entries.values())
+    metadata |= description.metadata(folder, source.metadata, parameters)
     return source._derive(entries, GGUF, metadata)
 
 
@@ -95,14 +101,16 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def _metadata(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+def _family(config: dict[str, Any]) -> str:
     if (family := _FAMILIES.get(config["model_type"])) is None:
         known = ", ".join(_FAMILIES)
         raise ArgumentError(f"it is a {config['model_type']}, and only {known} can become a GGUF")
     if config.get("hidden_act", "silu") != "silu":
         raise ArgumentError(f"its hidden_act is {config['hidden_act']}; expected silu")
-    if folder is None:
-        raise ArgumentError("it has no folder with a tokenizer")
+    return family
+
+
+def _metadata(family: str, config: dict[str, Any], folder: Path) -> dict[str, Any]:
     heads, head_size = int(config["num_attention_heads"]), consistency.head_size(config)
     rope = _rope(config)
     sizes = {

@@ -53,7 +53,9 @@ def metadata(folder: Path, config: Json) -> Json:
         added = in_json
     keys |= _columns(rows | _added(added), config["vocab_size"], keys["model"] == "llama")
     if keys["model"] == "gpt2":
-        keys |= {"merges": [" ".join(pair) for pair in _merges(tokenizer)], "add_bos_token": False}
+        keys["merges"] = [" ".join(pair) for pair in _merges(tokenizer)]
+        if keys["pre"] != "qwen2":  # For some of the others, llama.cpp adds one unless told not to.
+            keys["add_bos_token"] = False
     elif (prefixed := _adds_space(tokenizer, settings)) is not None:
         keys["add_space_prefix"] = prefixed
     found = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
