@@ -153,9 +153,9 @@ def test_bitsandbytes_loads_what_is_saved(tmp_path):
     assert torch.equal(theirs.up_proj.weight, ours.up_proj.weight)
 
 
-def test_a_format_without_a_folder_layout_is_not_saved(tmp_path):
+def test_a_model_is_not_saved_as_a_gguf(tmp_path):
     with pytest.raises(sb.UnsupportedError, match="GGUF"):
-        quantize_model(llama(), "q8_0").save_pretrained(tmp_path)
+        quantize_model(llama(), "q8_0").save_pretrained(tmp_path, layout="gguf")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -191,10 +191,11 @@ def test_an_ordinary_qlora_script(tmp_path):
     model.eval().save_pretrained(tmp_path / "adapter")
     base = load_model(tmp_path / "base", format="nf4", dtype=torch.float32)
     assert logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")) == logits(model)
-    before = logits(model)
-    with pytest.raises(sb.UnsupportedError, match="merged"):
-        model.merge_and_unload()
-    assert logits(model) == before
+    merged = model.merge_and_unload()
+    assert merged(TOKENS, labels=TOKENS).loss < 0.8 * losses[0]
+    merged.save_pretrained(tmp_path / "merged")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert logits(theirs) == logits(merged)
 
 
 def test_a_tensor_that_the_model_has_no_use_for_is_named(tmp_path):

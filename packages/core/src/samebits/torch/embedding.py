@@ -18,13 +18,20 @@ def take_rows(w: sb.QuantizedTensor, rows: Tensor) -> sb.QuantizedTensor:
     )
 
 
-class Embedding(nn.Module):
+class Embedding(nn.Embedding):
     """It decodes only the rows that are asked for. `w` must have byte rows."""
 
     _like: Tensor
+    _tied_to: str | None = None
+    """The name of the checkpoint's tensor, if a loader gave another layer a copy of it too."""
+    padding_idx = max_norm = None
+    norm_type, scale_grad_by_freq, sparse = 2.0, False, False
 
-    def __init__(self, w: sb.QuantizedTensor, dtype: torch.dtype) -> None:
-        super().__init__()
+    def __init__(
+        self, w: sb.QuantizedTensor, dtype: torch.dtype, padding_idx: int | None = None
+    ) -> None:
+        nn.Module.__init__(self)
+        self.padding_idx = padding_idx
         self.num_embeddings, self.embedding_dim = w.shape
         self.format, self._params = w.format, json.dumps(dict(w.params))
         self._planes = {name: f"{w.format}_{name}" for name in w.planes}
@@ -35,7 +42,11 @@ class Embedding(nn.Module):
     @property
     def weight(self) -> Tensor:
         shape = self.num_embeddings, self.embedding_dim
-        return placeholder.of(shape, self._like.dtype, self._like.device)
+        return placeholder.of(self, shape, self._like.dtype, self._like.device)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        placeholder.check_own(self, value)
 
     def quantized_weight(self) -> sb.QuantizedTensor:
         planes = {name: self.get_buffer(key).clone() for name, key in self._planes.items()}

@@ -1,5 +1,6 @@
 """transformers' stacks of experts as a linear layer for each matrix, which can be quantized."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -37,6 +38,7 @@ class Experts(nn.Module):
         self._leaves = {stack: names or [stack] for stack, names in leaves.items()}
         self._whole = [stack for stack, names in leaves.items() if not names]
         self._is_transposed = fused.is_transposed
+        vars(self)["_empty"] = fused  # Its parameters are on the meta device, and not ours.
         for stack, names in self._leaves.items():
             weight = getattr(fused, stack)
             self.num_experts, rows, columns = (weight.mT if fused.is_transposed else weight).shape
@@ -110,6 +112,21 @@ class Experts(nn.Module):
             inner = self._activate(torch.cat([expert[name](x) for name in ups], -1))
             results[tokens, ranks] = expert[down](inner).to(results.dtype)
         return results
+
+    def fused(self) -> nn.Module:
+        """transformers' own module again, once all the layers are floats."""
+        module, layers = copy.copy(vars(self)["_empty"]), self._layers()
+        module._parameters = dict(module._parameters)
+        for stack, names in self._leaves.items():
+            for leaf, suffix in (("weight", ""), ("bias", "_bias")):
+                parts = [[getattr(layer, leaf) for layer in layers[name]] for name in names]
+                if (first := parts[0][0]) is not None:
+                    whole = torch.cat([torch.stack(each) for each in parts], 1).detach()
+                    whole = whole.mT if self._is_transposed and leaf == "weight" else whole
+                    value = nn.Parameter(whole.contiguous(), first.requires_grad)
+                    setattr(module, stack + suffix, value)
+        result: nn.Module = module.train(self.training)
+        return result
 
     def restack(self, tensors: dict[str, Any], prefix: str) -> None:
         """Among a model's tensors, joins again those that came from one stack."""

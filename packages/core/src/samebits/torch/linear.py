@@ -28,6 +28,10 @@ class Linear(nn.Linear):
     _original: sb.QuantizedTensor | None = None
     """What is saved, if a loader had to give the layer another format."""
     _unfolded_because: str | None = None
+    _was_transposed = False
+    """Whether it took the place of GPT-2's `Conv1D`."""
+    _tied_to: str | None = None
+    """The name of the checkpoint's tensor, if a loader gave another layer a copy of it too."""
 
     def __init__(
         self,
@@ -115,6 +119,11 @@ class Linear(nn.Linear):
             return self.quantized_weight()
         return held.with_tensors(self._original, self._held.device)
 
+    def _floats(self, dtype: torch.dtype) -> Tensor:
+        if self._original is None:
+            return self._held.floats(dtype)
+        return held.as_tensor(sb.dequantize(self._original, dtype)).to(self._held.device)
+
     @property
     def format(self) -> str:
         return self._held.prepared.format
@@ -128,8 +137,12 @@ class Linear(nn.Linear):
         return self._held.prepared.folded
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return placeholder.of(self._held.prepared.shape, self._dtype, self._held.device)
+    def weight(self) -> Tensor:
+        return placeholder.of(self, self._held.prepared.shape, self._dtype, self._held.device)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        placeholder.check_own(self, value)
 
     def quantized_weight(self) -> sb.QuantizedTensor:
         """A copy of the weight in its format's own planes, on the layer's device."""

@@ -16,10 +16,12 @@ from samebits.files.checkpoint import Entry
 from samebits.files.gguf import foreign
 from samebits.formats.layout import Layout
 from samebits.formats.slicing import has_byte_rows
-from samebits.torch import embedding, from_gguf, models, renaming, skeleton, unused
+from samebits.torch import embedding, from_gguf, methods, models, renaming, skeleton, unused
 from samebits.torch.builder import Builder
+from samebits.torch.decoding import QUANTIZED, is_transposed
 from samebits.torch.linear import quantize_weight
 from samebits.torch.renaming import Entries
+from samebits.torch.saving import ORIGIN
 
 
 def load_model(
@@ -61,6 +63,7 @@ def load_model(
     chosen: dict[str, Any] = {}
     if format is not None:
         chosen, params = models.choose(model, format, params, exact, fold, include, exclude)
+    twins = dict(model.all_tied_weights_keys)
     tied = _tie(model, entries)
     chosen |= _packed_layers(model, entries)
     slots = model.state_dict()
@@ -71,7 +74,7 @@ def load_model(
     def layer_of(prefix: str, entry: Entry) -> nn.Module:
         old = chosen[prefix]
         if isinstance(old, nn.Embedding):
-            return embedding.Embedding(entry.read(), old.weight.dtype).to(device)
+            return embedding.Embedding(entry.read(), old.weight.dtype, old.padding_idx).to(device)
         if entry.encoding is None:
             floats = models.as_rows(old, renaming.floats(entry).to(device))
             models.check_weight(prefix, floats)
@@ -79,7 +82,9 @@ def load_model(
         else:
             w = entry.read()
         bias = None if old.bias is None else renaming.floats(entries[f"{prefix}.bias"])
-        return builder.linear(prefix, w, bias, device).to(old.weight.dtype)
+        layer = builder.linear(prefix, w, bias, device).to(old.weight.dtype)
+        layer._was_transposed = is_transposed(old)
+        return layer
 
     for name, slot in slots.items():
         (prefix, _, leaf), entry = name.rpartition("."), entries[name]
@@ -93,14 +98,20 @@ def load_model(
     for name, source in tied.items():
         prefix, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(prefix), leaf, model.get_parameter(source))
+    for name, source in twins.items():
+        if name in entries and entries[name] is entries.get(source):
+            for each in (name, source):
+                if isinstance(layer := model.get_submodule(each.rpartition(".")[0]), QUANTIZED):
+                    layer._tied_to = source
     if decoded:
         message = (
             f"no layer can keep {len(decoded)} tensors packed, such as {decoded[0].former_name}"
         )
         warnings.warn(f"{message}; they were decoded to floats", stacklevel=2)
     builder.warn()
-    models.mark_quantized(model)
-    return model.to(device).eval()
+    methods.update(model.to(device))
+    vars(model)[ORIGIN] = checkpoint.layout
+    return model.eval()
 
 
 def _tie(model: Any, entries: Entries) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Which of a model's layers are quantized, and swapping them."""
 
 import collections
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -15,9 +14,10 @@ from samebits.files.schemes import int4
 from samebits.files.schemes.base import is_stack
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
+from samebits.torch import methods
 from samebits.torch.builder import Builder, folds
+from samebits.torch.decoding import has_adapters, is_transposed
 from samebits.torch.linear import check_encoding, quantize_weight
-from samebits.torch.saving import QUANTIZED, has_adapters, save_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,9 +53,10 @@ def quantize_model(
             old = layers.pop(name)
             w = quantize_weight(as_rows(old, old.weight), format, backend, params)
             new = builder.linear(name, w, old.bias, old.weight.device)
+            new._was_transposed = is_transposed(old)
             model.set_submodule(name, new.train(old.training))
     finally:  # What has a quantized layer must be saved our way, even if memory ran out.
-        mark_quantized(model)
+        methods.update(model)
     builder.warn()
     return model
 
@@ -101,20 +102,12 @@ def choose(
 
 def is_linear(layer: nn.Module) -> bool:
     """A subclass may do anything in its forward, or have its owner read the weight."""
-    return type(layer) is nn.Linear or _is_transposed(layer)
+    return type(layer) is nn.Linear or is_transposed(layer)
 
 
 def as_rows(layer: nn.Module | None, weight: Tensor) -> Tensor:
     """The layer's float weight as outputs by inputs."""
-    return weight.T if _is_transposed(layer) else weight
-
-
-def _is_transposed(layer: nn.Module | None) -> bool:
-    """GPT-2's linear layer."""
-    return (type(layer).__module__, type(layer).__name__) == (
-        "transformers.pytorch_utils",
-        "Conv1D",
-    )
+    return weight.T if is_transposed(layer) else weight
 
 
 def check_weight(name: str, weight: Tensor) -> None:
@@ -125,31 +118,5 @@ def check_weight(name: str, weight: Tensor) -> None:
         raise sb.ArgumentError(f"layer {name}: its weight has a NaN or an infinity")
 
 
-def mark_quantized(model: nn.Module) -> None:
-    for module in model.modules():
-        if hasattr(module, "save_pretrained") and any(
-            isinstance(layer, QUANTIZED) for layer in module.modules()
-        ):
-            vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
-            # By this, peft's prepare_model_for_kbit_training knows to turn checkpointing on.
-            vars(module)["is_loaded_in_4bit"] = True
-
-
-def _save_pretrained(
-    model: nn.Module,
-    save_directory: Any,
-    *,
-    state_dict: None = None,
-    safe_serialization: bool = True,
-    is_main_process: bool = True,
-    layout: str | None = None,
-    max_shard_size: int | str | None = None,
-    **options: Any,
-) -> None:
-    """Some callers, such as transformers' Trainer, pass the first three."""
-    if state_dict is not None or not safe_serialization:
-        raise sb.UnsupportedError("a quantized model saves only its own state, and as safetensors")
-    if given := [name for name, value in options.items() if value]:
-        raise sb.UnsupportedError(f"a quantized model's save_pretrained does not take {given[0]}")
-    if is_main_process:
-        save_model(model, save_directory, layout=layout, max_shard_size=max_shard_size)
+# Models that were pickled refer to it by this name.
+_save_pretrained = methods.save_pretrained

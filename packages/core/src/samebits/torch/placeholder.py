@@ -10,8 +10,8 @@ import samebits as sb
 
 def _refusal(operation: object) -> sb.Error:
     return sb.UnsupportedError(
-        f"the weight is quantized, which rules out {operation}. No adapter can be merged into it "
-        "or start from it, and a layer whose owner reads its weight must be excluded. "
+        f"the weight is quantized, which rules out {operation}. No adapter can start from it, "
+        "and a layer whose owner reads its weight must be excluded. "
         "samebits.dequantize(layer.quantized_weight()) gives its floats"
     )
 
@@ -34,5 +34,13 @@ class _Packed(Tensor):
         return f"quantized weight of shape {tuple(self.shape)} on {self.device}"
 
 
-def of(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return Tensor._make_wrapper_subclass(_Packed, shape, dtype=dtype, device=device)
+def of(layer: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    weight = Tensor._make_wrapper_subclass(_Packed, shape, dtype=dtype, device=device)
+    vars(weight)["_layer"] = id(layer)
+    return weight
+
+
+def check_own(layer: object, weight: object) -> None:
+    """peft gives a layer its own weight back when it takes an adapter off."""
+    if getattr(weight, "_layer", None) != id(layer):
+        raise _refusal("replacing it")

@@ -14,18 +14,14 @@ from samebits.files.folders.companions import GENERATION_CONFIG
 from samebits.files.output.staging import Output
 from samebits.files.safetensors import shards
 from samebits.files.save import in_layout, write_folder
-from samebits.torch.embedding import Embedding
+from samebits.files.schemes.base import Floats
+from samebits.torch.decoding import QUANTIZED, has_adapters
 from samebits.torch.experts import Experts
 from samebits.torch.held import with_tensors
-from samebits.torch.linear import Linear
 from samebits.torch.parallel import ParallelLinear
 
-QUANTIZED = (Linear, Embedding)
-
-
-def has_adapters(model: torch.nn.Module) -> bool:
-    """peft keeps each layer that it wraps under this name."""
-    return any("base_layer" in module._modules for module in model.modules())
+ORIGIN = "_samebits_layout"
+"""Where a loaded model has the layout of its checkpoint."""
 
 
 def save_model(
@@ -43,24 +39,60 @@ def save_model(
     if any(isinstance(module, ParallelLinear) for module in model.modules()):
         raise sb.UnsupportedError("the model has only this rank's shares; save it before it is cut")
     tensors = _tensors(model)
-    formats = sorted({t.format for t in tensors.values() if isinstance(t, sb.QuantizedTensor)})
-    layout = schemes.find(layout or schemes.holding(*formats) or "safetensors")
-    if layout == schemes.GGUF:
+    if layout is not None and (layout := schemes.find(layout)) == schemes.GGUF:
         raise sb.UnsupportedError(
-            "the layers would need a GGUF, which is no transformers folder; use the command "
-            "`samebits quantize` on the float model, or save the state_dict"
+            "a GGUF is no transformers folder; save the model as floats, and use the command "
+            "`samebits quantize` on those"
         )
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[-1]}
     limit = None if max_shard_size is None else shards.parse_size(max_shard_size)
     companions = [Path(GENERATION_CONFIG)] * model.can_generate()
     output = Output(path, folder=True, overwrite=True, companions=companions)
-    checkpoint = in_layout(schemes.as_checkpoint(tensors), layout, config, output.name)
+    source = schemes.as_checkpoint(tensors)
+    layout = layout or _fitting_layout(source, config, vars(model).get(ORIGIN))
+    if layout == Floats.name:
+        source = sb.convert_checkpoint(source._derive(source._entries, layout, config), layout)
+    checkpoint = in_layout(source, layout, config, output.name)
     with output.staged() as new:
         if companions:
             model.generation_config.save_pretrained(new)
         write_folder(checkpoint, new, output.name, limit, None)
         _warn_of_split_groups(tensors, new)
+
+
+def _fitting_layout(source: sb.Checkpoint, config: dict[str, Any], origin: str | None) -> str:
+    """The first to hold every tensor, of the model's own, its formats' default, and the rest."""
+    formats = sorted({entry.format for entry in source._entries.values() if entry.encoding})
+    if not formats:
+        return Floats.name
+    causes = []
+    for layout in dict.fromkeys((origin, schemes.holding(*formats), *schemes.PACKINGS)):
+        if layout and layout != schemes.GGUF and set(formats) <= set(schemes.formats(layout)):
+            try:
+                with warnings.catch_warnings(action="ignore"):  # The real writing will warn.
+                    _try_packing(source._derive(source._entries, layout, config))
+            except sb.Error as error:
+                causes.append(f" ({layout}: {error})")
+            else:
+                return layout
+    warnings.warn(
+        f"no folder's layout holds these weights in {' and '.join(formats)}{''.join(causes[:1])}, "
+        "so they are saved as float32",
+        stacklevel=3,
+    )
+    return Floats.name
+
+
+def _try_packing(checkpoint: sb.Checkpoint) -> None:
+    """Every tensor's values are checked. Packing one of each kind finds the faults of a shape."""
+    packing, seen = schemes.PACKINGS[checkpoint.layout](checkpoint), set()
+    for name, entry in packing.quantized.items():
+        packing.check(w := entry.read())
+        if w.layout not in seen:
+            seen.add(w.layout)
+            packing.pack(name, w)
+    packing.final_config()
 
 
 def _warn_of_split_groups(tensors: dict[str, Any], written: Path) -> None:

@@ -1,0 +1,71 @@
+"""What peft's wrappers need in order to merge into a quantized layer, or to train a copy of it.
+
+peft has a fixed list of quantized layers and tells no other that it was wrapped. torch does tell,
+through the hook that it calls whenever a module gets a child. peft's classes are left as they are.
+"""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from samebits.torch import sizes
+from samebits.torch.decoding import QUANTIZED, decoded, has_quantized, is_transposed, linear_of
+
+PACKED = "_packed_base_layer"
+"""Where a wrapper keeps its quantized layer while an adapter is merged."""
+
+
+def on_new_child(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+    """Returns the module that is to take the child's place, if any."""
+    if name not in ("base_layer", "base_model", "modules_to_save") or child is None:
+        return None
+    if name == "modules_to_save":
+        original = owner._modules.get("original_module")
+        if type(child) is nn.ModuleDict and original is not None and has_quantized(original):
+            return _FloatCopies(dict(child.items()))
+    elif name == "base_layer":
+        if hasattr(type(owner), "unmerge") and has_quantized(child):
+            for method in ("merge", "unmerge"):
+                vars(owner)[method] = functools.partial(_on_floats, owner, method)
+    elif hasattr(type(owner), "get_nb_trainable_parameters") and has_quantized(child):
+        vars(owner)["get_nb_trainable_parameters"] = functools.partial(_counts, owner)
+    return None
+
+
+class _FloatCopies(nn.ModuleDict):
+    """For each adapter, the copy that it trains of a module in `modules_to_save`."""
+
+    def __setitem__(self, key: str, module: nn.Module) -> None:
+        super().__setitem__(key, decoded(module))
+
+
+def _on_floats(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:
+    """Quantizing again would round away much of an adapter, so a merged layer is a float one.
+
+    Once no adapter is merged, the quantized layer comes back, and with it the bits of before.
+    """
+    chain = [wrapper]  # Adapters of different kinds wrap each other.
+    while "base_layer" in chain[-1].base_layer._modules:
+        chain.append(chain[-1].base_layer)
+    inner = chain[-1]
+    layer: Any = inner.base_layer
+    if isinstance(layer, QUANTIZED):
+        vars(inner)[PACKED], layer = layer, decoded(layer)
+    # The adapter was made for a weight of outputs by inputs.
+    turned = is_transposed(layer)
+    rows = linear_of(nn.Parameter(layer.weight.data.T), layer.bias) if turned else layer
+    inner._modules["base_layer"] = rows
+    try:
+        getattr(type(wrapper), method)(wrapper, *args, **kwargs)
+    finally:
+        if turned:
+            layer.weight.data = rows.weight.data.T.contiguous()
+        if PACKED in vars(inner) and not any(each.merged for each in chain):
+            layer = vars(inner).pop(PACKED).to(layer.weight).train(layer.training)
+        inner._modules["base_layer"] = layer
+
+
+def _counts(model: Any) -> tuple[int, int]:
+    trainable, total = type(model).get_nb_trainable_parameters(model)
+    return trainable, total + sizes.packed_elems(model)
