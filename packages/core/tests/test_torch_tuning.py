@@ -123,6 +123,21 @@ def test_modules_to_save_train_and_load_again(gguf_file, tmp_path):
     assert torch.equal(logits(again), logits(model))
 
 
+def test_an_adapter_with_packed_copies_loads(gguf_file, tmp_path):
+    """As the first release saved them."""
+    model = adapted(load_model(gguf_file), target_modules=["q_proj"], modules_to_save=["mlp"])
+    wrapper = model.base_model.model.model.layers[0].mlp
+    wrapper.modules_to_save.add_module("default", own := copy.deepcopy(wrapper.original_module))
+    own.up_proj, own.gate_proj = own.gate_proj, own.up_proj
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    again = peft.PeftModel.from_pretrained(load_model(gguf_file), tmp_path)
+    assert torch.equal(logits(again), logits(model))
+    trained = peft.PeftModel.from_pretrained(load_model(gguf_file), tmp_path, is_trainable=True)
+    weight = trained.base_model.model.model.layers[0].mlp.modules_to_save.default.up_proj.weight
+    assert weight.requires_grad
+    assert torch.equal(weight, sb.dequantize(own.up_proj.quantized_weight(), weight.dtype))
+
+
 @pytest.mark.parametrize(
     ("family", "format"), [("gpt2", "nf4"), ("mixtral", "nf4"), ("gpt_oss", "mxfp4")]
 )

@@ -4,6 +4,7 @@ peft has a fixed list of quantized layers and tells no other that it was wrapped
 through the hook that it calls whenever a module gets a child. peft's classes are left as they are.
 """
 
+import copy
 import functools
 from typing import Any
 
@@ -30,6 +31,7 @@ def on_new_child(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Mod
                 vars(owner)[method] = functools.partial(_on_floats, owner, method)
     elif hasattr(type(owner), "get_nb_trainable_parameters") and has_quantized(child):
         vars(owner)["get_nb_trainable_parameters"] = functools.partial(_counts, owner)
+        vars(owner)["load_adapter"] = functools.partial(_load_adapter, owner)
     return None
 
 
@@ -38,6 +40,36 @@ class _FloatCopies(nn.ModuleDict):
 
     def __setitem__(self, key: str, module: nn.Module) -> None:
         super().__setitem__(key, decoded(module))
+
+
+def _load_adapter(
+    model: Any,
+    model_id: Any,
+    adapter_name: str,
+    is_trainable: bool = False,
+    *args: Any,
+    **more: Any,
+) -> Any:
+    """The first release's adapters have packed copies, where peft would look for float ones."""
+    given = model, model_id, adapter_name, is_trainable, *args
+    load = functools.partial(type(model).load_adapter, *given, **more)
+    try:
+        return load()
+    except KeyError:
+        wrappers = [
+            each
+            for each in model.modules()
+            if isinstance(copies := each._modules.get("modules_to_save"), _FloatCopies)
+            and adapter_name in copies
+        ]
+        for each in wrappers:
+            each.modules_to_save.add_module(adapter_name, copy.deepcopy(each.original_module))
+        result = load()
+    # They stay packed for inference, and so give the bits that they were saved with.
+    for each in wrappers if is_trainable else ():
+        each.modules_to_save[adapter_name] = each.modules_to_save[adapter_name]
+        each.modules_to_save[adapter_name].requires_grad_()
+    return result
 
 
 def _on_floats(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:
