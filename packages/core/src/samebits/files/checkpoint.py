@@ -56,6 +56,8 @@ class Entry:
     foreign: Foreign | None = None
     """If it is set, `read` decodes to f32."""
     origin: Origin | None = None
+    skipped_as: str | None = None
+    """The module that a skip list names for it and its siblings, in place of its own layer."""
 
     @property
     def elems(self) -> int:

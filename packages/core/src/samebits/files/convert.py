@@ -10,6 +10,7 @@ from samebits.files import chunks, consistency, schemes, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.folders.settings import without_config
 from samebits.files.gguf import naming
+from samebits.files.loaders import limits
 from samebits.files.quantize import quantize_names, quantized, resolve, transposed
 from samebits.files.schemes import GGUF, int4
 from samebits.files.schemes.base import REQUANTIZE, Floats, Packing
@@ -64,7 +65,10 @@ def convert_checkpoint(
         selection.takes(floats, name, format) for name in packed
     ):
         packed = []
-    names = packed or selection.select(floats, format, layout)
+    names = packed
+    if not names:
+        chosen = selection.select(floats, format, layout)
+        floats, names = limits.loadable(floats, chosen, format, layout)
     return quantize_names(floats, names, format, layout, backend, params)
 
 

@@ -35,7 +35,7 @@ def load(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkp
         files = [file] if locate.is_index(file) else locate.shards(file)
         # Any other file may only happen to lie beside a config.
         whole = (
-            found.is_dir() or locate.is_index(file) or len(files) > 1 or file.name == locate.WEIGHTS
+            found.is_dir() or locate.is_index(file) or len(files) > 1 or locate.is_whole_model(file)
         )
         described = [folder / name for name in CONFIGS] + [file] * locate.is_index(file)
         sources = [Source.at(each) for each in described if os.path.lexists(each)]

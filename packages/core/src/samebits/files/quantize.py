@@ -14,6 +14,7 @@ from samebits.files import chunks, consistency, jsons, schemes, selection
 from samebits.files.checkpoint import Checkpoint, Entry
 from samebits.files.folders.settings import without_config
 from samebits.files.gguf import mix, naming
+from samebits.files.loaders import limits
 from samebits.files.schemes import GGUF, int4
 from samebits.files.schemes.gptq import Gptq
 from samebits.formats.encoding import Encoding
@@ -33,7 +34,8 @@ def quantize_checkpoint(
     """A float checkpoint with its weight matrices quantized, each when it is looked up or saved.
 
     `format` may also be a mix of llama.cpp's, such as "q4_k_m". `include` and `exclude` are shell
-    patterns that narrow the choice of tensors. `params` are the format's, such as `block_size`.
+    patterns that narrow the choice of tensors. Without `include`, layers that transformers could
+    not load stay float. `params` are the format's, such as `block_size`.
     """
     source = schemes.as_checkpoint(checkpoint)
     if layout is None and source.layout == GGUF and jsons.word(format) in schemes.formats(GGUF):
@@ -46,6 +48,8 @@ def quantize_checkpoint(
     consistency.check_config(source)
     source = naming.for_layout(source, layout)
     names = selection.select(source, format, layout, include, exclude)
+    if not include:
+        source, names = limits.loadable(source, names, format, layout)
     return quantize_names(source, names, format, layout, backend, params)
 
 
@@ -97,6 +101,8 @@ def choose(
     else:
         chosen = [target._entries[name] for name in names]
         defaults = _int4_defaults(chosen, target.layout) if format == int4.FORMAT else {}
+        if format == int4.FORMAT and limits.needs_symmetry(target, names):
+            defaults["symmetric"] = True
         encoding = Encoding.of(format, {**defaults, **params})
         unit = encoding.block_elems if encoding.format.blocks.tail == "refused" else None
         fitting = (name for name in names if target._entries[name].shape[-1] % (unit or 1) == 0)

@@ -13,6 +13,7 @@ from samebits.files.faults import blame
 from samebits.files.folders import companions, locate
 from samebits.files.folders.settings import CONFIG_KEY, without_config
 from samebits.files.gguf import writer as gguf_writer
+from samebits.files.loaders import limits
 from samebits.files.output.staging import Output
 from samebits.files.safetensors import shards
 from samebits.files.schemes import GGUF
@@ -85,7 +86,9 @@ def write_folder(
     _write_config(source, {}, folder)
     weights = shards.Shards(source, out, progress)
     weights.write_folder(folder, limit)
-    _write_config(source, weights.packing.final_config(), folder)
+    _write_config(source, config := weights.packing.final_config(), folder)
+    if not weights.packing.copied:
+        limits.warn_if_unloadable(source, config)
 
 
 def _not_held(format: str, layout: str) -> str:

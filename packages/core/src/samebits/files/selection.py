@@ -8,17 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Checkpoint
 from samebits.files.faults import blame
+from samebits.files.loaders.names import is_diffusers
+from samebits.files.loaders.names import is_linear_weight as is_linear_weight
 from samebits.files.schemes import GGUF
 from samebits.files.schemes.base import is_stack
 from samebits.files.schemes.gpt_oss import GptOss
 
-# transformers can load only linear layers quantized, and its quantizers leave heads and routers.
-# T5 overflows in half precision unless its `wo` stays float, so transformers insists on that.
-_NOT_LINEAR = re.compile(
-    r"emb(ed|d|\b|_)|norm|relative_attention_bias|router|lm_head\.|DenseReluDense\.wo\."
-    r"|(^|\.)(wte|wpe|shared|classifier|score|gate|shared_expert_gate)\.weight$"
-    r"|^(output|proj_out|vocab_projector|output_projection|(cls\.predictions\.)?decoder)\.weight$"
-)
 # What llama.cpp computes with in float only, or finds too small to be worth it.
 _GGML_FLOATS = re.compile(
     r"_norm\.weight|ffn_gate_inp|altup|laurel|per_layer_model_proj|position_embd|token_types"
@@ -51,17 +46,14 @@ def takes(checkpoint: Checkpoint, name: str, format: str) -> bool:
     return (format, family) == ("mxfp4", "gpt_oss")
 
 
-def is_linear_weight(name: str) -> bool:
-    return f".{name}".endswith(".weight") and not _NOT_LINEAR.search(name)
-
-
 def _is_candidate(checkpoint: Checkpoint, name: str, format: str, layout: str) -> bool:
     entry, is_weight = checkpoint._entries[name], f".{name}".endswith(".weight")
     if not entry.is_float or not entry.elems:
         return False
     if layout == GGUF:
         return is_weight and len(entry.shape) > 1 and not _GGML_FLOATS.search(name)
-    is_linear = is_stack(name, entry.shape) or is_linear_weight(name)
+    diffusers = is_diffusers(checkpoint.metadata)
+    is_linear = is_stack(name, entry.shape) or is_linear_weight(name, diffusers=diffusers)
     return is_linear and takes(checkpoint, name, format)
 
 

@@ -9,6 +9,8 @@ from samebits.files.faults import blame
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+"""The names of a diffusers component's weights, and of their indexes, start with this."""
 SIDE_CONFIGS = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
@@ -42,7 +44,7 @@ def names(folder: Path | None) -> list[Path]:
             found += [Path(path.name, inner.name) for inner in path.iterdir() if _is_copied(inner)]
         elif path.name in (*CONFIGS, _ADAPTER_CONFIG) or path.name.lower().endswith(_WEIGHTS):
             continue
-        elif _is_copied(path):
+        elif _is_copied(path) and not path.name.startswith(DIFFUSERS_STEM):
             found.append(Path(path.name))
     return found
 

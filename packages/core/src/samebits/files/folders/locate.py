@@ -8,12 +8,14 @@ from pathlib import Path, PurePath
 
 from samebits.errors import FileError
 from samebits.files import jsons
-from samebits.files.folders.companions import CONFIG, PICKLES
+from samebits.files.folders.companions import CONFIG, DIFFUSERS_STEM, PICKLES
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_KEY = "transformers_weights"
 """By this key, a config names the file that transformers reads in place of those two."""
+DIFFUSERS_WEIGHTS = f"{DIFFUSERS_STEM}.safetensors"
+INDEX_SUFFIX = ".index.json"
 NO_PICKLES = "samebits never unpickles, since that runs code; convert it to safetensors first"
 
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
@@ -27,7 +29,12 @@ def local(name: str | os.PathLike[str]) -> Path:
 
 
 def is_index(file: Path) -> bool:
-    return file.name.endswith(".index.json")
+    return file.name.endswith(INDEX_SUFFIX)
+
+
+def is_whole_model(file: Path) -> bool:
+    """By its name. diffusers may put a variant, such as fp16, before the suffix."""
+    return file.name == WEIGHTS or file.name.startswith(f"{DIFFUSERS_STEM}.")
 
 
 def is_shard(name: str) -> bool:
@@ -92,7 +99,8 @@ def named_weights(folder: Path) -> Path | None:
 
 def candidates(names: Collection[str]) -> list[str]:
     """Among a folder's files, one for each checkpoint of the kind that a reader prefers."""
-    for pattern in (WEIGHTS, INDEX, "*.safetensors.index.json", "*.safetensors", "*.gguf"):
+    indexes = "*.safetensors.index.json"
+    for pattern in (WEIGHTS, INDEX, indexes, DIFFUSERS_WEIGHTS, "*.safetensors", "*.gguf"):
         if found := sorted(fnmatch.filter(names, pattern), reverse=True):
             return sorted({shard(name): name for name in found}.values())
     return []

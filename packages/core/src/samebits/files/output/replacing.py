@@ -18,16 +18,19 @@ from samebits.files.folders.companions import CONFIG, CONFIGS, GENERATION_CONFIG
 PREFIX = ".samebits-"
 MARKER_SUFFIX = ".unfinished"
 
-_SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
-_LAST = (locate.WEIGHTS, locate.INDEX, CONFIG)
+_SHARD = re.compile(r"(diffusion_pytorch_)?model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_WHOLE = (locate.WEIGHTS, locate.DIFFUSERS_WEIGHTS)
+_INDEXES = tuple(name + locate.INDEX_SUFFIX for name in _WHOLE)
+_LAST = (*_WHOLE, *_INDEXES, CONFIG)
 
 
 def weight_files(folder: Path) -> set[Path]:
     """Those of the checkpoint that stands there, relative to the folder."""
-    names = {Path(n) for n in os.listdir(folder) if n in _LAST[:2] or _SHARD.fullmatch(n)}
-    with contextlib.suppress(FileError):  # No index, or a damaged one, which names nothing.
-        listed = set(locate.indexed(folder / locate.INDEX).values())
-        names |= {file.relative_to(folder) for file in listed if file.suffix == ".safetensors"}
+    names = {Path(n) for n in os.listdir(folder) if n in _WHOLE + _INDEXES or _SHARD.fullmatch(n)}
+    for index in _INDEXES:
+        with contextlib.suppress(FileError):  # No index, or a damaged one, which names nothing.
+            listed = set(locate.indexed(folder / index).values())
+            names |= {file.relative_to(folder) for file in listed if file.suffix == ".safetensors"}
     return names
 
 

@@ -14,6 +14,7 @@ from samebits.files.checkpoint import Checkpoint, Progress
 from samebits.files.faults import blame
 from samebits.files.folders import locate
 from samebits.files.folders.settings import CONFIG_KEY
+from samebits.files.loaders.names import is_diffusers
 from samebits.files.safetensors.writer import Writer, create, record_room
 from samebits.ops.tensor import QuantizedTensor
 
@@ -55,16 +56,18 @@ class Shards:
         while self._left or not files:
             files.append(folder / str(len(files)))
             self._write(files[-1], limit, lone=False)
+        diffusers = is_diffusers(self._checkpoint.metadata)
+        whole = folder / (locate.DIFFUSERS_WEIGHTS if diffusers else locate.WEIGHTS)
         if len(files) == 1:
-            files[0].rename(folder / locate.WEIGHTS)
+            files[0].rename(whole)
             return
-        first = f"model-00001-of-{len(files):05}.safetensors"
+        first = f"{whole.stem}-00001-of-{len(files):05}.safetensors"
         names = {file: locate.shard(first, number) for number, file in enumerate(files, 1)}
         for file, name in names.items():
             file.rename(folder / name)
         homes = {array: names[file] for array, file in self._homes.items()}
         index = {"metadata": {"total_size": self._total}, "weight_map": homes}
-        jsons.write(folder / locate.INDEX, index)
+        jsons.write(folder / (whole.name + locate.INDEX_SUFFIX), index)
 
     def _write(self, path: Path, limit: int | None, *, lone: bool) -> None:
         # transformers refuses a file without the first note.

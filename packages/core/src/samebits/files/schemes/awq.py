@@ -39,7 +39,7 @@ class Awq(int4.Int4):
             "group_size": self.group_size,
             "zero_point": True,
             "version": "gemm",
-            "modules_to_not_convert": self.float_modules(),
+            "modules_to_not_convert": self.skip_list(),
         }
 
 

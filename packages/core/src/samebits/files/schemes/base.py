@@ -10,6 +10,7 @@ from samebits.errors import ArgumentError, FileError
 from samebits.files import activations
 from samebits.files.checkpoint import Checkpoint, Entry, Origin
 from samebits.files.folders.settings import CONFIG_KEY
+from samebits.files.loaders import names as loader_names
 from samebits.files.stored import Stored
 from samebits.ops.tensor import QuantizedTensor
 
@@ -17,15 +18,6 @@ Config = Mapping[str, Any]
 """A config.json's `quantization_config`."""
 REQUANTIZE = "storing it would change values, which needs convert --requantize (requantize=True)"
 WEIGHT = "weight"
-# A head that is tied to the embeddings has no tensor to give its name away.
-_HEADS = {
-    "bert": "cls.predictions.decoder",
-    "biogpt": "output_projection",
-    "distilbert": "vocab_projector",
-    "modernbert": "decoder",
-    "moonshine": "proj_out",
-    "whisper": "proj_out",
-}
 
 
 class Arrays(dict[str, Stored]):
@@ -119,9 +111,27 @@ class Packing:
 
     def float_modules(self) -> list[str]:
         """The layers that a loader must leave alone."""
-        floats = (n for n, e in self.entries.items() if e.is_float and len(e.shape) == 2)
-        head = _HEADS.get(str(self.metadata.get("model_type")), "lm_head")
+        floats = dict.fromkeys(
+            f"{entry.skipped_as}.{WEIGHT}" if entry.skipped_as else name
+            for name, entry in self.entries.items()
+            if entry.is_float and len(entry.shape) == 2
+        )
+        head = loader_names.usual_head(self.metadata)
         return modules(floats) + [head] * (f"{head}.{WEIGHT}" not in self.entries)
+
+    def skip_list(self, *, whole_names: bool = False) -> list[str]:
+        """`float_modules`, and transformers' names for the layers that it would not find there.
+
+        The file's names stay, since other runtimes and older versions of transformers go by them.
+        """
+        listed = self.float_modules()
+        more = [*loader_names.renamed(self.metadata, listed)]
+        more += loader_names.other_heads(self.metadata, self.entries)
+        if whole_names:
+            return list(dict.fromkeys(listed + more))
+        # Routers are subclasses of a linear layer, which only compressed-tensors would take.
+        more = [name for name in more if not name.endswith(".router")]
+        return listed + [name for name in more if not loader_names.is_skipped(name, listed)]
 
     def float_experts(self) -> list[str]:
         stacks = (n for n, e in self.entries.items() if e.is_float and is_stack(n, e.shape))

@@ -78,7 +78,7 @@ class Bitsandbytes(Packing):
             "quant_method": self.name,
             "load_in_4bit": first.format != _INT8,
             "load_in_8bit": first.format == _INT8,
-            "llm_int8_skip_modules": self.float_modules(),
+            "llm_int8_skip_modules": self.skip_list(),
         }
         if first.format == _INT8:
             return config | {key: old[key] for key in ["llm_int8_threshold"] if key in old}

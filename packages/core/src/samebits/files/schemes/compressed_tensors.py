@@ -102,7 +102,7 @@ class CompressedTensors(int4.Int4):
         for name, entry in self.quantized.items():
             own = (self.group_size, self._is_symmetric()) if entry.format == int4.FORMAT else ()
             layers.setdefault(Scheme(entry.format, *own), []).extend(modules([name]))
-        described = compressed_config.describe(layers, self.float_modules())
+        described = compressed_config.describe(layers, self.skip_list(whole_names=True))
         return {"quant_method": self.name, **described}
 
 

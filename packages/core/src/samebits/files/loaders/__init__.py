@@ -1,0 +1,1 @@
+"""What the loaders of transformers and diffusers expect, known without importing either."""
