@@ -39,8 +39,16 @@ TESTERS = (
 WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")
 MKDOCS = ("python", "-m", "mkdocs")
 SITE_PATH = {"PYTHONPATH": str(ROOT / "benchmarks")}
-# In percent of the cases, by report, for `tests`. A sample still has a case of every rule.
-SAMPLES = {"triton": 5, "vulkan-conda-forge": 5, "vulkan-debian": 0, "kompute": 0}
+# By report, for `tests`: a percentage of the cases, and more options. A sample of 0 has a case of
+# every rule. lavapipe takes a second to compile one, so only the newest driver gets them all.
+Samples = dict[str, tuple[str, ...]]
+SAMPLES: Samples = {
+    "triton": ("0",),
+    "vulkan-conda-forge": ("0",),
+    "vulkan-debian": ("0", "--shard", "1/4"),
+    "kompute": ("0", "--shard", "3/4"),
+}
+GPU_PACKAGES = ("packages/cuda", "packages/triton", "packages/vulkan")
 NOT_SLOW = ("-m", "not slow")
 _MOST_OUTPUT = 20_000
 
@@ -103,21 +111,21 @@ def _validated(session: nox.Session, driver: lavapipe.Driver, *command: str) -> 
         session.error(f"the validation layers say: {output[found.start() :][:_MOST_OUTPUT]}")
 
 
-def _suite(backend: str, report: str, percent: int | str) -> tuple[str, ...]:
+def _suite(backend: str, report: str, *sample: str) -> tuple[str, ...]:
     options = ("--complete", "--jobs", str(workers.WIDTH), "--report", f"{REPORTS}/{report}.json")
-    return "samebits-conformance", "--backend", backend, "--sample", str(percent), *options
+    return "samebits-conformance", "--backend", backend, "--sample", *(sample or ["100"]), *options
 
 
-def _suites(session: nox.Session, backend: str, samples: dict[str, int]) -> dict[str, workers.Job]:
+def _suites(session: nox.Session, backend: str, samples: Samples) -> dict[str, workers.Job]:
     """By the name of the report. Vulkan has one for each driver, the newest first."""
     if backend != "vulkan":
         return {
-            backend: partial(_run, session, *_suite(backend, backend, samples.get(backend, 100)))
+            backend: partial(_run, session, *_suite(backend, backend, *samples.get(backend, ())))
         }
     drivers = {f"vulkan-{name}": each for name, each in _software_drivers(session).items()}
     return {
         report: partial(
-            _validated, session, driver, *_suite(backend, report, samples.get(report, 100))
+            _validated, session, driver, *_suite(backend, report, *samples.get(report, ()))
         )
         for report, driver in reversed(drivers.items())
     }
@@ -161,27 +169,36 @@ def what_changed(session: nox.Session) -> None:
     _install(session, *CHECKERS, *TESTERS, *WRITERS)
     files, backends = quick.checks(quick.changed(session.posargs[0] if session.posargs else "HEAD"))
     driver = [*_software_drivers(session).values()][-1].environment()
-    commands = {name: _suite(name, f"quick-{name}", 0) for name in backends}
+    commands = {name: _suite(name, f"quick-{name}", "0") for name in backends}
     commands |= {"pytest": _pytest(*NOT_SLOW, *files)} if files else {}
     with workers.Workers() as pool:
         jobs = {name: partial(_run, session, *each, env=driver) for name, each in commands.items()}
         pool.start({**jobs, "lint": partial(_lint, session)})
 
 
-def _check_all(session: nox.Session, samples: dict[str, int], *selection: str) -> None:
+def _check_all(session: nox.Session, samples: Samples, *selection: str) -> None:
     session.env.update(workers.ONE_THREAD)
     with workers.Workers() as pool:
         (installed,) = pool.start(
             {"install": partial(_install, session, *CHECKERS, *TESTERS, *WRITERS)}
         )
         newest = [*_software_drivers(session).values()][-1]
-        pool.start(_other_session(session, "kompute", str(samples.get("kompute", 100))))
+        pool.start(_other_session(session, "kompute", *samples.get("kompute", ())))
         installed.result()
-        unit_tests = _pytest(*selection, *session.posargs)
+        # In one job, they would outlast all the others together.
+        halves = {
+            "pytest-gpus": GPU_PACKAGES,
+            "pytest": tuple(f"--ignore={folder}" for folder in GPU_PACKAGES),
+        }
+        chosen = {"pytest": tuple(session.posargs)} if session.posargs else halves
+        variables = COMPILED | newest.environment()
         # After the one that fails soonest, the longest go first, so that the workers end together.
         pool.start(
             {"lint": partial(_lint, session)}
-            | {"pytest": partial(_run, session, *unit_tests, env=COMPILED | newest.environment())}
+            | {
+                name: partial(_run, session, *_pytest(*selection, *tests), env=variables)
+                for name, tests in chosen.items()
+            }
             | _suites(session, "vulkan", samples)
             | _suites(session, "triton", samples)
             | _suites(session, "cpu", samples)
@@ -209,8 +226,8 @@ def kompute_runtime(session: nox.Session) -> None:
         environment = kompute.build_environment(Path(session.bin) / "python", oldest)
         session.install("-c", "constraints.txt", "--no-build-isolation", "kp", env=environment)
         stamp.touch()
-    percent = session.posargs[0] if session.posargs else 100
-    _validated(session, driver, *_suite("samebits_vulkan:KomputeBackend", "kompute", percent))
+    suite = _suite("samebits_vulkan:KomputeBackend", "kompute", *session.posargs)
+    _validated(session, driver, *suite)
     example = "tools/tests/test_examples.py::test_the_examples_run[docs/vulkan.md]"
     _validated(
         session, driver, "pytest", "-q", "-s", "packages/vulkan/tests/test_kompute.py", example
@@ -240,7 +257,7 @@ def asan(session: nox.Session) -> None:
 def _cpu_variant(
     session: nox.Session, backend: str, report: str, variables: dict[str, str], *options: str
 ) -> None:
-    command = _suite(f"tools.cpu.{backend}", report, session.posargs[0] if session.posargs else 100)
+    command = _suite(f"tools.cpu.{backend}", report, *session.posargs)
     session.run(*command, *options, env={"PYTHONPATH": str(ROOT), **variables})
 
 

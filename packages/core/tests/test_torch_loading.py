@@ -54,7 +54,7 @@ def packed(model):
 
 
 def quantized_and_decoded(folder, format):
-    checkpoint = sb.quantize_checkpoint(sb.load(folder / "floats"), format)
+    checkpoint = sb.quantize_checkpoint(sb.load(folder / "floats"), format, include="*")
     sb.save(checkpoint, folder / "packed")
     sb.save(sb.convert_checkpoint(sb.load(folder / "packed"), "safetensors"), folder / "decoded")
     elems = sum(entry.elems for entry in checkpoint._entries.values() if entry.encoding)
@@ -90,7 +90,8 @@ def test_a_family_loads_float_and_packed_and_saves_again(family, format, tmp_pat
 @pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "mixtral"])
 def test_quantizing_while_loading_is_quantizing_the_file(family, tmp_path):
     generated(family).save_pretrained(tmp_path / "floats")
-    sb.save(sb.quantize_checkpoint(sb.load(tmp_path / "floats"), "nf4"), tmp_path / "packed")
+    packed = sb.quantize_checkpoint(sb.load(tmp_path / "floats"), "nf4", include="*")
+    sb.save(packed, tmp_path / "packed")
     expected = logits(load_model(tmp_path / "packed"))
     assert torch.equal(logits(load_model(tmp_path / "floats", format="nf4")), expected)
     if family == "mixtral":
