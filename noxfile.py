@@ -43,6 +43,7 @@ SITE_PATH = {"PYTHONPATH": str(ROOT / "benchmarks")}
 # every rule. lavapipe takes a second to compile one, so only the newest driver gets them all.
 Samples = dict[str, tuple[str, ...]]
 SAMPLES: Samples = {
+    "cpu": ("25",),
     "triton": ("0",),
     "vulkan-conda-forge": ("0",),
     "vulkan-debian": ("0", "--shard", "1/4"),
@@ -50,6 +51,10 @@ SAMPLES: Samples = {
 }
 GPU_PACKAGES = ("packages/cuda", "packages/triton", "packages/vulkan")
 NOT_SLOW = ("-m", "not slow")
+# `tests` compiles for each GPU once: for Hopper under CUDA 13, and for older ones under CUDA 12.
+_COMPILING = "packages/cuda/tests/test_kernels.py::test_every_kernel_compiles_to_exact_arithmetic"
+NOT_OLDER = tuple(f"--deselect={_COMPILING}[{each}]" for each in (75, 80))
+NOT_HOPPER = f"--deselect={_COMPILING}[90]"
 _MOST_OUTPUT = 20_000
 
 
@@ -151,7 +156,7 @@ def _lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """All that CI checks: lint, types, conformance, unit tests, compiling the kernels, the docs."""
-    _check_all(session, SAMPLES, *NOT_SLOW)
+    _check_all(session, SAMPLES, *NOT_SLOW, *NOT_OLDER)
 
 
 @nox.session
@@ -202,7 +207,7 @@ def _check_all(session: nox.Session, samples: Samples, *selection: str) -> None:
             | _suites(session, "vulkan", samples)
             | _suites(session, "triton", samples)
             | _suites(session, "cpu", samples)
-            | _other_session(session, "cuda12")
+            | _other_session(session, "cuda12", *[NOT_HOPPER] * bool(samples))
             | _suites(session, "reference", samples)
             | {"docs": partial(_run, session, *MKDOCS, "build", env=SITE_PATH)}
         )
@@ -212,7 +217,7 @@ def _check_all(session: nox.Session, samples: Samples, *selection: str) -> None:
 def cuda12(session: nox.Session) -> None:
     """The CUDA package's tests under its other extra. `tests` runs this too."""
     _install(session, "pytest", "pytest-xdist", packages=CUDA12_PACKAGES)
-    session.run(*_pytest("packages/cuda"), env=COMPILED)
+    session.run(*_pytest("packages/cuda", *session.posargs), env=COMPILED)
 
 
 @nox.session(name="kompute")

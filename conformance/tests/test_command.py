@@ -147,12 +147,22 @@ def test_an_update_gives_the_report_of_one_run(tmp_path):
         return json.loads(path.read_text()) | {"date": None, "fingerprints": None}
 
     path = tmp_path / "report.json"
-    whole = run("cast:compact_to_u4:*", "nn:rms_norm:*")
+    whole = run("cast:compact_to_u4:*", "cast:transpose_u4:*")
     run("cast:compact_to_u4:*")
-    assert run("nn:rms_norm:*", "--update", str(path)) == whole
+    assert run("cast:transpose_u4:*", "--update", str(path)) == whole
     path.write_text(json.dumps(whole | {"device": "another"}))
     assert (
-        cli.main(["--backend", "reference", "--report", str(path), "--update", str(path), "nn:*"])
+        cli.main(
+            [
+                "--backend",
+                "reference",
+                "--report",
+                str(path),
+                "--update",
+                str(path),
+                "nn:add:known:*",
+            ]
+        )
         == 2
     )
 
