@@ -62,13 +62,13 @@ def _load_adapter(
             if isinstance(copies := each._modules.get("modules_to_save"), _FloatCopies)
             and adapter_name in copies
         ]
-        for each in wrappers:
+        for each in wrappers:  # Assigning an item would decode the copy again.
             each.modules_to_save.add_module(adapter_name, copy.deepcopy(each.original_module))
         result = load()
     # They stay packed for inference, and so give the bits that they were saved with.
     for each in wrappers if is_trainable else ():
-        each.modules_to_save[adapter_name] = each.modules_to_save[adapter_name]
-        each.modules_to_save[adapter_name].requires_grad_()
+        floats = decoded(each.modules_to_save[adapter_name])
+        each.modules_to_save.add_module(adapter_name, floats.requires_grad_())
     return result
 
 
