@@ -8,10 +8,10 @@ from unittest import mock
 import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import samebits as sb
+from packages.core.tests.causal_models import TOKENS, random_model
 from samebits import spec
 from samebits.folding import weight as host_folding
 from samebits.ops.fold import FoldedWeight
@@ -21,7 +21,6 @@ from samebits.torch.experts import Experts
 WEIGHTS = [(name, {}) for name, format in spec.load().formats.items() if format.folds]
 WEIGHTS += [("nf4", {"nested": True}), ("nf4", {"block_size": 256})]
 SOME = [("nf4", {"nested": True}), ("q4_k", {}), ("fp8_block", {})]
-TOKENS = torch.arange(3, 15).reshape(2, 6)
 MIXTURE = {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 32}
 
 
@@ -63,15 +62,9 @@ def counting_folds():
 
 
 def generated(family="llama", **more):
-    torch.manual_seed(0)
     sizes = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(family, **sizes | more)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, value in model.named_parameters():
-        if name.endswith("bias"):
-            value.data.normal_(0, 0.2)
-    return model
+    return random_model(family, sizes | more)
 
 
 @torch.no_grad()

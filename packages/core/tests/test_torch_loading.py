@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import samebits as sb
+from packages.core.tests.causal_models import TOKENS, assert_close, logits, packed, random_model
 from samebits.torch import Linear, load_model, quantize_model
 
-TOKENS = torch.arange(3, 15).reshape(2, 6)
 SIZES = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 4, "initializer_range": 0.2}
 GROUPED = {"num_key_value_heads": 2}
@@ -31,26 +31,7 @@ FAMILIES = {
 
 
 def generated(family, kind=transformers.AutoModelForCausalLM, **more):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | more)
-    model = kind.from_config(config).eval()
-    for name, value in model.named_parameters():
-        if name.endswith("bias"):
-            value.data.normal_(0, 0.2)
-    return model
-
-
-@torch.no_grad()
-def logits(model):
-    return model(TOKENS).logits
-
-
-def assert_close(model, oracle):
-    torch.testing.assert_close(logits(model), logits(oracle), rtol=1e-4, atol=1e-4)
-
-
-def packed(model):
-    return sum(m.weight.numel() for m in model.modules() if hasattr(m, "quantized_weight"))
+    return random_model(family, SIZES | FAMILIES.get(family, {}) | more, kind)
 
 
 def quantized_and_decoded(folder, format):

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import samebits as sb
+from packages.core.tests.causal_models import TOKENS, assert_close, logits, packed, random_model
 from samebits.torch import Linear, load_model, quantize_model
 
-TOKENS = torch.arange(3, 15).reshape(2, 6)
 SIZES = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 SIZES |= {"num_local_experts": 3, "num_experts_per_tok": 2, "initializer_range": 0.2}
@@ -22,26 +22,7 @@ from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 
 
 def generated(family):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, value in model.named_parameters():
-        if name.endswith("bias"):
-            value.data.normal_(0, 0.2)
-    return model
-
-
-@torch.no_grad()
-def logits(model):
-    return model(TOKENS).logits
-
-
-def assert_close(model, oracle):
-    torch.testing.assert_close(logits(model), logits(oracle), rtol=1e-4, atol=1e-4)
-
-
-def packed(model):
-    return sum(m.weight.numel() for m in model.modules() if hasattr(m, "quantized_weight"))
+    return random_model(family, SIZES)
 
 
 @pytest.fixture(scope="module")
