@@ -67,4 +67,5 @@ nav:
       - new-operation.md
       - backends.md
       - conformance.md
+      - vectors.md
       - contributing.md
