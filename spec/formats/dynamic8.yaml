@@ -59,19 +59,27 @@ encoder: {family: nearest}
 
 rules:
   dynamic8.scale:
-    text: Blocks run over the flattened tensor, across rows. Each stores its amax.
+    text: >-
+      Blocks of `block_size` elements run over the tensor in row-major order, across the ends of
+      rows. A block's scale is its `amax`.
     cases: ["quantize:dynamic8:values:*", "quantize:dynamic8:strides:*"]
   dynamic8.codes:
     text: >-
-      The code is that of the level nearest to x * (1/amax). The boundary between two levels is
-      their f32 sum times 1/2, and a value on it takes the even code. This is bitsandbytes' CUDA
-      rule.
+      An element takes the code of the nearest level. This is the rule of bitsandbytes' CUDA path.
+    steps:
+      - >-
+        Set `v = x * (1 / amax)`. If `amax > reciprocal_ceiling`, first multiply both x and amax by
+        `reciprocal_prescale`, as arithmetic.reciprocal says.
+      - >-
+        The boundary between the codes i and i + 1 is the f32 value
+        `(table[i] + table[i + 1]) * 0.5`. The code is the number of boundaries that are below v. If
+        v equals a boundary, it takes the even one of that boundary's two codes.
     differs: >-
       bitsandbytes' CUDA path takes an approximate reciprocal. Its CPU paths break ties otherwise,
       or look up a rounded value.
     cases: ["quantize:dynamic8:ties:*"]
   dynamic8.zero_block:
-    text: A zero block stores absmax 0 and code 127, the code of 0.0.
+    text: A zero block stores the scale 0 and codes of 127, which is the code of the level 0.
     differs: bitsandbytes' CUDA path writes code 0 in a zero block.
     cases: ["quantize:dynamic8:extremes:*"]
   dynamic8.tail:
@@ -79,6 +87,6 @@ rules:
     cases: ["quantize:dynamic8:tail:*", "dequantize:dynamic8:tail:*"]
   dynamic8.value:
     text: >-
-      A code decodes to table[code] * absmax. The smallest level is below 2^-20, so the format has a
-      higher scale floor of its own.
+      A code decodes to `table[code] * scale`. The smallest level is below 2^-20, so this format
+      reads its scales with a higher `scale_floor` than the others.
     cases: ["dequantize:dynamic8:codes:*", "dequantize:dynamic8:scales:*"]

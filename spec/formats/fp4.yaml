@@ -38,33 +38,46 @@ matmul: {sum: blocks, table_scale: 120}
 
 rules:
   fp4.packing:
-    text: Two codes share a byte, the even element in the high nibble.
+    text: >-
+      Two codes share a byte. Counted through the flattened tensor, the even element is in the high
+      nibble.
     cases: ["quantize:fp4:values:*", "dequantize:fp4:codes:*"]
   fp4.scale:
-    text: Blocks run over the flattened tensor, across rows. Each stores its amax.
+    text: >-
+      Blocks of `block_size` elements run over the tensor in row-major order, across the ends of
+      rows. A block's scale is its `amax`.
     cases: ["quantize:fp4:values:*", "quantize:fp4:strides:*"]
   fp4.codes:
     text: >-
-      The code is order[n], for n thresholds strictly below |x| * (1/amax). This is bitsandbytes'
-      CUDA rule.
+      This is the rule of bitsandbytes' CUDA path. The thresholds are constants, and must not be
+      worked out from the levels.
+    steps:
+      - >-
+        Set `v = |x| * (1 / amax)`. If `amax > reciprocal_ceiling`, first multiply both x and amax
+        by `reciprocal_prescale`, as arithmetic.reciprocal says.
+      - Let n be the number of `thresholds` that are strictly below v.
+      - The code is `order[n]`, with the sign that fp4.sign adds.
     differs: >-
       bitsandbytes' CUDA path takes an approximate reciprocal, and its CPU path has slightly
       different thresholds. Either can move a value next to a threshold.
     cases: ["quantize:fp4:ties:*"]
   fp4.sign:
     text: >-
-      The sign code is added where the input is below zero, even if its product with 1/amax
-      underflows. -0 and negative subnormals are not below zero.
+      If `x < 0`, add `sign_code` to the code, even if v has underflowed to 0 or the level is 0. The
+      test is on x before any prescale. Neither -0 nor a negative subnormal, which reads as -0, is
+      below zero.
     differs: bitsandbytes' CPU path gives the smallest values the opposite sign.
     cases: ["quantize:fp4:extremes:*", "quantize:fp4:hazard:tiny_negative"]
   fp4.zero_block:
-    text: A zero block stores absmax 0 and code 0.
+    text: A zero block stores the scale 0 and codes of 0, whatever the signs of its elements.
     cases: ["quantize:fp4:extremes:*"]
   fp4.tail:
-    text: The last block may be short. An odd count is padded with code 0.
+    text: The last block may be short. An odd number of elements is padded with code 0.
     differs: bitsandbytes' CPU path divides by amax in a short last block.
     cases: ["quantize:fp4:tail:*", "dequantize:fp4:tail:*"]
   fp4.value:
-    text: A code decodes to table[code] * absmax. Code 8 is -0, as on bitsandbytes' CUDA path.
+    text: >-
+      A code decodes to `table[code] * scale`. The level of code 8 is -0, as on bitsandbytes' CUDA
+      path.
     differs: bitsandbytes' CPU path decodes code 8 to +0.
     cases: ["dequantize:fp4:codes:*"]

@@ -19,24 +19,26 @@ fold: {}
 rules:
   fp8_block.blocks:
     text: >-
-      A block is 128 rows by 128 columns of the last two dimensions, and those at the edges may be
-      smaller. Each matrix of a stack starts its own.
+      A block is 128 rows by 128 columns of the last two dimensions, and the blocks at the edges may
+      be smaller. Each matrix of a stack has its own blocks, and its scales are in row-major order.
     cases: ["quantize:fp8_block:bands:*", "dequantize:fp8_block:bands:*", "*:fp8_block:tail:*",
             "quantize:fp8_block:refused:vector"]
   fp8_block.scale:
-    text: The scale is amax/448. Checkpoints call it weight_scale_inv, though decoding multiplies by it.
+    text: >-
+      The scale is `amax / largest_level`. Checkpoints call it weight_scale_inv, although decoding
+      multiplies by it.
     cases: ["quantize:fp8_block:values:*"]
   fp8_block.codes:
-    text: The code is that of quantize.minifloat, as in DeepSeek-V3 and torchao.
+    text: The codes come from quantize.minifloat, as in DeepSeek-V3 and torchao.
     differs: >-
       transformers and DeepGEMM multiply by a reciprocal, which moves about one code in a thousand.
     cases: ["quantize:fp8_block:ties:*", "quantize:fp8_block:hazard:double_rounding"]
   fp8_block.zero_block:
-    text: A zero block stores scale 1 and code 0, as in transformers.
+    text: A zero block stores the scale 1 and codes of 0, as in transformers.
     differs: DeepSeek-V3 has no guard for a zero block, and DeepGEMM floors amax at 1e-4.
     cases: ["quantize:fp8_block:extremes:*"]
   fp8_block.value:
     text: >-
-      A code decodes to its E4M3 level times the scale. Codes 0x7f and 0xff are NaN, and the encoder
-      never writes them.
+      A code decodes to `table[code] * scale`. The levels are those of E4M3. Codes 127 and 255 are
+      NaN, and the encoder never writes them.
     cases: ["dequantize:fp8_block:codes:*", "dequantize:fp8_block:scales:*"]

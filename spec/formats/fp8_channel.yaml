@@ -17,6 +17,7 @@ fold: {}
 rules:
   fp8_channel.value:
     text: >-
-      A code decodes to its E4M3 level times its row's scale. Codes 0x7f and 0xff are NaN. A
-      checkpoint with one scale for a tensor gives it to every row.
+      A code decodes to `table[code] * scale`, with the scale of its row. The levels are those of
+      E4M3, in which codes 127 and 255 are NaN. A checkpoint that has one scale for a tensor gives
+      it to every row.
     cases: ["dequantize:fp8_channel:codes:*", "dequantize:fp8_channel:scales:*"]

@@ -29,37 +29,38 @@ matmul: {sum: blocks}
 rules:
   int4_group.packing:
     text: >-
-      Two codes share a byte, the even element in the low nibble. A zero point takes a byte, and
-      one above 15 is refused.
+      Two codes of a row share a byte, with the even element in the low nibble. A zero point takes a
+      byte, and one above 15 is refused. AWQ and GPTQ call a block a group.
     cases: ["quantize:int4_group:values:*", "dequantize:int4_group:codes:*",
             "dequantize:int4_group:refused:zero_point"]
   int4_group.scale:
     text: >-
-      With low = min(0, min x) and high = max(0, max x), the scale is (high - low)/15 rounded to the
-      scale dtype. Every later step uses this rounded scale.
+      Set `low = min(min(x), 0)` and `high = max(max(x), 0)`. The scale is `(high - low) / 15`,
+      rounded to `scale_dtype`. Every later step uses this rounded scale.
     cases: ["quantize:int4_group:values:*"]
   int4_group.codes:
     text: >-
-      The zero point is min(rne(-low/scale), 15), and the code is
-      clamp(rne(x/scale) + zero point, 0, 15).
+      Set `zero_point = min(rne(-low / scale), 15)`, and then
+      `code = clamp(rne(x / scale) + zero_point, 0, 15)`.
     cases: ["quantize:int4_group:ties:*"]
   int4_group.symmetric:
     text: >-
-      With symmetric=True, low is -amax, high is amax, and the zero point is 8, as in GPTQ.
+      With `symmetric=True`, the same formulas take `low = -amax`, `high = amax` and
+      `zero_point = 8`, as in GPTQ.
     cases: ["quantize:int4_group:*symmetric=True*"]
   int4_group.zero_block:
     text: >-
-      A zero block, or one whose scale rounds to 0, stores scale 0 with code and zero point 8.
-      GPTQ's first version could not store a zero point of 0.
+      A zero block stores the scale 0, the zero point 8 and codes of 8. So does a block whose scale
+      rounds to 0. The zero point is not 0 because GPTQ's first version could not store that.
     cases: ["quantize:int4_group:extremes:*"]
   int4_group.tail:
-    text: The last group of a row may be short. A row of odd length is padded with code 0.
+    text: The last block of a row may be short. A row of odd length is padded with code 0.
     cases: ["quantize:int4_group:tail:*", "dequantize:int4_group:tail:*"]
   int4_group.value:
-    text: A code decodes to (code - zero point) * scale.
+    text: A code decodes to `(code - zero_point) * scale`.
     cases: ["dequantize:int4_group:codes:*", "dequantize:int4_group:hazard:zero_points"]
   int4_group.groups:
     text: >-
-      With g_idx, column k takes the scale and zero point of group g_idx[k]. A group that does not
-      exist is refused. The encoder writes no g_idx.
+      With `g_idx`, column k takes the scale and the zero point of its row's block `g_idx[k]`. An
+      index of a block that does not exist is refused. The encoder writes no `g_idx`.
     cases: ["dequantize:int4_group:groups:*", "dequantize:int4_group:refused:missing_group"]

@@ -17,6 +17,6 @@ fold: {least_level: 127.0}
 rules:
   int8_channel.value:
     text: >-
-      A code decodes to code * scale. int8_rowwise stores 127 times that scale, which does not always
-      give it back.
+      A code decodes to `code * scale`. The format `int8_rowwise` cannot replace this one: it would
+      store 127 times the scale, from which the scale does not always come back exactly.
     cases: ["dequantize:int8_channel:codes:*", "dequantize:int8_channel:scales:*"]

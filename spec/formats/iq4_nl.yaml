@@ -25,10 +25,15 @@ fold: {table_scale: 1}
 
 rules:
   iq4_nl.packing:
-    text: A block is its f16 scale, then 16 bytes of codes as in q4_0.
+    text: >-
+      A block is its f16 scale and then 16 bytes of codes. Byte j of those holds element j in its
+      low nibble and element j + 16 in its high one.
     cases: ["quantize:iq4_nl:values:*", "dequantize:iq4_nl:codes:*"]
   iq4_nl.codes:
-    text: The scale and the codes are those of quantize.table_search, with 7 steps to either side.
+    text: This format has no sub-scales, so a block is its own one sub-block.
+    steps:
+      - Find the block's s by quantize.table_search, and store `scale = f16(s)`.
+      - Store `code = nearest(reciprocal(s) * x)`. This uses s before it is rounded to f16.
     differs: >-
       These are the bytes of llama-quantize. ggml's function quantize_row_iq4_nl_ref makes no search.
     cases: ["quantize:iq4_nl:ties:*", "quantize:iq4_nl:patterns:*"]
@@ -36,5 +41,5 @@ rules:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:iq4_nl:refused:ragged"]
   iq4_nl.value:
-    text: A code decodes to its level times the scale. No level is 0.
+    text: A code decodes to `table[code] * scale`. No level is 0.
     cases: ["dequantize:iq4_nl:codes:*", "dequantize:iq4_nl:scales:*"]

@@ -34,15 +34,26 @@ fold: {table_scale: 1}
 rules:
   iq4_xs.packing:
     text: >-
-      A block is its f16 scale, the top two bits of 8 sub-blocks' scales, their low four, then 16
-      bytes of codes for each sub-block, as in q4_0.
+      A block takes 136 bytes. Its f16 scale comes first. Each of the 8 sub-blocks has a 6-bit
+      `sub_scale`: 2 bytes hold their top two bits, and then 4 bytes hold their low four. Each
+      sub-block then has 16 bytes of codes, as in `iq4_nl`.
     cases: ["quantize:iq4_xs:values:*", "dequantize:iq4_xs:codes:*"]
   iq4_xs.codes:
-    text: The scales and the codes are those of quantize.table_search, with 7 steps to either side.
+    text: The fields are made from the scales that a search finds.
+    steps:
+      - Find each sub-block's s by quantize.table_search.
+      - >-
+        Set `g = peak(s) / lowest_sub_scale`, over the block's sub-blocks, and store
+        `scale = f16(g)`. If every s is 0, that is -0.
+      - >-
+        For each sub-block, set
+        `n = rne(clamp(reciprocal(g) * s, lowest_sub_scale, highest_sub_scale))`, and store
+        `sub_scale = n + sub_scale_offset`.
+      - Store `code = nearest(reciprocal(g * n) * x)`. This uses g before it is rounded to f16.
     cases: ["quantize:iq4_xs:ties:*", "quantize:iq4_xs:patterns:*"]
   iq4_xs.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:iq4_xs:refused:ragged"]
   iq4_xs.value:
-    text: A code decodes to its level times (scale * (sub_scale - 32)). No level is 0.
+    text: A code decodes to `table[code] * (scale * (sub_scale - 32))`. No level is 0.
     cases: ["dequantize:iq4_xs:codes:*", "dequantize:iq4_xs:scales:*"]

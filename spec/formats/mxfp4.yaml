@@ -29,21 +29,26 @@ fold: {least_level: 15.875}
 
 rules:
   mxfp4.packing:
-    text: Two codes share a byte, the even element in the low nibble, as in gpt-oss.
+    text: Two codes of a row share a byte, with the even element in the low nibble, as in gpt-oss.
     cases: ["quantize:mxfp4:values:*", "dequantize:mxfp4:codes:*"]
   mxfp4.scale:
     text: >-
-      With amax = f * 2^p and 1 <= f < 2, the scale byte is p + 125, plus one if f is above the scale
-      rule's bound. floor is the rule of the OCP and of ggml, even that of compressed-tensors, and
-      rceil the smallest scale under which nothing is clamped.
+      The scale is a power of two, and the field holds its exponent plus 127 in a byte. The
+      parameter `scale_rule` says when it rounds up. The choice floor is the rule of the OCP and of
+      ggml, and even is that of compressed-tensors. The choice rceil gives the smallest scale under
+      which no element is clamped.
+    steps:
+      - Write `amax = f * 2^p`, with an integer p and `1 <= f < 2`.
+      - The byte is `p + 126` if `f > rounds_up_above[scale_rule]`, and otherwise `p + 125`.
     cases: ["quantize:mxfp4:values:*", "quantize:mxfp4:hazard:scale_rule*"]
   mxfp4.codes:
-    text: The code is that of quantize.minifloat.
+    text: The codes come from quantize.minifloat, with `scale = 2^(b - 127)` for the stored byte b.
     differs: ggml breaks ties toward zero and drops the sign of zero.
     cases: ["quantize:mxfp4:ties:*"]
   mxfp4.zero_block:
     text: >-
-      A zero block stores scale byte 0 and code 0. A block that is not finite stores scale byte 255.
+      A zero block stores the scale byte 0 and codes of 0. A block that is not finite stores the
+      scale byte 255 and codes of 0.
     differs: torchao keeps each element's sign in a zero block.
     cases: ["quantize:mxfp4:extremes:*"]
   mxfp4.tail:
@@ -51,7 +56,8 @@ rules:
     cases: ["quantize:mxfp4:tail:*", "dequantize:mxfp4:tail:*"]
   mxfp4.value:
     text: >-
-      A code decodes to its E2M1 level times 2^(byte - 127). The scale floor makes zero of bytes up
-      to 16. Byte 255 is NaN.
+      A code decodes to `table[code] * scale`, and the levels are those of E2M1. For the stored byte
+      b, `scale = 2^(b - 127)`. Bytes up to 16 are below `scale_floor`, so they give a scale of 0.
+      Byte 255 gives NaN.
     differs: ggml reads a finite scale from byte 255.
     cases: ["dequantize:mxfp4:codes:*", "dequantize:mxfp4:scales:*", "dequantize:mxfp4:hazard:*"]

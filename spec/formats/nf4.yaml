@@ -37,31 +37,42 @@ matmul: {sum: blocks, table_scale: 127}
 
 rules:
   nf4.packing:
-    text: Two codes share a byte, the even element in the high nibble.
+    text: >-
+      Two codes share a byte. Counted through the flattened tensor, the even element is in the high
+      nibble.
     cases: ["quantize:nf4:values:*", "dequantize:nf4:codes:*"]
   nf4.scale:
-    text: Blocks run over the flattened tensor, across rows. Each stores its amax.
+    text: >-
+      Blocks of `block_size` elements run over the tensor in row-major order, across the ends of
+      rows. A block's scale is its `amax`.
     cases: ["quantize:nf4:values:*", "quantize:nf4:strides:*"]
   nf4.codes:
     text: >-
-      The code is the number of thresholds strictly below x * (1/amax), so a tie goes down. This is
-      bitsandbytes' CUDA rule.
+      This is the rule of bitsandbytes' CUDA path. The thresholds are constants, and must not be
+      worked out from the levels.
+    steps:
+      - >-
+        Set `v = x * (1 / amax)`. If `amax > reciprocal_ceiling`, first multiply both x and amax by
+        `reciprocal_prescale`, as arithmetic.reciprocal says.
+      - >-
+        The code is the number of `thresholds` that are strictly below v. So a v that equals a
+        threshold takes the lower code.
     differs: >-
       bitsandbytes' CUDA path takes an approximate reciprocal, which can move a value next to a
       threshold.
     cases: ["quantize:nf4:ties:*"]
   nf4.zero_block:
-    text: A zero block stores absmax 0 and code 7, the code of 0.0.
+    text: A zero block stores the scale 0 and codes of 7, which is the code of the level 0.
     differs: >-
       bitsandbytes' CUDA path writes code 0 in a zero block, which does not decode to zero once the
       scales are themselves quantized.
     cases: ["quantize:nf4:extremes:*"]
   nf4.tail:
-    text: The last block may be short. An odd count is padded with code 7.
+    text: The last block may be short. An odd number of elements is padded with code 7.
     differs: >-
       bitsandbytes' CPU path divides by amax in a short last block, which can move a value next to a
       threshold.
     cases: ["quantize:nf4:tail:*", "dequantize:nf4:tail:*"]
   nf4.value:
-    text: A code decodes to table[code] * absmax.
+    text: A code decodes to `table[code] * scale`.
     cases: ["dequantize:nf4:codes:*"]

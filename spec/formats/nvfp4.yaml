@@ -25,12 +25,12 @@ fold: {table_scale: 2}
 rules:
   nvfp4.packing:
     text: >-
-      Two codes share a byte, the even element in the low nibble. The scales lie in the order of
-      their blocks. The tensor's scale is kept for each row, so that matrices can be joined and
-      stacked as they are.
+      Two codes of a row share a byte, with the even element in the low nibble. The scales lie in
+      the order of their blocks. The tensor's scale is stored once for each row, so that matrices
+      can be joined and stacked as they are.
     cases: ["quantize:nvfp4:values:*", "dequantize:nvfp4:codes:*"]
   nvfp4.codes:
-    text: The scales and the codes are those of quantize.scaled_minifloat.
+    text: All the fields come from quantize.scaled_minifloat.
     differs: >-
       compressed-tensors keeps the reciprocal of the tensor's scale and divides by it, which moves a
       few codes.
@@ -39,5 +39,7 @@ rules:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:nvfp4:refused:ragged"]
   nvfp4.value:
-    text: A code decodes to its E2M1 level times the scale of dequantize.row_scale.
+    text: >-
+      A code decodes to `table[code]` times the block's scale, which dequantize.row_scale gives. The
+      levels are those of E2M1.
     cases: ["dequantize:nvfp4:codes:*", "dequantize:nvfp4:scales:*"]

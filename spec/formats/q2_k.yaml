@@ -39,18 +39,19 @@ fold: {}
 rules:
   q2_k.packing:
     text: >-
-      A block is a byte for each of 16 sub-blocks, with its scale in the low nibble and its minimum in
-      the high one, then the codes, then its f16 scale and minimum. In each half of the block, byte j of
-      the codes holds elements j, j + 32, j + 64 and j + 96.
+      A block takes 84 bytes. Each of its 16 sub-blocks has one byte, with its `sub_scale` in the
+      low nibble and its `sub_minimum` in the high one. Then come 64 bytes of codes, the f16 scale
+      and the f16 minimum. Each half of the block has 32 bytes of codes, and byte j of those holds
+      the half's elements j, j + 32, j + 64 and j + 96, from the lowest bits up.
     cases: ["quantize:q2_k:values:*", "dequantize:q2_k:codes:*"]
   q2_k.codes:
     text: >-
-      The scales and the codes are those of quantize.range_search, with absolute errors and 16 trials
-      from 2.5 to 4.
+      All the fields come from quantize.range_search, with absolute errors. There are 16 trials,
+      whose numerators go from 2.5 to 4.
     cases: ["quantize:q2_k:ties:*", "quantize:q2_k:patterns:*"]
   q2_k.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q2_k:refused:ragged"]
   q2_k.value:
-    text: A code decodes to code * (scale * sub_scale) - minimum * sub_minimum.
+    text: A code decodes to `code * (scale * sub_scale) - minimum * sub_minimum`.
     cases: ["dequantize:q2_k:codes:*", "dequantize:q2_k:scales:*"]

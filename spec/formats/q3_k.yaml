@@ -34,15 +34,16 @@ fold: {}
 rules:
   q3_k.packing:
     text: >-
-      A block is the top bit of its codes, their low two as in q2_k, a 6-bit scale for each of 16
-      sub-blocks, then its f16 scale. Byte j of the first holds elements j, j + 32 and so on.
+      A block takes 110 bytes. The first 32 hold the top bit of each code: bit i of byte j belongs
+      to element 32i + j. The next 64 hold the low two bits of each code, as in `q2_k`. Then 12
+      bytes hold a 6-bit `sub_scale` for each of the 16 sub-blocks, and the f16 scale comes last.
     cases: ["quantize:q3_k:values:*", "dequantize:q3_k:codes:*"]
   q3_k.codes:
-    text: The scales and the codes are those of quantize.code_search, with 5 rounds.
+    text: All the fields come from quantize.code_search and quantize.peak_scales.
     cases: ["quantize:q3_k:ties:*", "quantize:q3_k:patterns:*"]
   q3_k.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q3_k:refused:ragged"]
   q3_k.value:
-    text: A code decodes to (code - 4) * (scale * (sub_scale - 32)).
+    text: A code decodes to `(code - 4) * (scale * (sub_scale - 32))`.
     cases: ["dequantize:q3_k:codes:*", "dequantize:q3_k:scales:*"]

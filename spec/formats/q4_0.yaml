@@ -25,15 +25,15 @@ matmul: {sum: blocks}
 rules:
   q4_0.packing:
     text: >-
-      A block is its f16 scale, then 16 bytes. Byte j holds element j in its low nibble and element
-      j + 16 in its high one.
+      A block is its f16 scale and then 16 bytes of codes. Byte j of those holds element j in its
+      low nibble and element j + 16 in its high one.
     cases: ["quantize:q4_0:values:*", "dequantize:q4_0:codes:*"]
   q4_0.codes:
-    text: The scale and the codes are those of quantize.peak, with an offset of 8.
+    text: The scale and the codes come from quantize.peak.
     cases: ["quantize:q4_0:ties:*", "quantize:q4_0:patterns:*"]
   q4_0.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q4_0:refused:ragged"]
   q4_0.value:
-    text: A code decodes to (code - 8) * scale.
+    text: A code decodes to `(code - 8) * scale`.
     cases: ["dequantize:q4_0:codes:*"]

@@ -29,14 +29,14 @@ matmul: {sum: blocks}
 
 rules:
   q4_1.packing:
-    text: A block is its f16 scale and minimum, then 16 bytes of codes as in q4_0.
+    text: A block is its f16 scale, its f16 minimum, and then 16 bytes of codes as in `q4_0`.
     cases: ["quantize:q4_1:values:*", "dequantize:q4_1:codes:*"]
   q4_1.codes:
-    text: The scale, the minimum and the codes are those of quantize.min_max.
+    text: The scale, the minimum and the codes come from quantize.min_max.
     cases: ["quantize:q4_1:ties:*", "quantize:q4_1:patterns:*"]
   q4_1.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q4_1:refused:ragged"]
   q4_1.value:
-    text: A code decodes to code * scale + minimum.
+    text: A code decodes to `code * scale + minimum`.
     cases: ["dequantize:q4_1:codes:*", "dequantize:q4_1:scales:*"]

@@ -47,15 +47,19 @@ matmul: {sum: blocks}
 rules:
   q4_k.packing:
     text: >-
-      A block is its f16 scale and minimum, a 6-bit scale and minimum for each of 8 sub-blocks, then
-      four runs of 32 bytes. A run holds one sub-block in its low nibbles and the next in its high.
+      A block takes 144 bytes. Its f16 scale and its f16 minimum come first. The next 12 bytes hold
+      a 6-bit `sub_scale` and a 6-bit `sub_minimum` for each of the 8 sub-blocks. Four runs of 32
+      bytes follow. Byte j of run i holds element j of sub-block 2i in its low nibble, and element j
+      of sub-block 2i + 1 in its high nibble.
     cases: ["dequantize:q4_k:codes:*", "prepare:q4_k:*"]
   q4_k.codes:
-    text: The scales and the codes are those of quantize.range_search, with 21 trials from 14 to 16.
+    text: >-
+      All the fields come from quantize.range_search, with squared errors. There are 21 trials,
+      whose numerators go from 14 to 16.
     cases: ["quantize:q4_k:ties:*", "quantize:q4_k:patterns:*"]
   q4_k.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q4_k:refused:ragged"]
   q4_k.value:
-    text: A code decodes to code * (scale * sub_scale) - minimum * sub_minimum.
+    text: A code decodes to `code * (scale * sub_scale) - minimum * sub_minimum`.
     cases: ["dequantize:q4_k:codes:*", "dequantize:q4_k:scales:*"]

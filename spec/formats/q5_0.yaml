@@ -27,15 +27,15 @@ matmul: {sum: blocks}
 rules:
   q5_0.packing:
     text: >-
-      A block is its f16 scale, a 32-bit word whose bit j is the top bit of element j, then the low
-      four bits of each element as in q4_0.
+      A block starts with its f16 scale. Then comes a little-endian 32-bit word, whose bit j is the
+      top bit of element j. The last 16 bytes hold the low four bits of each code, as in `q4_0`.
     cases: ["quantize:q5_0:values:*", "dequantize:q5_0:codes:*"]
   q5_0.codes:
-    text: The scale and the codes are those of quantize.peak, with an offset of 16.
+    text: The scale and the codes come from quantize.peak.
     cases: ["quantize:q5_0:ties:*", "quantize:q5_0:patterns:*"]
   q5_0.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q5_0:refused:ragged"]
   q5_0.value:
-    text: A code decodes to (code - 16) * scale.
+    text: A code decodes to `(code - 16) * scale`.
     cases: ["dequantize:q5_0:codes:*"]

@@ -31,14 +31,14 @@ matmul: {sum: blocks}
 
 rules:
   q5_1.packing:
-    text: A block is its f16 scale and minimum, then 20 bytes of codes as in q5_0.
+    text: A block is its f16 scale, its f16 minimum, and then 20 bytes of codes as in `q5_0`.
     cases: ["quantize:q5_1:values:*", "dequantize:q5_1:codes:*"]
   q5_1.codes:
-    text: The scale, the minimum and the codes are those of quantize.min_max.
+    text: The scale, the minimum and the codes come from quantize.min_max.
     cases: ["quantize:q5_1:ties:*", "quantize:q5_1:patterns:*"]
   q5_1.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q5_1:refused:ragged"]
   q5_1.value:
-    text: A code decodes to code * scale + minimum.
+    text: A code decodes to `code * scale + minimum`.
     cases: ["dequantize:q5_1:codes:*", "dequantize:q5_1:scales:*"]

@@ -48,15 +48,18 @@ matmul: {sum: blocks}
 rules:
   q5_k.packing:
     text: >-
-      A block is that of q4_k, with 32 more bytes before the low four bits of its codes. Bit j of
-      byte i among them is the top bit of element i of sub-block j.
+      A block takes 176 bytes. It is a block of `q4_k` with 32 more bytes, which stand before the
+      low four bits of the codes. Bit i of byte j among them is the top bit of element j of
+      sub-block i.
     cases: ["dequantize:q5_k:codes:*", "prepare:q5_k:*"]
   q5_k.codes:
-    text: The scales and the codes are those of quantize.range_search, with 16 trials from 30.5 to 32.
+    text: >-
+      All the fields come from quantize.range_search, with squared errors. There are 16 trials,
+      whose numerators go from 30.5 to 32.
     cases: ["quantize:q5_k:ties:*", "quantize:q5_k:patterns:*"]
   q5_k.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q5_k:refused:ragged"]
   q5_k.value:
-    text: A code decodes to code * (scale * sub_scale) - minimum * sub_minimum.
+    text: A code decodes to `code * (scale * sub_scale) - minimum * sub_minimum`.
     cases: ["dequantize:q5_k:codes:*", "dequantize:q5_k:scales:*"]

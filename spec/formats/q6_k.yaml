@@ -32,16 +32,17 @@ matmul: {sum: blocks}
 rules:
   q6_k.packing:
     text: >-
-      A block is the low four bits of its codes, their top two, a signed byte of scale for each of 16
-      sub-blocks, then its f16 scale. In each half of the block, byte j of the first holds elements j
-      and j + 64, and byte j of the second holds j, j + 32, j + 64 and j + 96.
+      A block takes 210 bytes. The first 128 hold the low four bits of each code, and the next 64
+      hold the top two. Then comes a signed byte of `sub_scale` for each of the 16 sub-blocks, and
+      last the f16 scale. Within each half of the block, byte j of the low bits holds elements j and
+      j + 64. Byte j of the top bits holds elements j, j + 32, j + 64 and j + 96.
     cases: ["quantize:q6_k:values:*", "dequantize:q6_k:codes:*", "prepare:q6_k:*"]
   q6_k.codes:
-    text: The scales and the codes are those of quantize.peak_search, with 19 trials.
+    text: All the fields come from quantize.peak_search, with 19 trials, and quantize.peak_scales.
     cases: ["quantize:q6_k:ties:*", "quantize:q6_k:patterns:*"]
   q6_k.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q6_k:refused:ragged"]
   q6_k.value:
-    text: A code decodes to (code - 32) * (scale * sub_scale).
+    text: A code decodes to `(code - 32) * (scale * sub_scale)`.
     cases: ["dequantize:q6_k:codes:*", "dequantize:q6_k:scales:*"]

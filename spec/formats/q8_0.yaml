@@ -29,20 +29,22 @@ matmul: {sum: blocks}
 
 rules:
   q8_0.packing:
-    text: A block is its f16 scale, then 32 signed bytes.
+    text: A block is its f16 scale and then 32 codes, each a signed byte.
     cases: ["quantize:q8_0:values:*", "dequantize:q8_0:codes:*"]
   q8_0.scale:
-    text: The step is amax/127, and the scale is the step rounded to f16.
+    text: Set `step = amax / 127`. The stored scale is `f16(step)`.
     cases: ["quantize:q8_0:values:*", "quantize:q8_0:extremes:*"]
   q8_0.codes:
-    text: The code is x * (1/step) rounded with ties away from zero. The step is the unrounded one.
+    text: >-
+      The code is `x * (1 / step)`, rounded to the nearest integer with ties away from zero. This
+      uses the step before it is rounded to f16.
     cases: ["quantize:q8_0:ties:*"]
   q8_0.zero_block:
-    text: A zero block is zero bytes.
+    text: Every byte of a zero block is 0.
     cases: ["quantize:q8_0:extremes:*"]
   q8_0.tail:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q8_0:refused:ragged"]
   q8_0.value:
-    text: A code decodes to code * scale.
+    text: A code decodes to `code * scale`.
     cases: ["dequantize:q8_0:codes:*"]

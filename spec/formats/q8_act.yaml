@@ -25,24 +25,26 @@ encoder:
 
 rules:
   q8_act.packing:
-    text: Codes are in element order, so byte l of a little-endian word is the word's element l.
+    text: The codes are signed bytes, in the order of their elements.
     cases: ["quantize:q8_act:values:*", "dequantize:q8_act:codes:*"]
   q8_act.scale:
-    text: The scale is amax/127.
+    text: The scale is `amax / 127`.
     cases: ["quantize:q8_act:values:*"]
   q8_act.codes:
     text: >-
-      The code is clamp(rne(x * (127/amax)), -127, 127), as in ggml's AVX2 quantizer for Q8_1.
+      The code is `clamp(rne(x * (127 / amax)), -127, 127)`, as in ggml's AVX2 quantizer for Q8_1.
     cases: ["quantize:q8_act:ties:*"]
   q8_act.sum:
-    text: The sum is scale * f32(sum of the block's codes). It may overflow to infinity.
+    text: >-
+      The field `sum` is `scale * f32(n)`, where n is the integer sum of the block's codes. It may
+      overflow to an infinity, which is stored as it is.
     cases: ["quantize:q8_act:values:*", "quantize:q8_act:extremes:*"]
   q8_act.zero_block:
-    text: A zero block stores scale 1, sum 0 and code 0.
+    text: A zero block stores the scale 1, the sum 0 and codes of 0.
     cases: ["quantize:q8_act:extremes:*"]
   q8_act.tail:
     text: Each row is padded to whole blocks with code 0.
     cases: ["quantize:q8_act:tail:*", "dequantize:q8_act:tail:*"]
   q8_act.value:
-    text: A code decodes to code * scale.
+    text: A code decodes to `code * scale`.
     cases: ["dequantize:q8_act:codes:*"]

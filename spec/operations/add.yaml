@@ -10,7 +10,7 @@ results:
 
 rules:
   add.value:
-    text: The result is a + b, added in f32 and rounded once.
+    text: The result is `a + b`, added in f32 and rounded once to the dtype of a.
     cases: ["nn:add:*"]
 
 trials:

@@ -24,6 +24,13 @@ results:
 rules:
   attention.floats:
     text: >-
-      The result is that of write_cache and paged_attention, for sequences whose keys lie end to end
-      too. A backend that has those two and page_keys needs nothing more.
+      The keys and values of the sequences lie end to end in k and v, as the queries do in q. The
+      result is that of these steps, with pages of any size. So a backend that has the three
+      operations needs no kernel for this one.
+    steps:
+      - Give the keys their slots in an empty cache with `page_keys`.
+      - Put k and v into those slots with `write_cache`.
+      - >-
+        Run `paged_attention` on q with consecutive pages. It takes the first pages, the two counts
+        and the offsets from step 1 as its page table, its two lengths and its starts.
     cases: ["nn:attention:*"]

@@ -13,7 +13,7 @@ results:
 rules:
   blockscale_to_groupscale.value:
     text: >-
-      Each scale is rounded to the output dtype and repeated block_size times. Nothing is trimmed.
-      Subnormal f32 and bf16 scales give zero, and NaN has one pattern, as everywhere here.
+      Each scale is rounded to the output dtype and repeated `block_size` times, and nothing is
+      trimmed. The rules arithmetic.subnormals and arithmetic.nan apply.
     differs: LMDeploy leaves subnormal and NaN scales to the device's conversion.
     cases: ["cast:blockscale_to_groupscale:values:*", "cast:blockscale_to_groupscale:known:*"]

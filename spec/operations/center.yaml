@@ -14,11 +14,18 @@ limits:
 
 rules:
   quantize.nested_offset:
-    text: >-
-      The offset is the mean of the scales, without the outer blocks that hold a NaN. Those count as
-      +0, and more +0 pad the scales to a power of two. Neighbours are added in pairs, and the sums
-      likewise, until one is left, which is divided by f32(how many scales were kept). The offset is
-      +0 if none was, if the sum overflows, or if the quotient is below the block floor.
+    text: The field `nested_offset` is a mean of the scales, which is added up in a fixed order.
+    steps:
+      - >-
+        Replace every scale of an outer block that holds a NaN with +0. Let n be the number of
+        scales in the other outer blocks.
+      - Append +0 to the scales until their number is a power of two.
+      - >-
+        Add scale 0 to scale 1, scale 2 to scale 3, and so on. Do the same with the sums, until one
+        sum s is left.
+      - >-
+        Set `nested_offset = s / f32(n)`. It is +0 instead if n is 0, if s is not finite, or if the
+        quotient is below `block_floor`.
     differs: >-
       For the offset of nested scales, bitsandbytes takes torch's mean, whose last bit varies with
       the device.

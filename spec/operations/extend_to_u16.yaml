@@ -15,9 +15,11 @@ results:
 
 rules:
   extend_to_u16.value:
-    text: Each code is zero-extended. 4-bit codes are read low nibble first.
+    text: >-
+      With `bits = 8`, element j is byte j of `src`. With `bits = 4`, it is the low nibble of byte
+      `j // 2` for an even j, and the high nibble for an odd one. Its upper bits are 0.
     cases: ["cast:extend_to_u16:values:*", "cast:extend_to_u16:known:*"]
   extend_to_u16.tail:
-    text: All count elements are written.
+    text: All `count` elements are written, whatever their number.
     differs: LMDeploy ignores the last count % 8 of 4-bit codes.
     cases: ["cast:extend_to_u16:tail:*"]

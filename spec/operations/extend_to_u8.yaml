@@ -14,9 +14,11 @@ results:
 
 rules:
   extend_to_u8.value:
-    text: Element j is the low nibble of byte j/2 for even j, and the high one for odd j.
+    text: >-
+      Element j is the low nibble of byte `j // 2` for an even j, and the high nibble for an odd
+      one.
     cases: ["cast:extend_to_u8:values:*", "cast:extend_to_u8:known:*"]
   extend_to_u8.tail:
-    text: All count elements are written.
+    text: All `count` elements are written, whatever their number.
     differs: LMDeploy ignores the last count % 8 codes.
     cases: ["cast:extend_to_u8:tail:*"]

@@ -13,24 +13,45 @@ results:
 rules:
   fold_activations.heights:
     text: >-
-      A token is padded with zeros to whole blocks, and to one at least. A block has the amax a, and
-      with a' = max(a, the block floor), its height is
-      h = clamp((sum of trunc(|x| * (limit / a')) >> 7) + height_margin, least_height, limit).
-      That bounds the mean magnitude of its codes.
+      A token is one row of x, and each token is folded on its own. Its blocks get integer
+      multipliers m under one float step Dx, so that an element is about `qx * m * Dx`. The results
+      `codes`, `multipliers` and `steps` hold qx, m and Dx. This rule and the next two give the
+      steps in order. A block's height h bounds the mean magnitude of its codes.
+    steps:
+      - >-
+        Convert the token to f32 as arithmetic.subnormals says. Pad it with zeros to whole blocks of
+        `block_elems` elements, and to one block if it is empty.
+      - >-
+        Let a be the amax of each block, and set `top = max(a)` over the token's blocks. If
+        fold_activations.special_tokens applies, the token is done.
+      - >-
+        For each block, set `total = sum(trunc(|x| * (limit / max(a, block_floor))))`, which is a
+        sum of integers.
+      - Set `h = clamp(total // block_elems + height_margin, least_height, limit)`.
     cases: ["fold_activations:*:tail:*", "fold_activations:*:outliers:*"]
   fold_activations.multipliers:
     text: >-
-      With top the largest a of the token, t = trunc(a * (ticks / top)) + 1. Over the token's blocks,
-      T is the sum of t * h, and H the sum of h. B = max(budget - 2H, (budget - H) >> 1). A block's
-      multiplier is the odd integer m = ceil(t * B / T) | 1, so that it has an inverse modulo 2^32.
+      The multipliers share out a budget among the token's blocks, in proportion to their amax. They
+      are odd, so that each has an inverse modulo 2^32. Only the first step has floats.
+    steps:
+      - For each block, set `t = trunc(a * (ticks / top)) + 1`.
+      - Set `T = sum(t * h)` and `H = sum(h)`, over the token's blocks.
+      - Set `B = max(budget - 2 * H, (budget - H) >> 1)`.
+      - For each block, set `m = ceil_div(t * B, T) | 1`.
     cases: ["fold_activations:*:tail:*", "fold_activations:*:flat:*"]
   fold_activations.codes:
-    text: >-
-      The token's step is Dx = top * (f32(T) / (ticks * f32(limit * B))), and an element's code is
-      qx = rne(x * (1 / (Dx * f32(m)))), which is within the limit.
+    text: The step and the codes follow from the multipliers.
+    steps:
+      - >-
+        Set `Dx = top * (f32(T) / (ticks * f32(limit * B)))`. The product `limit * B` is one of
+        integers. If `Dx >= step_ceiling`, fold_activations.special_tokens applies.
+      - >-
+        For each element, set `qx = rne(x * (1 / (Dx * f32(m))))`, with the m of its block. Its
+        magnitude never exceeds `limit`, so it needs no clamp. The padding has codes of 0.
     cases: ["fold_activations:*:tail:*", "fold_activations:*:known:*"]
   fold_activations.special_tokens:
     text: >-
-      A token whose top is below the amax floor has Dx = 0. One that holds a NaN or an infinity, or
-      whose Dx would reach the step ceiling, has Dx = NaN. Both have codes of 0 and multipliers of 1.
+      A token that holds a NaN or an infinity, or that would have `Dx >= step_ceiling`, has
+      `Dx = NaN`. Any other token with `top < amax_floor` has `Dx = 0`, and so has an empty one. In
+      both cases, all of the token's codes are 0 and all of its multipliers are 1.
     cases: ["fold_activations:*:extremes:*"]

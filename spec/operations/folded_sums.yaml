@@ -11,7 +11,8 @@ results:
 rules:
   folded_sums.value:
     text: >-
-      The result is the S of folded_matmul.sum, which is 0 in a row of fold.special_rows. Ranks that
-      split K at whole blocks fold with the whole row's A, and with the whole token's top, T and H.
-      Their sums then add up to one rank's.
+      The result is the S of folded_matmul.sum, which is 0 for a special row or a special token.
+      Ranks that split K at whole blocks of x must fold with the A of the whole row, and with the
+      top, T and H of the whole token. Their sums then add up to the sum of one rank that has all of
+      K.
     cases: ["folded_sums:*"]

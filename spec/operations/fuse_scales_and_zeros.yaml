@@ -11,10 +11,11 @@ results:
 rules:
   fuse_scales_and_zeros.value:
     text: >-
-      Each pair is (s, (-z) * s), the product rounded once to f16. Without zeros z is +0, which
-      gives -0 for a positive s, as in LMDeploy. A NaN is written with f16's one pattern.
+      A scale s and its zero point z become the pair `(s, -z * s)`. The product is worked out in f32
+      and rounded once to f16. Without `zeros`, z is +0, which gives -0 for a positive s, as in
+      LMDeploy. A NaN is written as arithmetic.nan says.
     cases: ["cast:fuse_scales_and_zeros:values:*", "cast:fuse_scales_and_zeros:known:*"]
   fuse_scales_and_zeros.tail:
-    text: All n pairs are written.
+    text: Every pair is written, whatever their number.
     differs: LMDeploy ignores the last n % 4 pairs.
     cases: ["cast:fuse_scales_and_zeros:tail:*"]

@@ -13,6 +13,7 @@ results:
 rules:
   gated_matmul.value:
     text: >-
-      The result is the folded matmul of silu_mul(x, up). Both round to x's dtype. A backend that has
-      them needs nothing more. One that gates x as it folds it never stores the gated floats.
+      The result is the `folded_matmul` of `silu_mul(x, up)`. Each of the two operations rounds its
+      result to the dtype of x. A backend that has those two needs no kernel for this one, which
+      only saves storing the gated floats.
     cases: ["gated_matmul:*"]

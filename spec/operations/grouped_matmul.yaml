@@ -19,11 +19,13 @@ results:
 rules:
   grouped_matmul.rows:
     text: >-
-      out[m, t] is the folded matmul of one row of x by the matrix experts[m, t], with that matrix'
-      bias. The row is m if x has M rows, and m * T + t otherwise. An expert may get no token, or
-      one token several times.
+      The result `out[m, t]` is the `folded_matmul` of one row of x with the matrix `experts[m, t]`
+      of the stack, and with that matrix's bias. The row of x is m if x has M rows, and `m * T + t`
+      otherwise. An expert may get no token, or one token several times.
     cases: ["grouped_matmul:*:shape:*", "grouped_matmul:*:routed:*", "grouped_matmul:*:many:*",
             "grouped_matmul:*:folded_x:*", "grouped_matmul:*:empty:*"]
   grouped_matmul.range:
-    text: An index below 0, or of E or more, reads no weight and no bias. Its results are NaN.
+    text: >-
+      An index in `experts` that is below 0, or is E or more, reads no weight and no bias. Its N
+      results are NaN.
     cases: ["grouped_matmul:*:extremes:*"]

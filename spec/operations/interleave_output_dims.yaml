@@ -15,9 +15,11 @@ results:
 
 rules:
   interleave_output_dims.value:
-    text: Column 2j is column j of a, and column 2j + 1 that of b. Bits are moved, never read.
+    text: >-
+      Column `2 * j` of the result is column j of a, and column `2 * j + 1` is column j of b. The
+      bits are copied as they are, subnormals and NaN payloads included.
     cases: ["cast:interleave_output_dims:values:*", "cast:interleave_output_dims:known:*"]
   interleave_output_dims.tail:
-    text: k and m are free.
+    text: There may be any number of rows and of columns.
     differs: LMDeploy needs rows of whole 8 bytes, and at most 65,535 of them.
     cases: ["cast:interleave_output_dims:tail:*"]

@@ -17,10 +17,18 @@ limits:
 
 rules:
   linear.order:
-    text: >-
-      Partial sum j starts at +0, and adds F(x[k]) * F(weight[k]) for k = j, j + lanes and so on, in
-      that order. F() makes +0 of anything below the factor floor in magnitude. Then the second half
-      of the partial sums is added to the first, one by one, until one is left. It is rounded once.
+    text: Each result is the product of one row of x and one row of the weight, added in this order.
+    steps:
+      - >-
+        For each column k, set
+        `p[k] = floored(x[k], factor_floor) * floored(weight[k], factor_floor)`.
+      - >-
+        There are `lanes` partial sums. Partial sum j starts at +0, and adds `p[j]`, `p[j + lanes]`,
+        `p[j + 2 * lanes]` and so on, in that order.
+      - >-
+        While there are n partial sums and `n > 1`, add partial sum `j + n // 2` to partial sum j
+        for each `j < n // 2`, and keep only that first half.
+      - Round the one sum that is left to the dtype of x.
     differs: Other libraries use tensor cores, which add floats in an order that no vendor promises.
     cases: ["nn:linear:*"]
 

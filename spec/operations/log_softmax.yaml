@@ -16,15 +16,18 @@ limits:
 
 rules:
   log_softmax.sum:
-    text: >-
-      With top the row's largest element, d = x - top and z = max(d * log2_e, least_power). S is the
-      integer sum of rne(exp2(z) * unit) over the row, so its order does not matter.
+    text: The exponentials of a row are added as integers, so the order of the sum does not matter.
+    steps:
+      - Set `top = max(x)`, over the row.
+      - For each element, set `d = x - top` and `z = max(d * log2_e, least_power)`.
+      - Set `S = sum(rne(exp2(z) * unit))`, which needs 64 bits.
     differs: Other libraries add floats, in an order that varies with the kernel.
     cases: ["nn:log_softmax:tail:*", "nn:log_softmax:limit:*", "nn:log_softmax:batch:*"]
   log_softmax.value:
     text: >-
-      The result is d - log(f32(S) / unit), and +0 where that is zero or subnormal. An element of
-      -inf gives -inf. A row with a NaN or +inf, or with nothing but -inf, is NaN throughout.
+      An element's result is `floored(d - log(f32(S) / unit), 2^-126)`, so a zero or a subnormal
+      gives +0. An element of -inf gives -inf. If a row holds a NaN or +inf, or nothing but -inf,
+      all its results are NaN.
     cases: ["nn:log_softmax:extremes:*", "nn:log_softmax:known:*", "nn:log_softmax:dtypes:*",
             "nn:log_softmax:refused:*"]
 

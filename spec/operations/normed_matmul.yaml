@@ -17,7 +17,8 @@ results:
 rules:
   normed_matmul.value:
     text: >-
-      sum is add(x, change), and out is the folded matmul of rms_norm(sum, weight, eps). Each of the
-      three rounds to x's dtype. A backend that has them needs nothing more. One that does them in
-      the kernel which folds x saves a model two launches.
+      The result `sum` is `add(x, change)`, and the result `out` is the `folded_matmul` of
+      `rms_norm(sum, weight, eps)`. Each of the three operations rounds its result to the dtype of
+      x. A backend that has those three needs no kernel for this one, which only saves a model two
+      launches.
     cases: ["normed_matmul:*"]

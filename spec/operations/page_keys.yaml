@@ -21,13 +21,26 @@ results:
 rules:
   attention.lengths:
     text: >-
-      Without lengths, there is one sequence of all the queries and keys. One of the two lengths stands
-      for both if the other is left out. A length outside 0 to max_keys counts as 0. A sequence whose
-      keys run past the last key has none. These are q_counts and k_counts. Only the tile's offset
-      matters of a start, so an offset is (start + starts[b]) modulo tile_keys, from 0 up.
+      These steps give the results `q_counts`, `k_counts` and `offsets`, which have one entry for
+      each sequence b.
+    steps:
+      - >-
+        If only one of `q_lengths` and `k_lengths` is given, it stands for both. If neither is,
+        there is one sequence, whose lengths are `queries` and `keys`.
+      - >-
+        A length that is negative or above `paged_attention.max_keys` counts as 0. The lengths are
+        then `q_counts` and `k_counts`.
+      - >-
+        Let n be the sum of `k_counts` over the sequences before b, as step 2 left them. If
+        `n + k_counts[b] > keys`, set `k_counts[b]` to 0.
+      - >-
+        Set `offsets[b]` to `(start + starts[b]) % paged_attention.tile_keys`, where a missing
+        `starts` counts as 0. Only that place within a tile has an effect on attention.
     cases: ["nn:attention:shape:*", "nn:attention:extremes:*"]
   page_keys.slots:
     text: >-
-      With n the keys before sequence b, its first_pages is n // page_size + 2 * b - offset // page_size,
-      and its key i has the slot first_pages * page_size + offset + i. A key of no sequence has the slot -1.
+      With the n of attention.lengths, `first_pages[b]` is
+      `n // page_size + 2 * b - offsets[b] // page_size`. For each i below `k_counts[b]`,
+      `slots[n + i]` is `first_pages[b] * page_size + offsets[b] + i`. A key that belongs to no
+      sequence has the slot -1.
     cases: ["nn:attention:shape:*"]

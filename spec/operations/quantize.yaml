@@ -10,108 +10,258 @@ results:
   out: {shape: [...], forms: [planes]}
 
 rules:
+  quantize.blocks:
+    text: Every encoder takes these steps. In the formulas, x is an element of the block at hand.
+    steps:
+      - >-
+        Convert the input to f32 as arithmetic.subnormals says, and cut it into the format's blocks.
+        Then take each block on its own, and find its `amax`.
+      - If the block holds a NaN or an infinity, store it as arithmetic.non_finite says.
+      - Otherwise, if `amax < block_floor`, store the format's zero block.
+      - >-
+        Otherwise, work out the fields by the format's own rules, and round each float field to its
+        dtype, to nearest even. If the scale or the minimum is then not finite, store the block as
+        arithmetic.non_finite says instead.
+      - >-
+        Pack the fields into the planes as the format's bit layout shows. A code that only pads a
+        byte or a block has the value that the format gives it, even after a block that is not
+        finite.
+    cases: ["quantize:*:tail:*"]
   quantize.fill:
-    text: An element past the end of a row or tensor reads as 0, which changes no block's range.
+    text: >-
+      In a short last block, an element past the end of the row or the tensor reads as 0. That
+      changes no block's scale.
     cases: ["quantize:*:tail:*", "quantize:*:hazard:short_last_block"]
   quantize.transpose:
     text: Quantizing a transposed view gives the planes of its dense copy.
     cases: ["quantize:*:strides:*view=transposed*"]
   quantize.nested:
     text: >-
-      With nested=True, the codes are the same. The scales, less their offset, are then quantized to
-      the format's nesting: its codes take their place, and its scales are the nested scales. So an
-      outer block with one NaN scale stores a NaN and zero codes for its scales, and all of it
-      decodes to NaN.
+      With `nested=True`, the scales are themselves quantized. An outer block is a run of
+      `outer_blocks` consecutive scales, and the last one may be short. An outer block that has a
+      NaN among its scales stores a NaN `nested_scale` and scale codes of 0, so all its elements
+      decode to NaN.
+    steps:
+      - >-
+        Quantize the tensor as with `nested=False`. Its codes are final, and its scales are a vector
+        of f32.
+      - Work out `nested_offset` from those scales, by quantize.nested_offset.
+      - >-
+        Subtract `nested_offset` from each scale, and quantize the differences to `dynamic8` with
+        blocks of `outer_blocks`.
+      - >-
+        Store the codes of that result in the field `scale`, and its scales in the field
+        `nested_scale`.
     cases: ["quantize:*nested=True*", "quantize:*:hazard:one_nan_nested"]
   quantize.minifloat:
-    text: >-
-      x / scale, with the stored scale, is clamped to the largest level and rounded once to the
-      nearest level, ties to the even code. The sign bit is that of x, even for a zero.
+    text: An element is rounded to a small float format, whose levels are in `table`.
+    steps:
+      - Set `v = x / scale`, with the scale that is stored.
+      - >-
+        Among the codes below `sign_code` whose levels are finite, take the one whose level is
+        nearest to `|v|`. A tie goes to the even code, and anything above `largest_level` takes the
+        code of that level.
+      - Add `sign_code` if the sign bit of x is set, even if x is a zero or rounds to one.
     cases: ["quantize:mxfp4:ties:*", "quantize:fp8_block:ties:*"]
   quantize.scaled_minifloat:
     text: >-
-      With T the amax of the whole tensor and L the largest level, every row's scale is
-      G = T / (L * 448). A block's scale b is (amax / L) / G, clamped to 2^-6 and 448, and rounded to
-      E4M3. The code is that of x * ((1 / G) / b), rounded as in quantize.minifloat. The tensor counts
-      as the block of arithmetic.block_floor and arithmetic.non_finite: G is then 0 or NaN, and all
-      other bytes are 0.
+      The whole tensor has one f32 scale G, and each block has an E4M3 scale under it. E4M3 is the
+      format whose levels are on the page of `fp8_block`. These steps replace the tests that
+      quantize.blocks makes of each block.
+    steps:
+      - >-
+        Let T be the amax of the whole tensor. If the tensor holds a NaN or an infinity, G is NaN.
+        If `T < block_floor`, G is 0. In both cases every code and every block's scale is the byte
+        0, and only step 5 remains.
+      - Set `G = T / (largest_level * 448)`.
+      - >-
+        For each block, round `clamp(amax / largest_level / G, 2^-6, 448)` to the nearest E4M3 level
+        b, with ties to the even code. The field `scale` holds the code of b.
+      - >-
+        For each element, set `v = x * (1 / G / b)`, and find its code by steps 2 and 3 of
+        quantize.minifloat.
+      - Store G in the field `row_scale` of every row.
     cases: ["quantize:nvfp4:*"]
   quantize.peak:
     text: >-
-      The peak is the first element of the largest magnitude, with its sign. With Z the format's
-      offset, the step is peak / -Z, the scale is the step rounded to its field, and the code is
-      min(trunc(x * (1/step) + (Z + 1/2)), the largest code). A zero block has scale -0 and code Z.
+      The element of the largest magnitude gets code 0. A zero block stores the scale -0, and
+      `code_offset` as every code.
+    steps:
+      - Set `step = peak(x) / -code_offset`. The stored scale is `f16(step)`.
+      - >-
+        Set `code = min(trunc(x * (1 / step) + (code_offset + 0.5)), largest_code)`. This uses the
+        step before it is rounded to f16.
     differs: A ggml whose compiler fused multiplies and adds can write other bytes.
     cases: ["quantize:q4_0:*", "quantize:q5_0:*"]
   quantize.min_max:
     text: >-
-      low is the first of the lowest elements, which decides the sign of a zero, and high is the
-      highest. With Q the largest code, the step is (high - low) / Q, and the code is
-      min(trunc((x - low) * (1/step) + 1/2), Q). The scale and the minimum are the step and low,
-      rounded to their fields, and a block is not finite if either overflows. A zero block, and one
-      whose high - low is below the block floor, has scale 0 and code 0, and keeps its minimum.
+      The codes divide the range of the block into equal steps. A zero block takes the same steps.
+    steps:
+      - >-
+        Set `low = min(x)` and `high = max(x)`. If the lowest value is zero and both +0 and -0
+        occur, low is the one that comes first. The stored minimum is `f16(low)`.
+      - >-
+        If the block is a zero block, or if `high - low < block_floor`, the scale and all codes are
+        0, and the block is done.
+      - Set `step = (high - low) / largest_code`. The stored scale is `f16(step)`.
+      - >-
+        Set `code = min(trunc((x - low) * (1 / step) + 0.5), largest_code)`. This uses low and the
+        step before they are rounded to f16.
     differs: A ggml whose compiler fused multiplies and adds can write other bytes.
     cases: ["quantize:q4_1:*", "quantize:q5_1:*"]
   quantize.search:
     text: >-
-      The searches add each sum in element order, and replace a result only by a strictly
-      better one. A trial's numerator is worked out as written, with 0.1 an f32. round() clamps to
-      the range of the codes or sub-scales, and then applies rne(). Once the scales are rounded to
-      their fields, each code is worked out anew from them, unless scale * sub_scale is 0: then it
-      stays that of the best trial. A zero block is zero bytes. quantize.table_search has its own codes
-      and zero block.
+      The encoders of ggml's K-quants and I-quants try several scales for each sub-block, and keep
+      the best. In their steps, x, q, w and e have a value for each element of the sub-block. The
+      other variables have one value for the sub-block or, where a step says so, for the block.
+
+      Every variable is an f32, and so are the levels q, although their values are whole numbers.
+      Each `sum()` starts as the term of the sub-block's first element, and adds the others one at a
+      time in order. Products go from left to right, so `sum(w * q * x)` adds the terms
+      `(w * q) * x`.
+
+      A zero block needs no test of its own. It gets the bytes that the steps give for elements of
+      +0, and in the K-quants all of those bytes are 0.
     differs: >-
       ggml searches otherwise when it has an importance matrix. A ggml whose compiler fused
       multiplies and adds writes other bytes in some blocks.
-    cases: ["quantize:q?_k:patterns:*"]
+    cases: ["quantize:q?_k:patterns:*", "quantize:iq4_*:*"]
   quantize.search_floors:
     text: >-
-      In a search, an element below the search floor in magnitude, or below its encoder's own floor,
-      reads as +0, and F() makes +0 of
-      anything below the search's product floor. No subnormal can then reach a result. A block with
-      an element above the search ceiling, whose scale could not fit, is not finite.
+      These floors keep subnormals out of every search. In the steps of a search, `F(v)` is short
+      for `floored(v, search_product_floor)`.
+    steps:
+      - >-
+        If `amax > search_ceiling`, the block's scale could not fit its field. There is no search,
+        and the block is stored as arithmetic.non_finite says.
+      - >-
+        Otherwise, replace each element x with `floored(x, element_floor)` before the search starts.
+        That also turns -0 into +0.
     differs: >-
       ggml's searches have no such floors or ceiling, so its bytes can differ in a sub-block whose
       elements are all below 2^-21, or 2^-13 in q3_k.
     cases: ["quantize:q?_k:extremes:*", "quantize:q?_k:magnitudes:*", "quantize:iq4_*:magnitudes:*"]
   quantize.peak_search:
     text: >-
-      For each sub-block and each tenth t, 0 first and then the others in order, q = round(x *
-      (-(Z + 0.1 t) / peak)), A = sum(x x x q) and B = sum(x x q q). A trial is better if F(A A) >
-      F(best B), and then s = A/B and best = s A. A sub-block of zeros has s = 0 and code 0. With m
-      = -128 / (the peak of s), the scale is 1/m and the sub-scale round(m s). The code is
-      round(x / (scale * sub_scale)) + Z.
+      This search finds a scale s and the levels q for each sub-block. quantize.peak_scales then
+      makes the fields from them. Steps 2 to 4 are one trial. The first trial has `t = 0`, and the
+      others take each integer t from `first_tenth` up to `last_tenth`, without 0.
+    steps:
+      - If every x of the sub-block is 0, set `s = 0` and make no trial.
+      - Set `inverse = -(code_offset + tenth * t) / peak(x)`.
+      - >-
+        Set `q' = rne(clamp(inverse * x, -code_offset, largest_code - code_offset))`, and then
+        `A = sum(x * x * x * q')` and `B = sum(x * x * q' * q')`.
+      - >-
+        In the first trial, and in a later one if `F(A * A) > F(best * B)`, set `q = q'`,
+        `s = A / B` and then `best = s * A`.
     cases: ["quantize:q6_k:*"]
-  quantize.range_search:
-    text: >-
-      A sub-block has weights w = sqrt(sum(x x) / n) + |x|, low = min(0, min x) and high = max x.
-      With Q the largest code, it starts from i = Q / (high - low), s = 1/i and q = round(i (x -
-      low)). Its error is sum(w (e e)), where e = s q + low - x reads as 0 below the search floor.
-      Trial t, from 0, takes i = (first_tenth/10 + 0.1 t + Q) / (high - low), and fits s and low to its q by
-      weighted least squares, as reference/search.py writes it out; a low above 0 becomes 0. A better
-      trial's low is used by those after it. While |high - low| is below the search floor there is no
-      trial, and at the start that means s = 0 and q = 0. With S the largest sub-scale, the scale is
-      max(s) / S and the sub-scale round((S / max(s)) s), or 0 unless max(s) > 0. The minimum and
-      sub-minimum come from -low likewise. The code is round((x + minimum * sub_minimum) / (scale *
-      sub_scale)). With absolute errors, w = |x| and the error is sum(w |e|).
-    cases: ["quantize:q2_k:*", "quantize:q4_k:*", "quantize:q5_k:*"]
   quantize.code_search:
     text: >-
-      A sub-block starts from the q, A and B of quantize.peak_search's tenth 0. Each round then takes
-      its elements in order. With w = x x, A' = A - w x q and B' = B - w q q. If A' > 0, then
-      q' = round(x B' / A'), A' gains w x q', and B' gains w q' q'. They replace q, A and B if q' is
-      not q, B' > 0 and F(F(A' A') B) > F(F(A A) B'). At the end s = A/B, or 0 unless B > 0. The rest is
-      as in quantize.peak_search, with the lowest sub-scale in place of -128. A block whose s are all
-      0 is zero bytes.
+      This search finds a scale s and the levels q for each sub-block, by changing one level at a
+      time. quantize.peak_scales then makes the fields from them. A round takes steps 4 to 6 for
+      each element of the sub-block in order, and there are `search_rounds` rounds. In those steps,
+      x and q belong to that one element.
+    steps:
+      - If every x of the sub-block is 0, set `s = 0` and skip the other steps.
+      - >-
+        Set `inverse = -code_offset / peak(x)` and
+        `q = rne(clamp(inverse * x, -code_offset, largest_code - code_offset))`.
+      - Set `A = sum(x * x * x * q)` and `B = sum(x * x * q * q)`.
+      - >-
+        Set `w = x * x`, `A' = A - w * x * q` and `B' = B - w * q * q`. Unless `A' > 0`, go on to
+        the next element.
+      - >-
+        Set `q' = rne(clamp(x * B' / A', -code_offset, largest_code - code_offset))`. Then set
+        `A' = A' + w * x * q'` and `B' = B' + w * q' * q'`.
+      - >-
+        If q' is not q, and `B' > 0`, and `F(F(A' * A') * B) > F(F(A * A) * B')`, set `q = q'`,
+        `A = A'` and `B = B'`.
+      - After the last round, set `s = A / B` if `B > 0`, and otherwise `s = 0`.
     cases: ["quantize:q3_k:*"]
+  quantize.peak_scales:
+    text: >-
+      These steps make a block's fields from the scale s and the levels q that its search found for
+      each sub-block.
+    steps:
+      - >-
+        Set `top = peak(s)`, over the block's sub-blocks. If top is 0, the stored scale and every
+        stored `sub_scale` are 0, each sub-block has `d = 0`, and the next step is step 4.
+      - Set `m = lowest_sub_scale / top` and `scale = f16(1 / m)`.
+      - >-
+        For each sub-block, set `n = rne(clamp(m * s, lowest_sub_scale, highest_sub_scale))`, and
+        store `sub_scale = n + sub_scale_offset`. Set `d = f32(scale) * n`.
+      - >-
+        In each sub-block whose d is not 0, replace the levels with
+        `q = rne(clamp(x / d, -code_offset, largest_code - code_offset))`. The others keep the
+        levels of the search.
+      - Store `code = q + code_offset`. But in a sub-block whose x are all 0, every code is 0.
+    cases: ["quantize:q6_k:*", "quantize:q3_k:*"]
+  quantize.range_search:
+    text: >-
+      This search fits each sub-block with `s * q + low` by weighted least squares. Steps 1 to 9 are
+      taken for each sub-block, and steps 10 to 12 then make the block's fields. Steps 5 to 9 are
+      one trial, and t counts the trials from 0 to `last_tenth - first_tenth`. The format's own rule
+      says whether its errors are squared or absolute.
+    steps:
+      - >-
+        Give each element a weight. With squared errors,
+        `w = sqrt(sum(x * x) / sub_block_elems) + |x|`. With absolute errors, `w = |x|`. Set
+        `sum_w = sum(w)` and `sum_x = sum(w * x)`.
+      - >-
+        Set `low = min(min(x), 0)` and `high = max(x)`. If `high - low < search_floor`, set `s = 0`
+        and every `q = 0`, keep low, and skip steps 3 to 9.
+      - >-
+        Set `inverse = largest_code / (high - low)`, `s = 1 / inverse` and
+        `q = rne(clamp(inverse * (x - low), 0, largest_code))`.
+      - >-
+        Set `e = floored(s * q + low - x, search_floor)`. With squared errors,
+        `error = sum(w * (e * e))`. With absolute errors, `error = sum(w * |e|)`.
+      - >-
+        Start trial t, with the value that low has now, which an earlier trial may have changed. If
+        `|high - low| < search_floor`, skip the trial. Otherwise set
+        `inverse = (first_trial + tenth * t + largest_code) / (high - low)` and
+        `q' = rne(clamp(inverse * (x - low), 0, largest_code))`.
+      - >-
+        Set `sum_q = sum(w * q')`, `sum_qq = sum(w * q' * q')`, `sum_qx = sum(w * q' * x)` and
+        `D = sum_w * sum_qq - sum_q * sum_q`. Unless `D > 0`, go on to the next trial.
+      - >-
+        Set `s' = F(F(F(sum_w * sum_qx) - F(sum_x * sum_q)) / D)` and
+        `low' = F(F(F(sum_qq * sum_x) - F(sum_q * sum_qx)) / D)`.
+      - If `low' > 0`, set `low' = 0` and `s' = F(sum_qx / sum_qq)`.
+      - >-
+        Work out `error'` as in step 4, from s', q' and low'. If `error' < error`, set `s = s'`,
+        `q = q'`, `low = low'` and `error = error'`.
+      - >-
+        Set `top = max(s)`, over the block's sub-blocks. If `top > 0`, store
+        `scale = f16(top / highest_sub_scale)` and, for each sub-block, `sub_scale =
+        rne(clamp(highest_sub_scale / top * s, 0,
+        highest_sub_scale))`. Otherwise the scale and every `sub_scale` are 0.
+      - >-
+        Take step 10 again with `-low` in place of s. That gives the fields `minimum` and
+        `sub_minimum`.
+      - >-
+        For each sub-block, set `d = f32(scale) * sub_scale` and `m = f32(minimum) * sub_minimum`.
+        If d is 0, its codes are its q. Otherwise `code = rne(clamp((x + m) / d, 0, largest_code))`.
+    cases: ["quantize:q2_k:*", "quantize:q4_k:*", "quantize:q5_k:*"]
   quantize.table_search:
     text: >-
-      nearest(v) is the code of the level that is nearest to v, and the higher of two that are as near.
-      Let L be the lowest level. A sub-block's first trial has i = 1 / (-peak / L), and the others
-      i = (t + L) / peak, for t from -steps to steps. With q the level of nearest(i x),
-      A = sum(x x q x) and B = sum(x x q q). Trials are compared as in quantize.peak_search, and a
-      sub-block of zeros has s = 0. Without sub-scales, the scale is s, and so is d. With them, the
-      scale is -(the peak of s) / 32, the sub-scale is round((1 / scale) s), and d is their product,
-      before the scale is rounded to its field. The code is nearest((1 / d) x). The reciprocal of 0
-      counts as 0, and a zero block has the bytes that these steps give it.
+      This search finds a scale s for each sub-block of a format whose levels are in `table`. The
+      format's own rule then makes the fields from them. Steps 2 to 4 are one trial.
+
+      Let `nearest(v)` be the number of midpoints `(table[i] + table[i + 1]) / 2` that are at most
+      v. That is the code of the level nearest to v, and the higher code in a tie. Let
+      `reciprocal(v)` be `1 / v`, or 0 if v is 0.
+    steps:
+      - If every x of the sub-block is 0, set `s = 0` and make no trial.
+      - >-
+        The first trial has `inverse = 1 / (-peak(x) / table[0])`. The others have
+        `inverse = (t + table[0]) / peak(x)`, for each integer t from `-search_steps` up to
+        `search_steps`, 0 included.
+      - >-
+        Set `q = table[nearest(inverse * x)]`, `A = sum(x * x * q * x)` and
+        `B = sum(x * x * q * q)`.
+      - >-
+        In the first trial, and in a later one if `F(A * A) > F(best * B)`, set `s = A / B` and then
+        `best = s * A`.
     cases: ["quantize:iq4_*:*"]

@@ -21,20 +21,30 @@ limits:
 rules:
   rms_norm.sum:
     text: >-
-      With P the largest power of two that is at most max(amax, the amax floor), s = scaled_amax / P
-      and t = x * s. S is the integer sum of rne(t)^2 over the row, so its order does not matter.
+      A row is scaled by a power of two, and its squares are added as integers, so the order of the
+      sum does not matter.
+    steps:
+      - >-
+        Let P be the largest power of two that is at most `max(amax, amax_floor)`, with the amax of
+        the row.
+      - Set `s = scaled_amax / P` and, for each element, `t = x * s`.
+      - Set `S = sum(rne(t)^2)`, which needs 64 bits.
     differs: Other libraries add the squares as floats, in an order that varies with the kernel.
     cases: ["nn:rms_norm:tail:*", "nn:rms_norm:limit:*", "nn:rms_norm:known:*"]
   rms_norm.value:
-    text: >-
-      d = f32(S) / f32(K) + (eps * s) * s, and r = 1 / sqrt(d), or 0 if d is 0. The result is
-      F(t * r) * F(weight), where F() makes +0 of anything below the factor floor in magnitude.
+    text: The result follows from S.
+    steps:
+      - Set `d = f32(S) / f32(K) + (eps * s) * s`.
+      - Set `r = 1 / sqrt(d)`, or `r = 0` if d is 0.
+      - >-
+        An element's result is `floored(t * r, factor_floor) * floored(weight, factor_floor)`, with
+        the weight of its column, rounded to the dtype of x.
     differs: transformers rounds the normalized row to x's dtype before it applies the weight.
     cases: ["nn:rms_norm:dtypes:*", "nn:rms_norm:attributes:*", "nn:rms_norm:extremes:*"]
   rms_norm.rows:
     text: >-
-      The result of a row depends on no other row. That of a row with a NaN or an infinity is NaN
-      throughout. K is at most the limit.
+      The results of a row depend on no other row. If a row holds a NaN or an infinity, all its
+      results are NaN. A K above the limit is refused.
     cases: ["nn:rms_norm:batch:*", "nn:rms_norm:extremes:*", "nn:rms_norm:refused:*"]
 
 trials:

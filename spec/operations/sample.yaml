@@ -32,29 +32,53 @@ limits:
 rules:
   sample.order:
     text: >-
-      Tokens rank by their logits, the largest first. The two zeros are equal, and ties go to the
-      lowest id. At temperature 0 the result is the first in rank. A row with a NaN or +inf, or with
-      nothing but -inf, gives -1.
+      Tokens are ranked by their logits, the largest first. +0 and -0 are equal, and of equal logits
+      the lower id comes first. A row that holds a NaN or +inf, or nothing but -inf, gives -1.
+      Otherwise, if `temperature < least_temperature`, the result is the first token in rank. At any
+      other temperature, the next three rules apply in order.
     cases: ["nn:sample:extremes:*", "nn:sample:attributes:*", "nn:sample:known:*", "nn:sample:dtypes:*",
             "nn:sample:refused:*"]
   sample.weights:
-    text: >-
-      With top the largest logit and c = log2_e / temperature, a token's weight is the integer
-      rne(exp2(max((logit - top) * c, least_power)) * unit).
+    text: Each token gets an integer weight.
+    steps:
+      - Set `top = max(logits)`, over the row, and `c = log2_e / temperature`.
+      - >-
+        For each token, set `z = max((logits - top) * c, least_power)`. Its weight is
+        `rne(exp2(z) * unit)`.
     cases: ["nn:sample:tail:*", "nn:sample:limit:*"]
   sample.filters:
     text: >-
-      top_k keeps the first so many tokens in rank. With W the sum of their weights and
-      P = rne(top_p * 2^share_bits), top_p then keeps the fewest of them, in rank and one at least,
-      whose weights add up to (W * P) >> share_bits or more.
+      Two filters choose the tokens that may be drawn. Without `top_k`, the first keeps every token.
+      Without `top_p`, the second takes `top_p = 1`.
+    steps:
+      - Keep the first `top_k` tokens in rank, and let W be the sum of their weights.
+      - >-
+        Set `P = rne(top_p * 2^share_bits)`. Keep the fewest of those tokens, in rank and at least
+        one, whose weights add up to `(W * P) >> share_bits` or more. That product can exceed 64
+        bits.
     differs: transformers keeps every token that ties with the last of the top k.
     cases: ["nn:sample:tail:*", "nn:sample:mixes:*"]
   sample.draw:
     text: >-
-      The generator is Philox4x32 of Salmon et al. (2011), whose key is the seed's low and high words,
-      and whose counter is (position, 0, 0, 0). u has its word 0 as the low half and word 1 as the
-      high half. With W the sum of the kept weights, r = (u * W) >> 64. The result is the first kept
-      token, by id, at which their running sum exceeds r.
+      The random number comes from the generator Philox4x32 of Salmon et al. (2011). Its words are
+      unsigned and have 32 bits, and a negative seed or position is taken in two's complement.
+    steps:
+      - >-
+        Set k0 to the low word of the row's seed, and k1 to its high word. Set c0 to the row's
+        position, and c1, c2 and c3 to 0.
+      - >-
+        Set `p = c0 * philox_factor_0` and `q = c2 * philox_factor_1`, which have 64 bits. Replace
+        c0, c1, c2 and c3, all at once, with `xor(xor(q >> 32, c1), k0)`, `q % 2^32`,
+        `xor(xor(p >> 32, c3), k1)` and `p % 2^32`.
+      - >-
+        Set `k0 = (k0 + philox_step_0) % 2^32` and `k1 = (k1 + philox_step_1) % 2^32`. Steps 2 and 3
+        are taken `philox_rounds` times in all.
+      - >-
+        Set `u = c1 * 2^32 + c0`. With W' the sum of the weights that both filters kept, set
+        `r = (u * W') >> 64`.
+      - >-
+        Add up the weights of the kept tokens in the order of their ids. The result is the first
+        token at which that sum exceeds r.
     cases: ["nn:sample:batch:*", "nn:sample:mixes:*"]
 
 trials:

@@ -14,10 +14,15 @@ constants:
 
 rules:
   silu_mul.value:
-    text: >-
-      With z = -gate * log2_e, s is 0 if z is at least the largest power, and otherwise
-      s = gate / (1 + exp2(max(z, -largest_power))). The result is F(s) * F(up), where F() makes +0
-      of anything below the factor floor in magnitude.
+    text: Each result depends on one element of `gate` and one of `up`. A NaN in either gives NaN.
+    steps:
+      - Set `z = -gate * log2_e`.
+      - >-
+        If `z >= largest_power`, set `s = 0`. Otherwise set
+        `s = gate / (1 + exp2(max(z, -largest_power)))`.
+      - >-
+        The result is `floored(s, factor_floor) * floored(up, factor_floor)`, rounded to the dtype
+        of `gate`.
     differs: transformers rounds the SiLU to the gate's dtype before the product.
     cases: ["nn:silu_mul:*"]
 

@@ -16,7 +16,8 @@ results:
 rules:
   matmul.slice_sums:
     text: >-
-      Given only the columns of some consecutive slices of K, slice_sums gives those slices' f32 sums
-      unadded, as M x slices x N. A weight that is summed by whole rows, has g_idx, or has blocks
-      that cross rows is refused.
+      The attribute `k` is the K of a whole matmul, and `slices` is a range of the slices of
+      matmul.order. The operands hold only the columns of those slices. For each row of x, the
+      result has each slice's f32 sum, as step 2 of that rule leaves it. A weight is refused if it
+      is summed by whole rows, has a `g_idx`, or has blocks that cross its rows.
     cases: ["matmul:*:slice_sums:*", "matmul:*:refused:cut"]

@@ -16,10 +16,13 @@ results:
 
 rules:
   transpose_u4.value:
-    text: Nibble r * cols + c becomes nibble c * rows + r. Nibbles count from the low one of byte 0.
+    text: >-
+      Nibble `r * cols + c` becomes nibble `c * rows + r`. Nibbles are counted from the low one of
+      byte 0.
     cases: ["cast:transpose_u4:values:*", "cast:transpose_u4:known:*"]
   transpose_u4.tail:
     text: >-
-      Rows are not padded, so one may start in the middle of a byte. An odd total is padded with 0.
+      Rows are not padded, so a row may start in the middle of a byte. If the number of nibbles is
+      odd, the last high nibble is 0.
     differs: LMDeploy writes nothing unless both sides are multiples of 8.
     cases: ["cast:transpose_u4:tail:*"]

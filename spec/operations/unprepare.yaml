@@ -9,5 +9,6 @@ results:
 
 rules:
   prepare.reversible:
-    text: unprepare gives back every byte of every plane, padding and NaN payloads included.
+    text: >-
+      The result has every byte of every plane that was prepared, padding and NaN payloads included.
     cases: ["prepare:*:tail:*", "prepare:*:groups:*"]

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from samebits import spec
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
-from tools.site import drawing, markup, rules, worked
+from tools.site import constants, drawing, markup, rules, worked
 
 _OURS = "samebits"
 _LARGE = (4096, 4096)
 _RAGGED = (3, 333)
-_MOST_LEVELS_SHOWN = 16
+_DECODING = (
+    "The stored floats are read, and the result is rounded, as "
+    "[`dequantize.value`](../operations/dequantize.md#dequantize.value) says."
+)
 _TAILS = {
     "short": "The last block may be short.",
     "padded": "Rows are padded to whole blocks.",
@@ -41,20 +42,18 @@ def overview() -> str:
 
 def page(format: spec.Format) -> str:
     encoding, path = Encoding.of(format.name, {}), _path(format.name)
-    topics = _topics(format)
-
-    def stated(topic: str) -> str:
-        return rules.definitions(topics[topic], path)
-
+    topics, text = _topics(format), rules.Page(path, format)
+    stated = {topic: text.rules(names) for topic, names in topics.items()}
     return markup.join(
         f"# {format.name}",
         _summary(encoding),
-        markup.section("Bit layout", stated("packing"), *_planes(format)),
-        markup.section("Scale rule", stated("quantize")),
-        markup.section("Decoding", stated("dequantize"), _levels(encoding)),
-        markup.section("Masking", stated("tail"), _masking(format)),
-        markup.section("Worked example", worked.of_format(encoding)),
-        _differences(format, [name for names in topics.values() for name in names]),
+        markup.section("Bit layout", *_planes(format), stated["packing"]),
+        markup.section("Encoding", stated["quantize"]),
+        markup.section("Decoding", _DECODING, stated["dequantize"]),
+        text.constants(constants.of_format(format).values()),
+        markup.section("Tails and extents", _masking(format), stated["tail"]),
+        worked.section(worked.of_format(encoding)),
+        text.differences(_compared(format, [name for names in topics.values() for name in names])),
     )
 
 
@@ -74,6 +73,8 @@ def _bits(format: spec.Format) -> str:
 def _topics(format: spec.Format) -> dict[str, list[str]]:
     """The format's rules and those of its family, by the section that states them."""
     topics: dict[str, list[str]] = {"packing": [], "quantize": [], "dequantize": [], "tail": []}
+    if format.encoder is not None:
+        topics["quantize"].append("quantize.blocks")
     for name, rule in format.rules.items():
         only_decodes = all(pattern.startswith("dequantize:") for pattern in rule.cases)
         otherwise = "dequantize" if only_decodes else "quantize"
@@ -94,14 +95,12 @@ def _summary(encoding: Encoding) -> str:
         if format.matmul
         else "It cannot be the weight."
     )
-    least = format.fold and format.fold.least_level
     facts["[Folded matmul](../operations/folded_matmul.md)"] = (
-        f"It folds{f', with a least level of {least}' if least else ''}."
-        if format.folds
-        else "It does not fold."
+        "It can be the weight." if format.folds else "It cannot be the weight."
     )
     return markup.join(
         f"{markup.escape(format.title)}. Defined in [`{source}`](../../{source}).",
+        rules.HOW_TO_READ,
         "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items()),
     )
 
@@ -130,36 +129,26 @@ def _planes(format: spec.Format) -> Iterator[str]:
     for name, plane in format.planes.items():
         encoding = next(e for e in _encodings(format).values() if name in e.planes)
         if plane.record is None:
-            text = f"One value per {str(plane.per).replace('_', ' ')}"
+            text = f"one value per {str(plane.per).replace('_', ' ')}"
         else:
-            size = "One byte" if plane.record.bytes == 1 else f"{plane.record.bytes} bytes"
+            size = "one byte" if plane.record.bytes == 1 else f"{plane.record.bytes} bytes"
             text = f"{size} for every {plane.record.elements} elements"
         if plane.dtype in format.params:
-            text += f", of `{plane.dtype}`"
-        text += ", with `nested=True`" if plane.is_nested else ", optional" * plane.optional
+            text += f", whose dtype is `{plane.dtype}`"
+        text += ", and exists only with `nested=True`" * plane.is_nested
+        text += ", and is optional" * plane.optional
         if format.nesting and name == format.fields["scale"].plane:
             nesting = format.nesting
             text += (
-                f". With `nested=True` it is a [`{nesting.format}`]({nesting.format}.md) code, and "
-                f"{nesting.block_size} of them make an outer block"
+                f". With `nested=True`, each is a byte, which is a code of "
+                f"[`{nesting.format}`]({nesting.format}.md)"
             )
-        yield f"**`{name}`**: {text}."
+        held = [field for field, each in format.fields.items() if each.plane == name]
+        yield (
+            f"The plane **`{name}`** holds the field{'s' * (len(held) > 1)} {markup.names(held)}. "
+            f"It has {text}."
+        )
         yield drawing.plane(encoding, name)
-
-
-def _levels(encoding: Encoding) -> str:
-    levels = np.array(encoding.format.decoder.table, np.float32)
-    if not levels.size:
-        return ""
-    columns = {
-        "Code": [str(code) for code in range(len(levels))],
-        "Level": [markup.number(level) for level in levels],
-    }
-    if encoding.integer_table:
-        columns[f"In {rules.link('matmul.table')}"] = list(map(str, encoding.integer_table))
-    text = markup.table(list(columns), zip(*columns.values(), strict=True))
-    folded = "???" if len(levels) > _MOST_LEVELS_SHOWN else "???+"
-    return f'{folded} abstract "The {len(levels)} levels"\n\n    ' + text.replace("\n", "\n    ")
 
 
 def _masking(format: spec.Format) -> str:
@@ -181,10 +170,11 @@ def _masking(format: spec.Format) -> str:
     )
 
 
-def _differences(format: spec.Format, names: list[str]) -> str:
+def _compared(format: spec.Format, names: list[str]) -> list[str]:
+    """The rules in which the format may differ from its home library."""
     if format.home != _OURS:
         names = [*names, *spec.load().arithmetic.rules]
     if format.matmul:
         by_blocks = format.matmul.sum == "blocks"
         names.append("matmul.activations" if by_blocks else "matmul.whole_row_output")
-    return rules.differences(names)
+    return names

@@ -1,6 +1,5 @@
 """A page for each operation of the spec, one for the shared rules, and the table of them all."""
 
-import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Mapping
@@ -11,17 +10,17 @@ from samebits import spec
 from samebits.backend import signatures
 from samebits.spec import expressions
 from samebits.spec.operation import Limit, Result
-from tools.site import markup, rules, worked
+from tools.site import constants, markup, rules, worked
 
 
 def paths() -> list[str]:
-    return [rules.SHARED_PAGE, *map(_path, _in_order()), rules.MODEL_PAGE]
+    return [constants.SHARED_PAGE, *map(_path, _in_order()), rules.MODEL_PAGE]
 
 
 def pages() -> dict[str, str]:
     loaded = spec.load()
     return {
-        rules.SHARED_PAGE: _shared(loaded.arithmetic),
+        constants.SHARED_PAGE: _shared(loaded.arithmetic),
         rules.MODEL_PAGE: _model(loaded.model),
     } | {_path(operation): page(operation) for operation in _in_order()}
 
@@ -32,16 +31,19 @@ def overview() -> str:
         for each in _in_order()
         if each.function
     )
-    every = f"All of them follow [the shared rules]({rules.SHARED_PAGE})."
+    every = f"All of them follow [the shared rules]({constants.SHARED_PAGE})."
     return markup.join(markup.table(["Operation", "What it does"], rows), every)
 
 
 def page(operation: spec.Operation) -> str:
     source = f"spec/operations/{operation.name}.yaml"
     loaded, name = spec.load(), operation.name
-    constants = (
-        [f"`{key}`", each.number if each.log2 is None else f"2<sup>{each.log2}</sup>", each.text]
-        for key, each in operation.constants.items()
+    text = rules.Page(_path(operation))
+    stated = text.rules(operation.rules)
+    own = (
+        each
+        for key, each in constants.of_operation(operation).items()
+        if key in operation.constants
     )
     limits = (_limit(limit, vars(loaded.constants(name))) for limit in loaded.limits(name))
     return markup.join(
@@ -50,10 +52,10 @@ def page(operation: spec.Operation) -> str:
         *_call(operation),
         markup.section("Signature", *_signature_tables(operation)),
         markup.section("Limits", *limits),
-        markup.section("Rules", rules.definitions(operation.rules, _path(operation))),
-        markup.section("Constants", _table(["Constant", "Value", "Meaning"], constants)),
-        markup.section("Worked example", worked.of_operation(name)),
-        rules.differences(operation.rules),
+        markup.section("Rules", rules.HOW_TO_READ, stated),
+        text.constants(own),
+        worked.section(worked.of_operation(name)),
+        text.differences(operation.rules),
     )
 
 
@@ -93,36 +95,41 @@ def _signature_tables(operation: spec.Operation) -> list[str]:
     ]
 
 
-def _limit(limit: Limit, constants: Mapping[str, Any]) -> str:
+def _limit(limit: Limit, values: Mapping[str, Any]) -> str:
     where = f" on {' and '.join(limit.backends)}" if limit.backends else ""
     where += " for a weight that is summed by whole rows" * (limit.sum == "whole_row")
     where += " for a weight that is summed by blocks" * (limit.sum == "blocks")
-    most = expressions.evaluate(limit.most, constants)
+    most = expressions.evaluate(limit.most, values)
     return f"{limit.size} is at most {most:,}{where}, since {markup.escape(limit.reason)}."
 
 
 def _shared(arithmetic: spec.Arithmetic) -> str:
-    patterns = ([dtype, f"`{bits:#x}`"] for dtype, bits in arithmetic.nan_bits.items())
+    text = rules.Page(constants.SHARED_PAGE)
+    notation = (
+        [f"<code>{markup.escape(sign)}</code>", text.prose(meaning, "arithmetic.steps")]
+        for sign, meaning in arithmetic.notation.items()
+    )
     return markup.join(
         "# Shared rules",
-        "They hold for every format and operation. Defined in "
-        "[`spec/arithmetic.yaml`](../../spec/arithmetic.yaml); "
+        "These rules hold for every format and operation. They are defined in "
+        "[`spec/arithmetic.yaml`](../../spec/arithmetic.yaml), and "
         "[the reasons](../arithmetic.md) have a page of their own.",
-        markup.section("Rules", rules.definitions(arithmetic.rules, rules.SHARED_PAGE)),
-        markup.section(
-            "Constants", _constants(arithmetic), markup.table(["Type", "Its one NaN"], patterns)
-        ),
-        rules.differences(arithmetic.rules),
+        markup.section("Notation", markup.table(["In a formula", "Meaning"], notation)),
+        markup.section("Rules", text.rules(arithmetic.rules)),
+        text.constants(constants.shared().values()),
+        text.differences(arithmetic.rules),
     )
 
 
 def _model(model: spec.WholeModel) -> str:
+    text = rules.Page(rules.MODEL_PAGE)
     return markup.join(
         "# A whole model",
         "How [`sb.Model`](../model.md) puts the operations together. Defined in "
         "[`spec/model.yaml`](../../spec/model.yaml).",
-        markup.section("Rules", rules.definitions(model.rules, rules.MODEL_PAGE)),
-        rules.differences(model.rules),
+        markup.section("Rules", text.rules(model.rules)),
+        text.constants(),
+        text.differences(model.rules),
     )
 
 
@@ -143,16 +150,3 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     """Without annotations, nearly all of which say Any."""
     parameters = inspect.signature(function).parameters.values()
     return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-
-
-def _constants(owner: spec.Arithmetic) -> str:
-    values = {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
-    rows = (
-        [
-            name.removesuffix("_log2").replace("_", " "),
-            f"2<sup>{value}</sup>" if name.endswith("_log2") else value,
-        ]
-        for name, value in values.items()
-        if isinstance(value, int | float | str | tuple)
-    )
-    return markup.table(["Constant", "Value"], rows)

@@ -35,6 +35,14 @@ _PRINTING = {
     + 'w = sb.quantize(x, "int8_rowwise")\n'
     + 'print(sb.dequantize(w, "float32"))\n'
     + 'print(sb.dequantize(w, "bfloat16"))',
+    "fold_activations": "x = np.zeros(130, np.float32)\n"
+    + "x[[0, 1, 129]] = 4, -1, 1\n"
+    + "planes = sb.fold_activations(x).planes\n"
+    + 'print(planes["codes"][[0, 1, 129]], planes["multipliers"], planes["steps"])',
+    "folded_matmul": _FLOATS
+    + 'w = sb.quantize(x, "nf4")\n'
+    + 'print(w.planes["codes"], w.planes["absmax"])\n'
+    + "print(sb.matmul(x, sb.prepare(w, fold=True)))",
     "prepare": _FLOATS
     + 'w = sb.quantize(x, "nf4")\n'
     + 'print(w.planes["codes"], sb.unprepare(sb.prepare(w)).planes["codes"])',
@@ -55,6 +63,11 @@ def _run(code: str) -> tuple[dict[str, Any], str]:
     return variables, markup.join(
         markup.fenced(_IMPORTS + code, "python"), printed and markup.fenced(printed)
     )
+
+
+def section(example: str) -> str:
+    """Its figures would only crowd the results of a search."""
+    return markup.section("Worked example { data-search-exclude }", example)
 
 
 def of_format(encoding: Encoding) -> str:

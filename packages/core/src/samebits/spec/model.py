@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Literal
 
@@ -29,6 +29,10 @@ class Arithmetic:
     exp2_polynomial: tuple[F32, ...]
     log_polynomial: tuple[F32, ...]
     rules: Mapping[str, Rule]
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    """Of the constants above, by the names that rules give them, which lack `_log2`."""
+    notation: Mapping[str, str] = field(default_factory=dict)
+    """What the functions and signs in the rules' formulas mean."""
 
     def nan(self, dtype: str) -> int:
         return next(bits for name, bits in self.nan_bits.items() if name == dtype)

@@ -10,6 +10,9 @@ F32 = NewType("F32", float)
 @dataclass(frozen=True)
 class Rule:
     text: str
+    """Plain text, with a paragraph on each line. Formulas and names stand in backticks."""
     cases: tuple[str, ...]
     differs: str | None = None
     """What the home library, or another that has the format, does otherwise."""
+    steps: tuple[str, ...] = ()
+    """They follow the text, and are numbered from 1."""
