@@ -31,6 +31,14 @@ theme:
       primary: black
       toggle: {icon: material/weather-sunny, name: Light theme}
 extra_css: [assets/site.css]
+extra:
+  polyfills: [assets/iframe-worker.js]
+
+plugins:
+  # Punctuation ends a word, so that a name is found within `sb.name(x)` or `$NAME/folder`.
+  - search:
+      separator: '[\s\-,:!?=\[\]{}()"''/$*+|^]+|\.(?!\d)|&\w+;|;'
+  - offline
 
 markdown_extensions:
   - attr_list

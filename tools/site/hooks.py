@@ -1,17 +1,13 @@
 """What MkDocs calls. Nothing that these hooks generate is written into docs/."""
 
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files, InclusionLevel
 
-import plots
-from results import PUBLISHED, Results
-from tools.site import formats, links, operations, support
+from tools.site import formats, links, operations, search, support
 
 _MARKER = re.compile(r"^<!-- generated: (.*?) -->$", re.M)
 _PARTS: dict[str, Callable[[], str]] = {
@@ -23,7 +19,6 @@ _PARTS: dict[str, Callable[[], str]] = {
     "benchmark": support.benchmark,
     "matrix": lambda: support.matrix(support.read()),
 }
-_PLOTS = {"plots/matmul.svg": plots.matmul, "plots/streaming.svg": plots.streaming}
 
 
 def on_config(config: MkDocsConfig) -> None:
@@ -49,10 +44,10 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         put(path, links.rewrite(path, markdown))
     for path, markdown in links.linked_files(pages).items():
         put(path, links.rewrite(path, markdown), InclusionLevel.NOT_IN_NAV)
-    with tempfile.TemporaryDirectory() as folder:
-        for path, draw in _PLOTS.items():
-            draw(Results(*PUBLISHED), drawn := Path(folder, "plot.svg"))
-            put(path, drawn.read_text("utf-8"))
+
+
+def on_page_content(html: str, **_: object) -> str:
+    return search.without_numbers(html)
 
 
 def _filled(path: str, markdown: str) -> str:
