@@ -190,7 +190,7 @@ def _value(value: Any) -> str:
     if isinstance(value, str):
         return f"`{value}`"
     fraction, exponent = math.frexp(value)
-    if fraction == 0.5 and value != 1:
+    if fraction == 0.5 and not 0.25 <= value <= 4:
         return f"2<sup>{exponent - 1}</sup>"
     decimal = markup.number(np.float32(value))
     return decimal.removesuffix(".0") if float(decimal) == value else f"{decimal} ({_bits(value)})"

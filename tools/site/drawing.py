@@ -28,7 +28,7 @@ def plane(encoding: Encoding, name: str) -> str:
         top += height + _GAP
     described = f'role="img" aria-label="The bits of the plane {escape(name)}"'
     svg = f'<svg viewBox="0 0 {_WIDTH} {top}" {described}>{"".join(shapes)}</svg>'
-    return f'<div class="bits">{svg}</div>'
+    return f'<div class="bits" data-search-exclude="true">{svg}</div>'
 
 
 def _left(bit: float) -> float:

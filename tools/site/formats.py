@@ -10,6 +10,10 @@ from tools.site import constants, drawing, markup, rules, worked
 _OURS = "samebits"
 _LARGE = (4096, 4096)
 _RAGGED = (3, 333)
+_LAYOUT = (
+    "A tensor is stored as one or more arrays, which are called planes and are row-major. Each "
+    "drawing shows the bytes that a plane repeats, with the highest bit on the left."
+)
 _DECODING = (
     "The stored floats are read, and the result is rounded, as "
     "[`dequantize.value`](../operations/dequantize.md#dequantize.value) says."
@@ -47,7 +51,7 @@ def page(format: spec.Format) -> str:
     return markup.join(
         f"# {format.name}",
         _summary(encoding),
-        markup.section("Bit layout", *_planes(format), stated["packing"]),
+        markup.section("Bit layout", _LAYOUT, *_planes(format), stated["packing"]),
         markup.section("Encoding", stated["quantize"]),
         markup.section("Decoding", _DECODING, stated["dequantize"]),
         text.constants(constants.of_format(format).values()),

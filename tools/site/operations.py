@@ -88,6 +88,9 @@ def _signature_tables(operation: spec.Operation) -> list[str]:
     buffers += [[*described(*each), "It is only written."] for each in operation.results.items()]
     attributes = ([f"`{n}`", signatures.expected(kind)] for n, kind in operation.attributes.items())
     return [
+        "In a shape, `...` stands for any leading dimensions, and a name has one size throughout. "
+        "Floats are float32, float16 or bfloat16. Planes are the stored arrays of a "
+        "[format](../formats.md), and a prepared weight is a backend's own copy of those. "
         f"No load or store may leave a buffer's extent ({rules.link('memory.extent')}).",
         markup.table(["Buffer", "Shape", "Holds", "A masked load gives"], buffers),
         _table(["Attribute", "Values"], attributes),

@@ -52,12 +52,13 @@ class Page:
         self._used: dict[tuple[str, str], Constant] = {}
 
     def rules(self, names: Iterable[str]) -> str:
-        """A rule is an anchor on its own page, and elsewhere a link to that."""
+        """A rule is an anchor on its own page, and only there does a search find it."""
         parts = []
         for name in names:
             owner, home = _owners()[name]
             rule = owner.rules[name]
-            title = f"`{name}` {{ #{name} }}" if home == self._path else link(name)
+            copy = f"{link(name)} {{ data-search-exclude }}"
+            title = f"`{name}` {{ #{name} }}" if home == self._path else copy
             steps = (f"{i}. {self.prose(step, name)}" for i, step in enumerate(rule.steps, 1))
             paragraphs = (self.prose(each, name) for each in rule.text.splitlines())
             parts += [f"### {title}", *paragraphs, "\n".join(steps)]

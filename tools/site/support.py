@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from results import PUBLISHED
+from results import Results, Row
 from samebits import spec
 from samebits.backend.request import FOLDED_PRODUCTS, FUSED_PRODUCTS
 from samebits_conformance import fingerprints
@@ -38,6 +38,15 @@ _MAKERS = {
     "Qualcomm": ("Adreno",),
 }
 _TARGETS = {"cuda": ["NVIDIA"], "triton": ["NVIDIA", "AMD"], "vulkan": _MAKERS, "kompute": _MAKERS}
+# The operation behind each work of the benchmarks that has another name.
+_TIMED = {
+    "folded": "folded_matmul",
+    "formats": "folded_matmul",
+    "grouped": "grouped_matmul",
+    "host": "matmul",
+    "memory": "matmul",
+    "model": "nn",
+}
 _UNTESTED = "untested"
 # The fingerprint of a subject that is only ever refused. A report may leave it out.
 _NO_LAUNCHES = hashlib.sha256().hexdigest()[:12]
@@ -152,20 +161,18 @@ def compilations(reports: Sequence[Report]) -> str:
 
 
 def benchmark() -> str:
+    def subject(row: Row) -> str:
+        if row["work"] == "attention":
+            return "nn:paged_attention" if row["format"].startswith("decode") else "nn:attention"
+        operation = _TIMED.get(row["work"], row["work"].split()[0])
+        return f"{operation}:{row['format'].split()[0]}"
+
     rows = []
-    for path in PUBLISHED:
-        run = json.loads(path.read_text("utf-8"))
-        works = dict.fromkeys(("folded", "formats"), "folded_matmul")
-        works |= {"grouped": "grouped_matmul", "model": "nn"}
-        timed = dict.fromkeys(
-            f"{works.get(r['work'], r['work'])}:{r['format']}" for r in run["rows"]
-        )
-        timed = dict.fromkeys(
-            "nn:paged_attention" if each.startswith("attention") else each for each in timed
-        )
-        for backend in run["drivers"]:
+    for name, run in Results().runs.items():
+        for backend in run.get("drivers", ()):
+            timed = dict.fromkeys(subject(r) for r in run["rows"] if r["by"].split()[0] == backend)
             then = run.get("fingerprints", {}).get(backend, {})
-            rows.append([path.stem, backend, _stressed(_age(aged(backend, then, timed)))])
+            rows.append([name, backend, _stressed(_age(aged(backend, then, timed)))])
     return markup.table(["Run", "Backend", "State"], rows)
 
 

@@ -1,5 +1,6 @@
 """The whole site, built from a spec that has two formats more."""
 
+import json
 import os
 import re
 import shutil
@@ -48,7 +49,7 @@ def site(tmp_path_factory):
 def test_a_new_format_gets_its_page_and_is_called_untested(site):
     page = (site / "formats/swapped.html").read_text()
     assert re.findall(r">(code\[.*?\])<", page) == ["code[j]", "code[16+j]"]
-    for heading in ("bit-layout", "scale-rule", "masking", "worked-example"):
+    for heading in ("bit-layout", "encoding", "constants", "tails-and-extents", "worked-example"):
         assert f'id="{heading}"' in page
     assert "only reads this format" in (site / "formats/read_only.html").read_text()
     assert 'href="formats/swapped.html"' in (site / "index.html").read_text()
@@ -69,6 +70,20 @@ def test_everything_that_a_page_loads_or_links_to_in_the_site_is_there(site):
                 assert (page.parent / address).exists(), f"{page.name} names {address}"
     for sheet in site.rglob("*.css"):
         assert not re.search(r"""(url\(|@import )["']?(https?:)?//""", sheet.read_text())
+
+
+def test_the_search_runs_from_a_folder_and_finds_names_but_no_long_tables(site):
+    assert '<script src="../assets/iframe-worker.js">' in (site / "formats/nf4.html").read_text()
+    index = json.loads((site / "search/search_index.js").read_text().partition("=")[2])
+    text = re.sub(
+        "<.*?>", " ", " ".join(f"{each['title']} {each['text']}" for each in index["docs"])
+    )
+    words = set(re.split(index["config"]["separator"], text))
+    assert {"block_floor", "from_planes", "SAMEBITS_CACHE_DIR", "philox_factor_0"} <= words
+    # No punctuation hides any other name that has an underscore.
+    assert set(re.findall(r"(?<![\w.-])[A-Za-z]+_\w+", text)) - words == set()
+    assert "0xbf7e3333" in (site / "formats/dynamic8.html").read_text()
+    assert "0xbf7e3333" not in words
 
 
 def test_a_link_to_a_file_of_the_repository_shows_that_file(site):

@@ -1,11 +1,13 @@
 """The generated pages of formats and operations."""
 
+import html
 import re
 from xml.etree import ElementTree
 
 import markdown
 import numpy as np
 import pytest
+from mkdocs.exceptions import PluginError
 
 import samebits as sb
 from samebits import spec
@@ -13,7 +15,7 @@ from samebits.formats.encoding import Encoding
 from samebits.reference import fields
 from samebits_conformance.cases import building
 from samebits_conformance.source import Source
-from tools.site import bits, drawing, formats, markup, operations, rules
+from tools.site import ROOT, bits, constants, drawing, formats, markup, operations, rules, search
 
 FORMATS = spec.load().formats
 RECORDS = [(n, p) for n, f in FORMATS.items() for p, plane in f.planes.items() if plane.record]
@@ -66,12 +68,72 @@ def test_the_drawings_of_known_layouts():
     assert boxes[-2:] == [[7, 4, "code[16+j]", "bits 3…0"], [3, 0, "code[j]", "bits 3…0"]]
 
 
-def test_every_rule_has_one_anchor_and_every_difference_is_listed():
-    pages = formats.pages() | operations.pages()
+@pytest.fixture(scope="module")
+def pages():
+    return formats.pages() | operations.pages()
+
+
+def texts(rule):
+    return [*rule.text.splitlines(), *rule.steps]
+
+
+def test_every_rule_has_one_anchor_and_reads_as_it_is_written(pages):
+    def read(page):
+        rendered = markdown.markdown(page, extensions=["tables", "fenced_code"])
+        return html.unescape(re.sub("<.*?>", "", rendered))
+
+    def unmarked(text):
+        return text.replace("`", "").replace("paged_attention.", "")
+
+    shown = {path: read(page) for path, page in pages.items()}
     for name, rule in spec.load().rules.items():
-        (page,) = (text for text in pages.values() if f"{{ #{name} }}" in text)
-        assert rules.prose(rule.text) in page
-        assert not rule.differs or rules.prose(rule.differs) in page.partition("## Differences")[2]
+        (page,) = (shown[path] for path in pages if f"{{ #{name} }}" in pages[path])
+        assert [text for text in texts(rule) if unmarked(text) not in page] == []
+        assert unmarked(rule.differs or "") in page.rpartition("Differences from")[2]
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "unknown"),
+    [
+        ("nf4", "Set `v = x * least_step`.", "least_step"),
+        ("nf4", "It is below `amax_floor`.", "amax_floor"),
+        ("nf4", "It is below `matmul.amax_floor`.", "matmul.amax_floor"),
+        ("q4_0", "Count the `thresholds`.", "thresholds"),
+    ],
+)
+def test_a_name_that_the_page_cannot_show_fails_the_build(format, text, unknown):
+    page = rules.Page(f"formats/{format}.md", FORMATS[format])
+    with pytest.raises(PluginError, match=f"uses {unknown}, which formats/{format}.md neither"):
+        page.prose(text, f"{format}.codes")
+
+
+def test_a_page_shows_the_shared_constants_that_it_uses_and_links_to_their_definitions(pages):
+    table = pages["formats/q4_k.md"].partition("## Constants")[2]
+    assert "(../operations/shared.md#search_floor)</code> | 2<sup>-40</sup> |" in table
+    assert "reciprocal" not in table
+    assert "{ #search_floor } | 2<sup>-40</sup> |" in pages["operations/shared.md"]
+
+
+def test_a_rule_names_constants_where_the_build_checks_them_and_names_no_source_file():
+    loaded = spec.load()
+    defined = {*constants.shared()}.union(*(op.constants for op in loaded.operations.values()))
+    spelled = "|".join(name.replace("_", "[_ ]") for name in defined if "_" in name)
+    formulas = set()
+    for name, rule in loaded.rules.items():
+        parts = " ".join(texts(rule)).split("`")
+        formulas.update(re.findall(r"\w+", " ".join(parts[1::2])))
+        assert not re.findall(
+            rf"(?<!\.)\b(?:{spelled})\b(?! of two)|\.py\b", " ".join(parts[0::2])
+        ), name
+    assert defined - formulas == set()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("spec/**/*.yaml")), ids=lambda path: path.stem)
+def test_every_bit_pattern_of_the_spec_is_on_its_page(path, pages):
+    own = path.relative_to(ROOT / "spec").with_suffix(".md").as_posix()
+    page = pages.get(own, pages[constants.SHARED_PAGE])
+    values = re.sub("#.*", "", path.read_text())
+    assert [each for each in re.findall(r"0x\w+", values) if each not in page] == []
 
 
 @pytest.mark.parametrize(
@@ -100,5 +162,14 @@ def test_a_worked_example_shows_the_bytes_of_its_code():
 
 def test_a_rule_s_formulas_are_not_taken_for_markup():
     text = "|x| * (1/amax) * table[code](1) < sub_scale_ and _1 > 0"
-    html = markdown.markdown(markup.escape(text), extensions=["tables"])
-    assert ElementTree.fromstring(html).text == text
+    rendered = markdown.markdown(markup.escape(text), extensions=["tables"])
+    assert ElementTree.fromstring(rendered).text == text
+
+
+def test_only_long_tables_of_numbers_are_kept_from_the_search():
+    def table(row, rows):
+        return markdown.markdown(markup.table(["a", "b"], [row] * rows), extensions=["tables"])
+
+    assert "data-search-exclude" in search.without_numbers(table(["-0.5", "`0x3f`"], 16))
+    for kept in (table(["-0.5", "`0x3f`"], 6), table(["`budget`", "132104"], 40)):
+        assert search.without_numbers(kept) == kept
