@@ -188,7 +188,7 @@ class Product:
 @dataclass(frozen=True)
 class Folding:
     least_level: float = 0.0
-    """The L of fold.amax."""
+    """The `least_level` of fold.amax, or 0 for none."""
     table_scale: int | None = None
     """As a matmul's, for a format that has none."""
 
