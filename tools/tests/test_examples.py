@@ -2,11 +2,16 @@
 
 A page's blocks run in order, in one namespace and an empty folder. Of a shell block, the samebits
 commands run. The others install, or take minutes, so it is only checked that what they name exists.
+A block that starts with a path as a comment is added to that file, in a copy of the tree.
 """
 
 import importlib.util
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +29,7 @@ PAGES = [
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
     if BLOCK.search(path.read_text("utf-8"))
 ]
+ADDITION = re.compile(r"^```\w+\n# ((?:spec|packages)/\S+)\n(.*?)^```$", re.M | re.S)
 COMMANDS = {"samebits": cli.main, "samebits-conformance": conformance.main}
 SESSION = re.compile(r'@nox.session(?:\(name="(\w+)"\)|\ndef (\w+))')
 SESSIONS = {"".join(names) for names in SESSION.findall((ROOT / "noxfile.py").read_text("utf-8"))}
@@ -86,6 +92,8 @@ def run_page(text, name, monkeypatch):
     variables, missing = {"__name__": "example"}, []
     for block in BLOCK.finditer(text):
         need, language, code = block.groups()
+        if ADDITION.match(block[0]):
+            continue
         if MODEL in code and not Path(MODEL).exists():
             write_stand_in(MODEL)
         if language == "python":
@@ -109,6 +117,24 @@ def empty_folder(tmp_path, monkeypatch):
 def test_the_examples_run(page, monkeypatch):
     if missing := run_page((ROOT / page).read_text("utf-8"), str(ROOT / page), monkeypatch):
         pytest.skip(f"the others ran, but not those that need {', '.join(missing)}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["docs/new-format.md", "docs/new-operation.md"])
+def test_what_a_page_adds_passes_conformance(page):
+    for part in ("spec", "packages/core/src", "packages/cpu/src", "conformance/src"):
+        shutil.copytree(ROOT / part, part)
+    text = (ROOT / page).read_text("utf-8")
+    for path, code in ADDITION.findall(text):
+        with Path(path).open("a", encoding="utf-8") as file:
+            file.write(code)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path().glob("**/src")))}
+    commands = re.findall(r"^python3 run.py conformance (.*)", text, re.M)
+    assert len(commands) == 2
+    for options in commands:
+        command = [sys.executable, "-m", "samebits_conformance", *shlex.split(options)]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(
