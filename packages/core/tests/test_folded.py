@@ -44,7 +44,7 @@ def test_bands_change_nothing(format, params, monkeypatch):
     k = 256 if format == "q6_k" else 301
     w, x = sb.quantize(floats(2, 135, k), format, **params), floats(3, k)
     whole = sb.matmul(x, sb.prepare(w, fold=True))
-    monkeypatch.setattr(weight, "_BAND_ELEMS", 1)
+    monkeypatch.setattr(weight, "_CHUNK_ELEMS", 1)
     p = sb.prepare(w, fold=True)
     assert np.array_equal(sb.matmul(x, p), whole)
     assert same_planes(sb.unprepare(p), w)

@@ -1,4 +1,4 @@
-"""What is made once: in a process, whatever the threads do, or on disk, for all processes."""
+"""Caches: one in memory that is safe among threads, and one on disk that processes share."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def unique(build: _Function) -> _Function:
     """`functools.cache` for results whose identity matters, by positional arguments.
 
-    Threads that miss that cache together each keep their own result. Here all get the first.
+    With `functools.cache`, threads that miss together get different results. Here all get one.
     """
     made: dict[Hashable, object] = {}
 
@@ -50,7 +50,7 @@ def read(kind: str, key: str) -> bytes | None:
 
 
 def write(kind: str, key: str, content: bytes) -> None:
-    """It appears by a rename, so processes can share the folder. A failure only costs time."""
+    """Writes by an atomic rename. A failure is ignored, since it only costs time later."""
     with contextlib.suppress(OSError):
         folder(kind).mkdir(parents=True, exist_ok=True)
         descriptor, partial = tempfile.mkstemp(dir=folder(kind), suffix=".partial")

@@ -30,7 +30,7 @@ class OutlierError(UnsupportedError, ValueError):
 
 
 class BackendUnavailableError(Error):
-    """A backend cannot run on this machine. `fix` is the command that mends that, if one does."""
+    """A backend cannot run on this machine. `fix` is a command that would help, or None."""
 
     def __init__(self, reason: str, fix: str | None = None) -> None:
         super().__init__(reason, fix)

@@ -107,7 +107,7 @@ def is_exotic(value: Any) -> bool:
 
 
 def kind(value: Any) -> tuple[Any, ...] | None:
-    """All about an array but its content and address, if it is plain, dense and aligned.
+    """A key for a plain, dense, aligned array: its device, dtype and shape. Otherwise None.
 
     Every eager matmul asks, so this makes as few calls into the array's library as it can.
     """
@@ -127,7 +127,7 @@ def extent(array: Array) -> Extent:
 
 
 def strides(array: Array) -> Shape:
-    """In elements."""
+    """The strides, in elements."""
     return _of(array).strides(array)
 
 
@@ -211,5 +211,5 @@ def captured(work: Callable[[], None], where: Place) -> Callable[[], None]:
 
 
 def trim(array: Array) -> None:
-    """Gives its device back what this array's allocator keeps of arrays that were dropped."""
+    """Releases the unused memory that this array's allocator has cached."""
     _of(array).trim(array)

@@ -49,5 +49,5 @@ def _checked_name(dtype: Any, argument: str, allowed: tuple[str, ...]) -> str:
 
 
 def f32_bits(value: float) -> int:
-    """As an int32, for a kernel whose arguments are integers."""
+    """The bits of an f32 as an int32, for a kernel whose arguments are integers."""
     return int(np.float32(value).view(np.int32))

@@ -13,10 +13,10 @@ class DeviceArray(abc.ABC):
     place: Place
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In elements."""
+    """The strides, in elements."""
     dtype: str
     address: int
-    """Of the first element, in bytes. It tells how an array is aligned, and whether two overlap."""
+    """The byte address of the first element, from which core tells alignment and overlap."""
     backend: Any = None
     """The `Backend` to use for this array where the caller names none."""
 
@@ -33,7 +33,7 @@ class DeviceArray(abc.ABC):
         """A copy on the host."""
 
     def trim_allocator(self) -> None:
-        """Gives the device back the memory that is kept for later arrays, if any is."""
+        """Releases the unused memory that this array's allocator has cached, if any."""
         return None
 
 

@@ -31,7 +31,7 @@ def reshape(dense: Array, shape: tuple[int, ...]) -> Array:
 
 
 def entry(dense: Array, dimensions: int, index: int) -> Array:
-    """One entry of the first so many dimensions, counted in row-major order."""
+    """`dense[i, j, ...]` for the leading `dimensions`, which `index` counts in row-major order."""
     shape = tuple(dense.shape[dimensions:])
     if not dimensions:
         return dense

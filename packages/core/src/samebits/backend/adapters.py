@@ -1,4 +1,4 @@
-"""Between the two versions of the interface, in both directions."""
+"""Adapts a version 1 backend to planners, and gives our backends the methods of version 1."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,7 @@ def table_of(backend: Backend) -> Table:
 
 
 def is_version_1(backend: Backend) -> bool:
-    """A subclass of one of our backends inherits its version, so its methods must tell."""
+    """A subclass of our backends inherits `api_version`, so an overridden method counts too."""
     usual = BothVersions if isinstance(backend, BothVersions) else Version1
     own = (getattr(getattr(backend, name), "__func__", None) for name in _METHODS)
     overrides = any(each is not getattr(usual, n) for each, n in zip(own, _METHODS, strict=True))
@@ -31,7 +31,7 @@ def is_version_1(backend: Backend) -> bool:
 
 
 class _OfVersion1(Table):
-    """It keeps no plan, since such a backend chooses as it runs. Most are good for one call."""
+    """Plans that call the methods of version 1. None is cached, since most hold their buffers."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

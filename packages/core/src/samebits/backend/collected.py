@@ -1,4 +1,4 @@
-"""The base of our own backends, whose table is made of the marked functions of one package."""
+"""The base of our own backends, whose planners are the `@plans` functions of one package."""
 
 import abc
 import functools
@@ -24,9 +24,9 @@ class _Entry(NamedTuple):
 def plans(
     *operations: str, paths: Sequence[str] | Callable[[Any], Sequence[str]] = ()
 ) -> Callable[[_Function], _Function]:
-    """Marks the function that plans these operations, in its own backend's terms.
+    """Marks the function that plans these operations. Its backend's `_bind` calls it.
 
-    `paths` are its ways to do so, which conformance forces, or a function of the device to those.
+    `paths` names the kernel choices that conformance forces. It may be a function of the device.
     """
 
     def mark(function: _Function) -> _Function:
@@ -54,7 +54,7 @@ class CollectedBackend(BothVersions):
         """Calls a marked function, and makes what it gives runnable."""
 
     def _default_device(self) -> Any:
-        """What a function of `paths` takes."""
+        """The argument for `paths`, where that is a function."""
 
     @property
     def planners(self) -> Mapping[str, Planner]:  # type: ignore[override]

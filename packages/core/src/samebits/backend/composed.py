@@ -16,10 +16,10 @@ class Steps:
     def __init__(self, whole: Request) -> None:
         self._whole, self.known = whole, dict(whole.operands)
         self.requests: list[tuple[Request, Mapping[str, str]]] = []
-        """Each comes with the names that its buffers have in the whole."""
+        """Each step, with a map from its own buffer names to those of the whole operation."""
 
     def add(self, op: str, names: Mapping[str, str], **attributes: object) -> None:
-        """`names` has the operands and the results that the whole calls otherwise."""
+        """`names` maps those of the step's buffers that have another name in the whole."""
         operation = spec.load().operations[op]
         read = {own: n for own in operation.operands if (n := names.get(own, own)) in self.known}
         operands = {own: self.known[name] for own, name in read.items()}
@@ -32,7 +32,7 @@ class Steps:
 
     @property
     def workspace(self) -> dict[str, Extent]:
-        """What joins them."""
+        """The intermediate results that pass from one step to the next."""
         return {n: each for n, each in self.known.items() if n not in self._whole.operands}
 
 
@@ -42,11 +42,8 @@ def cache_extent(pages: int, page_size: int, heads: int, head_size: int) -> Exte
 
 def _attention(request: Request, steps: Steps) -> None:
     sizes, given = request.sizes, request.attributes
-    sequences, keys, tile = (
-        sizes.get("B", 1),
-        sizes["N"],
-        spec.load().constants(request.op).tile_keys,
-    )
+    sequences, keys = sizes.get("B", 1), sizes["N"]
+    tile = spec.load().constants(request.op).tile_keys
     # A sequence wastes up to two pages.
     page_size = tile if keys >= tile * sequences else _SMALLEST_PAGE
     pages = keys // page_size + 2 * sequences

@@ -1,4 +1,4 @@
-"""What a backend is."""
+"""The base class of every backend."""
 
 import abc
 import contextlib
@@ -79,9 +79,9 @@ class Backend(Version1, abc.ABC):
     api_version: int
     """The `API_VERSION` that the backend was written for, as a literal."""
     frameworks: tuple[str, ...] = ("numpy",)
-    """Whose arrays its plans take. Host operands are uploaded into the first one's."""
+    """The array libraries that its plans take. Host operands are uploaded into the first."""
     planners: Mapping[str, Planner] = {}
-    """By the name of the operation. Any subset of the spec's will do."""
+    """A planner for each operation, by name. Any subset of the spec's operations will do."""
     _forced_paths: Mapping[str, str] = {}
     """By operation, the path that its requests name."""
 
@@ -100,7 +100,7 @@ class Backend(Version1, abc.ABC):
         return forced
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy makes plans of its own."""
+        """Leaves out the cached plans, so that a copy makes its own."""
         return {name: value for name, value in vars(self).items() if name != KEPT}
 
     def notes(self, device: str) -> Sequence[str]:
@@ -112,7 +112,7 @@ class Backend(Version1, abc.ABC):
         return contextlib.nullcontext()
 
     def record(self, calls: Sequence[tuple[Plan, Buffers]]) -> Callable[[], None]:
-        """A function that runs these plans on these buffers, for little of the host's time.
+        """Returns a function that runs these plans on these buffers with little host overhead.
 
         Each has run once already. A plan is one of this backend's, or core's `plans.COPY`. The
         caller keeps the buffers alive.

@@ -12,10 +12,10 @@ from samebits.backend.request import Request
 from samebits.backend.slots import Slot, dense_slots
 
 Buffers: TypeAlias = Mapping[str, Array]
-# Prompts come in any length, and a process should not keep something for each.
+# Every length of prompt makes a new plan, so the cache needs a bound.
 _PLANS_KEPT = 4096
 KEPT = "_samebits_plans"
-"""The attribute in which a backend has them."""
+"""The attribute of a backend that holds its cached plans."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Plan:
     """Takes arrays by the names of the request's buffers and of those below. Threads share it."""
     workspace: Mapping[str, Extent] = field(default_factory=dict)
     prepared: Mapping[str, Extent] = field(default_factory=dict)
-    """Of prepare: the buffers that it fills. Without any, a matmul gets the stored planes."""
+    """The buffers that a plan of prepare fills. If none, a matmul gets the stored planes."""
 
 
 COPY = Plan(lambda buffers: arrays.copy(buffers["source"], buffers["out"], buffers.get("columns")))
-"""Between two arrays of one device, with any strides."""
+"""Copies between two arrays of one device, with any strides."""
 
 Planner: TypeAlias = Callable[[Request], Plan | None]
-"""None declines the request."""
+"""A planner returns None to decline a request."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Composed:
     """The `run` of a plan that is several others in turn."""
 
     plans: Sequence[tuple[Plan, Mapping[str, str]]]
-    """Each comes with the names that its buffers have in the whole."""
+    """Each plan, with a map from its own buffer names to those of the whole operation."""
 
     def calls(self, buffers: Buffers) -> list[tuple[Plan, Buffers]]:
         return [(plan, {own: buffers[n] for own, n in names.items()}) for plan, names in self.plans]
@@ -63,7 +63,7 @@ class Table:
 
     @property
     def kind(self) -> type:
-        """The class whose limits hold."""
+        """The backend's class, which decides the limits of the spec that apply."""
         return type(self._backend)
 
     def takes(self, request: Request) -> bool:

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import importlib.metadata
 import importlib.util
+import pkgutil
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -124,7 +124,7 @@ def host_backend() -> Backend:
     try:
         devices(backend := get_backend("cpu"))
     except BackendUnavailableError as error:
-        if error.fix is None:  # A package that is only missing is no news.
+        if error.fix is None:  # A package that is not installed needs no warning.
             warnings.warn(f"the reference is used, which is slower: {error}", stacklevel=2)
         return get_backend(REFERENCE)
     return backend
@@ -147,7 +147,7 @@ def _try_cuda(place: Place) -> bool:
 
 @functools.cache
 def own_backend_for(device: str, framework: str | None = None) -> Backend:
-    """That of the data's own library, if it can run, or else another that takes such arrays."""
+    """The backend built on the data's own library or, failing that, any that takes such arrays."""
     if device == HOST:
         return get_backend(REFERENCE)
     for own_library in (framework, None):
@@ -180,8 +180,8 @@ def best_backend() -> Backend:
 
 
 def fastest(device: Any = None) -> Backend:
-    """For a caller with no arrays of its own, and so no library to prefer."""
-    # An index, or CuPy's device, may be any backend's.
+    """The fastest backend for a device, where the caller has no arrays that tie it to a library."""
+    # An index, or a CuPy device, rules out no backend.
     wanted = (
         "" if device is None or isinstance(device, int) or hasattr(device, "id") else str(device)
     )
@@ -196,7 +196,7 @@ def fastest(device: Any = None) -> Backend:
 
 
 def _torch_may_have_gpu() -> bool:
-    """Importing torch to find out takes seconds."""
+    """Goes by the version of torch, since importing it takes seconds."""
     return not any(
         "+cpu" in each.version for each in importlib.metadata.distributions(name="torch")
     )
@@ -223,20 +223,23 @@ def _factories() -> dict[str, Callable[[], type[Backend]]]:
 
 
 def _import_own(name: str) -> type[Backend]:
-    module, _, attribute = _OWN[name].partition(":")
-    if importlib.util.find_spec(module) is None:
+    if importlib.util.find_spec(_OWN[name].partition(":")[0]) is None:
         raise BackendUnavailableError(
             f"the package samebits-{name} is not installed",
             f"pip install ./packages/core {_INSTALL_AS.get(name, f'./packages/{name}')}",
         )
-    found: type[Backend] = getattr(importlib.import_module(module), attribute)
-    return found
+    return pkgutil.resolve_name(_OWN[name])
 
 
 @unique
 def _load(name: str) -> Backend:
+    return instantiate(name, _factories()[name])
+
+
+def instantiate(name: str, import_class: Callable[[], type[Backend]]) -> Backend:
+    """Makes a backend. Any failure, of its import too, is a `BackendUnavailableError`."""
     try:
-        backend = _factories()[name]()()
+        backend = import_class()()
     except BackendUnavailableError:
         raise
     except Exception as error:

@@ -24,7 +24,7 @@ _REQUESTS_KEPT = 4096
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """It has passed every check of its signature. docs/backends.md names the buffers."""
+    """A call that has passed the checks of its signature. docs/backends.md names the buffers."""
 
     op: str
     place: Place
@@ -32,7 +32,7 @@ class Request:
     """The operands that were given, and the results: an `Extent`, or a `Layout` if quantized."""
     attributes: Mapping[str, Any]
     sizes: Mapping[str, Any]
-    """By the signature's names, such as K."""
+    """The sizes that the signature names, such as K."""
     buffers: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
     path: str | None = None
     """One of the backend's `paths` that it must take, whatever the shape."""
@@ -41,25 +41,25 @@ class Request:
     def of(
         op: str, place: Place, operands: Mapping[str, Described], **attributes: Any
     ) -> "Request":
-        """Equal calls give one object, which is what plans are kept by."""
+        """Checks a call. Equal calls give the same object, which is the key of the plan cache."""
         checked = signatures.check_attributes(spec.load().operations[op], attributes)
         return _bound(op, place, tuple(operands.items()), tuple(checked.items()))
 
     @property
     def layout(self) -> Layout:
-        """Of the weight, or of what the first operand is going to be quantized to."""
+        """The layout of the weight or, if there is none, of the first operand once quantized."""
         if "w" in self.operands:
             return self.operands["w"]
         return Layout.of(self.attributes["format"], next(iter(self.operands.values())).shape)
 
     @property
     def activation(self) -> Layout:
-        """Of a matmul's x, once it is quantized."""
+        """The layout of a matmul's x, once it is quantized."""
         return Layout.of(self.layout.encoding.activation, self.operands["x"].shape)
 
     @property
     def cut(self) -> Cut | None:
-        """For slice_sums, the slices that the operands' columns are."""
+        """For slice_sums, the slices of K that the operands hold."""
         return Cut(**self.attributes) if "slices" in self.attributes else None
 
     @property
@@ -69,12 +69,12 @@ class Request:
 
     @property
     def tokens(self) -> int:
-        """The rows of x."""
+        """The number of rows of x."""
         return striding.as_matrix(self.operands["x"].shape)[0]
 
     @property
     def tiling(self) -> Tiling:
-        """Of a folded weight."""
+        """What the tiles of the folded weight hold."""
         return Tiling.of(self.layout)
 
     @property
@@ -85,7 +85,7 @@ class Request:
     def folding_x(self, work: Workspace) -> tuple["Request", "Request"]:
         """A folded product on floats as two requests: fold x into `work`, and multiply that.
 
-        Of a fused product, the first also has the attributes, and the buffers that make its x.
+        For a fused product, the first also has the attributes and the buffers that x is made from.
         """
         fold = Request.of("fold_activations", self.place, {"x": self.operands["x"]})
         fold, buffers = dataclasses.replace(fold, attributes=self.attributes), dict(self.buffers)

@@ -1,4 +1,4 @@
-"""What the attributes of sample and of attention come to, worked out once for every backend."""
+"""The scalars that every backend derives from the attributes of sample and of attention."""
 
 from typing import NamedTuple
 

@@ -18,12 +18,12 @@ from samebits.arrays import HostArray, Place
 from samebits.backend import Backend, registry
 from samebits.backend.registry import REFERENCE
 
-# Each leaves every tile a ragged edge. The tokens take a decode kernel and a prefill kernel.
+# The rows and tokens end in a partial tile. The two batches take a decode and a prefill kernel.
 _ROWS, _K, _TOKENS = 70, 512, (3, 131)
 
 
 class Verdict:
-    """Of one device's check, which runs once. Other threads wait for it, and its own calls pass."""
+    """The result of a device's one check. Other threads wait for it, and its own calls pass."""
 
     def __init__(self, device: str) -> None:
         self._device, self._lock = device, threading.RLock()
@@ -52,7 +52,7 @@ def _verdict(kind: type[Backend], device: str) -> Verdict:
 
 
 def require(kind: type[Backend], place: Place, kernels: Path, compiler: str = "") -> None:
-    """For a backend that compiles on use. A pass is kept on disk, for these kernels on this device.
+    """Raises unless the device passes. A pass is cached on disk, for these kernels and device.
 
     `compiler` has whatever else decides the machine code, beyond the device's `driver`.
     """

@@ -26,7 +26,7 @@ class Bound(NamedTuple):
 
 
 def check_attributes(operation: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
-    """As plain Python values."""
+    """Checks the attributes of a call, and returns them as plain Python values."""
     return {
         name: _attribute(name, kind, given[name]) for name, kind in operation.attributes.items()
     }
@@ -85,7 +85,7 @@ def _either(choices: tuple[Any, ...]) -> str:
 def bind(
     operation: Operation, operands: Mapping[str, Described], attributes: Mapping[str, Any]
 ) -> Bound:
-    """Sizes may be symbolic, as torch's are while it traces."""
+    """Checks the operands, and finds the sizes and results. Sizes may be torch's symbolic ones."""
     sizes: dict[str, Any] = {}
     for name, operand in operation.operands.items():
         if (given := operands.get(name)) is not None:
@@ -171,13 +171,8 @@ def check_limits(
             owner = next(
                 name for name, each in operation.operands.items() if limit.size in each.shape
             )
-            who = (
-                format.name
-                if format
-                else f"backend {names[0]}"
-                if limit.backends
-                else operation.name
-            )
+            scope = f"backend {names[0]}" if limit.backends else operation.name
+            who = format.name if format else scope
             raise ShapeError(
                 f"{owner} has {limit.size} = {sizes[limit.size]}; {who} allows at most {most}, "
                 f"since {limit.reason}"

@@ -12,7 +12,10 @@ _PART_ALIGNMENT = 128
 
 
 class LateAddress(int):
-    """So many bytes into a buffer of a later call. As a number, it is only aligned like that."""
+    """An address that is known only when the plan runs: `offset` bytes into the named `buffer`.
+
+    Its value as an int is no real address, but has the alignment of the real one, up to 16 bytes.
+    """
 
     buffer: str
     offset: int
@@ -69,6 +72,7 @@ class Workspace:
         self._joined = joined
 
     def take(self, extents: Mapping[str, Extent]) -> dict[str, Slot]:
+        """Adds scratch buffers, which last for one call."""
         if self._joined:
             return {name: self._part(extent) for name, extent in extents.items()}
         self.extents |= extents
@@ -81,7 +85,7 @@ class Workspace:
         return Slot(LateAddress("workspace", start, 0), extent)
 
     def keep(self, extents: Mapping[str, Extent]) -> dict[str, Slot]:
-        """For prepare: buffers of the prepared weight, which outlive the call."""
+        """Adds buffers of the prepared weight, which outlive the call of prepare."""
         self.prepared |= extents
         return dense_slots(extents)
 

@@ -13,7 +13,7 @@ from samebits.formats.layout import Layout
 from samebits.formats.slicing import Cut
 
 _Op = Literal["quantize", "center", "dequantize", "prepare", "unprepare", "matmul", "slice_sums"]
-# With the parameters that a Cast has beyond the operation's attributes.
+# Each cast, with the parameters that a Cast has beyond the operation's attributes.
 _CASTS: dict[str, dict[str, int]] = {
     "extend_to_u8": {"from_bits": 4, "to_bits": 8},
     "extend_to_u16": {"to_bits": 16},
@@ -26,7 +26,7 @@ _CASTS: dict[str, dict[str, int]] = {
 }
 _PARAMS = {"bits": "from_bits", "rows": "rows", "cols": "cols", "block_size": "block_size"}
 OPERATIONS = (*get_args(_Op), *_CASTS)
-"""All that version 1 knows."""
+"""The operations that version 1 knows."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ class Task:
 
     op: _Op
     layout: Layout
-    """Of the tensor that is quantized, dequantized or prepared, or of the weight. For center, the
-    layout that the scales are going to have."""
+    """The layout of the weight, or of the tensor to be quantized. For center, it is the layout that
+    the scales are going to have."""
     place: Place
     dtype: str | None = None
-    """Of `x` in quantize, and of `out`."""
+    """The dtype of `x` in quantize, and otherwise of `out`."""
     activation: Layout | None = None
-    """Of the quantized x in matmul and slice_sums."""
+    """The layout of the quantized x, in matmul and slice_sums."""
     cut: Cut | None = None
-    """Of slice_sums: the slices that the operands' columns are."""
+    """For slice_sums, the slices of K that the operands hold."""
 
     @property
     def multiplies(self) -> bool:

@@ -12,8 +12,7 @@ from typing import Any
 import samebits as sb
 from samebits import spec
 from samebits.backend import Backend, registry, self_check
-from samebits.cli import commands as file_commands
-from samebits.cli import demo, demo_text, output, running
+from samebits.cli import checkpoints, demo, demo_text, models, output
 from samebits.errors import printable
 from samebits.files.faults import need
 
@@ -24,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="samebits", description=sb.__doc__)
     parser.add_argument("--version", action="version", version=f"samebits {sb.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    running.add_to(commands)
-    file_commands.add_to(commands)
+    models.add_to(commands)
+    checkpoints.add_to(commands)
     commands.add_parser("doctor", help="list each backend's devices, or why it has none")
     _add_demo(commands)
     options = parser.parse_args(argv)

@@ -16,7 +16,7 @@ from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# With their shapes in that model. 576 is ragged for blocks of 128.
+# The layers that are multiplied, with their shapes. 576 is no multiple of a block of 128.
 LAYERS = {
     "model.layers.0.self_attn.k_proj.weight": (192, 576),
     "model.layers.15.mlp.down_proj.weight": (576, 1536),

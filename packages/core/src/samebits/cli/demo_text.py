@@ -1,6 +1,5 @@
 """Generates with SmolLM2, and compares the digests with those that other machines gave."""
 
-import sys
 import time
 from pathlib import Path
 
@@ -13,14 +12,14 @@ DIGESTS = Path(__file__).with_name("demo_digests.json")
 
 
 def run(checkpoint: sb.Checkpoint, backend: str | None) -> bool:
-    """Says whether every digest is the known one."""
+    """Prints the generations, and returns whether every digest is the known one."""
     known = jsons.read(DIGESTS)
     chosen = registry.fastest() if backend is None else registry.get_backend(backend)
     device = registry.devices(chosen)[0]
     print(f"Quantizing to {known['format']}, on {chosen.name}: {device.name}", flush=True)
     if chosen.name == registry.REFERENCE:
         print("The reference takes minutes. For seconds, run: pip install ./packages/cpu")
-    with output.progress(not sys.stderr.isatty()) as progress:
+    with output.progress() as progress:
         model = sb.Model.load(checkpoint, known["format"], chosen, progress=progress)
     prompts, same = [model.chat_prompt(each) for each in known["prompts"]], True
 

@@ -15,7 +15,7 @@ _LOGGED_STEPS = 10
 
 
 def discard() -> None:
-    """Once standard output has failed. Python would fail again when it flushes at exit."""
+    """Silences a standard output that has failed, which would fail again when Python exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -32,8 +32,8 @@ def show(text: str, end: str = "\n") -> None:
 
 
 @contextlib.contextmanager
-def progress(quiet: bool) -> Iterator[Progress | None]:
-    """One line that is rewritten on a terminal, and a few lines in a log."""
+def progress(quiet: bool = False, *, in_logs: bool = False) -> Iterator[Progress | None]:
+    """Rewrites one line on a terminal. With `in_logs`, any other stream gets a few lines."""
     live = sys.stderr.isatty() and not quiet
     width = shutil.get_terminal_size().columns - 1
 
@@ -45,7 +45,7 @@ def progress(quiet: bool) -> Iterator[Progress | None]:
             print(line, file=sys.stderr, flush=True)
 
     try:
-        yield None if quiet else report
+        yield report if live or (in_logs and not quiet) else None
     finally:
         if live:
             print(f"\r{'':<{width}}\r", end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""A checkpoint's scales for x and for the cache. They are kept, but x has samebits' own."""
+"""A checkpoint's static scales for activations and the KV cache, which samebits does not use."""
 
 import re
 import warnings
@@ -13,8 +13,8 @@ def scales(names: Iterable[str]) -> list[str]:
     return [name for name in names if _NAME.search(name)]
 
 
-def left_out(source: Checkpoint) -> Checkpoint:
-    """The checkpoint without them, for what has no place for them."""
+def without_scales(source: Checkpoint) -> Checkpoint:
+    """Drops them, with a warning, for a loader or a layout that has no place for them."""
     if not (unused := scales(source)):
         return source
     warnings.warn(

@@ -31,7 +31,7 @@ _SAFE = float(np.finfo(np.float16).max)
 
 
 def _split(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTensor]]:
-    """Runs of the flattened elements, each with a view of its part of the planes."""
+    """Chunks of the flattened elements, each with a view of its part of the planes."""
     blocks, size = w.layout.encoding.format.blocks, math.prod(w.shape)
     if blocks.size == "tensor" or size <= elems:
         return iter([(slice(0, size), w)])
@@ -55,7 +55,7 @@ def _split_flat(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, Quantiz
 
 
 def _split_rows(w: QuantizedTensor, elems: int) -> Iterator[tuple[slice, QuantizedTensor]]:
-    """Blocks that span rows start afresh in each matrix of a stack, so no run leaves one."""
+    """Blocks that span rows start afresh in each matrix of a stack, so no chunk leaves one."""
     encoding, (rows, columns) = w.layout.encoding, w.layout.matrix
     block_rows = encoding.format.blocks.rows
     height = w.shape[-2] if block_rows > 1 else rows
@@ -90,18 +90,18 @@ def _chunk_elems(backend: str | Backend | None) -> int:
 
 
 def encode(x: HostArray, encoding: Encoding, backend: str | Backend | None) -> QuantizedTensor:
-    """Refuses what would decode to NaN, which in a model is never wanted."""
+    """Quantizes x, and refuses what would decode to NaN, which a model never wants."""
     if encoding.nested is not None:
         return _nest(encode(x, encoding.unnested, backend), encoding, backend)
     format, flat = encoding.format.name, x.reshape(-1)
     w = QuantizedTensor.empty(format, x.shape, dtype=x.dtype, **encoding.params)
     parts = list(_split(w, _chunk_elems(backend)))
-    peaks = [_peak(flat, run, x.shape) for run, _ in parts]
-    for (run, part), peak in zip(parts, peaks, strict=True):
+    peaks = [_peak(flat, chunk, x.shape) for chunk, _ in parts]
+    for (chunk, part), peak in zip(parts, peaks, strict=True):
         if "row_scale" in encoding.fields and len(parts) > 1:
-            _quantize_under(max(peaks), flat[run].reshape(part.shape), part, backend)
+            _quantize_under(max(peaks), flat[chunk].reshape(part.shape), part, backend)
         else:
-            quantize(flat[run].reshape(part.shape), format, backend=backend, out=part)
+            quantize(flat[chunk].reshape(part.shape), format, backend=backend, out=part)
         if peak > _SAFE and not np.isfinite(dequantize(part, "float32", backend=backend)).all():
             raise ArgumentError(
                 f"it holds a magnitude of {peak:g}, too large for {format}'s scales"
@@ -109,11 +109,11 @@ def encode(x: HostArray, encoding: Encoding, backend: str | Backend | None) -> Q
     return w
 
 
-def _peak(flat: HostArray, run: slice, shape: tuple[int, ...]) -> float:
-    wide = flat[run].astype(np.float32, copy=False)
-    peak = np.maximum(wide.max(initial=0), -wide.min(initial=0))
+def _peak(flat: HostArray, chunk: slice, shape: tuple[int, ...]) -> float:
+    floats = flat[chunk].astype(np.float32, copy=False)
+    peak = np.maximum(floats.max(initial=0), -floats.min(initial=0))
     if not np.isfinite(peak):
-        raise bad_value(~np.isfinite(wide), wide, run, shape)
+        raise bad_value(~np.isfinite(floats), floats, chunk, shape)
     return float(peak)
 
 
@@ -127,7 +127,7 @@ def _quantize_under(
 
 
 def _nest(w: QuantizedTensor, encoding: Encoding, backend: str | Backend | None) -> QuantizedTensor:
-    """The rest of quantize.nested. Its offset is a mean of all scales, so it follows the runs."""
+    """The rest of quantize.nested. Its offset is a mean of all scales, so it follows the chunks."""
     layout, call = Layout.of(encoding, w.shape), Call(backend, {})
     request = nesting.steps(call, Extent(w.shape, w.dtype), layout)[1]
     call.require(request)
@@ -139,23 +139,31 @@ def _nest(w: QuantizedTensor, encoding: Encoding, backend: str | Backend | None)
     return QuantizedTensor(layout, w.dtype, {**planes, "nested_absmax": scales["absmax"]})
 
 
-def bad_value(bad: HostArray, values: HostArray, run: slice, shape: tuple[int, ...]) -> Exception:
+def bad_value(bad: HostArray, values: HostArray, chunk: slice, shape: tuple[int, ...]) -> Exception:
     first = int(bad.argmax())
-    index = [int(i) for i in np.unravel_index(run.start + first, shape)]
+    index = [int(i) for i in np.unravel_index(chunk.start + first, shape)]
     what = "NaN" if np.isnan(values[first]) else "an infinity"
     return ArgumentError(f"it holds {what} at {index}")
 
 
+def check_no_nan(array: HostArray) -> HostArray:
+    """Infinities pass, since attention masks are saved with them."""
+    for chunk, part in values(array, None):
+        if (bad := np.isnan(part)).any():
+            raise bad_value(bad, part, chunk, array.shape)
+    return array
+
+
 def values(tensor: Tensor, backend: str | Backend | None) -> Iterator[tuple[slice, HostArray]]:
-    """Runs of the flattened elements, with their values: as f32, if they were quantized."""
+    """Chunks of the flattened elements, with their values: as f32, if they were quantized."""
     if isinstance(tensor, QuantizedTensor):
-        for run, part in _split(tensor, _chunk_elems(backend)):
-            yield run, dequantize(part, "float32", backend=backend).reshape(-1)
+        for chunk, part in _split(tensor, _chunk_elems(backend)):
+            yield chunk, dequantize(part, "float32", backend=backend).reshape(-1)
         return
     flat = tensor.reshape(-1)
     for start in range(0, flat.size, HOST_ELEMS):
-        run = slice(start, start + HOST_ELEMS)
-        yield run, flat[run]
+        chunk = slice(start, start + HOST_ELEMS)
+        yield chunk, flat[chunk]
 
 
 def decode(tensor: Tensor, backend: str | Backend | None) -> HostArray:
@@ -163,6 +171,6 @@ def decode(tensor: Tensor, backend: str | Backend | None) -> HostArray:
     if not isinstance(tensor, QuantizedTensor):
         return tensor
     floats = np.empty(tensor.shape, np.float32)
-    for run, part in values(tensor, backend):
-        floats.reshape(-1)[run] = part
+    for chunk, part in values(tensor, backend):
+        floats.reshape(-1)[chunk] = part
     return floats

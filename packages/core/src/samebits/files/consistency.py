@@ -22,7 +22,7 @@ _SIZES = (
     *("num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
-# By the last part of a name. AutoGPTQ stores a bias of zeros for a layer that has none.
+# Neutral values, by a name's last part. AutoGPTQ stores a bias of zeros for a layer that has none.
 _NEUTRAL = {"bias": 0, "scales": 1, "input_zero_point": 0}
 
 
@@ -73,6 +73,17 @@ def head_size(config: Mapping[str, Any]) -> int:
     """transformers' default for Qwen3 does not follow from the other sizes."""
     usual = config["hidden_size"] // config["num_attention_heads"]
     return int(config.get("head_dim") or (128 if config["model_type"] == "qwen3" else usual))
+
+
+def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The rotary settings in any of their spellings, always with `rope_type` and `rope_theta`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {key: value for key, value in dict(given).items() if value is not None}
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    rope.setdefault("rope_theta", config.get("rope_theta", 10000))
+    if rope.get("partial_rotary_factor") == 1:
+        del rope["partial_rotary_factor"]
+    return rope
 
 
 def _llama_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""convert_checkpoint."""
+"""Converts a checkpoint to another layout, each tensor when it is read."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

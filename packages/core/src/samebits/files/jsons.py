@@ -1,6 +1,9 @@
 """JSON objects in configs, indexes and headers."""
 
+import contextlib
 import json
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,3 +37,16 @@ def write(path: Path, value: object) -> None:
 def word(value: object) -> str:
     """A name as people vary it: "AWQ" is "awq", and "GPTQ-v2" is "gptq_v2"."""
     return str(value).strip().lower().replace("-", "_")
+
+
+@contextlib.contextmanager
+def temporary_folder(files: Mapping[str, object], name: str = "model") -> Iterator[Path]:
+    """A folder of these JSON files, for the `gguf` package, which reads only from folders.
+
+    In the model's own, it would refuse a byte order mark and miss a caller's config.
+    """
+    with tempfile.TemporaryDirectory() as parent:
+        (folder := Path(parent, name)).mkdir()
+        for file, value in files.items():
+            write(folder / file, value)
+        yield folder

@@ -1,4 +1,4 @@
-"""load."""
+"""Opens a checkpoint in any layout."""
 
 import os
 import re

@@ -1,13 +1,10 @@
-"""quantize_checkpoint."""
+"""Quantizes a float checkpoint, each tensor when it is read."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from samebits import spec
-from samebits.arrays import HostArray
 from samebits.backend import Backend
 from samebits.errors import ArgumentError, FileError
 from samebits.files import chunks, consistency, jsons, schemes, selection
@@ -16,7 +13,7 @@ from samebits.files.folders.settings import without_config
 from samebits.files.gguf import mix, naming
 from samebits.files.loaders import limits
 from samebits.files.schemes import GGUF, int4
-from samebits.files.schemes.gptq import Gptq
+from samebits.files.schemes.gptq import Gptq, lift_zero_points
 from samebits.formats.encoding import Encoding
 from samebits.ops.tensor import QuantizedTensor
 
@@ -95,7 +92,7 @@ def quantize_names(
 def choose(
     target: Checkpoint, names: Sequence[str], format: str, params: Mapping[str, Any]
 ) -> dict[str, Encoding]:
-    """For those of the named tensors that the format can hold in the checkpoint's layout."""
+    """The encoding of each named tensor that the format can hold in the checkpoint's layout."""
     if target.layout == GGUF:
         encodings = mix.choose(target, names, format, params)
     else:
@@ -122,7 +119,7 @@ def _int4_defaults(entries: Sequence[Entry], layout: str) -> dict[str, Any]:
 
 
 def transposed(entry: Entry) -> Entry:
-    """Each matrix of it. A vector under such a name is left as it is."""
+    """Transposes each matrix of a tensor. A vector is left as it is."""
     if len(entry.shape) < 2:
         return entry
     *leading, rows, columns = entry.shape
@@ -142,24 +139,5 @@ def quantized(
     return Entry(entry.shape, entry.dtype, read, entry.file, encoding)
 
 
-def lift_zero_points(w: QuantizedTensor) -> QuantizedTensor:
-    """Moves groups with zero point 0 up by one code, for GPTQ's first version. 15 stays 15."""
-    zeros, codes, width = w.planes["zeros"], w.planes["codes"], w.params["block_size"] // 2
-    for row, group in np.argwhere(zeros == 0):
-        pairs = codes[row, group * width : (group + 1) * width]
-        pairs[:] = np.minimum((pairs & 15) + 1, 15) | np.minimum((pairs >> 4) + 1, 15) << 4
-        zeros[row, group] = 1
-    return w
-
-
 def _without_nan(entry: Entry) -> Entry:
-    """Infinities pass, since attention masks are saved with them."""
-
-    def read() -> HostArray:
-        array = entry.read()
-        for run, values in chunks.values(array, None):
-            if (bad := np.isnan(values)).any():
-                raise chunks.bad_value(bad, values, run, entry.shape)
-        return array
-
-    return dataclasses.replace(entry, read=read)
+    return dataclasses.replace(entry, read=lambda: chunks.check_no_nan(entry.read()))

@@ -1,4 +1,4 @@
-"""save."""
+"""Writes a checkpoint in any layout."""
 
 import os
 from collections.abc import Mapping
@@ -82,7 +82,7 @@ def in_layout(
 def write_folder(
     source: Checkpoint, folder: Path, out: Path, limit: int | None, progress: Progress | None
 ) -> None:
-    # This goes first too, so that a fault in it does not waste the long part.
+    # A config that cannot be written should fail before the weights have taken their time.
     _write_config(source, {}, folder)
     weights = shards.Shards(source, out, progress)
     weights.write_folder(folder, limit)

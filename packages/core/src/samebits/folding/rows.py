@@ -46,7 +46,7 @@ def peaks(
 
 
 def factors(tiling: Tiling, amax: HostArray) -> HostArray:
-    """Each row's F and Dw, side by side."""
+    """Each row's F, which scales its weights to integers, and Dw, the step of those."""
     constants = spec.load().fold
     top = constants.limit << (0 if tiling.float_levels else constants.fraction_bits)
     usable = np.isfinite(amax) & (amax >= np.float32(constants.amax_floor))
@@ -56,7 +56,7 @@ def factors(tiling: Tiling, amax: HostArray) -> HostArray:
 
 
 def fixed_point(value: HostArray, factor: HostArray) -> HostArray:
-    """r or c. One that does not fit meets no level but 0, or lies in a special row."""
+    """The r or c of fold.codes. One out of range is never used, and becomes 0."""
     scaled = np.rint(value * factor)
     return np.where(np.abs(scaled) < np.float32(2**30), scaled, floats.ZERO).astype(np.int32)
 
@@ -86,7 +86,7 @@ def check_outliers(run_peaks: HostArray, name: str) -> None:
 
 
 def _lower_median(bits: HostArray) -> float:
-    """Of those that are not 0."""
+    """The median of the floats that are not 0, from their bits."""
     counted = bits[bits > 0].view(np.float32)
     middle = (counted.size - 1) // 2
     return float(np.partition(counted, middle)[middle])

@@ -57,13 +57,13 @@ def unpack(tiling: Tiling, tiles: HostArray) -> dict[str, HostArray]:
 
 
 def _parts(tiling: Tiling) -> list[tuple[int, int]]:
-    """The lowest bit of a code that each holds, and how many."""
+    """A tile stores codes in one or two parts. For each: its lowest bit of a code, and how many."""
     low = 4 if tiling.code_bits >= 4 else 2
     return [(0, low), (low, tiling.code_bits - low)][: 1 + (tiling.code_bits > low)]
 
 
 def _squeeze(words: HostArray, bits: int) -> HostArray:
-    """So many low bits of each byte. They are first paired as nibbles, which then share words."""
+    """Packs the low `bits` of each byte: first in pairs, as nibbles, which then share words."""
     nibbles = _interleave(words & np.uint32(0x01010101 * ((1 << bits) - 1)))
     nibbles = nibbles.reshape(len(words), -1, 4 // bits)
     return np.asarray(sum(nibbles[..., i] << bits * i for i in range(4 // bits)))

@@ -14,16 +14,16 @@ from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout, ceil_div
 
 ROWS, COLUMNS = 16, 128
-"""Of a tile, which is as wide as a block of x."""
+"""The shape of a tile, which is as wide as a block of x."""
 RUN = 32
-"""The columns of a row whose codes lie together."""
+"""A run is this many columns of one row, whose codes lie together in a tile."""
 FIELDS = ("scale", "sub_scale", "minimum", "sub_minimum", "zero_point", "factor", "phase")
 
 
 class TileField(NamedTuple):
     dtype: str
     values: int
-    """For each row of a tile."""
+    """How many the field has for each row of a tile."""
     start: int
     """In bytes from the start of the tile."""
 
@@ -40,7 +40,7 @@ class Tiling:
     float_levels: bool
     """Whether the codes are E4M3."""
     sub_block_elems: int
-    """At most a tile's columns."""
+    """The columns that share their scales, up to the width of a tile."""
     level_factor: float
     """dw is scale * sub_scale * this."""
     ue8m0_scales: bool
@@ -56,11 +56,11 @@ class Tiling:
 
     @functools.cached_property
     def fields(self) -> Mapping[str, TileField]:
-        """The stored ones or, where kernels could not cheaply read those, `factor`: r or f."""
+        """The format's fields or, where those are costly to read, `factor`: the rules' r or f."""
         return dict(self._fields)
 
     def extents(self, shape: tuple[int, ...]) -> dict[str, Extent]:
-        """Of the buffers of a weight of this shape. `rows` has each row's F and Dw."""
+        """The buffers of a weight of this shape. `rows` has each row's F and Dw (fold.codes)."""
         *stack, n, k = shape
         row_tiles = ceil_div(n, ROWS)
         return {
@@ -70,11 +70,11 @@ class Tiling:
 
 
 EXPANDED = Tiling(8, 0, (), False, COLUMNS, 1.0, False, False, (), ROWS * COLUMNS)
-"""For a backend's own copy of a weight as w8 itself, which has no fields."""
+"""The tiling of a backend's temporary copy of a weight as plain int8 (w8), with no fields."""
 
 
 def k_tiles(k: int) -> int:
-    """One at least, so that no kernel has a case for K = 0."""
+    """The tiles across K. There is always one, so that no kernel needs a case for K = 0."""
     return ceil_div(k, COLUMNS) or 1
 
 

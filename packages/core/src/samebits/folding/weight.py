@@ -1,4 +1,4 @@
-"""From a weight's stored planes to its tiles and back, on the host, a band of rows at a time."""
+"""From a weight's stored planes to its tiles and back, on the host, a chunk of rows at a time."""
 
 import math
 import os
@@ -16,8 +16,8 @@ from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout, ceil_div
 from samebits.reference import decode, fields, floats
 
-# A band's arrays stay in a core's cache, and NumPy's calls on them outlast the wait for the GIL.
-_BAND_ELEMS = 1 << 19
+# A chunk's arrays stay in a core's cache, and NumPy's calls on them outlast the wait for the GIL.
+_CHUNK_ELEMS = 1 << 19
 _MOST_THREADS = 16
 _E4M3_AS_F16 = floats.from_e4m3(np.arange(256, dtype=np.uint8)).astype(np.float16)
 
@@ -43,17 +43,17 @@ def fold(
     tiling, (n, k), count = stored.tiling, layout.shape[-2:], math.prod(layout.shape[:-2])
     made = {name: np.zeros(*extent) for name, extent in tiling.extents((count, n, k)).items()}
 
-    def fold_band(matrix: int, band: slice, codes: HostArray, largest: HostArray) -> None:
-        own = range(matrix * n + band.start, matrix * n + band.stop)
-        given = largest if amax is None else amax.ravel()[own.start : own.stop]
-        made["rows"][matrix, band] = factors = stored.factors(own, given)
-        held = {"code": codes, **stored.tile_fields(own, factors[:, :1])}
-        if missing := -len(own) % ROWS:
+    def fold_chunk(matrix: int, chunk: slice, codes: HostArray, largest: HostArray) -> None:
+        span = range(matrix * n + chunk.start, matrix * n + chunk.stop)
+        given = largest if amax is None else amax.ravel()[span.start : span.stop]
+        made["rows"][matrix, chunk] = factors = stored.factors(span, given)
+        held = {"code": codes, **stored.tile_fields(span, factors[:, :1])}
+        if missing := -len(span) % ROWS:
             held = {name: np.pad(each, ((0, missing), (0, 0))) for name, each in held.items()}
-        into = made["tiles"][matrix, :, band.start // ROWS : ceil_div(band.stop, ROWS)]
+        into = made["tiles"][matrix, :, chunk.start // ROWS : ceil_div(chunk.stop, ROWS)]
         tiles.pack(tiling, held, into)
 
-    _measure(layout, stored, check, fold_band)
+    _measure(layout, stored, check, fold_chunk)
     extents = tiling.extents(layout.shape)
     buffers = {name: made[name].reshape(extent.shape) for name, extent in extents.items()}
     kept = {name: planes[name].copy() for name in _kept_planes(layout)}
@@ -70,19 +70,19 @@ def row_amax(
 def _measure(
     layout: Layout, stored: "_Stored", check: bool, visit: Callable[..., None]
 ) -> HostArray:
-    """Gives each row's A. `visit` gets each band with its codes, while they are in the cache."""
+    """Gives each row's A. `visit` gets each chunk with its codes, while they are in the cache."""
     (n, k), count = layout.shape[-2:], math.prod(layout.shape[:-2])
     amax = np.zeros((count, n), np.float32)
     run_peaks = np.zeros((count, n, ceil_div(k, spec.load().fold.outlier_run)), np.float32)
 
-    def measure_band(matrix: int, band: slice) -> None:
-        own = range(matrix * n + band.start, matrix * n + band.stop)
-        codes = stored.codes(own)
-        found, largest = rows.peaks(layout.encoding, stored.tiling, codes, stored.terms(own))
-        run_peaks[matrix, band], amax[matrix, band] = found[:, : run_peaks.shape[2]], largest
-        visit(matrix, band, codes, largest)
+    def measure_chunk(matrix: int, chunk: slice) -> None:
+        span = range(matrix * n + chunk.start, matrix * n + chunk.stop)
+        codes = stored.codes(span)
+        found, largest = rows.peaks(layout.encoding, stored.tiling, codes, stored.terms(span))
+        run_peaks[matrix, chunk], amax[matrix, chunk] = found[:, : run_peaks.shape[2]], largest
+        visit(matrix, chunk, codes, largest)
 
-    _each_band(layout, measure_band)
+    _each_chunk(layout, measure_chunk)
     for matrix in range(count if check else 0):
         rows.check_outliers(run_peaks[matrix], f"matrix {matrix} of w" if count > 1 else "w")
     return amax.reshape(layout.shape[:-1])
@@ -98,20 +98,20 @@ def unfold(layout: Layout, folded: Folded, columns: HostArray | None) -> dict[st
         if field.plane not in folded.kept
     }
 
-    def unfold_band(matrix: int, band: slice) -> None:
+    def unfold_chunk(matrix: int, chunk: slice) -> None:
         held = tiles.unpack(
-            tiling, stack[matrix, :, band.start // ROWS : ceil_div(band.stop, ROWS)]
+            tiling, stack[matrix, :, chunk.start // ROWS : ceil_div(chunk.stop, ROWS)]
         )
         if stored["code"].dtype == "int8":
             held["code"] ^= 0x80
         for name, into in found.items():
             repeats = ceil_div(stored[name].elems or 1, COLUMNS)
-            values = held[name][: band.stop - band.start, ::repeats][:, : into.shape[2]]
+            values = held[name][: chunk.stop - chunk.start, ::repeats][:, : into.shape[2]]
             values = _as_stored(layout.encoding, name, values)
             order = columns if name == "code" and columns is not None else slice(None)
-            into[matrix, band][:, order] = values.view(into.dtype)
+            into[matrix, chunk][:, order] = values.view(into.dtype)
 
-    _each_band(layout, unfold_band)
+    _each_chunk(layout, unfold_chunk)
     found["code"] = found["code"].reshape(layout.lines, layout.line_elems)
     if folded.padding.size:
         found["code"] = np.concatenate([found["code"], folded.padding], axis=1)
@@ -141,21 +141,21 @@ def _kept_planes(layout: Layout) -> list[str]:
     return [field.plane for name, field in layout.encoding.fields.items() if name not in held]
 
 
-def _each_band(layout: Layout, work: Callable[[int, slice], None]) -> None:
+def _each_chunk(layout: Layout, work: Callable[[int, slice], None]) -> None:
     n, k = layout.shape[-2:]
-    height = ROWS * ceil_div(_BAND_ELEMS, ROWS * k_tiles(k) * COLUMNS)
-    bands = [
+    height = ROWS * ceil_div(_CHUNK_ELEMS, ROWS * k_tiles(k) * COLUMNS)
+    chunks = [
         (matrix, slice(start, min(start + height, n)))
         for matrix in range(math.prod(layout.shape[:-2]) * (k > 0))
         for start in range(0, n, height)
     ]
 
-    def quietly(band: tuple[int, slice]) -> None:
+    def quietly(chunk: tuple[int, slice]) -> None:
         with np.errstate(all="ignore"):  # Overflow and NaN are part of the spec.
-            work(*band)
+            work(*chunk)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        list((pool.map if len(bands) > 1 else map)(quietly, bands))
+        list((pool.map if len(chunks) > 1 else map)(quietly, chunks))
 
 
 class _Stored:
@@ -192,10 +192,10 @@ class _Stored:
         values = fields.values_of(self._code, np.ascontiguousarray(last))
         return values[:, layout.line_elems - pitch :]
 
-    def codes(self, own: range) -> HostArray:
+    def codes(self, span: range) -> HostArray:
         """Unsigned. A row's last code fills its last tile, since another could overflow there."""
         pitch = self._layout.row_codes
-        codes = self._code_span(own.start * pitch, own.stop * pitch).reshape(len(own), pitch)
+        codes = self._code_span(span.start * pitch, span.stop * pitch).reshape(len(span), pitch)
         codes = codes[:, : self._k] if self._columns is None else codes.take(self._columns, axis=1)
         codes = codes.view(np.uint8) ^ 0x80 if codes.dtype == np.int8 else codes
         if missing := self._padded_k - self._k:
@@ -203,10 +203,10 @@ class _Stored:
         return np.ascontiguousarray(codes)
 
     def _at(
-        self, values: HostArray, elems: int | None, own: range, columns: HostArray
+        self, values: HostArray, elems: int | None, span: range, columns: HostArray
     ) -> HostArray:
         """A field's values at some columns of these rows. Past K, they are the last column's."""
-        layout, row = self._layout, np.arange(own.start, own.stop)[:, None]
+        layout, row = self._layout, np.arange(span.start, span.stop)[:, None]
         columns = np.minimum(columns, self._k - 1)
         if layout.encoding.format.blocks.span == "flat":
             return values.take((row * self._k + columns) // layout.block_elems)
@@ -214,21 +214,21 @@ class _Stored:
         line = matrix * layout.matrix_scale_rows + row // layout.encoding.format.blocks.rows
         return values[line.ravel() % len(values)].take(columns // (elems or self._k), axis=1)
 
-    def terms(self, own: range) -> dict[str, HostArray]:
+    def terms(self, span: range) -> dict[str, HostArray]:
         """For `rows.peaks`, by the longest pieces that lie in one run and one sub-block."""
         piece = 1 if self._layout.blocks_cross_rows else min(self.tiling.sub_block_elems, RUN)
         columns, elems = np.arange(0, self._padded_k, piece), self._layout.encoding.sub_block_elems
-        return {name: self._at(each, elems, own, columns) for name, each in self._terms.items()}
+        return {name: self._at(each, elems, span, columns) for name, each in self._terms.items()}
 
-    def factors(self, own: range, amax: HostArray) -> HostArray:
+    def factors(self, span: range, amax: HostArray) -> HostArray:
         """Each row's F and Dw, with fold.row_scale."""
         factors = rows.factors(self.tiling, amax)
         if (scales := self._fields.get("row_scale")) is not None:
             usable = factors[:, 0] != 0
-            factors[usable, 0] *= scales[own.start : own.stop, 0][usable]
+            factors[usable, 0] *= scales[span.start : span.stop, 0][usable]
         return factors
 
-    def tile_fields(self, own: range, factor: HostArray) -> dict[str, HostArray]:
+    def tile_fields(self, span: range, factor: HostArray) -> dict[str, HostArray]:
         encoding, size = self._layout.encoding, self.tiling.sub_block_elems
         if "factor" not in self.tiling.fields:
             elems = {name: encoding.fields[name].elems or 1 for name in self.tiling.fields}
@@ -236,18 +236,18 @@ class _Stored:
                 name: np.arange(0, self._padded_k, min(e, COLUMNS)) for name, e in elems.items()
             }
             return {
-                name: _as_held(encoding, name, self._at(self._fields[name], e, own, starts[name]))
+                name: _as_held(encoding, name, self._at(self._fields[name], e, span, starts[name]))
                 for name, e in elems.items()
             }
         held, columns = {}, np.arange(0, self._padded_k, size)
         if "phase" in self.tiling.fields:
             # A tile's first sub-block lacks `phase` columns, and one more sub-block follows.
             edges = np.arange(0, self._padded_k, COLUMNS)
-            first = np.arange(own.start, own.stop)[:, None] * self._k + edges
+            first = np.arange(span.start, span.stop)[:, None] * self._k + edges
             left = self._layout.block_elems - first % self._layout.block_elems
             held["phase"] = np.maximum(size - left, 0).astype(np.uint8)
             columns = (edges[:, None] + np.arange(0, COLUMNS + 1, size)).ravel()
-        dw = self._at(self._terms["dw"], encoding.sub_block_elems, own, columns)
+        dw = self._at(self._terms["dw"], encoding.sub_block_elems, span, columns)
         if self.tiling.float_levels:
             return {"factor": rows.float_factor(dw, factor)}
         return held | {"factor": rows.fixed_point(dw, factor).astype(np.int16)}

@@ -57,7 +57,7 @@ class Ranks(NamedTuple):
 
         (entries[(b >> shift) - first] + b) >> shift        in 32 bits.
 
-    An entry lacks just so much that adding b carries once b is past the cell's threshold.
+    Each entry is biased so that adding b carries exactly when b is past the cell's threshold.
     """
 
     shift: int

@@ -28,7 +28,7 @@ CHOICES = {
 
 
 def shared() -> dict[str, Constant]:
-    """Those that hold for every format. An operation's own start with its name."""
+    """The constants of no particular format. Those of an operation start with its name."""
     loaded = spec.load()
     arithmetic, matmul = loaded.arithmetic, loaded.matmul
     return {
@@ -72,15 +72,19 @@ def _of_operation(operation: spec.Operation) -> dict[str, Constant]:
     return fills | vars(spec.load().constants(operation.name))
 
 
+def _table_words(table: tuple[int, ...]) -> dict[str, Constant]:
+    words = np.array(table or (0,) * 16, np.int8).view("<i4")
+    return {f"TABLE_WORD_{i}": int(word) for i, word in enumerate(words)}
+
+
 def of_tiling(tiling: Tiling) -> dict[str, Constant]:
     """For the folded matmul. A field that the tiles do not hold has no values."""
-    words = np.array(tiling.table or (0,) * 16, np.int8).view("<i4")
     found: dict[str, Constant] = {
         "TILE_BYTES": tiling.tile_bytes,
         "CODE_BITS": tiling.code_bits,
         "CODE_OFFSET": tiling.code_offset,
         "HAS_TABLE": bool(tiling.table),
-        **{f"TABLE_WORD_{i}": int(word) for i, word in enumerate(words)},
+        **_table_words(tiling.table),
         "FLOAT_LEVELS": tiling.float_levels,
         "SUB_BLOCK_ELEMS": tiling.sub_block_elems,
         "LEVEL_FACTOR": tiling.level_factor,
@@ -111,7 +115,6 @@ def of(encoding: Encoding) -> dict[str, Constant]:
     ranks = codebook.ranks(format.decoder.table) if nearest else codebook.Ranks(0, 0, (0,))
     minifloat, nested = format.decoder.minifloat, encoding.nested
     is_weight = format.matmul is not None
-    words = np.array(encoding.integer_table or (0,) * 16, np.int8).view("<i4")
     return {
         "BLOCK_ELEMS": encoding.block_elems or 0,
         "SUB_BLOCK_ELEMS": encoding.sub_block_elems or 0,
@@ -161,7 +164,7 @@ def of(encoding: Encoding) -> dict[str, Constant]:
         "TRIALS_ABOVE": getattr(encoder, "last_tenth", 0),
         "LOWEST_SUB_SCALE": float(encoding.sub_scale_range[0]),
         "HIGHEST_SUB_SCALE": float(encoding.sub_scale_range[1]),
-        **{f"TABLE_WORD_{i}": int(word) for i, word in enumerate(words)},
+        **_table_words(encoding.integer_table),
         "X_BLOCK_ELEMS": (encoding.activation.block_elems or 0) if is_weight else 0,
         "TERMS_PER_BLOCK": encoding.terms_per_block if is_weight else 1,
         "PRODUCT_FACTOR": encoding.product_factor if is_weight else 1.0,

@@ -72,7 +72,7 @@ class Encoding:
 
     @property
     def unnested(self) -> "Encoding":
-        """The same, with scales that are floats."""
+        """The same encoding, with scales that are floats."""
         return (
             self
             if self.nested is None
@@ -107,13 +107,8 @@ class Encoding:
 
     @functools.cached_property
     def fields(self) -> Mapping[str, Field]:
-        elems = {
-            "element": 1,
-            "column": 1,
-            "sub_block": self.sub_block_elems,
-            "tensor": None,
-            "row": None,
-        }
+        elems: dict[str, int | None] = {"element": 1, "column": 1, "tensor": None, "row": None}
+        elems["sub_block"] = self.sub_block_elems
         if self.nested is not None:
             elems["outer_block"] = (self.block_elems or 1) * (self.nested.block_elems or 1)
         fields: dict[str, Field] = {}
@@ -135,7 +130,7 @@ class Encoding:
 
     @property
     def repacked_fields(self) -> dict[str, Field]:
-        """Those that a backend's prepare lays out anew. Core looks after the others."""
+        """The fields that a backend's prepare lays out anew. Core looks after the others."""
         kept = ("group", "nested_scale", "nested_offset")
         return {name: field for name, field in self.fields.items() if name not in kept}
 
@@ -182,7 +177,7 @@ class Encoding:
 
     @property
     def element_floor(self) -> float:
-        """Of quantize.search_floors."""
+        """The magnitude below which a search reads an element as 0 (quantize.search_floors)."""
         own = getattr(self.format.encoder, "floor_log2", None)
         return spec.load().arithmetic.search_floor if own is None else 2.0**own
 

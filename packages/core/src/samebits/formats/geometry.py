@@ -40,7 +40,7 @@ class StoredLines(NamedTuple):
     elems: int
     sub_blocks: int
     codes: int
-    """Per line, padding included."""
+    """The codes of one line, padding included."""
 
 
 def stored_lines(layout: Layout) -> StoredLines:

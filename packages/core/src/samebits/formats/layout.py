@@ -29,7 +29,7 @@ def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Blocks start afresh on each of `lines` runs of `line_elems` elements.
+    """Blocks start afresh on each of `lines` lines of `line_elems` elements.
 
     A line is a row, or the whole tensor where blocks cross rows.
     """
@@ -83,7 +83,7 @@ class Layout:
 
     @property
     def matrix_rows(self) -> int:
-        """The rows of a 2-D block share a row of scales. Blocks start afresh after so many rows."""
+        """The rows of each matrix of a stack, where blocks are 2-D. Otherwise 1."""
         return self.shape[-2] if self.encoding.format.blocks.rows > 1 else 1
 
     @property
@@ -92,7 +92,7 @@ class Layout:
 
     @property
     def scale_rows(self) -> int:
-        """How many runs of `line_blocks` blocks there are."""
+        """How many rows of `line_blocks` scales there are. The rows of a 2-D block share one."""
         return self.lines // max(self.matrix_rows, 1) * self.matrix_scale_rows
 
     # Their names in version 1 of the backend interface.
@@ -100,7 +100,7 @@ class Layout:
 
     @property
     def nested(self) -> "Layout | None":
-        """Of the scales, if they are quantized."""
+        """The layout of the scales, if they are quantized."""
         nested = self.encoding.nested
         return None if nested is None else Layout.of(nested, (self.line_blocks,))
 
@@ -110,7 +110,7 @@ class Layout:
 
     @property
     def row_codes(self) -> int:
-        """From the first code of one row to that of the next."""
+        """The distance, in codes, from the start of one row to that of the next."""
         return self.matrix[1] if self._one_line else self.line_values("code")
 
     @functools.cached_property

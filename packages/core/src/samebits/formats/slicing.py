@@ -19,7 +19,7 @@ class Cut(NamedTuple):
 
     @property
     def units(self) -> int:
-        """Of all K."""
+        """The units (matmul.order) in all of K."""
         return ceil_div(self.k, spec.load().matmul.unit_elems)
 
     @property
@@ -37,12 +37,15 @@ class Cut(NamedTuple):
         return min(index * self.units // order.slices * order.unit_elems, self.k)
 
 
-def check_cuttable(layout: Layout) -> None:
-    """Raises unless a slice's sum depends on that slice's columns of the weight alone."""
+def check_cuttable(layout: Layout, *, fold: bool = False) -> None:
+    """Raises unless the sum over some columns depends on those columns of the weight alone.
+
+    The integer sums of the folded matmul may share a scale that spans a row.
+    """
     encoding = layout.encoding
     if len(layout.shape) != 2:
         raise ShapeError(f"w has shape {layout.shape}; only a matrix can be cut along K")
-    if encoding.product.sum != "blocks":
+    if not fold and encoding.product.sum != "blocks":
         reason = "its sum and the scale of x span a whole row"
     elif "group" in encoding.fields:
         reason = "g_idx orders the columns of a whole row"

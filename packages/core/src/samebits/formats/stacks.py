@@ -36,7 +36,7 @@ def check_entries(layout: Layout) -> None:
 
 
 def shared_planes(layout: Layout) -> list[str]:
-    """Those that all entries have in common."""
+    """The planes that all entries of a stack have in common."""
     one_block = layout.encoding.format.blocks.size == "tensor"
     return [
         name
@@ -68,7 +68,7 @@ def _slice(array: Array, start: int, stop: int) -> Array:
 
 
 def matrices(layout: Layout, planes: Mapping[str, Array]) -> Iterator[Part]:
-    """Views of each matrix, in row-major order. A vector or a matrix is its own only one."""
+    """Views of each matrix, in row-major order. A vector or a matrix yields itself."""
     if len(layout.shape) <= 2:
         yield layout, dict(planes)
     else:
@@ -77,7 +77,7 @@ def matrices(layout: Layout, planes: Mapping[str, Array]) -> Iterator[Part]:
 
 
 def weight_layout(layout: Layout) -> Layout:
-    """Of each of `weights`."""
+    """The layout of each matrix that `weights` returns."""
     if len(layout.shape) == 2:
         return layout
     return Layout.of(layout.encoding, layout.shape[-2:] if is_separable(layout) else layout.matrix)

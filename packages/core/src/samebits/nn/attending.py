@@ -51,7 +51,7 @@ def attention(
                 raise ShapeError("start has several entries, and there are no lengths")
         both = keys if queries is None else queries, queries if keys is None else keys
         _check_lengths(*both, given["starts"], q.shape[0], k.shape[0])
-    # Only its place in a tile matters, and so a growing start needs no new plans for long.
+    # Only the place within a tile matters, which bounds the plans that a growing start makes.
     tile = spec.load().constants("attention").tile_keys
     start = 0 if not is_number else start % tile if start > 0 else start
     return apply(

@@ -24,7 +24,7 @@ def as_array(value: Any, name: str, dtype: str = "int32") -> Any:
 
 
 def on_host(value: Any, name: str) -> HostArray | None:
-    """Its values, unless reading them would wait for a device."""
+    """The values of an int32 operand, or None if reading them would wait for a device."""
     if value is None:
         return None
     array = arrays.adopt(value, name)

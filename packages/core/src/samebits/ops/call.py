@@ -67,7 +67,7 @@ class Call:
         )
 
     def request(self, op: str, operands: Mapping[str, Described], **attributes: Any) -> Request:
-        """It raises unless they fit the operation's signature and limits."""
+        """Raises unless the operands and attributes fit the operation's signature and limits."""
         request = Request.of(op, self.place, operands, **attributes)
         _check_limits(request, self.table.kind)
         return request
@@ -174,10 +174,10 @@ class Call:
 
 def _start(plan: Plan, buffers: Buffers) -> None:
     plan.run(buffers)
-    if (noting := recording.current()) is not None:
+    if (active := recording.current()) is not None:
         # A backend records only plans that it has made itself.
         run = plan.run
-        noting.calls += run.calls(buffers) if isinstance(run, Composed) else [(plan, buffers)]
+        active.calls += run.calls(buffers) if isinstance(run, Composed) else [(plan, buffers)]
 
 
 @functools.lru_cache(_REQUESTS_KEPT)
@@ -186,7 +186,7 @@ def _check_limits(request: Request, backend: type) -> None:
 
 
 def _device_id(device: Any) -> int | str:
-    """From an index, an id, a torch device or a CuPy device. "cuda" is the selected GPU."""
+    """Takes an index, an id, a torch device or a CuPy device. "cuda" is the selected GPU."""
     if isinstance(device, int):
         return device
     if isinstance(getattr(device, "id", None), int):

@@ -1,4 +1,4 @@
-"""A run of a quantized matrix' rows or columns, which decodes and multiplies as it did there."""
+"""Takes a range of rows or columns out of a quantized matrix, changing no value or product."""
 
 import math
 from collections.abc import Mapping
@@ -39,23 +39,12 @@ def check_row(w: QuantizedTensor, row: int) -> None:
 
 def check_column(w: QuantizedTensor, column: int, *, fold: bool = False) -> None:
     """Raises unless the matrix can be cut before this column."""
-    (_check_cuttable_folded if fold else check_cuttable)(_without_plain_groups(w).layout)
+    check_cuttable(_without_plain_groups(w).layout, fold=fold)
     if column < w.shape[1] and column % (folded_column_unit(w) if fold else w.layout.block_elems):
         raise UnsupportedError(
             f"a {w.layout.encoding} weight cannot be cut along K at column {column}, "
             "which is inside a block"
         )
-
-
-def _check_cuttable_folded(layout: Layout) -> None:
-    """Unlike the slices' sums, integer sums may share a scale that spans a row."""
-    if "group" in layout.encoding.fields:
-        reason = "g_idx orders the columns of a whole row"
-    elif layout.blocks_cross_rows:
-        reason = f"its blocks cross rows of {layout.shape[1]}"
-    else:
-        return
-    raise UnsupportedError(f"a {layout.encoding} weight cannot be cut along K, since {reason}")
 
 
 def take_rows(w: QuantizedTensor, rows: range) -> QuantizedTensor:
@@ -106,7 +95,7 @@ def _unnested(w: QuantizedTensor) -> QuantizedTensor:
 
 
 def _without_plain_groups(w: QuantizedTensor) -> QuantizedTensor:
-    """A g_idx that moves no column says nothing."""
+    """Drops a g_idx that moves no column."""
     if w._groups is None or w._groups.moves_columns:
         return w
     w._groups.check_equal()

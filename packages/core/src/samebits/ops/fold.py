@@ -24,7 +24,7 @@ class FoldedActivations:
 
     def __init__(self, shape: tuple[int, ...], dtype: str, planes: Mapping[str, Array]) -> None:
         self.shape, self.dtype = shape, dtype
-        """Those of the floats."""
+        """The shape and dtype of the floats that were folded."""
         self._planes = {name: planes[name] for name in PLANES}
 
     @property
@@ -49,7 +49,7 @@ def fold_activations(x: Any, *, backend: str | Backend | None = None) -> FoldedA
 
 
 class FoldedWeight(PreparedWeight):
-    """Its tiles are the same for every backend. What only `unprepare` reads stays on the host."""
+    """A weight in tiles that every backend shares. What only `unprepare` needs is on the host."""
 
     folded = True
 
@@ -64,12 +64,12 @@ class FoldedWeight(PreparedWeight):
 
     def _set(self, buffers: Mapping[str, Array], shape: tuple[int, ...]) -> None:
         self._buffers = buffers
-        """Of the whole stack."""
+        """The buffers of the whole stack."""
         count = math.prod(shape[:-2])
         self._parts = [self._cut(len(shape) - 2, i) for i in range(count)] or [buffers]
 
     def _cut(self, dimensions: int, index: int) -> dict[str, Array]:
-        """The buffers of one entry of the first so many dimensions."""
+        """The buffers of one entry of the leading `dimensions`."""
         cut = {
             name: striding.entry(self._buffers[name], dimensions, index)
             for name in ("tiles", "rows")
@@ -108,7 +108,7 @@ def fold_on_host(
 
 
 def can_join(upper: QuantizedTensor, lower: QuantizedTensor) -> bool:
-    """Whether the tiles of two matrices of one width make those of the one below the other."""
+    """Whether `join` can put the tiles of `lower` below those of `upper`, which is as wide."""
     same_order = _columns(upper) is None and _columns(lower) is None
     whole_tiles = upper.shape[0] % tiling.ROWS == 0
     return upper.layout.encoding == lower.layout.encoding and same_order and whole_tiles
@@ -117,9 +117,9 @@ def can_join(upper: QuantizedTensor, lower: QuantizedTensor) -> bool:
 def join(
     call: Call, first: QuantizedTensor, rows: int, made: Sequence[weight.Folded]
 ) -> FoldedWeight:
-    """Folded matrices as one, which can only multiply. Each row gives what it gave alone."""
+    """Concatenates folded matrices by rows. The result multiplies, but cannot be unprepared."""
     layout = Layout.of(first.layout.encoding, (rows, first.shape[1]))
-    buffers = made[0].buffers  # A head is alone, and a copy of it would be the peak of memory.
+    buffers = made[0].buffers  # A copy of a model's output head would set the peak of memory.
     if len(made) > 1:
         buffers = {
             name: np.concatenate([each.buffers[name] for each in made], axis)

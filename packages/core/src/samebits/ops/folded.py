@@ -80,7 +80,7 @@ class _Product:
 def matmul(
     x: Any, w: FoldedWeight, bias: Any, dtype: Any, backend: _Backend, out: Any, key: Hashable
 ) -> Array:
-    """`key` is that of a shortcut."""
+    """`samebits.matmul` for a folded weight. `key` is the call's `shortcuts.key`."""
     product = _Product(x, w, backend, out, bias=bias)
     if len(w.shape) > 2:
         return _stack(product, w, product.dtype(dtype))
@@ -97,11 +97,8 @@ def _stack(product: _Product, w: FoldedWeight, dtype: Any) -> Array:
     """matmul.stacks."""
     described = product.described | {"w": Layout.of(w.layout.encoding, w.shape[-2:])}
     described |= stacked.one_input(product.described)
-    request, x_stack = (
-        product.call.request("folded_matmul", described, dtype=dtype),
-        product.x.shape[:-2],
-    )
-    one = request.operands["out"]
+    request = product.call.request("folded_matmul", described, dtype=dtype)
+    one, x_stack = request.operands["out"], product.x.shape[:-2]
     extent = Extent(stacked.result_shape(product.x.shape, w.shape), one.dtype)
     inputs, result = product.start(request, extent)
     bias = inputs.pop("bias", None)
@@ -116,7 +113,7 @@ def _stack(product: _Product, w: FoldedWeight, dtype: Any) -> Array:
 
 
 def integer_sums(x: Any, w: FoldedWeight, *, backend: _Backend = None) -> Array:
-    """folded_sums."""
+    """The operation folded_sums: the int32 sums of a folded matmul, before they are scaled."""
     product = _Product(x, w, backend, None)
     return product.run(product.call.request("folded_sums", product.described), w._buffers)
 
@@ -131,11 +128,11 @@ def grouped_matmul(
     backend: _Backend = None,
     out: Any = None,
 ) -> Array:
-    """Each token by its experts, for a folded stack w of [E, N, K] and int32 `experts` of [M, T].
+    """Multiplies each of M tokens by the T experts that it has chosen.
 
-    x is [M, K], or [M, T, K] with a row for each choice, and the result is [M, T, N]. The bias is
-    [E, N] or [N]. An index out of range gives NaN. The host reads no index, so a graph can hold
-    the call.
+    w is a folded stack of [E, N, K], and `experts` is int32 [M, T]. x is [M, K], or [M, T, K] with
+    a row for each choice, and the result is [M, T, N]. The bias is [E, N] or [N]. An index out of
+    range gives NaN. The host reads no index, so a CUDA graph can capture the call.
     """
     if not isinstance(w, FoldedWeight):
         raise DTypeError(f"w is {w!r:.80}; expected a stack from prepare(w, fold=True)")

@@ -10,7 +10,7 @@ from samebits.ops.fold import FoldedWeight
 
 
 def takes(w: Any) -> bool:
-    """A g_idx would have to move x's columns between the two."""
+    """Whether w can be fused. With a g_idx, x's columns have to move between the two steps."""
     return isinstance(w, FoldedWeight) and "columns" not in w._buffers
 
 

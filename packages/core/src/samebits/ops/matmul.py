@@ -1,4 +1,4 @@
-"""matmul."""
+"""The public matmul, for every kind of weight."""
 
 import itertools
 from typing import Any
@@ -90,7 +90,7 @@ def matmul(
 
 
 def x_request(call: Call, x: Array, w: _Weight) -> Request:
-    """To quantize x for this weight, which the backend must support."""
+    """The request that quantizes x for this weight. Raises unless the backend supports it."""
     request = call.request("quantize", {"x": arrays.extent(x)}, format=w.layout.encoding.activation)
     call.require(request)
     return request

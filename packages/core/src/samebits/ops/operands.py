@@ -53,7 +53,7 @@ def weight(w: Any, backend: str | Backend | None) -> tuple[str | Backend | None,
 
 
 def check_columns_stay(w: QuantizedTensor | PreparedWeight) -> None:
-    """For an x that is quantized already."""
+    """Refuses a g_idx that reorders the columns, which an x that is quantized cannot follow."""
     if w._groups is not None and w._groups.moves_columns:
         raise ArgumentError(
             "x is quantized; the g_idx of w reorders the columns first, so it needs floats"

@@ -75,7 +75,7 @@ def prepare_on(call: Call, w: QuantizedTensor, *, share: bool) -> PreparedWeight
 
 
 def _kept_planes(encoding: Encoding) -> list[str]:
-    """Those that stay as they are beside a backend's own layout."""
+    """The planes that stay as they are stored when a backend repacks the others."""
     return [name for name, plane in encoding.planes.items() if plane.is_nested]
 
 

@@ -1,4 +1,4 @@
-"""Notes which plans some calls run, so that they can run again with no checks and no planning."""
+"""Records the plans that some calls run, to replay them with no checks and no planning."""
 
 import collections
 import contextlib
@@ -25,7 +25,7 @@ class Recording:
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        """Within it, this thread's calls run as usual, and are noted."""
+        """Within it, this thread's calls run as usual, and are recorded."""
         before = _active.set(self)
         try:
             yield

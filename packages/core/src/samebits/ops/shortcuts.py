@@ -1,4 +1,4 @@
-"""The short way through matmul, for a call that is like an earlier one on the same weight."""
+"""The fast path of matmul, for a call that is like an earlier one on the same weight."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,14 +11,14 @@ from samebits.ops import operands, recording
 from samebits.ops.call import Call
 from samebits.ops.tensor import PreparedWeight
 
-# Prompts come in any length, and a weight should not keep something for each.
+# Every length of prompt makes a new shortcut, so a weight's cache of them needs a bound.
 _MOST_KEPT = 64
 
 Shortcut = Callable[[Array, Array | None], Array]
 
 
 def key(x: Any, bias: Any, dtype: Any, backend: Any) -> Hashable | None:
-    """Equal for calls that pass the same checks and take the same plan. None if unusual."""
+    """Calls with equal keys pass the same checks and take the same plan. None means no shortcut."""
     of_x, of_bias = arrays.kind(x), bias is None or arrays.kind(bias)
     try:
         hash((dtype, backend))
@@ -28,7 +28,7 @@ def key(x: Any, bias: Any, dtype: Any, backend: Any) -> Hashable | None:
 
 
 def make(call: Call, request: Request, x: Array, w: PreparedWeight, bias: Array) -> Shortcut | None:
-    """For operands that have a key, if the backend has a plan that quantizes x too."""
+    """The shortcut for operands that have a key, if the backend has a plan that takes floats."""
     moves_columns = w._groups is not None and w._groups.moves_columns
     in_place = all(arrays.place(each) == call.place for each in (x, bias) if each is not None)
     if moves_columns or not in_place or len(w.shape) > 2 or 0 in (*x.shape, *w.shape):

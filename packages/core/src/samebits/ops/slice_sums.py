@@ -1,4 +1,4 @@
-"""slice_sums."""
+"""The partial sums of a matmul that is split along K, as tensor parallelism needs them."""
 
 from typing import Any
 

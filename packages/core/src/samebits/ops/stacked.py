@@ -73,11 +73,9 @@ def multiply(
     for index, (i, j) in enumerate(np.broadcast(*numbers)):
         out = arrays.view(result, (m, n), (n, 1), index * m * n)
         if whole is None:
-            own = (
-                None
-                if biases is None
-                else arrays.view(biases, (n,), (1,), int(j) * arrays.strides(biases)[0])
-            )
+            own = None
+            if biases is not None:
+                own = arrays.view(biases, (n,), (1,), int(j) * arrays.strides(biases)[0])
             call.run(request, {**w._parts[j], **xs[i], **operands.present(bias=own)}, {"out": out})
         else:
             call.run(

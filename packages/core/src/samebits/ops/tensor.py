@@ -70,7 +70,7 @@ class QuantizedTensor(_Quantized):
         super().__init__(layout, dtype, groups)
         self._planes = {name: planes[name] for name in layout.planes}
         self._shared_planes: Sequence[str] = ()
-        """Those that the other entries of a stack use too."""
+        """The planes that the other entries of a stack use too."""
 
     @property
     def planes(self) -> Mapping[str, Array]:

@@ -15,7 +15,7 @@ _QUERIES_AT_ONCE = 256
 
 
 class Entries(NamedTuple):
-    """Of a cache, by page, slot and head, or of some keys, by key and head."""
+    """The arrays of a cache, indexed by page, slot and head, or of some keys, by key and head."""
 
     high: HostArray
     low: HostArray
@@ -59,10 +59,8 @@ def _bytes(codes: HostArray) -> tuple[HostArray, HostArray]:
 @plans("write_cache")
 def write_cache(cache: HostArray, k: HostArray, v: HostArray, slots: HostArray) -> None:
     inside = (slots >= 0) & (slots < cache.shape[0] * cache.shape[2])
-    (keys, dk, k_finite), (values, dv, v_finite) = (
-        _quantized(k[inside], 256),
-        _quantized(v[inside], 1),
-    )
+    keys, dk, k_finite = _quantized(k[inside], 256)
+    values, dv, v_finite = _quantized(v[inside], 1)
     finite = k_finite & v_finite
     dv = floats.write(np.where(finite, dv, floats.NAN), "float32")
     new = *_bytes(keys * finite[..., None]), values * finite[..., None], dk * finite, dv
@@ -185,7 +183,7 @@ def _tile(
     constants = spec.load().constants("paged_attention")
 
     def product(a: HostArray, b: HostArray) -> HostArray:
-        """Of integers that BLAS adds exactly in their dtype, in whatever order."""
+        """A matmul of integers that BLAS adds exactly in their dtype, in whatever order."""
         flat = a.reshape(len(a), -1, a.shape[-1]) @ b.astype(a.dtype)
         return flat.reshape(*a.shape[:-1], -1).astype(np.int32)
 

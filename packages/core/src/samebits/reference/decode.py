@@ -59,11 +59,8 @@ def sub_block_factor(layout: Layout, fields: Fields, name: str) -> HostArray:
     """The scale or the minimum of each sub-block: the block's, times the sub-block's if any."""
     if layout.nested is not None:
         return _nested_scales(layout, layout.nested, fields)
-    decoder, floor, stored = (
-        layout.encoding.format.decoder,
-        layout.encoding.scale_floor,
-        fields[name],
-    )
+    decoder, floor = layout.encoding.format.decoder, layout.encoding.scale_floor
+    stored = fields[name]
     if decoder.scale == "ue8m0":
         stored = floats.from_ue8m0(stored)
     elif decoder.scale == "e4m3":

@@ -28,7 +28,7 @@ def unpack_one(layout: Layout, planes: Mapping[str, HostArray], name: str) -> Ho
 
 
 def values_of(field: Field, stored: HostArray) -> HostArray:
-    """Of a plane, or of whole records of it, in any shape."""
+    """A field's values in a plane, or in whole records of it, in any shape."""
     if not field.pieces:
         return stored
     records = stored.reshape(-1, field.record_bytes)

@@ -50,12 +50,12 @@ def from_e4m3(codes: HostArray) -> HostArray:
 
 
 def to_ue8m0(scale: HostArray) -> HostArray:
-    """Of a power of two, zero or NaN."""
+    """The exponent byte of a power of two, zero or NaN."""
     return (scale.view(np.uint32) >> np.uint32(23)).astype(np.uint8)
 
 
 def floored(values: HostArray, floor: float) -> HostArray:
-    """The F() of several rules."""
+    """The F() of several rules: +0 for a magnitude below `floor`."""
     return np.where(np.abs(values) < np.float32(floor), ZERO, values)
 
 

@@ -21,7 +21,7 @@ _CHUNK_ELEMS = 1 << 16
 def encode(encoding: Encoding, encoder: spec.Searching, blocks: HostArray) -> dict[str, HostArray]:
     """The fields of `blocks`, with the scale and the minimum not yet rounded."""
     size, sub_size = blocks.shape[-1], encoding.sub_block_elems or 1
-    x = _floored(blocks, encoding.element_floor).reshape(-1, size // sub_size, sub_size)
+    x = floats.floored(blocks, encoding.element_floor).reshape(-1, size // sub_size, sub_size)
     search = _SEARCHES[encoder.family]
     chunks = np.array_split(x, x.size // _CHUNK_ELEMS + 1)
     # With the elements outermost in memory, a sum in order is a sum of whole planes.
@@ -38,13 +38,9 @@ def peak(values: HostArray, axis: int = -1) -> HostArray:
     return np.take_along_axis(values, np.abs(values).argmax(axis, keepdims=True), axis)
 
 
-def _floored(values: HostArray, floor: float) -> HostArray:
-    return np.where(np.abs(values) < np.float32(floor), ZERO, values)
-
-
 def _f(values: HostArray) -> HostArray:
     """The F() of quantize.search_floors."""
-    return _floored(values, spec.load().arithmetic.search_product_floor)
+    return floats.floored(values, spec.load().arithmetic.search_product_floor)
 
 
 def _sum(values: HostArray) -> HostArray:
@@ -170,7 +166,7 @@ def _range_search(
         return np.abs(high - low) >= np.float32(floor)
 
     def error(q: HostArray, s: HostArray, low: HostArray) -> HostArray:
-        e = _floored(s * q + low - x, floor)
+        e = floats.floored(s * q + low - x, floor)
         return _sum(w * (e * e if is_squared else np.abs(e)))
 
     inverse = np.where(has_range(low), np.float32(top) / (high - low), ZERO)

@@ -37,7 +37,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 
 def names(folder: Path | None) -> list[Path]:
-    """Those that go along with a model, relative to its folder."""
+    """The files that go along with a model, relative to its folder."""
     found: list[Path] = []
     for path in sorted(folder.iterdir()) if folder else ():
         if path.is_dir() and any(fnmatch.fnmatchcase(path.name, name) for name in SUBFOLDERS):

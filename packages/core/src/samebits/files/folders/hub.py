@@ -37,7 +37,7 @@ def resolve(name: str | os.PathLike[str], revision: str | None) -> Path:
 
 
 class _Snapshot:
-    """It lists a revision by the name that it was given, which is all that some mirrors take."""
+    """One revision of a repository. It is listed by the caller's name for it, as mirrors need."""
 
     _folder: Path
 
@@ -86,7 +86,7 @@ class _Snapshot:
         return self._folder
 
     def _pattern(self, file: Path) -> str:
-        """It matches the file and, if that is a numbered shard, the others of its set."""
+        """A glob that matches the file and, if that is a numbered shard, the others of its set."""
         name = glob.escape(file.relative_to(self._folder).as_posix())
         return locate.shard(name, "?????")
 

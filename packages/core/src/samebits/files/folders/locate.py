@@ -33,7 +33,7 @@ def is_index(file: Path) -> bool:
 
 
 def is_whole_model(file: Path) -> bool:
-    """By its name. diffusers may put a variant, such as fp16, before the suffix."""
+    """Goes by the name. diffusers may put a variant, such as fp16, before the suffix."""
     return file.name == WEIGHTS or file.name.startswith(f"{DIFFUSERS_STEM}.")
 
 

@@ -1,4 +1,4 @@
-"""A GGUF tensor's bytes as planes, and back. Only MXFP4's are not one plane as they are."""
+"""A GGUF tensor's bytes as planes, and back. Except for MXFP4, the bytes are the one plane."""
 
 import numpy as np
 

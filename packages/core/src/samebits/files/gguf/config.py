@@ -9,7 +9,7 @@ from samebits.arrays import HostArray
 from samebits.errors import FileError
 from samebits.files.checkpoint import Checkpoint
 
-# Each has the same name in llama.cpp and in transformers.
+# These architectures have the same name in llama.cpp and in transformers.
 _FAMILIES = ("llama", "qwen2", "qwen3")
 _SIZES = {
     "num_hidden_layers": "block_count",
@@ -46,7 +46,7 @@ def of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def unread_keys(checkpoint: Checkpoint) -> list[str]:
-    """Those of the architecture that `of` leaves out, though they might change the model."""
+    """The architecture's keys that `of` leaves out, though they might change the model."""
     prefix = f"{checkpoint.metadata['general.architecture']}."
     return [
         key

@@ -1,7 +1,6 @@
 """A folder's name, model card and sampling settings as a GGUF's `general` keys."""
 
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,8 @@ _CARD, _SAMPLING = "README.md", "generation_config.json"
 
 def metadata(folder: Path, config: dict[str, Any], parameters: int) -> dict[str, Any]:
     gguf = need("gguf")
-    # It reads a folder, where it would refuse a byte order mark and miss a caller's config.
-    with tempfile.TemporaryDirectory() as parent:
-        (clean := Path(parent, _name(folder))).mkdir()
-        jsons.write(clean / "config.json", {"_name_or_path": config.get("_name_or_path")})
+    files = {"config.json": {"_name_or_path": config.get("_name_or_path")}}
+    with jsons.temporary_folder(files, _name(folder)) as clean:
         found = _keys(clean, parameters)
         for name in (_CARD, _SAMPLING):
             if not os.path.lexists(path := folder / name):

@@ -1,4 +1,4 @@
-"""ggml's types without kernels. Their bytes are kept, and the spec's read-only ones decode."""
+"""ggml's types without kernels. Their bytes can be copied, and some can be decoded."""
 
 import dataclasses
 import functools

@@ -18,15 +18,15 @@ from samebits.files.gguf.config import DIVISORS, TRAINED, divisors
 from samebits.files.schemes import GGUF
 
 _FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-"""llama.cpp's name for each of transformers'."""
-# The settings of each that a GGUF holds, and those that change nothing.
+"""llama.cpp's architecture for each model_type of transformers."""
+# For each kind of rotary scaling, the settings that a GGUF holds. Others must be neutral.
 _SCALINGS = {
     "default": (),
     "linear": ("factor",),
     "yarn": ("factor", TRAINED),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", TRAINED),
 }
-_NEUTRAL = (("partial_rotary_factor", 1), ("beta_fast", 32), ("beta_slow", 1), ("truncate", True))
+_NEUTRAL = (("beta_fast", 32), ("beta_slow", 1), ("truncate", True))
 _ADVICE = "make a float GGUF with llama.cpp's convert_hf_to_gguf.py, and give samebits that"
 _FILE_TYPES = {"float32": "ALL_F32", "float16": "MOSTLY_F16", "bfloat16": "MOSTLY_BF16"}
 
@@ -54,7 +54,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
         "attn_q": metadata.get("llama.attention.head_count"),
         "attn_k": metadata.get("llama.attention.head_count_kv"),
     }
-    for name, entry in activations.left_out(source)._entries.items():
+    for name, entry in activations.without_scales(source)._entries.items():
         if name.endswith("rotary_emb.inv_freq"):  # llama.cpp computes these.
             continue
         new = names.get_name(name, try_suffixes=(".weight", ".bias"))
@@ -65,7 +65,7 @@ def as_gguf(source: Checkpoint) -> Checkpoint:
                 raise FileError(entry.file, name, f"its shape {entry.shape} is not {count} heads")
             entry = _paired(entry, count)
         entry = dataclasses.replace(entry, former_name=name)
-        entries[new] = _widened(entry) if len(entry.shape) == 1 else entry
+        entries[new] = _upcast(entry) if len(entry.shape) == 1 else entry
         if len(entry.shape) == 2:
             metadata["general.file_type"] = int(gguf.LlamaFileType[_FILE_TYPES[entry.dtype]])
     parameters = sum(math.prod(entry.shape) for entry in entries.values())
@@ -83,16 +83,14 @@ def _paired(entry: Entry, heads: int) -> Entry:
     return dataclasses.replace(entry, read=read)
 
 
-def _widened(entry: Entry) -> Entry:
+def _upcast(entry: Entry) -> Entry:
     """llama.cpp takes norms and biases only as f32."""
     return dataclasses.replace(entry, dtype="float32", read=lambda: entry.read().astype(np.float32))
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = {key: value for key, value in given.items() if value is not None}
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    rope.setdefault("rope_theta", config.get("rope_theta", 10000))
+    """Refuses the rotary settings that a GGUF cannot hold."""
+    rope = consistency.rope_parameters(config)
     if rope["rope_type"] not in _SCALINGS:
         raise ArgumentError(f"its rotary positions are scaled by {rope['rope_type']}")
     for key in rope.keys() - {"rope_type", "rope_theta", *_SCALINGS[rope["rope_type"]]}:

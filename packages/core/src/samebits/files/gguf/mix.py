@@ -11,8 +11,8 @@ from samebits.files.faults import need
 from samebits.formats.encoding import Encoding
 
 MIXES = {"q3_k_m": "q3_k", "q4_k_s": "q4_k", "q4_k_m": "q4_k", "q5_k_m": "q5_k"}
-"""With the format of most of their tensors."""
-# For rows that are not whole K-quant blocks.
+"""Each mix, with the format of most of its tensors."""
+# What each format gives way to, for rows that are not whole K-quant blocks.
 _FALLBACKS = {
     "q2_k": "q4_0",
     "q3_k": "q4_0",
@@ -21,9 +21,9 @@ _FALLBACKS = {
     "q6_k": "q8_0",
     "iq4_xs": "iq4_nl",
 }
-# The bytes of these are frozen, with q8_0 where llama.cpp takes q5_1.
+# These fall back to q8_0 where llama.cpp takes q5_1, since their released bytes must not change.
 _WITHOUT_Q5_1 = ("q5_k", "q4_k_m")
-# These give q5_k to so many of the first attn_v, where the others spread q6_k over the layers.
+# How many of the first attn_v tensors get q5_k. The other mixes spread q6_k over the layers.
 _FIRST_VALUES = {"q3_k_m": 2, "q4_k_s": 4}
 _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.")

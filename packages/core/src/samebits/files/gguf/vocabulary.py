@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -159,12 +158,8 @@ def _special(
     if os.path.lexists(path := folder / "chat_template.jinja"):
         with blame(path):
             settings = settings | {"chat_template": path.read_text("utf-8-sig")}
-    # It reads a folder, where it would refuse a byte order mark and miss a caller's config.
-    with tempfile.TemporaryDirectory() as clean:
-        small: Json = tokenizer | {"model": {}}
-        files = {"tokenizer": small, "tokenizer_config": settings, "config": config | ids}
-        for name, content in files.items():
-            jsons.write(Path(clean, f"{name}.json"), content)
+    files = {"tokenizer.json": tokenizer | {"model": {}}, "tokenizer_config.json": settings}
+    with jsons.temporary_folder(files | {"config.json": config | ids}) as clean:
         found = gguf.SpecialVocab(clean, n_vocab=len(tokens))
     found.add_to_gguf(writer := gguf.GGUFWriter(None, ""), quiet=True)
     return {key: each.value for key, each in writer.kv_data[0].items() if "tokenizer." in key}

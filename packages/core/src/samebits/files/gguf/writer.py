@@ -64,7 +64,7 @@ def _append(writer: Any, file: BinaryIO, tensor: Tensor) -> None:
 
 
 def _writer(path: Path) -> Any:
-    """One that writes the metadata it is given, no less and no more."""
+    """A GGUFWriter that writes exactly the metadata that it is given."""
     gguf = need("gguf")
 
     class Writer(gguf.GGUFWriter):  # type: ignore[name-defined,misc]
@@ -96,7 +96,7 @@ def _typed(key: str, value: Any) -> tuple[Any, int, int | None]:
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         return [_encoded(item) for item in value], codes["array"], codes["string"]
     with contextlib.suppress(ValueError, KeyError):
-        numbers = _narrow(value)
+        numbers = _as_numbers(value)
         if numbers.ndim == 0:
             return numbers.item(), codes[numbers.dtype.name], None
         if numbers.ndim == 1:
@@ -106,7 +106,7 @@ def _typed(key: str, value: Any) -> tuple[Any, int, int | None]:
     )
 
 
-def _narrow(value: Any) -> Any:
+def _as_numbers(value: Any) -> Any:
     """Python's numbers take the types that llama.cpp's keys mostly have."""
     numbers = np.asarray(value)
     if isinstance(value, np.ndarray | np.generic):

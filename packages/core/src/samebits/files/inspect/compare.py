@@ -1,4 +1,4 @@
-"""inspect_checkpoint."""
+"""Measures each tensor of a checkpoint, and its error against an original."""
 
 import hashlib
 import math
@@ -81,10 +81,8 @@ def _expected(
     source: Checkpoint, original: Checkpoint, name: str, backend: str | Backend | None
 ) -> HostArray:
     """The original's values, flat and in the order of the source's."""
-    entry, expected = source._entries[name], chunks.decode(original[name], backend)
-    for run, values in chunks.values(expected, None):
-        if (bad := np.isnan(values)).any():
-            raise chunks.bad_value(bad, values, run, expected.shape)
+    entry = source._entries[name]
+    expected = chunks.check_no_nan(chunks.decode(original[name], backend))
     one_is_float = (entry.encoding is None) != (original._entries[name].encoding is None)
     # A lone file has no config to say what model it is from.
     is_transposed = any(selection.is_transposed(side, name) for side in (source, original))
@@ -100,12 +98,12 @@ def _errors(
 ) -> tuple[float, float]:
     """The norm of the difference over that of the original, and the largest difference."""
     noise = signal = largest = 0.0
-    for run, values in chunks.values(tensor, backend):
-        got, wanted = values.astype(np.float64), expected[run].astype(np.float64)
+    for chunk, values in chunks.values(tensor, backend):
+        got, wanted = values.astype(np.float64), expected[chunk].astype(np.float64)
         if not (finite := np.isfinite(got) & np.isfinite(wanted)).all():
             # Masks are saved with infinities, which are no error where both sides have them.
             if (bad := ~np.isfinite(got) & (got != wanted)).any():
-                raise chunks.bad_value(bad, got, run, tensor.shape)
+                raise chunks.bad_value(bad, got, chunk, tensor.shape)
             if (got != wanted)[~finite].any():
                 return math.inf, math.inf
             got, wanted = got[finite], wanted[finite]

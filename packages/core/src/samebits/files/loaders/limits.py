@@ -110,7 +110,7 @@ def _obstacles(
 
 
 def _experts(checkpoint: Checkpoint, names: Iterable[str]) -> list[str]:
-    """Those that transformers stacks while it loads."""
+    """The experts' matrices that transformers stacks while it loads."""
     return [name for name in names if EXPERT.match(name) and "model_type" in checkpoint.metadata]
 
 

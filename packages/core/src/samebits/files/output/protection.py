@@ -31,7 +31,7 @@ def harm(source: Checkpoint, replaced: Iterable[Path], added: Iterable[Path]) ->
 
 
 def _identity(path: Path) -> _Identity:
-    """Of a name, however it is spelled. A rename leaves a hard link elsewhere as it is."""
+    """Identifies a directory entry, however it is spelled. A hard link elsewhere is another."""
     folder = path.parent.stat()
     return folder.st_dev, folder.st_ino, path.lstat().st_ino
 

@@ -25,7 +25,7 @@ _LAST = (*_WHOLE, *_INDEXES, CONFIG)
 
 
 def weight_files(folder: Path) -> set[Path]:
-    """Those of the checkpoint that stands there, relative to the folder."""
+    """The weights and indexes of the checkpoint in a folder, relative to it."""
     names = {Path(n) for n in os.listdir(folder) if n in _WHOLE + _INDEXES or _SHARD.fullmatch(n)}
     for index in _INDEXES:
         with contextlib.suppress(FileError):  # No index, or a damaged one, which names nothing.

@@ -65,11 +65,8 @@ class Output:
         if path.exists() and not (path.is_dir() if self._is_folder else path.is_file()):
             return f"it exists and is not a {'folder' if self._is_folder else 'file'}"
         if self._is_folder:
-            own = (
-                replacing.own_files(path, [*self._companions, Path(CONFIG)])
-                if path.exists()
-                else set()
-            )
+            brought = [*self._companions, Path(CONFIG)]
+            own = replacing.own_files(path, brought) if path.exists() else set()
             replaced = [path / name for name in sorted(own)]
             added = [path / locate.WEIGHTS, path / CONFIG]
         for source in self._inputs:
@@ -107,7 +104,7 @@ class Output:
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
-        """On the output's own file system, so inside it if it is a folder, and may be a mount."""
+        """A folder on the output's file system: inside an output folder, which may be a mount."""
         prefix = f"{replacing.PREFIX}{hashlib.sha256(bytes(self._path)).hexdigest()[:8]}-"
         left = [*self._path.parent.glob(f"{prefix}*"), *self._path.glob(f"{prefix}*")]
         for path in (each for each in left if each.suffix == _SCRATCH_SUFFIX):
@@ -159,7 +156,7 @@ def _keep_permissions(old: Path, new: Path) -> None:
 
 @contextlib.contextmanager
 def _parents(path: Path) -> Iterator[None]:
-    """Makes the missing ones, and takes them away again if they stay empty."""
+    """Makes the missing parent folders, and removes the empty ones again after a failure."""
     missing = [parent for parent in path.parents if not parent.exists()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -37,7 +37,7 @@ PACKINGS: Mapping[str, type[Packing]] = {
 NAMES = (*PACKINGS, GGUF)
 
 _INT4_MARKS = ("qweight", "qzeros", "weight_packed")
-_NARROW = ("int8", "int16", "int32", "uint", "float8")
+_CODE_DTYPES = ("int8", "int16", "int32", "uint", "float8")
 
 
 def find(layout: str) -> str:
@@ -72,9 +72,9 @@ def as_checkpoint(tensors: Mapping[str, Any]) -> Checkpoint:
 
 
 def for_loader(source: Checkpoint) -> Checkpoint:
-    """Elsewhere, a tensor that is named like an activation scale may be a part of the model."""
+    """Drops the activation scales. In other layouts, a tensor so named may be part of the model."""
     is_calibrated = source.layout in (CompressedTensors.name, ModelOpt.name)
-    return activations.left_out(source) if is_calibrated else source
+    return activations.without_scales(source) if is_calibrated else source
 
 
 def detect(arrays: Arrays, config: Config, path: Path) -> type[Packing]:
@@ -92,8 +92,10 @@ def detect(arrays: Arrays, config: Config, path: Path) -> type[Packing]:
     for packing in PACKINGS.values():
         if method == jsons.word(packing.name) or (not method and packing.shows_in(arrays)):
             return packing
-    packed = next((name for name, a in arrays.items() if a.extent.dtype.startswith(_NARROW)), None)
     if method:
+        packed = next(
+            (n for n, a in arrays.items() if a.extent.dtype.startswith(_CODE_DTYPES)), None
+        )
         known = ", ".join(name for name in PACKINGS if name != Floats.name)
         raise FileError(path, packed, f"it is quantized by {method}; samebits reads {known}")
     for array in arrays.prefixes(*_INT4_MARKS).values():

@@ -47,9 +47,9 @@ class Packing:
 
     name: ClassVar[str]
     formats: ClassVar[tuple[str, ...]] = ()
-    """The first is the default."""
+    """The formats that it holds. The first is the default."""
     most_arrays: ClassVar[int] = 4
-    """For one tensor."""
+    """The most arrays that one quantized tensor is stored as."""
 
     @classmethod
     def shows_in(cls, arrays: Arrays) -> bool:
@@ -63,14 +63,14 @@ class Packing:
 
     @classmethod
     def copyable(cls, entry: Entry, stored: list[Stored], config: Config) -> Entry:
-        """The entry, which this layout then writes back as it was."""
+        """Attaches the stored arrays to an entry, so that this layout can write them back."""
         origin = Origin(cls.name, config, {array.name: array.read for array in stored})
         size = sum(array.extent.nbytes for array in stored)
         return dataclasses.replace(entry, origin=origin, stored_bytes=size)
 
     @classmethod
     def nudged(cls, w: QuantizedTensor) -> QuantizedTensor:
-        """With the last bit of a scale changed, where the layout could not hold it otherwise."""
+        """Changes the last bit of a scale, where the layout could not hold it otherwise."""
         return w
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -78,7 +78,7 @@ class Packing:
         self.quantized = {name: e for name, e in self.entries.items() if e.encoding is not None}
         own = {n: o for n, e in self.quantized.items() if (o := e.origin) and o.layout == self.name}
         self.copied = own if len(own) == len(self.quantized) else {}
-        """Every quantized tensor, if all keep their arrays and so their config, or else none."""
+        """The tensors that are written back as they were read: all quantized ones, or none."""
 
     def obstacle(self, w: QuantizedTensor) -> str | None:
         """Why these values cannot be stored unchanged, though their format can."""

@@ -55,7 +55,7 @@ class CompressedTensors(int4.Int4):
         self._symmetric: bool | None = None
 
     def _is_symmetric(self) -> bool:
-        """Decides which arrays every tensor has, so it looks ahead, up to the first that is not."""
+        """Every tensor's arrays depend on this, so it reads ahead to the first asymmetric one."""
         if self._symmetric is None:
             names = (name for name, e in self.quantized.items() if e.format == int4.FORMAT)
             self._symmetric = all(
@@ -139,9 +139,10 @@ def _in_words(arrays: Arrays, name: str, mark: Stored, schemes: list[Scheme]) ->
     if not is_shape(shape := sizes.expect((2,), "int64", "int32").read().tolist()):
         raise sizes.fault(shape_fault(shape))
     n, k = shape
-    narrow, wide = [s for s in schemes if s.format == int4.FORMAT], (n, ceil_div(k, _WORD_BYTES))
-    if not narrow or (Scheme(scaled.INT8_CHANNEL) in schemes and codes.shape == wide):
-        codes.expect(wide, "int32")
+    of_int4 = [s for s in schemes if s.format == int4.FORMAT]
+    int8_shape = n, ceil_div(k, _WORD_BYTES)
+    if not of_int4 or (Scheme(scaled.INT8_CHANNEL) in schemes and codes.shape == int8_shape):
+        codes.expect(int8_shape, "int32")
         _claim_zeros(arrays, name)
 
         def signed() -> HostArray:
@@ -149,8 +150,8 @@ def _in_words(arrays: Arrays, name: str, mark: Stored, schemes: list[Scheme]) ->
 
         return scaled.by_channel(scaled.INT8_CHANNEL, (n, k), signed, scales)
 
-    fitting = [s for s in narrow if int4.group_count(k, s.group_size) == matrix_shape(scales)[1]]
-    size = (fitting or narrow)[0].group_size
+    fitting = [s for s in of_int4 if int4.group_count(k, s.group_size) == matrix_shape(scales)[1]]
+    size = (fitting or of_int4)[0].group_size
     groups = int4.group_count(k, size)
     codes.expect((n, ceil_div(k, WORD)), "int32")
     scales.expect((n, groups), *dtypes.FLOATS)

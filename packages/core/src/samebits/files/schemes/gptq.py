@@ -13,6 +13,7 @@ from samebits.files.schemes import int4
 from samebits.files.schemes.base import WEIGHT, Arrays, Config, matrix_shape, modules
 from samebits.files.schemes.int4 import WORD, Parts
 from samebits.files.stored import Stored
+from samebits.formats.layout import ceil_div
 from samebits.ops.tensor import QuantizedTensor
 
 _VLLM_GROUPS = (PER_ROW, 32, 64, 128)
@@ -23,7 +24,7 @@ class GptqV2(int4.Int4):
     name = "gptq_v2"
     short_groups = has_g_idx = True
     zero_offset: ClassVar[int] = 0
-    """What a stored zero point is less than the real one."""
+    """How much less than the real zero point the file stores."""
 
     @classmethod
     def unpack(cls, arrays: Arrays, config: Config) -> dict[str, Entry]:
@@ -43,7 +44,7 @@ class GptqV2(int4.Int4):
         k = words * WORD
         groups = int4.group_count(k, size)
         codes.expect((words, n), "int32")
-        zeros.expect((groups, -(-n // WORD)), "int32")
+        zeros.expect((groups, ceil_div(n, WORD)), "int32")
         scales.expect((groups, n), *dtypes.FLOATS)
         g_idx = None
         if f"{prefix}g_idx" in arrays or (config.get("desc_act") and size != PER_ROW):
@@ -125,3 +126,13 @@ def _in_blocks(names: list[str]) -> set[str]:
 class Gptq(GptqV2):
     name = "gptq"
     zero_offset = 1
+
+
+def lift_zero_points(w: QuantizedTensor) -> QuantizedTensor:
+    """Moves groups with zero point 0 up by one code, for GPTQ's first version. 15 stays 15."""
+    zeros, codes, width = w.planes["zeros"], w.planes["codes"], w.params["block_size"] // 2
+    for row, group in np.argwhere(zeros == 0):
+        pairs = codes[row, group * width : (group + 1) * width]
+        pairs[:] = np.minimum((pairs & 15) + 1, 15) | np.minimum((pairs >> 4) + 1, 15) << 4
+        zeros[row, group] = 1
+    return w

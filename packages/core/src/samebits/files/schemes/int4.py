@@ -67,10 +67,10 @@ def check_bits(value: Any) -> None:
 
 def exactly(scales: HostArray, dtype: str) -> HostArray | None:
     """The same numbers in another dtype, if it has them all."""
-    wide = scales.astype(np.float32)
+    floats = scales.astype(np.float32)
     with np.errstate(over="ignore"):
-        cast = wide.astype(dtypes.numpy_dtype(dtype))
-    return cast if np.array_equal(cast.astype(np.float32), wide, equal_nan=True) else None
+        cast = floats.astype(dtypes.numpy_dtype(dtype))
+    return cast if np.array_equal(cast.astype(np.float32), floats, equal_nan=True) else None
 
 
 def regroup(parts: Parts, old: int, new: int) -> Parts:
@@ -101,8 +101,8 @@ def entry(
     dtype, whole = scales.extent.dtype, shape[1] if group_size == PER_ROW else group_size
     choices = [str(name) for name in find_format(FORMAT).params["scale_dtype"].choices]
     if dtype not in choices:
-        wide = scales.read()
-        if not (fits := [name for name in choices if exactly(wide, name) is not None]):
+        floats = scales.read()
+        if not (fits := [name for name in choices if exactly(floats, name) is not None]):
             raise scales.fault(f"these {dtype} scales do not fit {' or '.join(choices)} exactly")
         dtype = fits[0]
     encoding = Encoding.of(FORMAT, {"block_size": fitting_block([whole]), "scale_dtype": dtype})

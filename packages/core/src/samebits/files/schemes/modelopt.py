@@ -11,7 +11,7 @@ from samebits.files.stored import Stored
 from samebits.formats.encoding import Encoding
 from samebits.ops.tensor import QuantizedTensor
 
-# Of its algorithms for each format, the one that needs no stored scales for x.
+# For each format, the ModelOpt algorithm that needs no stored scales for x.
 _ALGORITHMS = {
     scaled.NVFP4: "W4A16_NVFP4",
     scaled.FP8_CHANNEL: "FP8_PER_CHANNEL_PER_TOKEN",
@@ -71,7 +71,7 @@ def _entry(arrays: Arrays, name: str, mark: Stored) -> Entry:
     """The arrays show the format, whichever algorithm chose their values."""
     codes, scales = arrays.claim(name, mark), arrays.claim(f"{name}_scale", mark)
     if codes.extent.dtype == "uint8" or f"{name}_scale_2" in arrays:
-        scales.expect(scales.shape, scaled.E4M3)  # Its int4 has such codes too.
+        scales.expect(scales.shape, scaled.E4M3)  # ModelOpt's int4 has uint8 codes too.
         outer = arrays.claim(f"{name}_scale_2", mark)
         return scaled.nvfp4_entry(codes, scales, outer, divides=False)
     return scaled.byte_entry(codes, scales, has_blocks=True)

@@ -95,5 +95,5 @@ def codes_and_scales(w: QuantizedTensor) -> tuple[HostArray, HostArray]:
 
 
 def tensor_scale(w: QuantizedTensor) -> HostArray:
-    """Of an nvfp4 matrix without an `obstacle`, as an array of one element."""
+    """The one scale of an nvfp4 matrix without an `obstacle`, as an array of one element."""
     return w.planes["row_scales"][:1] if w.shape[0] else np.ones(1, np.float32)

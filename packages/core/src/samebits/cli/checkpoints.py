@@ -11,13 +11,13 @@ from samebits.errors import printable
 from samebits.files import jsons, schemes
 from samebits.files.output.staging import Output
 
-MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
+_MODEL = "a safetensors or GGUF file, a folder, or a Hub name"
 _LAYOUTS = ", ".join(schemes.NAMES)
 
 
 def add_to(commands: Any) -> None:
     add = _command(commands, quantize, "quantize a float model's weights")
-    add("model", metavar="MODEL", help=MODEL)
+    add("model", metavar="MODEL", help=_MODEL)
     add("--format", required=True, help="such as nf4, int4_group, mxfp4, q8_0, or the mix q4_k_m")
     add("--layout", help=f"one of {_LAYOUTS} (default: the format's own)")
     add_format_params(add)
@@ -27,14 +27,14 @@ def add_to(commands: Any) -> None:
     _add_output(add)
 
     add = _command(commands, inspect, "list each tensor's format, size, digest and error")
-    add("model", metavar="FILE", help=MODEL)
+    add("model", metavar="FILE", help=_MODEL)
     add("--against", metavar="ORIGINAL", help="the checkpoint to measure errors against")
     add("--against-revision", metavar="REVISION", help="of ORIGINAL, if that is a Hub name")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--html", metavar="PATH", help="also write a report with plots")
 
     add = _command(commands, convert, "repack a checkpoint in another layout")
-    add("model", metavar="IN", help=MODEL)
+    add("model", metavar="IN", help=_MODEL)
     add("--to", required=True, metavar="LAYOUT", help=f"one of {_LAYOUTS}")
     add("--requantize", action="store_true", help="allow values to change")
     add("--format", help="what to requantize to (default: the layout's usual one)")
@@ -102,17 +102,14 @@ def convert(options: argparse.Namespace) -> None:
 def inspect(options: argparse.Namespace) -> None:
     if options.against is None and options.against_revision is not None:
         raise sb.ArgumentError("--against-revision needs --against")
-    checkpoint, against, page = (
-        open_checkpoint(options.model, options.revision, options),
-        None,
-        None,
-    )
+    checkpoint = open_checkpoint(options.model, options.revision, options)
+    against = page = None
     if options.against is not None:
         against = open_checkpoint(options.against, options.against_revision, options)
     if options.html is not None:
         inputs = [checkpoint] if against is None else [checkpoint, against]
         page = Output(options.html, overwrite=options.overwrite, inputs=inputs)
-    with output.progress(options.quiet or not sys.stderr.isatty()) as progress:
+    with output.progress(options.quiet) as progress:
         report = sb.inspect_checkpoint(
             checkpoint, against, backend=options.backend, progress=progress
         )
@@ -130,7 +127,7 @@ def open_checkpoint(name: str, revision: str | None, options: argparse.Namespace
 
 
 def _save(checkpoint: sb.Checkpoint, options: argparse.Namespace) -> None:
-    with output.progress(options.quiet) as progress:
+    with output.progress(options.quiet, in_logs=True) as progress:
         sb.save(
             checkpoint,
             options.out,

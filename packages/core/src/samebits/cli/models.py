@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import samebits as sb
-from samebits.cli import commands, output
+from samebits.cli import checkpoints, output
 from samebits.files.faults import need
 from samebits.model import text as texts
 from samebits.model.generation import digest
@@ -23,13 +22,7 @@ def add_to(parsers: Any) -> None:
     add("prompt", metavar="PROMPT")
     add("--chat", action="store_true", help="take the prompt as a user's message")
     add("--max-tokens", type=int, default=64, metavar="N", help="default: 64")
-    add(
-        "--temperature",
-        type=float,
-        default=0.0,
-        metavar="T",
-        help="default: 0, the likeliest token",
-    )
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=int, metavar="K")
     add("--top-p", type=float, metavar="P")
     add("--seed", type=int, default=0, metavar="S")
@@ -39,12 +32,7 @@ def add_to(parsers: Any) -> None:
         parsers, score, "give a text's perplexity, and a digest of its log-probabilities"
     )
     add("file", metavar="FILE", type=Path, help="UTF-8 text")
-    add(
-        "--window",
-        type=int,
-        metavar="N",
-        help=f"tokens that are read together (default: {_WINDOW})",
-    )
+    add("--window", type=int, metavar="N", help=f"tokens scored together (default: {_WINDOW})")
 
 
 def _command(parsers: Any, run: Any, text: str) -> Any:
@@ -53,7 +41,7 @@ def _command(parsers: Any, run: Any, text: str) -> Any:
     parser.add_argument("model", metavar="MODEL", help="a folder, a GGUF file or a Hub name")
     add = parser.add_argument_group("the model").add_argument
     add("--format", help="what to quantize a float model to (default: q8_0)")
-    commands.add_format_params(add)
+    checkpoints.add_format_params(add)
     add("--dtype", default="bfloat16", help="of the activations (default: bfloat16)")
     add("--no-fold", action="store_true", help="use the unfolded matmul, which has other bits")
     add("--adapter", metavar="PATH", help="a LoRA adapter that peft saved")
@@ -69,8 +57,8 @@ def _command(parsers: Any, run: Any, text: str) -> Any:
 
 
 def _load(options: argparse.Namespace) -> sb.Model:
-    checkpoint = commands.open_checkpoint(options.model, options.revision, options)
-    with output.progress(options.quiet or not sys.stderr.isatty()) as progress:
+    checkpoint = checkpoints.open_checkpoint(options.model, options.revision, options)
+    with output.progress(options.quiet) as progress:
         return sb.Model.load(
             checkpoint,
             options.format,
@@ -81,18 +69,16 @@ def _load(options: argparse.Namespace) -> sb.Model:
             adapter=options.adapter,
             ignore_keys=options.ignore_key,
             progress=progress,
-            **commands.format_params(options),
+            **checkpoints.format_params(options),
         )
 
 
 class _Stream:
-    """Prints text as it comes, but for an end that may turn out to start a stop string."""
+    """Prints text as it comes, holding back an end that may be the start of a stop string."""
 
     def __init__(self, model: sb.Model, prompt: list[int], stops: list[str]) -> None:
-        self._tokenizer, self._decoder = (
-            model.tokenizer,
-            need("tokenizers").decoders.DecodeStream(skip_special_tokens=True),
-        )
+        self._tokenizer = model.tokenizer
+        self._decoder = need("tokenizers").decoders.DecodeStream(skip_special_tokens=True)
         self._held, self._text, self._shown = max(map(len, stops), default=1) - 1, "", 0
         self._stops = stops
         for token in prompt[-1:]:
@@ -146,10 +132,10 @@ def score(options: argparse.Namespace) -> None:
     size = min(_WINDOW, model.context) if options.window is None else options.window
     if not 2 <= size <= model.context:
         raise sb.ArgumentError(f"--window is {size}; expected 2 to {model.context}")
-    # Each starts with the last token of the one before, so that all but the first are scored.
+    # Windows overlap by one token, so that every token but the text's first is scored.
     windows = [ids[first : first + size] for first in range(0, len(ids) - 1, size - 1)]
     start = time.perf_counter()
-    with output.progress(options.quiet or not sys.stderr.isatty()) as show:
+    with output.progress(options.quiet) as show:
 
         def report(done: int, total: int) -> None:
             if show is not None:
