@@ -31,12 +31,14 @@ _LAYER, _TOKENS = (4096, 4096), (1, 16, 64, 512, 4096)
 _EXPERTS = (128, 768, 4096)
 
 
-class _Noting(CollectedBackend):
-    name = "noting"
+class _Hashing(CollectedBackend):
+    """Plans with a GPU backend's planners. Running a plan only lists a hash of its launches."""
+
+    name = "hashing"
 
     def __init__(self, planner: Any) -> None:
         self._planner, self._package = planner, planner.PACKAGE
-        self.noted: list[str] = []
+        self.hashes: list[str] = []
 
     def probe(self) -> Sequence[Device]:
         return [Device(arrays.HOST, "no device")]
@@ -52,26 +54,26 @@ class _Noting(CollectedBackend):
             return None
         text = _hash([*launches, repr(work.extents), repr(work.prepared)])
 
-        def note(buffers: Buffers) -> None:
-            self.noted.append(text)
+        def run(buffers: Buffers) -> None:
+            self.hashes.append(text)
             # Whether a model folds a weight depends on its values, so none is left to chance.
             for name in request.layout.planes if request.op == "quantize" else ():
                 if name in buffers:
                     buffers[name][...] = 0
 
-        return note
+        return run
 
 
 def text(cases: Iterable[Case] | None = None) -> str:
-    backends = {package: _Noting(planner) for package, planner in _PLANNERS.items()}
+    backends = {package: _Hashing(planner) for package, planner in _PLANNERS.items()}
     found: dict[str, Any] = {package: collections.defaultdict(list) for package in backends}
     for subject, run in _calls(all_cases().values() if cases is None else cases):
         for package, backend in backends.items():
             run(backend)
-            found[package][subject] += backend.noted
-            backend.noted.clear()
+            found[package][subject] += backend.hashes
+            backend.hashes.clear()
     packages = {
-        package: {subject: _hash(noted)[:12] for subject, noted in sorted(subjects.items())}
+        package: {subject: _hash(hashes)[:12] for subject, hashes in sorted(subjects.items())}
         for package, subjects in found.items()
     }
     return json.dumps({"made_by": "python3 run.py generate", "packages": packages}, indent=1) + "\n"
@@ -81,7 +83,7 @@ def _hash(texts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()
 
 
-def _calls(cases: Iterable[Case]) -> Iterator[tuple[str, Callable[[_Noting], object]]]:
+def _calls(cases: Iterable[Case]) -> Iterator[tuple[str, Callable[[_Hashing], object]]]:
     subjects = {}
     for case in cases:
         if isinstance(problem := None if case.needs_gpu else case.build(), Program):
@@ -96,13 +98,13 @@ def _calls(cases: Iterable[Case]) -> Iterator[tuple[str, Callable[[_Noting], obj
             yield subject, lambda backend: _run_layer(op, format, backend)  # noqa: B023
 
 
-def _run_case(case: Case, problem: Problem, backend: _Noting) -> None:
+def _run_case(case: Case, problem: Problem, backend: _Hashing) -> None:
     forced = runner.variants(backend, case.op).values() if case.on_every_variant else ()
     for each in (backend, *forced):
         execute.execute(problem, GuardedBackend(each, 0, guard_bytes=0))
 
 
-def _run_layer(op: str, format: spec.Format, backend: _Noting) -> None:
+def _run_layer(op: str, format: spec.Format, backend: _Hashing) -> None:
     layout = Layout.of(building.default(format), _LAYER)
     planes = {name: backend.alloc(extent, arrays.NUMPY) for name, extent in layout.planes.items()}
     w, x = sb.QuantizedTensor(layout, "bfloat16", planes), np.zeros(_LAYER, np.float16)
@@ -116,7 +118,7 @@ def _run_layer(op: str, format: spec.Format, backend: _Noting) -> None:
         _run_folded(op, w, x, backend)
 
 
-def _run_folded(op: str, w: sb.QuantizedTensor, x: Array, backend: _Noting) -> None:
+def _run_folded(op: str, w: sb.QuantizedTensor, x: Array, backend: _Hashing) -> None:
     """Its tiles are zeros, since folding so large a weight would only take time."""
     shape = _EXPERTS if op == "grouped_matmul" else w.shape
     w = sb.QuantizedTensor(layout := Layout.of(w.layout.encoding, shape), w.dtype, w.planes)

@@ -19,12 +19,12 @@ DEVICE = offline.TARGETS["sm_90"]
 
 
 def launches(function: Callable[..., Any], request: Request, work: Workspace) -> list[str] | None:
-    notes, texts = replay.Notes(interpreted=False), []
+    recorder, texts = replay.Recorder(interpreted=False), []
     try:
-        function(request, work, notes)
+        function(request, work, recorder)
     except DeclinedError:
         return None
-    for kernel, programs, args, constants in notes.steps:
+    for kernel, programs, args, constants in recorder.steps:
         code, attributes = _reached(kernel.fn)
         given = launch.compiler_arguments(kernel, constants, DEVICE)
         read = {name: _read(value, attributes) for name, value in given.items()}

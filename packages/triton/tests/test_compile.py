@@ -190,8 +190,8 @@ def test_folded_codes_reach_the_tensor_cores_in_their_registers(target):
 @pytest.mark.parametrize(
     ("queries", "page_size", "tile"),
     [
-        pytest.param(4096, 128, nn_tuning.PROMPT_TILE, id="prefill", marks=pytest.mark.slow),
-        pytest.param(1, 16, nn_tuning.STEP_TILE, id="decode"),
+        pytest.param(4096, 128, nn_tuning.PREFILL_TILE, id="prefill", marks=pytest.mark.slow),
+        pytest.param(1, 16, nn_tuning.DECODE_TILE, id="decode"),
     ],
 )
 def test_attention_reads_whole_vectors_and_fills_a_hopper_processor(queries, page_size, tile):

@@ -37,7 +37,7 @@ class CpuBackend(CollectedBackend):
         return [f"threads: {self._cpu(None).threads}; OMP_NUM_THREADS sets their number"]
 
     def paths(self, op: str) -> Sequence[str]:
-        """An instruction set and a number of threads, which then divide even the smallest call."""
+        """Each path is an instruction set and a number of threads, which share even a tiny call."""
         *others, best = self._isas()
         divided = [f"{isa}-{2 + index}" for index, isa in enumerate(others)]
         return [*divided, f"{best}-1", f"{best}-7"] if op in self.planners else []

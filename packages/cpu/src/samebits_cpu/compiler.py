@@ -64,7 +64,7 @@ def _options(target: Target) -> tuple[str, ...]:
 
 
 def _effective(source: Source, target: Target) -> Target:
-    """Spares compiling the same code twice."""
+    """The simplest target that gives this source the same code, so that it is compiled once."""
     extends = ISAS[target.isa].extends
     if extends is None or target.isa.upper() in _text(source.file):
         return target
@@ -101,7 +101,7 @@ def compile_library(source: Source, target: Target) -> bytes:
 
 
 def library(source: Source, target: Target) -> bytes:
-    """From the cache, if it is there."""
+    """The library's bytes, compiled unless the cache has them."""
     target = _effective(source, target)
     return caching.stored(_KIND, cache_key(source, target), lambda: compile_library(source, target))
 

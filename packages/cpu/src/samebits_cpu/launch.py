@@ -9,9 +9,10 @@ from samebits.backend import Buffers, Layout
 from samebits.formats.layout import ceil_div
 from samebits_cpu.preamble import DTYPES, Source
 
-# In nanoseconds. Another thread is worth its cache misses for the first so much work, and a thread
-# takes several tasks, in case it is slower than the others, if each still has the second.
-_LEAST_SHARE, _LEAST_TASK, _TASKS_PER_THREAD = 2_000, 30_000, 8
+# The work for which another thread is worth its cache misses.
+_LEAST_THREAD_NS = 2_000
+# A thread's share is several tasks, in case it is slower than the others, while each has this much.
+_LEAST_TASK_NS, _TASKS_PER_THREAD = 30_000, 8
 
 
 class Launch(NamedTuple):
@@ -23,7 +24,7 @@ class Launch(NamedTuple):
     item_ns: float
     """Roughly what one item takes."""
     together: int = 1
-    """A task has a multiple of so many items."""
+    """A task has a multiple of this many items."""
 
 
 class Cpu(NamedTuple):
@@ -37,10 +38,11 @@ class Cpu(NamedTuple):
     def divide(self, launch: Launch) -> tuple[int, int]:
         """The items of a task, and the threads that take tasks."""
         work = launch.items * launch.item_ns
-        threads = self.threads if self.always_divides else min(self.threads, work // _LEAST_SHARE)
+        useful = self.threads if self.always_divides else work // _LEAST_THREAD_NS
+        threads = min(self.threads, useful)
         if threads < 2:
             return launch.items, 1
-        each = min(max(work / threads // _LEAST_TASK, 1), _TASKS_PER_THREAD)
+        each = min(max(work / threads // _LEAST_TASK_NS, 1), _TASKS_PER_THREAD)
         groups = ceil_div(launch.items, launch.together * int(threads * each))
         return groups * launch.together, int(threads)
 
@@ -70,7 +72,7 @@ def tensor(layout: Layout, buffers: Buffers) -> list[int]:
 
 
 def token_stride(array: Array, dimensions: int) -> int | None:
-    """From one token to the next. None if that varies, or if a token's own dimensions have gaps."""
+    """The stride between tokens, or None if it varies or a token's own `dimensions` have gaps."""
     shape, steps = tuple(array.shape), arrays.strides(array)
     if not striding.is_dense(arrays.view(array, shape[-dimensions:], steps[-dimensions:])):
         return None

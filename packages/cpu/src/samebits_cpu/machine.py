@@ -17,8 +17,8 @@ def _bits(*numbers: int) -> int:
     return sum(1 << number for number in numbers)
 
 
-# For each, the bits that it needs of cpuid's leaf 1 in ecx, of leaf 7 in ebx, ecx and edx, and of
-# the registers that the system saves.
+# The bits that each instruction set needs: of cpuid's leaf 1 in ecx, of leaf 7 in ebx, ecx and edx,
+# and of the registers that the system saves.
 _X86 = {
     # FMA, MOVBE, XSAVE, AVX and F16C; BMI1, AVX2 and BMI2.
     "avx2": (_bits(12, 22, 27, 28, 29), _bits(3, 5, 8), 0, 0, _bits(1, 2)),
@@ -34,7 +34,7 @@ _AT_HWCAP, _HWCAP_ASIMDDP, _PF_ARM_V82_DP = 16, _bits(20), 43
 
 @functools.cache
 def isas() -> tuple[str, ...]:
-    """The slowest first."""
+    """The instruction sets of this machine, the slowest first."""
     target, found = Target.host(), [PORTABLE]
     if target.architecture == "aarch64":
         return (PORTABLE, "neon") if _has_dot_product(target.system) else (PORTABLE,)
@@ -56,7 +56,7 @@ def _cpuid(leaf: int) -> list[int]:
 
 
 def _may_use_matrices(system: str) -> bool:
-    """Linux wants to be asked, since they enlarge the frame of a signal. No other is tried."""
+    """AMX enlarges a signal's frame, so Linux must be asked. On other systems it is not used."""
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
     return system == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 

@@ -36,7 +36,7 @@ def _yield_core() -> ctypes.c_void_p:
 
 
 def run(program: int, threads: int) -> None:
-    """Runs the launches at this address, none of which takes more threads than so many."""
+    """Runs the launches at this address, none of which takes more than `threads`."""
     if len(_wakers) < threads - 1:
         _start_helpers(threads - 1)
     for waker in _wakers[: threads - 1]:

@@ -21,7 +21,7 @@ SIZES = {
     "MATMUL_TOKENS": 256,
     "FOLDED_BLOCK_TOKENS": 288,
 }
-"""Of items, which kernels and planners must agree on."""
+"""The sizes of work items, which kernels and planners must agree on."""
 
 
 class Source(NamedTuple):
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
 
 def preamble(source: Source, target: Target, text: str) -> str:
-    """It has only what `text` names, so formats that differ in nothing else share a library."""
+    """Defines only what `text` names, so formats that differ in nothing else share a library."""
     values: dict[str, Constant | str] = {**constants.shared(), **SIZES, **dict(source.constants)}
     values |= {name.upper(): number for name, number in DTYPES.items()}
     values |= {name.upper(): name in (target.isa, ISAS[target.isa].extends) for name in ISAS}

@@ -25,7 +25,7 @@ class Program:
     """The `run` of a plan. Only the buffers' addresses are left to each call."""
 
     def __init__(self, launches: Sequence[Launch], cpu: Cpu, kernels: Sequence[int]) -> None:
-        """`kernels` has the address of each launch's."""
+        """`kernels` has the address of each launch's kernel."""
         self.words, self.threads = array("q"), 1
         self.pointers: dict[str, list[int]] = {}
         """For each buffer, the words that hold an offset into it."""
@@ -77,7 +77,7 @@ def record(calls: Sequence[tuple[Plan, Buffers]]) -> Callable[[], None]:
         if joins:
             steps.append(functools.partial(_run, words + _END, threads))
 
-    # The words have only the buffers' addresses.
+    # The words hold only addresses, so the default argument keeps the buffers alive.
     def replay(kept: object = tuple(calls)) -> None:
         for step in steps:
             step()

@@ -14,9 +14,9 @@ class Isa(NamedTuple):
     cpu: str
     """As Zig's -mcpu takes it."""
     lanes: int
-    """Of 32 bits, in a vector."""
+    """The 32-bit lanes of a vector."""
     extends: str | None = None
-    """Another that has all the kernels which do not name this one."""
+    """The instruction set whose libraries serve for each source that does not name this one."""
 
 
 ISAS = {
@@ -37,7 +37,7 @@ class Target(NamedTuple):
     system: str
     isa: str = PORTABLE
     options: tuple[str, ...] = ()
-    """More for the compiler, such as a sanitizer's."""
+    """More options for the compiler, such as a sanitizer's."""
 
     @staticmethod
     def host(isa: str = PORTABLE) -> "Target":
@@ -51,5 +51,5 @@ class Target(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """Of a shared library."""
+        """The suffix of a shared library."""
         return {"linux": ".so", "macos": ".dylib", "windows": ".dll"}[self.system]

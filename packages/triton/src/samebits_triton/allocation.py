@@ -1,4 +1,4 @@
-"""New arrays, for little of the host's time: `torch.empty` takes as long as a launch."""
+"""Allocation with little host overhead: `torch.empty` takes as long as a launch."""
 
 import functools
 import importlib

@@ -52,12 +52,12 @@ class TritonBackend(CollectedBackend):
         from samebits_triton import replay
 
         launch = self.launcher(request.place)
-        notes = replay.Notes(launch.interpreted)
+        recorder = replay.Recorder(launch.interpreted)
         try:
-            function(request, work, notes)
+            function(request, work, recorder)
         except strides.DeclinedError:
             return None
-        return replay.bind(launch, notes.steps)
+        return replay.bind(launch, recorder.steps)
 
     def alloc(self, extent: Extent, place: Place) -> Array:
         return allocation.allocator(extent, place)()

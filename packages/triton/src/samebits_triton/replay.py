@@ -1,4 +1,4 @@
-"""Notes a planner's launches, and replays them on each call's buffers."""
+"""Records a planner's launches, and replays them on each call's buffers."""
 
 import functools
 import operator
@@ -25,8 +25,8 @@ class Step(NamedTuple):
     constants: dict[str, Any]
 
 
-class Notes:
-    """A `Launch` that launches nothing."""
+class Recorder:
+    """A `Launch` that only lists what it is asked to launch."""
 
     def __init__(self, interpreted: bool) -> None:
         self.interpreted = interpreted

@@ -17,7 +17,7 @@ from samebits import spec
 from samebits.backend import Array, Buffers, Encoding, Field
 from samebits.folding.tiling import FIELDS, Tiling
 from samebits.formats import constants
-from samebits_triton import buffers, tables
+from samebits_triton import prepared, tables
 
 
 class Fields(NamedTuple):
@@ -39,14 +39,14 @@ class Fields(NamedTuple):
 assert Fields._fields == spec.FIELD_NAMES
 
 
-def planes_of(encoding: Encoding, operands: Buffers, prefix: str = "") -> Fields:
-    return Fields(**{name: operands[prefix + f.plane] for name, f in encoding.fields.items()})
+def planes_of(encoding: Encoding, buffers: Buffers, prefix: str = "") -> Fields:
+    return Fields(**{name: buffers[prefix + f.plane] for name, f in encoding.fields.items()})
 
 
-def weight_of(encoding: Encoding, operands: Buffers) -> Fields:
-    """A matmul's: the tiles, and the planes of nested scales as they are stored."""
-    stored = {name: operands.get(field.plane) for name, field in encoding.fields.items()}
-    return Fields(*(operands.get(f"tile.{name}", stored.get(name)) for name in Fields._fields))
+def weight_of(encoding: Encoding, buffers: Buffers) -> Fields:
+    """A matmul's weight: the prepared tiles, and the planes of nested scales as they are stored."""
+    stored = {name: buffers.get(field.plane) for name, field in encoding.fields.items()}
+    return Fields(*(buffers.get(f"tile.{name}", stored.get(name)) for name in Fields._fields))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ def format_of(encoding: Encoding, alignment: int = 1) -> Static:
         **{name.lower(): value for name, value in flat.items() if not isinstance(value, tuple)},
         **{name: _field(encoding.fields.get(name), alignment) for name in Fields._fields},
         **_tables(flat),
-        k_tile_elems=buffers.k_tile_elems(encoding.fields["code"].bits),
+        k_tile_elems=prepared.k_tile_elems(encoding.fields["code"].bits),
     )
 
 

@@ -7,25 +7,27 @@ from samebits.backend import Encoding, Request
 from samebits.folding.tiling import COLUMNS, k_tiles
 from samebits.formats.layout import ceil_div
 
+SM_COUNT = 132  # The streaming multiprocessors of an H200.
 STREAM_TILE_ELEMS = 4096
 STREAM_WARPS = 4
+# A run is the vector of consecutive elements that one thread loads or stores at once.
 RUN_ELEMS = 8
 # A tile of a transposed matrix is this many rows high, so that its loads fill whole cache lines.
 TRANSPOSED_TILE_ROWS = 128
 # Where a program takes whole rows of a transposed matrix: rows, columns per step, and warps.
 TRANSPOSED_ROW_TILE = (32, 256, 8)
-# Of transpose_u4, in squares of 2 by 2 nibbles: height, width, and warps.
+# The height and width of transpose_u4's tile, in squares of 2 by 2 nibbles, and its warps.
 TRANSPOSE_TILE = (128, 64, 8)
 # Where ragged rows cannot be treated as one line, a tile spans several of them.
 RAGGED_TILE_ROWS = 16
-# Below this many tiles, quantizing is bound by latency, and smaller tiles fill more of the chip.
+# Below this many tiles, quantizing is bound by latency, and smaller tiles fill more of the GPU.
 SMALL_TILE_ELEMS = 512
 SMALL_BELOW_TILES = 128
 TENSOR_AMAX_PROGRAMS = 1024
 ROW_WARPS = 8
 BLOCK_2D_WARPS = 8
 CENTER_TILE_ELEMS = 1024
-# One to each thread, which adds its sums in order.
+# A sub-block for each thread, which adds its sums in order.
 RECORD_SUB_BLOCKS = 32 * STREAM_WARPS
 REPACK_TILE_ELEMS = 1024
 # For the casts that move so few bytes per item that such tiles would leave memory idle.
@@ -34,13 +36,18 @@ SUM_TILE_FEATURES = 512
 STAGED_TILE_BLOCKS = 16
 
 
+def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """The smallest power of two that is at least `size`, clamped to the bounds."""
+    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
+
+
 class MatmulTile(NamedTuple):
     tokens: int
     """Rows of x."""
     features: int
     """Rows of the weight."""
     step_elems: int
-    """Of K per turn of the loop."""
+    """The columns of K per iteration."""
     warps: int
     stages: int
     split: bool
@@ -103,8 +110,7 @@ WHOLE_ROW_ENOUGH_TILES = 128
 
 
 def matmul_tile(request: Request) -> MatmulTile:
-    activation, forced = request.activation, request.path
-    tokens, block = activation.matrix[0], activation.encoding.block_elems
+    tokens, block, forced = request.tokens, request.activation.encoding.block_elems, request.path
     fitting = next(name for name, (most, _) in MATMUL_TILES.items() if tokens <= most)
     tile = MATMUL_TILES[forced or fitting][1][block]
     if request.cut is not None:
@@ -124,9 +130,9 @@ class FoldedTile(NamedTuple):
     warps: int
     stages: int
     programs: int = 0
-    """How many fill the chip. K is split to get near that."""
+    """How many programs fill the GPU. K is split to get near that."""
     registers: int | None = None
-    """The most that a thread may take, where one more would cost a processor a program."""
+    """The most that a thread may take, where one more would cost an SM a program."""
     expanded: bool = False
     """Whether the weight is folded once, into the workspace."""
     sorted: bool = False
@@ -144,7 +150,7 @@ PACKED_TILES = (
 )
 EXPANDED_TILE = FoldedTile(128, 128, 4, 3, expanded=True)
 EXPANDED_FROM_TOKENS = 1024
-# Of the kernel that expands: features and warps.
+# The features and warps of the kernel that expands the weight.
 EXPAND_TILE = (128, 8)
 MOST_SPLITS = 16
 MOST_ONE_TOKEN_WARPS, FEW_ONE_TOKEN_ROWS = 16, 4096
@@ -152,9 +158,9 @@ STAGED_FOLDED_BLOCKS = 32
 
 
 def one_token_warps(n: int, blocks: int, interpreted: bool) -> int:
-    """How many share K. Few rows need more, to keep enough loads under way."""
-    enough = 1 << (blocks - 1).bit_length()
-    if interpreted:  # Two turns of the loop.
+    """How many warps share K. Few rows need more, to keep enough loads under way."""
+    enough = power_of_two(blocks)
+    if interpreted:  # Two iterations.
         return max(enough // 2, 1)
     return min(MOST_ONE_TOKEN_WARPS // (1 if n <= FEW_ONE_TOKEN_ROWS else 2), enough)
 
@@ -164,11 +170,9 @@ def _packed_tile(tokens: int) -> FoldedTile:
 
 
 def _split(request: Request, tile: FoldedTile, groups: int) -> FoldedTile:
-    """A part of K is long enough to outweigh writing its sums."""
-    blocks, tiles = (
-        k_tiles(request.sizes["K"]),
-        groups * ceil_div(request.sizes["N"], tile.features),
-    )
+    """Splits K to fill the GPU, into parts long enough to outweigh writing their sums."""
+    blocks = k_tiles(request.sizes["K"])
+    tiles = groups * ceil_div(request.sizes["N"], tile.features)
     splits = min(tile.programs // tiles, blocks // max(tile.tokens // 8, 4), MOST_SPLITS)
     splits = max({"whole": 1, "split": min(blocks, 3)}.get(request.path or "", splits), 1)
     return tile._replace(splits=splits)
@@ -194,7 +198,7 @@ def grouped_tile(request: Request) -> FoldedTile:
 
 
 def sort_tile(pairs: int) -> tuple[int, int]:
-    """The pairs for each turn of the loop, and the warps."""
+    """The pairs for each iteration, and the warps."""
     return (4096, 16) if pairs > 1024 else (512, 4)
 
 
@@ -205,13 +209,12 @@ class ActivationTile(NamedTuple):
     registers: int | None
 
 
-PROCESSORS = 132
 MOST_RESIDENT_BLOCKS, STREAMED_BLOCKS = 256, 64
 WARP_BLOCKS, MOST_ACTIVATION_WARPS = 8, 16
 
 
 def activation_tile(request: Request, interpreted: bool) -> ActivationTile:
-    blocks = 1 << (k_tiles(request.sizes["K"]) - 1).bit_length()
+    blocks = power_of_two(k_tiles(request.sizes["K"]))
     if blocks > MOST_RESIDENT_BLOCKS or request.path == "streamed":
         blocks = min(max(blocks // 4, 1), STREAMED_BLOCKS)
     least = 4 * WARP_BLOCKS
@@ -219,10 +222,10 @@ def activation_tile(request: Request, interpreted: bool) -> ActivationTile:
         least = max(least, interpreted_tile_elems(request.tokens * request.sizes["K"]) // COLUMNS)
     tokens = max(least // blocks, 1)
     warps = tokens * blocks // WARP_BLOCKS
-    if "sum" in request.buffers and request.tokens <= PROCESSORS:
-        warps *= 4  # A norm is a long chain for each thread, and processors are to spare.
-    # Two of the largest programs then fit a processor, so that one loads while the other computes.
-    registers = 64 if warps == MOST_ACTIVATION_WARPS and request.tokens > PROCESSORS else None
+    if "sum" in request.buffers and request.tokens <= SM_COUNT:
+        warps *= 4  # A norm is a long chain for each thread, and SMs are to spare.
+    # Two of the largest programs then fit an SM, so that one loads while the other computes.
+    registers = 64 if warps == MOST_ACTIVATION_WARPS and request.tokens > SM_COUNT else None
     return ActivationTile(tokens, blocks, min(warps, MOST_ACTIVATION_WARPS), registers)
 
 
@@ -253,7 +256,7 @@ def stream_tile(
         total = max(total, interpreted_tile_elems(lines * line_elems))
     rows = TRANSPOSED_TILE_ROWS if transposed else 1 if lines == 1 else RAGGED_TILE_ROWS
     if interpreted:  # A tile of few lines can be that much longer.
-        rows = min(rows, 1 << max(lines - 1, 0).bit_length())
+        rows = power_of_two(lines, most=rows)
     elems = max(total // rows, least_elems)
     rows = min(rows, max(2 * total // elems, 1))
     line_tiles = max(ceil_div(line_elems, elems), 1)

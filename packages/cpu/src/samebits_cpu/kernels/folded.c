@@ -11,10 +11,10 @@
 #define WIDEST_GROUP (AMX ? 16 : GROUP_TOKENS)
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 #define PANEL_TILES (PANEL_ROWS / TILE_ROWS)
-// For one token, so many row tiles go through all of K together. They are contiguous for each K
-// tile.
-#define BAND_TILES 64
-// And so many K tiles go through a band together, since a core reads several places in memory at
+// For one token, a chunk of this many row tiles goes through all of K together. Its tiles are
+// contiguous for each K tile.
+#define CHUNK_TILES 64
+// This many K tiles of a chunk are read together, since a core reads several places in memory at
 // once faster than one. A Xeon is fastest with eight, and a Zen 3 with two.
 #define STREAMS (AVX512 ? 8 : 2)
 
@@ -115,7 +115,7 @@ INLINE i32v dot_pair(i32v sum, u16v w, i32v x) {
     return dot_halves(sum, as_halves(w), (i16v)x);
 }
 
-// Goes through the parts of some tiles of one column, from each tile to the next.
+// A prefetch cursor. It takes one part of each of some K tiles in turn, and then their next part.
 typedef struct {
     const u8* part;
     i64 pitch, tile, tiles;
@@ -148,8 +148,8 @@ INLINE i32v multiply_rows(const u8* tile, int v, f32v factors, const SplitBlock*
 
 OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count) {
     const i64 block = result / a->results_per_token * a->k_tiles;
-    i32v sums[BAND_TILES][TILE_VECTORS];
-    f32v factors[BAND_TILES][TILE_VECTORS];
+    i32v sums[CHUNK_TILES][TILE_VECTORS];
+    f32v factors[CHUNK_TILES][TILE_VECTORS];
     for (i64 t = 0; t < count; ++t) {
         read_factors(a, row_tile + t, factors[t]);
         EACH(v, TILE_VECTORS) sums[t][v] = 0;
@@ -161,7 +161,7 @@ OUTLINE void multiply_one(const Product* a, i64 result, i64 row_tile, i64 count)
         for (i64 k = 0; k < streams; ++k)
             split_x(a->codes + (block + start + k) * TILE_COLUMNS, &x[k]);
         for (i64 t = 0; t < count; ++t) {
-            // After the band's last K tiles come the first of the next band.
+            // After the chunk's last K tiles come the first of the next chunk.
             const bool turns = t + 1 == count, ends = start + streams == a->k_tiles;
             const u8* next = !turns ? tile_at(a, start, row_tile + t + 1)
                              : ends ? tile_at(a, 0, row_tile + t + 1)
@@ -266,7 +266,7 @@ static void multiply(const Product* a, const i64* results, i64 tokens, i64 first
 #if AMX
     if (tokens > GROUP_TOKENS) take_matrices();
 #endif
-    const i64 step = tokens == 1 ? BAND_TILES : PANEL_TILES;
+    const i64 step = tokens == 1 ? CHUNK_TILES : PANEL_TILES;
     for (i64 t = first; tokens && t < end; t += step) {
         if (tokens == 1)
             multiply_one(a, results[0], t, MIN(end - t, step));

@@ -12,12 +12,8 @@ from samebits_cpu.preamble import Source
 def _launch(request: Request, counted: str, *sizes: int) -> list[Launch]:
     """An item is an element of the buffer `counted`."""
     left, right = [*map(request.buffers.get, spec.load().operations[request.op].operands), None][:2]
-    arguments = [
-        *floats(left),
-        *floats(right),
-        *floats(request.buffers["out"]),
-        *(*sizes, 0, 0)[:2],
-    ]
+    arguments = [*floats(left), *floats(right), *floats(request.buffers["out"])]
+    arguments += [*sizes, 0, 0][:2]
     items = math.prod(request.buffers[counted].shape)
     return [Launch(Source("casts.c"), request.op, arguments, items, 1)]
 

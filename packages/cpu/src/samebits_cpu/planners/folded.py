@@ -11,7 +11,7 @@ from samebits_cpu.launch import Cpu, Launch, floats, pointer
 from samebits_cpu.preamble import SIZES, Source
 
 _PLANES = ("codes", "multipliers", "steps")
-# What a tile takes to fold, and to multiply by one token.
+# The time that a tile takes to fold, and to multiply by one token.
 _FOLD_NS, _DOT_NS = 100, 6
 # The row tiles of the widest panel.
 _PANEL_TILES = 4
@@ -20,12 +20,8 @@ _PANEL_TILES = 4
 @plans("fold_activations")
 def fold_activations(request: Request, work: Workspace, cpu: Cpu) -> list[Launch]:
     buffers, k = request.buffers, request.sizes["K"]
-    arguments = [
-        *floats(buffers["x"]),
-        *(pointer(buffers[name]) for name in _PLANES),
-        k,
-        k_tiles(k),
-    ]
+    planes = (pointer(buffers[name]) for name in _PLANES)
+    arguments = [*floats(buffers["x"]), *planes, k, k_tiles(k)]
     source = Source("fold_activations.c")
     return [Launch(source, "fold_activations", arguments, request.tokens, k * 0.5)]
 

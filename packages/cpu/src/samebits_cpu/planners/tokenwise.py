@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from samebits.arrays import striding
 from samebits.backend import Extent, Request, Workspace
 from samebits.backend.collected import plans
@@ -42,7 +40,7 @@ def rotary(request: Request, work: Workspace, cpu: Cpu) -> list[Launch] | None:
 @plans("rms_norm")
 def rms_norm(request: Request, work: Workspace, cpu: Cpu) -> list[Launch]:
     x, weight, out = (request.buffers[name] for name in ("x", "weight", "out"))
-    columns, eps = request.sizes["K"], float(np.float32(request.attributes["eps"]))
+    columns, eps = request.sizes["K"], request.attributes["eps"]
     arguments = [*floats(x), *floats(weight), *floats(out), columns, eps]
     return [Launch(Source("rms_norm.c"), "rms_norm", arguments, request.tokens, columns * 0.6)]
 

@@ -75,7 +75,7 @@ def attend(
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    # A decode fills the chip, and an early add_tiles would pile up on the few processors with room.
+    # A decode fills the GPU, and an early add_tiles would pile up on the few SMs with room.
     overlap.wait_for_earlier(OVERLAP, terms.pv is None)
     # A sequence's last queries see the most keys, so they go first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -127,7 +127,7 @@ def attend(
     keys = Keys(cache_ptr, table, width, pages, kv_heads, kv_head)
     own = Rows(qh, ql, dq, lowest, highest, out_row * capacity, count)
     sums = attention_terms.no_tiles(ROWS, ELEMS)
-    # Only the large NVIDIA chips have the shared memory for a second tile of keys.
+    # Only the large NVIDIA GPUs have the shared memory for a second tile of keys.
     PIPELINE: tl.constexpr = STAGES if PTX == 90 or PTX == 100 else 1
     # Masks slow a loop even where it skips them, so the tiles that need none have their own.
     # If masked tiles come first, as with a window, all are masked: a third loop slows the others.
@@ -143,7 +143,7 @@ def attend(
 
 
 def _most_key_tiles(request: Request) -> int:
-    """That one row can see, unless it also sees a key that is not there."""
+    """The most tiles that one row can see, unless it also sees a key that is not there."""
     pages = request.sizes["P" if request.attributes["consecutive"] else "W"]
     keys = min(pages * request.sizes["S"], scalars.window_keys(request.attributes["window"]))
     return ceil_div(max(keys - 1, 0), TILE_KEYS.value) + 1

@@ -25,7 +25,7 @@ WEIGHT_UNIT = tl.constexpr(float(_CONSTANTS.weight_unit))
 WEIGHT_UNIT_BITS = tl.constexpr(dtypes.f32_bits(_CONSTANTS.weight_unit))
 # With fewer rows, warps share a row, whose weights then pass through shared memory in any order.
 WARPGROUP_ROWS = tl.constexpr(64)
-# Of keys. It is the smallest page.
+# A run is this many consecutive keys, which lie in one page, since no page is smaller.
 RUN = tl.constexpr(16)
 ONE_BITS = tl.constexpr(dtypes.f32_bits(1.0))
 # Beside this, an f32 has the spacing 1 / sum_unit, so one addition gives rne(p * sum_unit).
@@ -37,7 +37,7 @@ SUM_OF_ROUNDERS = tl.constexpr((_ROUNDERS + 2**31) % 2**32 - 2**31)
 
 @triton.jit
 def key_shifts(ROWS: tl.constexpr) -> tl.tensor:
-    """How far the key of each column of the scores is from it. Both lie in the same run.
+    """For each column of the scores, its key less its index. Both lie in the same run.
 
     A tensor core leaves a thread 2 columns of every 8, and wants 4 of every 16 from it. In this
     order, the weights of the values need not change threads.
@@ -74,9 +74,10 @@ def dots(qh: tl.tensor, ql: tl.tensor, kh: tl.tensor, kl: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _visible(lowest: tl.tensor, highest: tl.tensor, NUDGE: tl.constexpr) -> tl.tensor:
-    """In floats, which compare sooner. A NUDGE below 0.5 changes no answer.
+    """The mask of the keys that each row sees, found in floats, which compare faster.
 
-    It keeps the compiler from saving one call's answers for the next, which is slower.
+    A NUDGE below 0.5 changes no answer, but stops the compiler from keeping one call's mask for the
+    next, which is slower.
     """
     key = (tl.arange(0, TILE_KEYS) + key_shifts(lowest.numel))[None, :]
     middle = (lowest + highest).to(tl.float32) * 0.5 + NUDGE
@@ -121,7 +122,7 @@ def weigh(weights: tl.tensor, values: tl.tensor, PTX: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _decay(power: tl.tensor) -> tl.tensor:
-    """Two to a whole power. That of -inf - -inf is 0 too."""
+    """Two to a whole power, or 0 for one below LEAST_DECAY or NaN, as -inf - -inf is."""
     exponent = floats.bits_of(power + floats.ROUNDER) << 23
     return floats.from_bits(tl.where(power >= LEAST_DECAY, exponent + ONE_BITS, 0))
 
@@ -135,7 +136,10 @@ def factors(before: tl.tensor, after: tl.tensor, m: tl.tensor, top: tl.tensor) -
 
 @triton.jit
 def accumulate(total: tl.tensor, a: tl.tensor, term: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Only a subnormal total * a is inexact. It is lost beside a term, and rounds once without."""
+    """total * a + term, which may be fused, since a is a power of two or 0.
+
+    Only a subnormal product is inexact. It is lost beside a term, and rounds once without one.
+    """
     return floats.add_exact_product(term, total, a, PTX)
 
 

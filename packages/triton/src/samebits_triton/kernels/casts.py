@@ -10,7 +10,7 @@ from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
 from samebits_triton import tuning
 from samebits_triton.kernels import floats
-from samebits_triton.kernels.prepare import launch_over, tile_index
+from samebits_triton.kernels.tiles import launch_over, tile_index
 from samebits_triton.launch import Launch
 
 _UE8M0 = spec.load().ue8m0
@@ -118,8 +118,8 @@ def repeat_scales(
     "blockscale_to_groupscale",
 )
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
-    operands = request.buffers
-    first, out = next(iter(operands.values())), operands["out"]
+    buffers = request.buffers
+    first, out = next(iter(buffers.values())), buffers["out"]
     given, count = math.prod(first.shape), math.prod(out.shape)
     match request.op:
         case "extend_to_u8" | "extend_to_u16" if request.attributes.get("bits", 4) == 4:
@@ -130,9 +130,9 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         case "compact_to_u4":
             launch_over(launch, compact, count, first, out, given, count)
         case "fuse_scales_and_zeros":
-            launch_over(launch, fuse, given, first, operands.get("zeros"), out, given)
+            launch_over(launch, fuse, given, first, buffers.get("zeros"), out, given)
         case "interleave_output_dims":
-            bits = (arrays.as_integers(operands[name]) for name in ("a", "b", "out"))
+            bits = (arrays.as_integers(buffers[name]) for name in ("a", "b", "out"))
             launch_over(launch, interleave, given, *bits, given)
         case "adjust_ue8m0_scale_for_half":
             launch_over(launch, adjust_exponents, count, first, out, count, light=True)

@@ -15,8 +15,8 @@ from samebits.formats import geometry
 from samebits.formats.layout import ceil_div
 from samebits_triton import tuning
 from samebits_triton.kernels import encoders, floats
-from samebits_triton.kernels.prepare import tile_index
 from samebits_triton.kernels.quantize_blocks import X_FILL
+from samebits_triton.kernels.tiles import tile_index
 from samebits_triton.launch import Launch
 
 
@@ -71,8 +71,8 @@ def center_scales(
 
 @plans("center")
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
-    operands = request.buffers
-    scales, (total,), tile = operands["scales"], request.layout.shape, tuning.CENTER_TILE_ELEMS
+    buffers = request.buffers
+    scales, (total,), tile = buffers["scales"], request.layout.shape, tuning.CENTER_TILE_ELEMS
     logs = {"TILE_LOG2": tile, "OUTER_LOG2": request.layout.block_elems}
     logs = {name: size.bit_length() - 1 for name, size in logs.items()}
     values: list[Any] = [scales, None]
@@ -83,6 +83,6 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         sums = [partial[f"{name}.{level}"] for name in ("sums", "kept")]
         launch(add_scales, programs, *values, *sums, count, **logs)
         values, count = sums, programs
-    results = operands["centered"], operands["offset"]
+    results = buffers["centered"], buffers["offset"]
     programs = max(ceil_div(total, tile), 1)
     launch(center_scales, programs, scales, *values, *results, total, TILE=tile)

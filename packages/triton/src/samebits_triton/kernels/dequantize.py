@@ -140,19 +140,19 @@ def dequantize(
 
 @plans("dequantize")
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
-    operands = request.buffers
+    buffers = request.buffers
     encoding = request.layout.encoding
     lines, line_elems, line_sub_blocks, line_codes = geometry.stored_lines(request.layout)
     matrices = lines // request.layout.matrix_rows if encoding.format.blocks.rows > 1 else 1
     lines //= matrices
     tile = tuning.stream_tile(lines, line_elems, tuning.RUN_ELEMS, False, launch.interpreted)
-    alignment = math.gcd(arrays.address(operands[encoding.fields["code"].plane]), 4)
+    alignment = math.gcd(arrays.address(buffers[encoding.fields["code"].plane]), 4)
     launch(
         dequantize,
         matrices * tile.programs,
-        static.planes_of(encoding, operands),
+        static.planes_of(encoding, buffers),
         tables.levels(encoding, request.place.device),
-        operands["out"],
+        buffers["out"],
         lines,
         line_elems,
         tile.line_tiles,

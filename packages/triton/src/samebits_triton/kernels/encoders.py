@@ -79,7 +79,7 @@ def codebook(x: tl.tensor, amax: tl.tensor, FORMAT: tl.constexpr, PTX: tl.conste
 def nearest(
     x: tl.tensor, amax: tl.tensor, ranks: tl.tensor, FORMAT: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """By the entries of `codebook.ranks`. The few that ordinary data needs stay in L1."""
+    """Looks codes up in `codebook.ranks`. The few entries that ordinary data needs stay in L1."""
     scaled, reciprocal = _prescaled_reciprocal(x, amax)
     bits = floats.bits_of(scaled * reciprocal[:, None]) & floats.MAGNITUDE
     # The second bound only catches a block that is not finite.
@@ -172,7 +172,7 @@ def truncated(x: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def symmetric_scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Before it is rounded to its field. A zero block's is already in place."""
+    """The scale of any block, zero blocks included, before it is rounded to its field."""
     if FORMAT.stores_amax:
         scale = amax
     else:

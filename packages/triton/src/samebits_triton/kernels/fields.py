@@ -148,7 +148,7 @@ def _load_quads(
 def _byte_of(
     quad: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """As an int32. The compiler would undo the quad, and shift and mask each code after all."""
+    """One byte of a quad, as an int32. Without PTX, the compiler would take the quad apart."""
     if PTX:
         # Each nibble picks a byte of the result: 4 is a zero, and 8 + i the sign of byte i.
         picks = 0x8880 + index * 0x1111 if DTYPE.is_int_signed() else 0x4440 + index

@@ -120,14 +120,14 @@ def downcast_with_nan(
 
 @triton.jit
 def e4m3_over_256(code: tl.tensor) -> tl.tensor:
-    """Of an int32's low byte, by putting its bits in an f16's places. NaN's codes give numbers."""
+    """Decodes an int32's low byte by moving its bits into an f16. NaN's codes give numbers."""
     bits = (code & 0x80) << 8 | (code & 0x7F) << 7
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def to_e4m3(value: tl.tensor) -> tl.tensor:
-    """For 0, or a value within E4M3's positive normal levels."""
+    """The E4M3 code of 0, or of a value within the range of its positive normal levels."""
     return tl.maximum(_drop_bits(bits_of(value), 20) - ((127 - 7) << 3), 0).to(tl.uint8)
 
 
@@ -143,7 +143,7 @@ def is_finite(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_below_zero(value: tl.tensor) -> tl.tensor:
-    """As 0 or 1. Taking one from the exponent of -0 or a subnormal borrows its sign."""
+    """1 or 0. Subtracting one from the exponent of -0 or a subnormal borrows its sign away."""
     bits = value.to(tl.uint32, bitcast=True)
     return ((bits & (bits - (1 << 23))) >> 31).to(tl.int32)
 
@@ -155,7 +155,7 @@ def nan_unless(condition: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def zero_below(value: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
-    """Keeps the sign."""
+    """Turns a magnitude below FLOOR into a zero of the same sign."""
     bits = bits_of(value)
     return from_bits(tl.where(tl.abs(value) < FLOOR, bits ^ (bits & MAGNITUDE), bits))
 

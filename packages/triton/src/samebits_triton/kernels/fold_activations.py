@@ -1,7 +1,7 @@
 """fold_activations, and x as the folded products read it.
 
-A program takes ROWS tokens: in registers if RESIDENT, or else thrice from the cache. Tensors are
-indexed [block, token, column].
+A program takes ROWS tokens: in registers if RESIDENT, or else read three times from the cache.
+Tensors are indexed [block, token, column].
 """
 
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Folded(NamedTuple):
 
 @triton.jit
 def _truncated(value: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """For a value of 0 to 2^23. Any other gives some integer."""
+    """Truncates a value of 0 to 2^23 to an int32. Any other value gives an arbitrary integer."""
     if PTX:
         # Several times as fast as a conversion.
         CODE: tl.constexpr = "add.rz.f32 $0, $1, 0f4B000000;"
@@ -66,7 +66,7 @@ def _ticks(amax: tl.tensor, per_unit: tl.tensor, usable: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _ratio(previous: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    """The first guess at the inverse has 5 right bits, and each of Newton's steps doubles them."""
+    """previous / multiplier modulo 2^32. Each Newton step doubles the inverse's 5 right bits."""
     inverse = 3 * multiplier ^ 2
     for _ in tl.static_range(3):
         inverse *= 2 - multiplier * inverse

@@ -43,7 +43,7 @@ def load(rows: tl.tensor, block: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def amax_bits(x: tl.tensor) -> tl.tensor:
-    """Of each block."""
+    """The bits of each block's amax."""
     return tl.max(floats.bits_of(x) & floats.MAGNITUDE, 2, keep_dims=True)
 
 

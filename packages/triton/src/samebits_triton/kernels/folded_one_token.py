@@ -20,7 +20,7 @@ from samebits_triton.launch import Launch
 
 @triton.jit
 def _run_of_x(codes: tl.tensor) -> tl.tensor:
-    """Its 8 words. Of a single load, Triton would give the halves to two threads."""
+    """Loads its 8 words. With a single load, Triton would give the halves to two threads."""
     half = codes.to(tl.pointer_type(tl.int32)) + tl.arange(0, 4)
     halves = tl.permute(tl.join(tl.load(half), tl.load(half + 4)), (0, 1, 3, 2))
     return tl.reshape(halves, (codes.numel, 1, 8))

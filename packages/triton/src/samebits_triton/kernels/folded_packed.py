@@ -22,7 +22,7 @@ from samebits_triton.launch import Launch
 
 @triton.jit
 def _ratios(pointers: tl.tensor, FEATURES: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
-    """Of a load with fewer values than threads, Triton has each thread fetch all that it needs.
+    """In a load with fewer values than threads, Triton has each thread fetch all that it needs.
 
     So this loads a copy for every thread, which then keeps only one address.
     """

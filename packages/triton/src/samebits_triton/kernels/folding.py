@@ -47,14 +47,14 @@ class Threads(NamedTuple):
     tile: tl.tensor
     """The first word of its tile."""
     lane: tl.tensor
-    """4 * g + run."""
+    """Its lane in the warp, which is 4 * g + run."""
     row_factor: tl.tensor
-    """F."""
+    """The F of fold.codes, for each of its two rows."""
 
 
 @triton.jit
 def _both_rows(upper: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """Of a single load, Triton would give the two rows to two threads."""
+    """Loads a thread's two rows. With a single load, Triton would give them to two threads."""
     return tl.where(tl.arange(0, 2)[None, :, None] == 0, tl.load(upper), tl.load(upper + DISTANCE))
 
 
@@ -87,7 +87,7 @@ def address(
 
 @triton.jit
 def _runs(part: tl.tensor, at: Threads, word: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """From runs of WORDS words."""
+    """Loads one word of each thread's two runs, where a run has WORDS words."""
     return _both_rows(part + (at.tile + WORDS * at.lane + word), 32 * WORDS)
 
 
@@ -106,7 +106,7 @@ def _nibbles(part: tl.tensor, at: Threads, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _field_bits(tiles: tl.tensor, at: Threads, value: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    """In the low bits. Triton prefetches nothing narrower than a word, so whole words are read."""
+    """A field's value, in the low bits. Triton prefetches only whole words, so those are read."""
     SIZE: tl.constexpr = FIELD.dtype.primitive_bitwidth // 8
     half = tl.arange(0, 2)[None, :, None]
     byte = ((at.lane >> 2) * FIELD.values + value) * (2 * SIZE)
@@ -139,7 +139,7 @@ def _field(tiles: tl.tensor, at: Threads, FIELD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _r(tiles: tl.tensor, at: Threads, TILING: tl.constexpr) -> tl.tensor:
-    """One that is out of range meets only levels of 0, or lies in a row that gives NaN."""
+    """The r of fold.codes. One out of range meets only levels of 0, or its row gives NaN."""
     if TILING.factor is not None:
         return _field(tiles, at, TILING.factor)
     else:
@@ -174,7 +174,7 @@ def _addend(tiles: tl.tensor, at: Threads, r: tl.tensor, TILING: tl.constexpr) -
 def _fold_bytes(
     codes: tl.tensor, r: tl.tensor, addend: tl.tensor, BITS: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Four unsigned codes, by one multiply-add for each two."""
+    """Folds four unsigned codes, with one multiply-add for each two."""
     even = (codes & _EVEN_BYTES) * r + addend
     if PTX and BITS > 4:  # With 4 bits, this mask merges with the one before it.
         odd = prmt(codes, tl.zeros_like(codes), 0x4341, PTX) * r + addend

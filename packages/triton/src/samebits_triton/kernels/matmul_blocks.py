@@ -105,7 +105,7 @@ def matmul_blocks(
     UNIT_STEPS: tl.constexpr = UNIT // STEP
     units, steps = tl.cdiv(k, UNIT), tl.cdiv(k, STEP)
     if SPLIT:
-        # These programs are short, so one division is all that they spend on finding their tile.
+        # These programs are short, so they find their tile with a single division.
         program = tl.program_id(0).to(tl.uint32)
         feature_tiles = tl.cast(tl.cdiv(n, FEATURES), tl.uint32)
         sweep = program // feature_tiles
@@ -188,15 +188,11 @@ def is_regular(m: int, n: int, k: int, tile: tuning.MatmulTile) -> bool:
 
 
 def plan(request: Request, work: Workspace, launch: Launch, tile: tuning.MatmulTile) -> None:
-    operands = request.buffers
-    encoding, (n, k), m = (
-        request.layout.encoding,
-        request.layout.shape,
-        request.activation.matrix[0],
-    )
-    bias, out = operands.get("bias"), operands["out"]
+    buffers = request.buffers
+    encoding, (n, k), m = request.layout.encoding, request.layout.shape, request.tokens
+    bias, out = buffers.get("bias"), buffers["out"]
     tile_count = ceil_div(m, tile.tokens) * ceil_div(n, tile.features)
-    x, pitch = static.planes_of(request.activation.encoding, operands, "x."), None
+    x, pitch = static.planes_of(request.activation.encoding, buffers, "x."), None
     if not tile.split:
         # x's factors as f32: the blocks of a row, by the tokens in whole tiles.
         row_blocks, pitch = request.activation.line_blocks, ceil_div(m, tile.tokens) * tile.tokens
@@ -207,17 +203,8 @@ def plan(request: Request, work: Workspace, launch: Launch, tile: tuning.MatmulT
         if row_blocks:
             blocks = tuning.STAGED_TILE_BLOCKS
             programs = pitch // tile.tokens * ceil_div(row_blocks, blocks)
-            launch(
-                stage_factors,
-                programs,
-                x,
-                staged,
-                m,
-                pitch,
-                row_blocks,
-                TOKENS=tile.tokens,
-                BLOCKS=blocks,
-            )
+            arguments = x, staged, m, pitch, row_blocks
+            launch(stage_factors, programs, *arguments, TOKENS=tile.tokens, BLOCKS=blocks)
         x = staged._replace(code=x.code)
     cut, adds_later = request.cut, tile.split and request.cut is None
     if adds_later:
@@ -226,7 +213,7 @@ def plan(request: Request, work: Workspace, launch: Launch, tile: tuning.MatmulT
         matmul_blocks,
         tile_count * (len(cut.slices) if cut else SLICES.value if tile.split else 1),
         x,
-        static.weight_of(encoding, operands),
+        static.weight_of(encoding, buffers),
         tables.levels(encoding, request.place.device),
         *((None, partials) if adds_later else (bias, out)),
         *(m, n, k, pitch),

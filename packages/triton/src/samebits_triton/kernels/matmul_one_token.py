@@ -72,17 +72,17 @@ def matmul_one_token(
 
 
 def plan(request: Request, launch: Launch, tile: tuning.MatmulTile) -> None:
-    operands = request.buffers
+    buffers = request.buffers
     encoding, (n, k) = request.layout.encoding, request.layout.shape
     if not launch.interpreted:  # The interpreter pays per program, not per row.
         tile = tile._replace(features=tile.features // SLICES.value)
     launch(
         matmul_one_token,
         ceil_div(n, tile.features),
-        static.planes_of(request.activation.encoding, operands, "x."),
-        static.weight_of(encoding, operands),
+        static.planes_of(request.activation.encoding, buffers, "x."),
+        static.weight_of(encoding, buffers),
         tables.levels(encoding, request.place.device),
-        *(operands.get("bias"), operands["out"], n, k),
+        *(buffers.get("bias"), buffers["out"], n, k),
         FORMAT=static.format_of(encoding),
         FEATURES=tile.features,
         STEP=tile.step_elems,

@@ -110,14 +110,10 @@ def add_splits(
 
 
 def plan(request: Request, work: Workspace, launch: Launch, tile: tuning.MatmulTile) -> None:
-    operands = request.buffers
-    encoding, (n, k), m = (
-        request.layout.encoding,
-        request.layout.shape,
-        request.activation.matrix[0],
-    )
-    x = static.planes_of(request.activation.encoding, operands, "x.")
-    weight, bias, out = static.planes_of(encoding, operands), operands.get("bias"), operands["out"]
+    buffers = request.buffers
+    encoding, (n, k), m = request.layout.encoding, request.layout.shape, request.tokens
+    x = static.planes_of(request.activation.encoding, buffers, "x.")
+    weight, bias, out = static.planes_of(encoding, buffers), buffers.get("bias"), buffers["out"]
     splits = tuning.WHOLE_ROW_SPLITS if tile.split else 1
     if tile.split:
         (partials,) = work.take({"partials": Extent((splits, m, n), "int32")}).values()

@@ -17,5 +17,5 @@ def wait_for_earlier(OVERLAP: tl.constexpr, START_NEXT: tl.constexpr = True) -> 
     if OVERLAP:
         gdc.gdc_wait()
     if OVERLAP and START_NEXT:
-        # Any sooner, a kernel two further on would pile up on whichever processors have room.
+        # Any sooner, a kernel two further on would pile up on whichever SMs have room.
         gdc.gdc_launch_dependents()

@@ -109,8 +109,8 @@ def write_cache(
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
     cache, k, v, slots = (request.buffers[name] for name in ("cache", "k", "v", "slots"))
     tokens, heads, pages, d, page_size = (request.sizes[name] for name in "TGPDS")
-    few = tokens <= nn_tuning.MOST_STEP_TOKENS
-    tile = nn_tuning.STEP_WRITE_CACHE_TILE if few else nn_tuning.WRITE_CACHE_TILE
+    few = tokens <= nn_tuning.MOST_DECODE_TOKENS
+    tile = nn_tuning.DECODE_WRITE_CACHE_TILE if few else nn_tuning.WRITE_CACHE_TILE
     tile = nn_tuning.row_tile(tile, tokens, d, launch.interpreted)
     launch(
         write_cache,

@@ -1,24 +1,18 @@
-"""prepare: a weight's planes to the layout that samebits_triton.buffers describes."""
+"""prepare: a weight's planes to the layout that samebits_triton.prepared describes."""
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
-from samebits.formats.layout import ceil_div
-from samebits_triton import buffers, static, tuning
+from samebits_triton import prepared, static
 from samebits_triton.kernels import fields
+from samebits_triton.kernels.tiles import launch_over, tile_index
 from samebits_triton.launch import Launch
 
-K_TILE_BYTES = tl.constexpr(buffers.K_TILE_BYTES)
-
-
-@triton.jit
-def tile_index(TILE: tl.constexpr) -> tl.tensor:
-    return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+K_TILE_BYTES = tl.constexpr(prepared.K_TILE_BYTES)
 
 
 @triton.jit(do_not_specialize=["n", "k", "row_codes", "code_count", "byte_count"])
@@ -69,29 +63,19 @@ def prepare_field(
     tl.store(transposed + index, values, in_field)
 
 
-def launch_over(
-    launch: Launch, kernel: Any, count: int, *args: Any, light: bool = False, **constants: Any
-) -> None:
-    """Runs a kernel whose `tile_index` covers `count` items."""
-    tile = tuning.LIGHT_TILE_ELEMS if light else tuning.REPACK_TILE_ELEMS
-    if launch.interpreted:
-        tile = tuning.interpreted_tile_elems(count)
-    launch(kernel, ceil_div(count, tile), *args, TILE=tile, **constants)
-
-
 @plans("prepare")
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
-    operands = request.buffers
+    buffers = request.buffers
     layout, format = request.layout, static.format_of(request.layout.encoding)
     if layout.encoding.product.sum != "blocks":
         return
-    for name, extent in buffers.tiles(layout).items():
-        plane = operands[layout.encoding.fields[name].plane]
+    for name, extent in prepared.tiles(layout).items():
+        plane = buffers[layout.encoding.fields[name].plane]
         (tile,) = work.keep({f"tile.{name}": extent}).values()
         count = math.prod(extent.shape)
         if name == "code":
             sizes = (layout.row_codes, layout.lines * layout.line_values(name), count)
-            pointers = (plane, operands.get("columns"), tile)
+            pointers = (plane, buffers.get("columns"), tile)
             launch_over(
                 launch, prepare_codes, count, *pointers, *layout.shape, *sizes, FORMAT=format
             )

@@ -89,8 +89,8 @@ def quantize_2d(
 
 
 def plan(request: Request, launch: Launch) -> None:
-    operands = request.buffers
-    layout, x = request.layout, operands["x"]
+    buffers = request.buffers
+    layout, x = request.layout, buffers["x"]
     lines, rows = geometry.lines_of(layout, x), layout.encoding.format.blocks.rows
     if launch.interpreted:  # It pays for masked rows too.
         rows = min(rows, triton.next_power_of_2(layout.matrix_rows))
@@ -98,7 +98,7 @@ def plan(request: Request, launch: Launch) -> None:
         quantize_2d,
         layout.scale_rows * layout.line_blocks,
         x,
-        static.planes_of(layout.encoding, operands),
+        static.planes_of(layout.encoding, buffers),
         *(layout.matrix_rows, lines.elems, lines.row_stride, lines.column_stride),
         FORMAT=static.format_of(layout.encoding),
         ROWS=rows,

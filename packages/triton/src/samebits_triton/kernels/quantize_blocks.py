@@ -95,7 +95,7 @@ def quantize_blocks(
     elif FAMILY == "minifloat":
         scale = encoders.minifloat_scale(amax, FORMAT)
     elif FAMILY == "scaled_minifloat":
-        # Every row has the same. Unless it is above 0, all other bytes are those of zero blocks.
+        # All rows have one scale. Unless it is above 0, every block is a zero block.
         outer = tl.load(planes.row_scale)
         amax = tl.where(outer > 0.0, amax, 0.0)
         is_zero = tl.broadcast_to(~(outer > 0.0), amax.shape)
@@ -158,8 +158,8 @@ def quantize_blocks(
 
 
 def plan(request: Request, launch: Launch) -> None:
-    operands = request.buffers
-    layout, x = request.layout, operands["x"]
+    buffers = request.buffers
+    layout, x = request.layout, buffers["x"]
     block, lines = layout.block_elems, geometry.lines_of(layout, x)
     tile = tuning.stream_tile(
         lines.number, lines.elems, block, lines.transposed, launch.interpreted
@@ -168,7 +168,7 @@ def plan(request: Request, launch: Launch) -> None:
         quantize_blocks,
         tile.programs,
         x,
-        static.planes_of(layout.encoding, operands),
+        static.planes_of(layout.encoding, buffers),
         tables.ranks(layout.encoding, request.place.device),
         lines.number,
         lines.elems,

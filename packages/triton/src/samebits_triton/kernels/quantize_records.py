@@ -49,7 +49,7 @@ def _codes(
     FORMAT: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """By the scales as they are stored. Where those give 0, the search's `best` levels stay."""
+    """The codes under the stored scales. Where those give 0, the search's `best` levels stay."""
     TOP: tl.constexpr = FORMAT.largest_code - FORMAT.offset
     step = _per_sub_block(floats.round_to(scale, FORMAT.scale.dtype, PTX), sub_scales)[:, None]
     level = tl.where(
@@ -162,29 +162,21 @@ def quantize_records(
 
 
 def plan(request: Request, launch: Launch) -> None:
-    operands = request.buffers
-    layout, encoding, x = request.layout, request.layout.encoding, operands["x"]
+    buffers = request.buffers
+    layout, encoding, x = request.layout, request.layout.encoding, buffers["x"]
     lines, code, block = geometry.lines_of(layout, x), encoding.fields["code"], layout.block_elems
-    blocks, tile_elems = (
-        layout.lines * layout.line_blocks,
-        tuning.RECORD_SUB_BLOCKS * (encoding.sub_block_elems or 1),
-    )
+    blocks = layout.lines * layout.line_blocks
+    tile_elems = tuning.RECORD_SUB_BLOCKS * (encoding.sub_block_elems or 1)
     if launch.interpreted:  # A search is thousands of steps, and each program pays for all.
         tile_elems = max(tile_elems, 8 * tuning.interpreted_tile_elems(blocks * block))
     launch(
         quantize_records,
         ceil_div(blocks * block, tile_elems),
-        *(
-            x,
-            operands[code.plane],
-            blocks,
-            lines.elems // block,
-            lines.row_stride,
-            lines.column_stride,
-        ),
+        *(x, buffers[code.plane], blocks, lines.elems // block),
+        *(lines.row_stride, lines.column_stride),
         FORMAT=static.format_of(encoding),
         BLOCKS=tile_elems // block,
-        RECORD_SLOTS=1 << (code.record_bytes - 1).bit_length(),
+        RECORD_SLOTS=tuning.power_of_two(code.record_bytes),
         SCANS_IN_ORDER=launch.interpreted,
         num_warps=tuning.STREAM_WARPS,
     )

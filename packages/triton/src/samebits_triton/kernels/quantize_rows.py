@@ -147,11 +147,11 @@ def quantize_tensor(
 
 
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
-    operands = request.buffers
-    layout, x = request.layout, operands["x"]
+    buffers = request.buffers
+    layout, x = request.layout, buffers["x"]
     lines = geometry.lines_of(layout, x)
-    rows, columns, *steps = lines[:4]
-    planes, format = static.planes_of(layout.encoding, operands), static.format_of(layout.encoding)
+    rows, columns, *_ = matrix = lines[:4]
+    planes, format = static.planes_of(layout.encoding, buffers), static.format_of(layout.encoding)
     if layout.encoding.format.blocks.size == "row":
         tile_rows, elems, warps = tuning.row_tile(
             rows, columns, lines.transposed, launch.interpreted
@@ -159,9 +159,7 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         launch(
             quantize_rows,
             ceil_div(rows, tile_rows),
-            x,
-            planes,
-            (rows, columns, *steps),
+            *(x, planes, matrix),
             FORMAT=format,
             ROWS=tile_rows,
             ELEMS=elems,
@@ -174,7 +172,7 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
         launch,
         quantize_tensor,
         tile,
-        *(x, partial, planes, (rows, columns, *steps)),
+        *(x, partial, planes, matrix),
         FORMAT=format,
         MOST_PROGRAMS=tuning.TENSOR_AMAX_PROGRAMS,
     )

@@ -1,4 +1,4 @@
-"""rms_norm. A program takes ROWS rows: in registers if RESIDENT, or else thrice from the cache."""
+"""rms_norm. A program takes ROWS rows, and reads them once if RESIDENT, or else three times."""
 
 import triton
 import triton.language as tl

@@ -54,7 +54,7 @@ def sort_pairs(
     end = start + tl.sum(equal)
 
     # The order within an expert changes no result. So each lane's pairs lie together, and one
-    # scan serves all turns of the loop.
+    # scan serves all iterations.
     place = start + tl.cumsum(equal) - equal
     for first in tl.range(0, pairs, PAIRS, num_stages=3):
         is_own = _experts(routes, first + lane, pairs, expert_count) == own

@@ -61,7 +61,7 @@ def _weights(key: tl.tensor, top: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _first_in_rank(rows: tl.tensor, v: tl.tensor, ELEMS: tl.constexpr) -> tl.tuple:
-    """Its key and its id."""
+    """The key and the id of the token that ranks first."""
     lane = tl.arange(0, ELEMS)[None, None, :]
     best = _keys(rows, lane, v)
     best_first = tl.zeros_like(best)

@@ -102,7 +102,7 @@ def _inverse(peak: tl.tensor, turn: tl.tensor, FORMAT: tl.constexpr) -> tl.tenso
 def _trial(
     x: tl.tensor, inverse: tl.tensor, FORMAT: tl.constexpr, SCANS_IN_ORDER: tl.constexpr
 ) -> tl.tuple:
-    """Its levels, A and B. The families multiply A's factors in different orders."""
+    """A trial's levels, A and B. The families multiply A's factors in different orders."""
     w = x * x
     if FORMAT.family == "table_search":
         _, q = nearest_entry(inverse[:, None] * x, FORMAT)
@@ -117,7 +117,7 @@ def _trial(
 def best_trial(
     x: tl.tensor, peak: tl.tensor, FORMAT: tl.constexpr, SCANS_IN_ORDER: tl.constexpr
 ) -> tl.tuple:
-    """Its scale and inverse, for peak_search and table_search. Both are 0 where the peak is."""
+    """The best scale and inverse of peak_search or table_search. Both are 0 if the peak is 0."""
     TENTHS: tl.constexpr = FORMAT.trials_below + FORMAT.trials_above
     OTHERS: tl.constexpr = 2 * FORMAT.table_steps + 1 if FORMAT.family == "table_search" else TENTHS
     zero = tl.zeros_like(peak)

@@ -13,20 +13,20 @@ import triton
 import triton.language as tl
 
 from samebits import spec
-from samebits_triton import buffers, static
+from samebits_triton import prepared, static
 from samebits_triton.kernels import fields, floats, nibbles, scales
 
 _SPEC = spec.load()
 X_FILL = tl.constexpr(_SPEC.fill("matmul", "x"))
 WEIGHT_FILL = tl.constexpr(_SPEC.fill("matmul", "w"))
-K_TILE_BYTES = tl.constexpr(buffers.K_TILE_BYTES)
+K_TILE_BYTES = tl.constexpr(prepared.K_TILE_BYTES)
 
 
 class Tile(NamedTuple):
     x: static.Fields
     weight: static.Fields
     levels: tl.tensor
-    """Of nested scales."""
+    """The table of the nested scales."""
     x_first_block: tl.tensor
     """For each token, the index of the first block of its row."""
     token: tl.tensor
@@ -59,7 +59,7 @@ def _log2(power: int) -> int:
 
 @triton.jit
 def _index(tile: Tile, column: tl.tensor, ELEMS: tl.constexpr) -> tl.tensor:
-    """Of the group of ELEMS that holds `column`. Dividing would allow for a negative one."""
+    """column // ELEMS. A division would spend instructions on the case of a negative column."""
     return tl.cast(column >> _log2(ELEMS), tile.feature.dtype)
 
 
@@ -111,7 +111,7 @@ def _x_factor(
 def _block_scale(
     stored: tl.tensor, tile: Tile, column: tl.tensor, exists: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    """Of each row's block at `column`."""
+    """The scale of each row's block at `column`."""
     if FORMAT.nested_scale is None:
         return scales.upcast(stored, FORMAT)
     else:
@@ -180,7 +180,7 @@ def _add_term(
     REGULAR: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """Of the block of x at `column`, and the PART-th sub-block that it spans (matmul.overlap)."""
+    """Adds the term of x's block at `column` and the PART-th sub-block of it (matmul.overlap)."""
     weight, x_column = tile.weight, column
     if FORMAT.offset > 0:
         qw = nibbles.subtract(qw, tl.full((1, 1), FORMAT.offset, tl.int8), PTX)

@@ -1,9 +1,13 @@
 """Which part of a tensor a program takes. Positions are int64, for tensors past 2^31 elements."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from samebits.formats.layout import ceil_div
 from samebits_triton import tuning
+from samebits_triton.launch import Launch
 
 GROUP_M = tl.constexpr(tuning.GROUP_M)
 
@@ -81,3 +85,19 @@ def repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     else:
         row = tl.arange(0, values.numel * TIMES) // TIMES
         return tl.gather(tl.reshape(values, (values.numel,)), row, 0)[:, None]
+
+
+@triton.jit
+def tile_index(TILE: tl.constexpr) -> tl.tensor:
+    """The items of a program, where each takes TILE of one flat range."""
+    return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+
+
+def launch_over(
+    launch: Launch, kernel: Any, count: int, *args: Any, light: bool = False, **constants: Any
+) -> None:
+    """Runs a kernel whose `tile_index` covers `count` items."""
+    tile = tuning.LIGHT_TILE_ELEMS if light else tuning.REPACK_TILE_ELEMS
+    if launch.interpreted:
+        tile = tuning.interpreted_tile_elems(count)
+    launch(kernel, ceil_div(count, tile), *args, TILE=tile, **constants)

@@ -8,7 +8,7 @@ from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
 from samebits.formats.layout import ceil_div
 from samebits_triton import tuning
-from samebits_triton.kernels.prepare import launch_over, tile_index
+from samebits_triton.kernels.tiles import launch_over, tile_index
 from samebits_triton.launch import Launch
 
 FILL = tl.constexpr(spec.load().fill("transpose_u4", "packed"))

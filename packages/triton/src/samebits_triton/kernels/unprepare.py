@@ -10,9 +10,10 @@ import triton.language as tl
 
 from samebits.backend import Extent, Request, Workspace
 from samebits.backend.collected import plans
-from samebits_triton import buffers, static
+from samebits_triton import prepared, static
 from samebits_triton.kernels import fields
-from samebits_triton.kernels.prepare import K_TILE_BYTES, launch_over, tile_index
+from samebits_triton.kernels.prepare import K_TILE_BYTES
+from samebits_triton.kernels.tiles import launch_over, tile_index
 from samebits_triton.launch import Launch
 
 
@@ -100,13 +101,7 @@ def unprepare_plane(
     for f in tl.static_range(len(PLANE.fields)):
         if len(PLANE.fields[f].pieces) == 0:
             bits = _prepared_bits(
-                field_tiles[f],
-                index,
-                in_plane,
-                positions,
-                sizes,
-                PLANE.fields[f],
-                FORMAT,
+                field_tiles[f], index, in_plane, positions, sizes, PLANE.fields[f], FORMAT
             )
         for p in tl.static_range(len(PLANE.fields[f].pieces)):
             bits |= _piece_bits(
@@ -124,23 +119,23 @@ def unprepare_plane(
 
 @plans("unprepare")
 def plan(request: Request, work: Workspace, launch: Launch) -> None:
-    operands = request.buffers
+    buffers = request.buffers
     layout, encoding = request.layout, request.layout.encoding
     (n, k), positions = layout.shape, None
     if "group" in encoding.fields and k:
         (positions,) = work.take({"positions": Extent((k,), "int32")}).values()
-        launch_over(launch, invert_columns, k, operands["columns"], positions, k)
+        launch_over(launch, invert_columns, k, buffers["columns"], positions, k)
     field_rows, row_elems = (1, n * k) if layout.blocks_cross_rows else (n, k)
     for plane, extent in layout.planes.items():
-        names = tuple(f for f in buffers.tiles(layout) if encoding.fields[f].plane == plane)
+        names = tuple(f for f in prepared.tiles(layout) if encoding.fields[f].plane == plane)
         count = math.prod(extent.shape)
         if names and count:
             launch_over(
                 launch,
                 unprepare_plane,
                 count,
-                operands[plane],
-                tuple(operands[f"tile.{name}"] for name in names),
+                buffers[plane],
+                tuple(buffers[f"tile.{name}"] for name in names),
                 positions,
                 *(count, n, k, layout.row_codes, field_rows, row_elems),
                 PLANE=static.plane_of(encoding, names),
