@@ -1,4 +1,4 @@
-"""What a case is."""
+"""A case, and the kinds of problem that it can build."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -30,14 +30,14 @@ class Problem:
     encoding: Encoding | None = None
     """What quantize encodes to."""
     dtype: str | None = None
-    """Of a float result."""
+    """The dtype of a float result."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Of an operation on plain arrays, by name. A grouped matmul has `experts` here."""
+    """Those of an operation on plain arrays, by name. A grouped matmul has `experts` here."""
     view: str = "dense"
     """How the operands lie in memory: one of `views.VIEWS`."""
     prepared: bool = False
     cut: Cut | None = None
-    """If given, a matmul is the slice_sums of it."""
+    """If it is given, a matmul is run as the slice_sums of these slices."""
     known: Mapping[str, HostArray] = field(default_factory=dict)
     """Results worked out without the reference, which must give them too."""
     repeat: tuple[Literal["x", "w"], int] | None = None
@@ -47,7 +47,7 @@ class Problem:
     size_limited: bool = False
     """Whether prepare.size or fold.size applies."""
     folded: bool = False
-    """Whether w is folded. That is without the test for outliers, which has cases of its own."""
+    """Whether w is folded. The test for outliers is skipped, since it has cases of its own."""
 
     @staticmethod
     def of(op: str, arguments: Mapping[str, Any], **how: Any) -> "Problem":
@@ -124,6 +124,14 @@ def case(
     parameters = parameters_text({**encoding.stated_params, **arguments})
     name = f"{op}:{encoding.format.name}:{family}:{parameters}"
     return Case(name, lambda source: builder(source, encoding, **arguments))
+
+
+def case_without_format(
+    subject: str, family: str, builder: Callable[..., Problem | Refusal], **arguments: Any
+) -> Case:
+    """A case that calls `builder(source, **arguments)`, and is named after them."""
+    name = f"{subject}:{family}:{parameters_text(arguments)}"
+    return Case(name, lambda source: builder(source, **arguments))
 
 
 def parameters_text(parameters: Mapping[str, Any]) -> str:

@@ -50,20 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--report", type=Path, metavar="FILE", help="write a JSON report")
     add("--update", type=Path, metavar="FILE", help="let the report keep the rest of this one")
     add("--jobs", type=int, default=1, metavar="N", help="run in N processes")
-    add(
-        "--shard",
-        type=_shard,
-        default=(1, 1),
-        metavar="I/N",
-        help="run every Nth case, from the Ith",
-    )
-    add(
-        "--sample",
-        type=_percent,
-        default=100,
-        metavar="PERCENT",
-        help="run about this share, and a case of every rule",
-    )
+    text = "run every Nth case, from the Ith"
+    add("--shard", type=_shard, default=(1, 1), metavar="I/N", help=text)
+    text = "run about this share, and a case of every rule"
+    add("--sample", type=_percent, default=100, metavar="PERCENT", help=text)
     add("--complete", action="store_true", help="fail on cases that the backend does not support")
     add("--gpu", action="store_true", help="fail unless the backend has a real GPU")
     add("--no-guards", action="store_true", help="allocate exact sizes, for a memory checker")

@@ -19,8 +19,7 @@ from samebits.ops.folded import integer_sums
 from samebits.ops.fused import fused_matmul
 from samebits.reference import ReferenceBackend
 from samebits.spec.operation import LEADING
-from samebits_conformance.case import Problem, Program
-from samebits_conformance.case import Violation as Violation
+from samebits_conformance.case import Problem, Program, Refusal, Violation
 from samebits_conformance.guard import GuardedBackend
 
 
@@ -65,6 +64,11 @@ def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any
     return sb.unprepare(prepared)
 
 
+def refusal(problem: Problem, error: type[sb.Error], mentions: str) -> Refusal:
+    """For an operation on plain arrays, whose call must raise."""
+    return Refusal(error, mentions, lambda backend: call(problem, backend, None, None, None))
+
+
 def prepare(problem: Problem, w: Any, backend: Backend) -> sb.PreparedWeight:
     return sb.prepare(w, backend=backend, fold=problem.folded, check_outliers=False)
 
@@ -95,6 +99,8 @@ def _on_host(problem: Problem, backend: Backend) -> dict[str, HostArray]:
 
 
 class _Idle(ReferenceBackend):
+    """Computes nothing, so a call only shows the extents of its results."""
+
     def _plan(self, *_: Any) -> Plan:
         return Plan(lambda _: None)
 

@@ -1,7 +1,7 @@
 """For each of our backends, a hash of what each operation and format compiles and launches.
 
-A report keeps those of its day, and so ages only where one has changed. The repository's
-`tools/fingerprints` makes the file.
+A report stores the hashes that it ran with, so it is out of date only where one has changed. The
+repository's `tools/fingerprints` makes the file.
 """
 
 import functools
@@ -20,5 +20,5 @@ def by_package() -> Mapping[str, Mapping[str, str]]:
 
 
 def of(backend: Backend) -> Mapping[str, str]:
-    """By subject, such as `matmul:nf4`. Empty for the reference, and for a backend of others."""
+    """By subject, such as `matmul:nf4`. Empty for the reference and for third-party backends."""
     return by_package().get(type(backend).__module__.partition(".")[0], {})

@@ -14,15 +14,8 @@ import numpy as np
 from samebits import arrays
 from samebits.arrays import Array, HostArray
 from samebits.backend import Backend, Place
-from samebits_conformance.case import Problem
-from samebits_conformance.execute import (
-    Violation,
-    by_name,
-    call,
-    default_place,
-    prepare,
-    with_planes,
-)
+from samebits_conformance.case import Problem, Violation
+from samebits_conformance.execute import by_name, call, default_place, prepare, with_planes
 
 
 class LibraryMissing(Exception):

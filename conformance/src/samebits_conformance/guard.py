@@ -13,18 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits import arrays
-from samebits.arrays import Array, HostArray, dtypes, striding
-from samebits.backend import (
-    Backend,
-    Buffers,
-    Device,
-    Extent,
-    Place,
-    Plan,
-    Request,
-    adapters,
-    registry,
-)
+from samebits.arrays import Array, Extent, HostArray, dtypes, striding
+from samebits.backend import Backend, Buffers, Device, Place, Plan, Request, adapters, registry
 from samebits.backend.plans import Table
 from samebits.backend.request import FOLDED_PRODUCTS, FUSED_PRODUCTS, PRODUCTS
 from samebits.formats.layout import ceil_div
@@ -32,7 +22,7 @@ from samebits_conformance.source import as_bits
 from samebits_conformance.views import VIEWS
 
 POISONS = (0xFF, 0x7B)
-"""As bytes of any float: NaN, and a finite value near the largest."""
+"""Repeated as the bytes of any float, these are NaN and a large finite value."""
 
 GUARD_BYTES = 16384
 _LARGEST_UPLOAD_ELEMS = 1 << 24
@@ -50,7 +40,7 @@ class _Watch:
 
 
 class _WatchedTable(Table):
-    """Another backend's, whose plans first show their buffers to `watch`."""
+    """Wraps another backend's table, so that each plan first shows its buffers to `watch`."""
 
     def __init__(self, inner: Table, watch: Callable[[str, Buffers, Buffers], None]) -> None:
         self._inner, self._watch, self._backend = inner, watch, inner._backend

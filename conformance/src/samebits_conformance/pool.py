@@ -5,10 +5,10 @@ import functools
 import importlib
 import multiprocessing
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
 
-import samebits as sb
 from samebits.backend import Backend, registry
 from samebits_conformance.case import Case
 from samebits_conformance.cases import all_cases
@@ -25,14 +25,7 @@ def load_backend(name: str) -> Backend:
     """A registered backend, or `module:Class` for one that is not installed."""
     if ":" not in name:
         return registry.get_backend(name)
-    module, _, attribute = name.partition(":")
-    try:
-        backend = getattr(importlib.import_module(module), attribute)()
-    except Exception as error:
-        raise sb.BackendUnavailableError(f"backend {name} failed to load: {error!r}") from error
-    if not isinstance(backend, Backend):
-        raise sb.BackendUnavailableError(f"{name} is not a samebits.backend.Backend")
-    return backend
+    return registry.instantiate(name, lambda: pkgutil.resolve_name(name))
 
 
 def run_all(cases: Sequence[Case], backend: str, guard_bytes: int, jobs: int) -> Iterator[Outcome]:

@@ -49,7 +49,7 @@ def _digest(folder: Path, paths: Sequence[Path]) -> str:
 def updated(
     old: dict[str, Any], backend: Backend, outcomes: Sequence[Outcome], run: dict[str, Any]
 ) -> dict[str, Any]:
-    """With what `old` says of each subject that has not run again, and has no new case."""
+    """A report that keeps what `old` says of each subject that has not run and has no new case."""
     new = build(backend, outcomes, run)
     if any(old.get(key) != new[key] for key in ("backend", "device", "guard_bytes")):
         raise sb.ArgumentError("the report to update is of another backend, device or guard")

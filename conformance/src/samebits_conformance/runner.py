@@ -12,7 +12,7 @@ from samebits.arrays import HostArray
 from samebits.backend import Backend, adapters, registry, tasks
 from samebits.backend.request import PRODUCTS
 from samebits_conformance import compare, digests, execute, graphs
-from samebits_conformance.case import Case, Problem, Program, Refusal
+from samebits_conformance.case import Case, Problem, Program, Refusal, Violation
 from samebits_conformance.guard import GUARD_BYTES, POISONS, GuardedBackend
 
 Status = Literal["passed", "failed", "unsupported", "not run"]
@@ -58,7 +58,7 @@ def run_case(case: Case, backend: Backend, guard_bytes: int = GUARD_BYTES) -> Ou
 
 @functools.lru_cache(maxsize=64)
 def variants(backend: Backend, op: str) -> Mapping[str, Backend]:
-    """Copies that each force one path. Made once, since each is probed and plans anew."""
+    """Copies that each force one path. They are cached, since each is probed and plans anew."""
     if adapters.is_version_1(backend):
         return backend.variants() if op == "matmul" else {}
     together = PRODUCTS if op == "matmul" else (op,)
@@ -82,7 +82,7 @@ def _check(case: Case, problem: Problem, guarded: GuardedBackend) -> str | None:
             results = execute.execute(problem, guarded)
             if fault := guarded.damage():
                 return fault
-        except execute.Violation as violation:
+        except Violation as violation:
             return str(violation)
         finally:
             guarded.release()
@@ -99,7 +99,7 @@ def _check(case: Case, problem: Problem, guarded: GuardedBackend) -> str | None:
 def _check_program(case: Case, program: Program, backend: Backend) -> str | None:
     try:
         results = program.run(backend)
-    except execute.Violation as violation:
+    except Violation as violation:
         return str(violation)
     if digests.digest(program, results) == digests.frozen().get(case.name):
         return None
@@ -132,7 +132,7 @@ def check_problem(
             return guarded.damage() or compare.periodic_difference(guarded, results, expected)
         results = execute.execute(problem, guarded)
         return guarded.damage() or compare.difference(results, expected)
-    except execute.Violation as violation:
+    except Violation as violation:
         return str(violation)
     finally:
         guarded.release()

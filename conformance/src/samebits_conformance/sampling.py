@@ -9,8 +9,8 @@ from samebits_conformance.case import Case
 
 
 def sample(cases: Sequence[Case], percent: int) -> list[Case]:
-    """Those whose names hash below `percent`, and one more for each pattern of a rule, and each
-    operation and format, that would have none. The same names always give the same choice.
+    """The cases whose names hash below `percent`, and one for each pattern of a rule and for each
+    operation and format. The same names always give the same choice.
     """
     ranked = sorted((case for case in cases if not case.needs_gpu), key=_rank)
     names = [case.name for case in ranked]

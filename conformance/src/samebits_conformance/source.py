@@ -11,10 +11,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from samebits.arrays import HostArray, dtypes
+from samebits.arrays import HostArray, Shape, dtypes
 
 _T = TypeVar("_T")
-Shape = tuple[int, ...]
 
 
 class Source:

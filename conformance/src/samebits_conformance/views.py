@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from samebits.arrays import Shape
 from samebits.arrays.striding import dense_strides
-
-Shape = tuple[int, ...]
 
 
 class View(NamedTuple):
-    """In elements, within a buffer that ends at the view's last element."""
+    """Strides and an offset in elements, within a buffer that ends at the view's last element."""
 
     strides: Shape
     offset: int = 0

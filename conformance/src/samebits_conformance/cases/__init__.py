@@ -31,17 +31,8 @@ from samebits_conformance.cases import (
 @functools.cache
 def all_cases() -> Mapping[str, Case]:
     modules = (
-        quantize,
-        dequantize,
-        prepare,
-        matmul,
-        nested,
-        hazards,
-        refusals,
-        seeded,
-        gpu,
-        folded,
-        fused,
+        *(quantize, dequantize, prepare, matmul, nested),
+        *(hazards, refusals, seeded, gpu, folded, fused),
     )
     formats = spec.load().formats.values()
     found = (case for module in modules for format in formats for case in module.cases(format))

@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import samebits as sb
 from samebits import spec
-from samebits.arrays import HostArray, dtypes
-from samebits.backend import Backend, composed
+from samebits.arrays import HostArray, Shape, dtypes
+from samebits.backend import composed
 from samebits.formats.layout import ceil_div
 from samebits_conformance import execute, views
-from samebits_conformance.case import Case, Problem, Refusal, parameters_text
+from samebits_conformance.case import Case, Problem, Refusal, case_without_format
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import Shape, Source, cast
+from samebits_conformance.source import Source, cast
 
 OPERATIONS = ("attention", "paged_attention", "write_cache")
 _HEAD_SIZES = range(32, 257, 16)
@@ -31,14 +31,10 @@ _BATCHES: dict[str, _Sequences] = {
 }
 
 
-def _case(op: str, family: str, builder: Callable[..., Any], **arguments: Any) -> Case:
-    name = f"nn:{op}:{family}:{parameters_text(arguments)}"
-    return Case(name, functools.partial(builder, **arguments))
-
-
 def cases() -> Iterator[Case]:
     paged, floats, write = (
-        functools.partial(_case, op) for op in ("paged_attention", "attention", "write_cache")
+        functools.partial(case_without_format, f"nn:{op}")
+        for op in ("paged_attention", "attention", "write_cache")
     )
     for i, batch in enumerate(_BATCHES):
         yield paged("shape", _paged, batch=batch, dtype=b.dtype_in_turn(i))
@@ -287,9 +283,4 @@ def _write_specials(source: Source, dtype: str) -> Problem:
 
 
 def _refusal(source: Source, heads: Shape, mentions: str) -> Refusal:
-    problem = _floats(source, "one", heads)
-
-    def attempt(backend: Backend) -> object:
-        return execute.call(problem, backend, None, None, None)
-
-    return Refusal(sb.ShapeError, mentions, attempt)
+    return execute.refusal(_floats(source, "one", heads), sb.ShapeError, mentions)

@@ -9,15 +9,16 @@ import numpy as np
 
 import samebits as sb
 from samebits import spec
-from samebits.arrays import HostArray, dtypes
+from samebits.arrays import HostArray, Shape, dtypes
 from samebits.backend import Encoding, Layout
 from samebits.formats.layout import ceil_div
 from samebits.reference import fields
 from samebits.reference.floats import to_ue8m0
-from samebits_conformance.source import Shape, Source, cast
+from samebits_conformance.source import Source, as_bits, cast
 
 # Cases for formats whose block is a whole row or tensor are sized as if it were this.
 NOMINAL_BLOCK = 64
+HUGE_ELEMS = 2**31 + 2**20
 
 
 def default(format: spec.Format) -> Encoding:
@@ -32,13 +33,13 @@ def encodings(format: spec.Format) -> list[Encoding]:
 
 
 def decodings(format: spec.Format) -> list[Encoding]:
-    """Those that differ in more than how they are encoded."""
+    """The encodings that a decoder tells apart: one scale rule stands for all."""
     rule = default(format).params.get("scale_rule")
     return [each for each in encodings(format) if each.params.get("scale_rule") == rule]
 
 
 def rows_as_blocks(encoding: Encoding, shape: Shape) -> Shape:
-    """A matrix' shape, changed if need be so that no two of its rows share a block."""
+    """A matrix's shape, changed if need be so that no two of its rows share a block."""
     return (shape[0], 1, shape[1]) if encoding.format.blocks.rows > 1 else shape
 
 
@@ -167,7 +168,31 @@ def grouped(source: Source, encoding: Encoding, shape: Shape, order: str) -> sb.
     return with_groups(random_tensor(source, encoding, shape), index)
 
 
-def floats_for(source: Source, shape: Shape, dtype: str, view: str) -> HostArray:
-    """Random floats that `view` can hold."""
-    values = source.floats(shape, dtype)
-    return np.repeat(values[:1], shape[0], axis=0) if view == "expanded" else values
+def with_nan_scales(source: Source, encoding: Encoding, shape: Shape) -> sb.QuantizedTensor:
+    """Half the scales are NaN with some payload, which a move through arithmetic would lose."""
+    scales = {}
+    for name, field in encoding.fields.items():
+        if field.dtype in dtypes.FLOATS:
+            scales[name] = source.bits((63,), field.dtype)
+            as_bits(scales[name])[::2] |= as_bits(cast(np.inf, field.dtype))
+    return random_tensor(source, encoding, shape, **scales)
+
+
+def as_result(values: Any, dtype: str) -> HostArray:
+    """The values as an operation would write them: each NaN has the spec's bits."""
+    result = cast(values, dtype)
+    as_bits(result)[np.isnan(values)] = spec.load().arithmetic.nan(dtype)
+    return result
+
+
+def among_nan(row: HostArray, result: HostArray, rows: int) -> tuple[HostArray, HostArray]:
+    """An x that has `row` first and last among rows of NaN, and what each row gives alone."""
+    x = cast(np.full((rows, len(row)), np.nan), "float32")
+    known = as_result(np.full((rows, len(result)), np.nan), "float32")
+    x[[0, -1]], known[[0, -1]] = row, result
+    return x, known
+
+
+def for_view(values: HostArray, view: str) -> HostArray:
+    """The values, changed so that `view` can hold them: the rows of an expanded one are equal."""
+    return np.repeat(values[:1], len(values), axis=0) if view == "expanded" else values

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from samebits.arrays import dtypes
+from samebits.arrays import Shape, dtypes
 from samebits.formats.layout import ceil_div
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, parameters_text
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import Shape, Source, cast
+from samebits_conformance.source import Source, cast
 
-# The ways to call each cast. Their frozen cases are in place of those of `signatures`.
+# The ways to call each cast. These cases replace those that `signatures` would derive.
 FORMS: dict[str, list[dict[str, Any]]] = {
     "extend_to_u8": [{}],
     "extend_to_u16": [{"bits": 4}, {"bits": 8}],
@@ -30,7 +30,6 @@ FORMS: dict[str, list[dict[str, Any]]] = {
     ],
 }
 _TAILS = ((1, 1), (1, 7), (3, 3), (2, 17), (8, 24), (5, 819), (7, 4683))
-_HUGE_ELEMS = 2**31 + 2**20
 
 
 def cases() -> Iterator[Case]:
@@ -101,12 +100,12 @@ def _huge(source: Source, name: str) -> Problem:
     if name == "transpose_u4":
         # Every row is the same, so the result repeats only if a row is itself periodic.
         rows, period = 8, 14
-        times = 2 * _HUGE_ELEMS // (rows * period) // 4 * 4
+        times = 2 * b.HUGE_ELEMS // (rows * period) // 4 * 4
         row = source.bits((period // 2,), "uint8")
         arguments = {"packed": np.tile(row, rows), "rows": rows, "cols": period}
         return Problem.of(name, arguments, repeat=("x", times))
     problem = _problem(source, name, (7, 64), FORMS[name][0])
-    times = _HUGE_ELEMS // (7 * 64 * problem.arguments.get("block_size", 1))
+    times = b.HUGE_ELEMS // (7 * 64 * problem.arguments.get("block_size", 1))
     return dataclasses.replace(problem, repeat=("x", times))
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits import spec
-from samebits.arrays import dtypes
+from samebits.arrays import Shape, dtypes
 from samebits.backend import Encoding
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
 from samebits_conformance.cases.quantize import SHAPES_OF_2D_BLOCKS, TILE_EDGES
-from samebits_conformance.source import Shape, Source
+from samebits_conformance.source import Source
 
 
 def cases(format: spec.Format) -> Iterator[Case]:

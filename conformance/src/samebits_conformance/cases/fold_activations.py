@@ -1,27 +1,23 @@
 """Cases of fold_activations."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from samebits import spec
-from samebits.arrays import HostArray, dtypes
+from samebits.arrays import HostArray, Shape, dtypes
 from samebits_conformance import views
-from samebits_conformance.case import Case, Problem, parameters_text
+from samebits_conformance.case import Case, Problem, case_without_format
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import Shape, Source, cast
+from samebits_conformance.source import Source, cast
 
 _OP = "fold_activations"
 
 
 def cases() -> Iterator[Case]:
     block, longest = spec.load().fold.block_elems, spec.load().fold.max_k
-
-    def case(family: str, builder: Callable[..., Problem], **arguments: Any) -> Case:
-        name = f"{_OP}:x:{family}:{parameters_text(arguments)}"
-        return Case(name, functools.partial(builder, **arguments))
+    case = functools.partial(case_without_format, f"{_OP}:x")
 
     widths = (1, 7, block - 1, block, block + 8, 576, 4096, 4104, 14336, 28672, 53248 + 3)
     for i, k in enumerate(widths):
@@ -64,8 +60,7 @@ def special_tokens(source: Source, k: int, dtype: str) -> HostArray:
 
 
 def _random(source: Source, shape: Shape, dtype: str, view: str = "dense") -> Problem:
-    x = uneven(source, shape, dtype)
-    return Problem(_OP, x=np.repeat(x[:1], len(x), 0) if view == "expanded" else x, view=view)
+    return Problem(_OP, x=b.for_view(uneven(source, shape, dtype), view), view=view)
 
 
 def _outliers(source: Source, k: int) -> Problem:
@@ -77,7 +72,7 @@ def _outliers(source: Source, k: int) -> Problem:
 
 
 def _flat(source: Source, k: int) -> Problem:
-    """Tall blocks, which leave the multipliers the least room."""
+    """Blocks of even magnitudes, whose large h leaves the multipliers the least room."""
     x = cast(source.integers((2, k), 2) * 2 - 1, "float32")
     x[1] *= cast(source.integers((k,), 64) + 64, "float32")
     return Problem(_OP, x=x)

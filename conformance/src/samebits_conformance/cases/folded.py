@@ -8,13 +8,15 @@ import numpy as np
 
 import samebits as sb
 from samebits import spec
-from samebits.arrays import HostArray, dtypes
+from samebits.arrays import HostArray, Shape
 from samebits.backend import Backend, Encoding
+from samebits.formats.layout import ceil_div
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, Refusal, case
 from samebits_conformance.cases import building as b
 from samebits_conformance.cases.fold_activations import special_tokens, uneven
-from samebits_conformance.source import Shape, Source, as_bits, cast
+from samebits_conformance.cases.matmul import AWKWARD_WIDTHS
+from samebits_conformance.source import Source, cast
 
 # What does not depend on the format is tried on these: one for each kind of level.
 _THOROUGH = ("int4_group", "nf4")
@@ -62,7 +64,7 @@ def _whatever_the_format(usual: Encoding) -> Iterator[Case]:
     # Past the edges of tiles of 8 to 256 tokens and features.
     for i, sizes in enumerate(((1, 1, 1), (17, 65, 96), (65, 130, 1152), (259, 264, 384))):
         yield case(_OP, usual, "shape", _random, shape=sizes, dtype=b.dtype_in_turn(i), bias=i != 2)
-    for k in (576, 4304, 10944):
+    for k in AWKWARD_WIDTHS:
         yield case(_OP, usual, "widths", _random, shape=(1, 3, k), dtype="float32")
     for m in (2, 17, 257):
         yield case(_OP, usual, "batch", _batch, shape=(m, 9, 320))
@@ -130,19 +132,12 @@ def _random(
     view: str = "dense",
 ) -> Problem:
     m, n, k = shape
-    x, w = uneven(source, (m, k), dtype), _finite(source, encoding, (n, k))
-    x = np.repeat(x[:1], m, axis=0) if view == "expanded" else x
+    x, w = b.for_view(uneven(source, (m, k), dtype), view), _finite(source, encoding, (n, k))
     return _problem(_OP, x, w, bias=source.floats((n,), dtype) if bias else None, view=view)
 
 
 def _round_trip(source: Source, encoding: Encoding, shape: Shape, sized: bool = False) -> Problem:
-    """Half the scales are NaN with some payload, which a move through arithmetic would lose."""
-    scales = {}
-    for name, field in encoding.fields.items():
-        if field.dtype in dtypes.FLOATS:
-            scales[name] = source.bits((63,), field.dtype)
-            as_bits(scales[name])[::2] |= as_bits(cast(np.inf, field.dtype))
-    w = b.random_tensor(source, encoding, shape, **scales)
+    w = b.with_nan_scales(source, encoding, shape)
     return Problem("prepare", w=w, folded=True, size_limited=sized)
 
 
@@ -194,7 +189,7 @@ def _absent_levels(source: Source, encoding: Encoding) -> Problem:
     codes[:, :128] = zero
     if encoding.format.blocks.span == "flat":
         k, codes = 384, np.pad(codes, ((0, 0), (0, 4)), "edge")
-    scale = source.scales((n, -(-k // b.block_of(encoding))), "float32")
+    scale = source.scales((n, ceil_div(k, b.block_of(encoding))), "float32")
     scale[:, : 128 // b.block_of(encoding)] *= 2.0**14
     codes = np.pad(codes, ((0, 0), (0, k % 2)))
     w = _finite(source, encoding, (n, k), code=codes, scale=scale, zero_point=zero)
@@ -228,12 +223,9 @@ def _sums(source: Source, encoding: Encoding, shape: Shape) -> Problem:
 
 
 def _batch(source: Source, encoding: Encoding, shape: Shape) -> Problem:
-    """One row comes first and last among rows of NaN, and must give what it gives alone."""
     m, n, k = shape
     row, w = uneven(source, (k,)), _finite(source, encoding, (n, k))
-    x, known = cast(np.full((m, k), np.nan), "float32"), np.empty((m, n), np.float32)
-    as_bits(known)[...] = spec.load().arithmetic.nan("float32")
-    x[[0, -1]], known[[0, -1]] = row, _on_reference(row, w)
+    x, known = b.among_nan(row, _on_reference(row, w), m)
     return _problem(_OP, x, w, known={"out": known})
 
 
@@ -297,8 +289,7 @@ def _grouped(
         experts.ravel()[source.permutation(experts.size)[:4]] = -1, count, -(2**31), 2**31 - 1
     x, stack = uneven(source, (*rows, k), "bfloat16"), _finite(source, encoding, w)
     biases = source.floats((count, n), "bfloat16") if bias else None
-    known = np.empty((*routes, n), x.dtype)
-    as_bits(known)[...] = spec.load().arithmetic.nan("bfloat16")
+    known = b.as_result(np.full((*routes, n), np.nan), "bfloat16")
     by_expert = _on_reference(x.reshape(int(np.prod(rows)), k), stack, biases)
     for m, t in zip(*np.nonzero((experts >= 0) & (experts < count)), strict=True):
         known[m, t] = by_expert[experts[m, t], m * routes[1] + t if each else m]

@@ -8,13 +8,13 @@ import numpy as np
 
 import samebits as sb
 from samebits import spec
-from samebits.arrays import HostArray, dtypes
+from samebits.arrays import HostArray, Shape, dtypes
 from samebits.backend import Encoding
 from samebits.backend.request import FUSED_PRODUCTS
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
 from samebits_conformance.cases.fold_activations import special_tokens, uneven
-from samebits_conformance.source import Shape, Source
+from samebits_conformance.source import Source
 
 # What comes before the product does not depend on the weight's format.
 FORMAT = "int4_group"
@@ -27,7 +27,7 @@ def cases(format: spec.Format) -> Iterator[Case]:
         fused = functools.partial(case, op, b.default(format), builder=build)
         for i, shape in enumerate(((1, 19, 300), (35, 70, 640))):
             yield fused("shape", shape=shape, dtype=b.dtype_in_turn(i + 1))
-        # Around what one thread block holds of a token.
+        # Widths on either side of the longest token that one thread block holds in registers.
         for i, k in enumerate((7, 4096, 14336, 33000)):
             yield fused("widths", shape=(1 + i % 2, 3, k), dtype=b.dtype_in_turn(i))
         for dtype in dtypes.FLOATS:

@@ -46,11 +46,7 @@ def _small(source: Source, encoding: Encoding, operation: str, shape: tuple[int,
     w = b.random_tensor(source, encoding, shape)
     if operation == "matmul":
         return Problem("matmul", x=source.floats((1, shape[1])), w=w, prepared=True)
-    return (
-        Problem("prepare", w=w)
-        if operation == "prepare"
-        else Problem("dequantize", w=w, dtype="float16")
-    )
+    return Problem(operation, w=w, dtype="float16" if operation == "dequantize" else None)
 
 
 def _huge(operation: str, source: Source, encoding: Encoding, view: str) -> Problem:
@@ -64,10 +60,8 @@ def _huge(operation: str, source: Source, encoding: Encoding, view: str) -> Prob
 
 def _huge_batch(source: Source, encoding: Encoding, features: int) -> Problem:
     """The output is past 2^31 elements."""
-    x, w = (
-        source.floats((_PERIOD[0], 64), "bfloat16"),
-        b.random_tensor(source, encoding, (features, 64)),
-    )
+    x = source.floats((_PERIOD[0], 64), "bfloat16")
+    w = b.random_tensor(source, encoding, (features, 64))
     return Problem("matmul", x=x, w=w, repeat=("x", _TIMES))
 
 

@@ -11,7 +11,7 @@ from samebits.arrays import HostArray, dtypes
 from samebits.backend import Encoding
 from samebits_conformance.case import Case, Problem
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import as_bits, cast
+from samebits_conformance.source import cast
 
 
 def cases(format: spec.Format) -> Iterator[Case]:
@@ -55,12 +55,6 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield hazard("matmul", f"k_tail_m{m}", _k_tail, m)
 
 
-def _known(values: Any, dtype: str) -> HostArray:
-    result = cast(values, dtype)
-    as_bits(result)[np.isnan(values)] = spec.load().arithmetic.nan(dtype)
-    return result
-
-
 def _code_of(encoding: Encoding, level: float) -> int:
     return encoding.format.decoder.table.index(spec.F32(level))
 
@@ -80,7 +74,7 @@ def _short_last_block(encoding: Encoding) -> Problem:
 def _one_nan(encoding: Encoding) -> Problem:
     x, one = cast([2] * 100 + [np.nan] + [2] * 91, "float16"), _code_of(encoding, 1.0)
     codes = _bytes((one, one, 32), (0, 0, 32), (one, one, 32))
-    known = {"absmax": _known([2, np.nan, 2], "float32"), "codes": codes}
+    known = {"absmax": b.as_result([2, np.nan, 2], "float32"), "codes": codes}
     return Problem("quantize", x=x, encoding=encoding, known=known)
 
 
@@ -121,7 +115,7 @@ def _zero_points(encoding: Encoding) -> Problem:
 
 def _scale_ends(encoding: Encoding) -> Problem:
     scales = np.array([134, 255, 0, 16, 17, 254], np.uint8)
-    known = _known([[128], [np.nan], [0], [0], [2.0**-110], [2.0**127]], "float32")
+    known = b.as_result([[128], [np.nan], [0], [0], [2.0**-110], [2.0**127]], "float32")
     return Problem("dequantize", w=b.ones(encoding, (6, 1), scale=scales), known={"out": known})
 
 
@@ -156,7 +150,7 @@ def _one_nan_nested(encoding: Encoding) -> Problem:
     amax = [2] * 256 + [100] * 255 + [np.nan] + [5] * 128
     known = {
         "nested_offset": cast([3], "float32"),
-        "nested_absmax": _known([1, np.nan, 2], "float32"),
+        "nested_absmax": b.as_result([1, np.nan, 2], "float32"),
         "absmax": np.array([0] * 512 + [255] * 128, np.uint8),
     }
     return _nested_blocks(encoding, amax, known)
@@ -169,7 +163,7 @@ def _mean_order(encoding: Encoding) -> Problem:
 
 
 def _product(w: sb.QuantizedTensor, x: Any, answer: Any, dtype: str, bias: Any = None) -> Problem:
-    known = _known(np.broadcast_to(answer, (x.shape[0], w.shape[0])), dtype)
+    known = b.as_result(np.broadcast_to(answer, (x.shape[0], w.shape[0])), dtype)
     return Problem("matmul", x=x, w=w, bias=bias, dtype=dtype, known={"out": known})
 
 

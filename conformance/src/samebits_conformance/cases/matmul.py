@@ -7,13 +7,13 @@ import numpy as np
 
 import samebits as sb
 from samebits import spec
-from samebits.arrays import dtypes
+from samebits.arrays import Shape, dtypes
 from samebits.backend import Cut, Encoding
 from samebits.ops import cutting
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import Shape, Source, as_bits, cast
+from samebits_conformance.source import Source, cast
 
 # Widths of real models that are no multiple of a unit, nor of most blocks.
 AWKWARD_WIDTHS = (576, 4304, 10944)
@@ -101,7 +101,7 @@ def _random(
     m, n, k = shape
     return Problem(
         "matmul",
-        x=b.floats_for(source, (m, k), dtype, view),
+        x=b.for_view(source.floats((m, k), dtype), view),
         w=b.random_tensor(source, encoding, (n, k)),
         bias=None if bias is None else source.floats((n,), bias),
         view=view,
@@ -110,7 +110,7 @@ def _random(
 
 
 def _slice_sums(source: Source, encoding: Encoding, shape: Shape, slices: Shape) -> Problem:
-    """Each must be what the whole matmul gives where x is zero outside that slice."""
+    """Each sum must be what the whole matmul gives where x is zero outside that slice."""
     (m, n, k), cut = shape, Cut(shape[2], range(*slices))
     x, w, columns = source.floats((m, k)), b.random_tensor(source, encoding, (n, k)), cut.columns
     x[-1, columns.start] = np.nan
@@ -153,17 +153,14 @@ def _groups(source: Source, encoding: Encoding, shape: Shape, order: str) -> Pro
 
 
 def _batch(source: Source, encoding: Encoding, shape: Shape) -> Problem:
-    """One row comes first and last among rows of NaN, and must give what it gives alone."""
     m, n, k = shape
     row, w = source.floats((k,)), b.random_tensor(source, encoding, (n, k))
-    x, known = cast(np.full((m, k), np.nan), "float32"), np.empty((m, n), np.float32)
-    as_bits(known)[...] = spec.load().arithmetic.nan("float32")
-    x[[0, -1]], known[[0, -1]] = row, sb.matmul(row, w, backend="reference")
+    x, known = b.among_nan(row, sb.matmul(row, w, backend="reference"), m)
     return Problem("matmul", x=x, w=w, known={"out": known}, prepared=True)
 
 
 def _quantized_x(source: Source, encoding: Encoding, shape: Shape) -> Problem:
-    """Its padding holds arbitrary codes, and its sums, where unused, are NaN."""
+    """The padding of x holds arbitrary codes, and its sums, where unused, are NaN."""
     m, n, k = shape
     unused = {} if "minimum" in encoding.fields else {"sum": cast(np.nan, "float32")}
     x = b.random_tensor(source, encoding.activation, (m, k), **unused)

@@ -44,7 +44,7 @@ _PROMPTS, _NEW_TOKENS = (127, 15), 3
 class _Family(NamedTuple):
     config: Mapping[str, Any]
     options: Mapping[str, Any]
-    """Of Model.load."""
+    """The arguments of Model.load."""
 
 
 _LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

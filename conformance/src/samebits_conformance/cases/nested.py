@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from samebits import spec
-from samebits.arrays import HostArray
+from samebits.arrays import HostArray, Shape
 from samebits.backend import Encoding
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
-from samebits_conformance.cases import matmul
-from samebits_conformance.source import Shape, Source, cast
+from samebits_conformance.cases import matmul, prepare
+from samebits_conformance.source import Source, cast
 
 # The last nearly cancels a nested scale at its floor, which leaves a subnormal.
 _OFFSETS = ("0", "-1", "3e38", "inf", "-2.4651906e-32")
@@ -24,32 +24,22 @@ def cases(format: spec.Format) -> Iterator[Case]:
     usual, small, large = (
         Encoding.of(format.name, {"block_size": size, "nested": True}) for size in (None, 32, 256)
     )
+
+    def random(op: str, encoding: Encoding, family: str, shape: Shape, **how: str) -> Case:
+        how = {"dtype": "float32"} | how
+        return case(op, encoding, family, partial(_random, op), shape=shape, **how)
+
     # In the first, an outer block ends within a row. In the second, blocks cross rows too.
     shapes = ((110, 320), (181, 109))
     for i, encoding in enumerate((usual, small, large)):
         for shape in shapes:
             for op in ("quantize", "dequantize"):
-                yield case(
-                    op,
-                    encoding,
-                    "tail",
-                    partial(_random, op),
-                    shape=shape,
-                    dtype=b.dtype_in_turn(i),
-                )
+                yield random(op, encoding, "tail", shape, dtype=b.dtype_in_turn(i))
     for view in ("transposed", "offset"):
         for op in ("quantize", "dequantize", "prepare", "matmul"):
-            yield case(
-                op,
-                usual,
-                "strides",
-                partial(_random, op),
-                shape=(3, 46),
-                dtype="bfloat16",
-                view=view,
-            )
+            yield random(op, usual, "strides", (3, 46), dtype="bfloat16", view=view)
     for op in ("quantize", "dequantize", "prepare", "matmul"):
-        yield case(op, usual, "empty", partial(_random, op), shape=(3, 0), dtype="float32")
+        yield random(op, usual, "empty", (3, 0))
 
     # Either side of an outer block, and of what a kernel is likely to add at once.
     for blocks in (1, outer - 1, outer, outer + 1, 4097, 9000):
@@ -61,28 +51,15 @@ def cases(format: spec.Format) -> Iterator[Case]:
             yield case(op, small, "scales", partial(_scales, op), offset=offset)
 
     for shape in shapes:
-        yield case(
-            "prepare", usual, "tail", partial(_random, "prepare"), shape=shape, dtype="float32"
-        )
-        yield case(
-            "matmul", usual, "shape", partial(_random, "matmul"), shape=shape, dtype="float32"
-        )
+        yield random("prepare", usual, "tail", shape)
+        yield random("matmul", usual, "shape", shape)
     for encoding, shape in ((small, (70, 288)), (large, (87, 768))):
-        yield case(
-            "matmul", encoding, "widths", partial(_random, "matmul"), shape=shape, dtype="float32"
-        )
-    yield case("prepare", small, "size", _size, shape=(576, 576))
+        yield random("matmul", encoding, "widths", shape)
+    yield case("prepare", small, "size", prepare.within_size, shape=(576, 576))
     # The matrices of the second stack share an outer block.
     for n in (outer // 4, 5):
         yield case("matmul", small, "stacks", matmul.stack, x=(2, 1), w=(2, n), k=128, bias=(2, n))
-        yield case(
-            "prepare",
-            small,
-            "stacks",
-            partial(_random, "prepare"),
-            shape=(2, n, 128),
-            dtype="float32",
-        )
+        yield random("prepare", small, "stacks", (2, n, 128))
 
 
 def _random(
@@ -98,10 +75,6 @@ def _random(
     if op == "prepare":
         return Problem("prepare", w=w, view=view)
     return Problem("dequantize", w=w, dtype=dtype, view=view)
-
-
-def _size(source: Source, encoding: Encoding, shape: Shape) -> Problem:
-    return Problem("prepare", w=b.random_tensor(source, encoding, shape), size_limited=True)
 
 
 def _mean(source: Source, encoding: Encoding, blocks: int, kind: str) -> Problem:

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from samebits import spec
-from samebits.arrays import dtypes
+from samebits.arrays import Shape
 from samebits.backend import Encoding
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import Shape, Source, as_bits, cast
+from samebits_conformance.source import Source
 
 
 def cases(format: spec.Format) -> Iterator[Case]:
@@ -32,26 +30,20 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(op, usual, "empty", _any_bits, shape=shape)
     if usual.fields["code"].bits not in (4, 8):
         return
-    yield case(op, usual, "size", _size, shape=(576, b.width(usual, 576)))
+    yield case(op, usual, "size", within_size, shape=(576, b.width(usual, 576)))
     # One past the limit is where padding to whole tiles costs the most.
     side = spec.load().prepare.size_limit_min_side + 1
     for encoding in (b.decodings(format)[0], b.decodings(format)[-1]):
-        yield case(op, encoding, "size", _size, shape=(side, b.width(usual, side)))
+        yield case(op, encoding, "size", within_size, shape=(side, b.width(usual, side)))
 
 
 def _any_bits(source: Source, encoding: Encoding, shape: Shape, view: str = "dense") -> Problem:
-    """Half the scales are NaN with some payload, which a move through arithmetic would lose."""
-    scales = {}
-    for name, field in encoding.fields.items():
-        if field.dtype in dtypes.FLOATS:
-            scales[name] = source.bits((63,), field.dtype)
-            as_bits(scales[name])[::2] |= as_bits(cast(np.inf, field.dtype))
-    return Problem("prepare", w=b.random_tensor(source, encoding, shape, **scales), view=view)
+    return Problem("prepare", w=b.with_nan_scales(source, encoding, shape), view=view)
 
 
 def _groups(source: Source, encoding: Encoding, shape: Shape, order: str) -> Problem:
     return Problem("prepare", w=b.grouped(source, encoding, shape, order))
 
 
-def _size(source: Source, encoding: Encoding, shape: Shape) -> Problem:
+def within_size(source: Source, encoding: Encoding, shape: Shape) -> Problem:
     return Problem("prepare", w=b.random_tensor(source, encoding, shape), size_limited=True)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits import spec
-from samebits.arrays import dtypes
+from samebits.arrays import Shape, dtypes
 from samebits.backend import Encoding
 from samebits.formats import codebook
 from samebits.formats.layout import ceil_div
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem, case
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import Shape, Source, cast
+from samebits_conformance.source import Source, cast
 
 # On either side of the tile sizes that kernels are likely to have.
 TILE_EDGES = (255, 513, 1023, 4097)
@@ -86,7 +86,7 @@ def _has_one_amax(format: spec.Format) -> bool:
 def _random(
     source: Source, encoding: Encoding, shape: Shape, dtype: str, view: str = "dense"
 ) -> Problem:
-    x = b.floats_for(source, shape, dtype, view)
+    x = b.for_view(source.floats(shape, dtype), view)
     return Problem("quantize", x=x, encoding=encoding, view=view)
 
 
@@ -150,7 +150,7 @@ def patterns(source: Source, encoding: Encoding, dtype: str) -> Problem:
 
 
 def _magnitudes(source: Source, encoding: Encoding) -> Problem:
-    """Those patterns at every size from below a search's floors to above its ceiling."""
+    """The `patterns` at every size from below a search's floors to above its ceiling."""
     x = patterns(source, encoding, "float32").x
     assert isinstance(x, np.ndarray)
     exponents = np.repeat(np.arange(-48, 36, dtype=np.int32), 4)

@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Iterator
 
-import numpy as np
-
 from samebits import spec
-from samebits.arrays import HostArray, dtypes
+from samebits.arrays import HostArray, Shape, dtypes
 from samebits_conformance import views
 from samebits_conformance.case import Case, Problem
 from samebits_conformance.cases import building as b
-from samebits_conformance.source import Shape, Source
+from samebits_conformance.source import Source
 
 SEEDS = 4
 
@@ -58,4 +56,4 @@ def _values(source: Source, shape: Shape, dtype: str, view: str) -> HostArray:
     values.ravel()[source.permutation(values.size)[:count]] = source.bits(
         (min(count, values.size),), dtype
     )
-    return np.repeat(values[:1], shape[0], axis=0) if view == "expanded" else values
+    return b.for_view(values, view)

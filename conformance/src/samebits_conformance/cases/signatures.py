@@ -11,7 +11,7 @@ import numpy as np
 import samebits as sb
 from samebits import spec
 from samebits.arrays import Extent, HostArray, dtypes
-from samebits.backend import Backend, signatures
+from samebits.backend import signatures
 from samebits.spec import expressions
 from samebits.spec.operation import LEADING, Example
 from samebits_conformance import execute, views
@@ -22,7 +22,6 @@ from samebits_conformance.source import Source, cast
 # Around the vectors, warps and workgroups of most kernels.
 _EDGES = (1, 2, 7, 8, 9, 31, 32, 33, 255, 256, 257, 1023, 1025)
 _USUAL_SIZE = 40
-_HUGE_ELEMS = 2**31 + 2**20
 _MANY_ROWS = 65537
 
 
@@ -138,7 +137,9 @@ def _extremes(source: Source, operation: spec.Operation, call: Mapping[str, Any]
 def _huge(source: Source, operation: spec.Operation, call: Mapping[str, Any]) -> Problem:
     problem = _problem(source, operation, call)
     period = max(math.prod(extent.shape) for extent in _extents(operation, call).values())
-    return Problem.of(operation.name, problem.arguments, repeat=("x", _HUGE_ELEMS // period))
+    return Problem.of(
+        operation.name, problem.arguments, repeat=("x", building.HUGE_ELEMS // period)
+    )
 
 
 def _refusal(
@@ -148,12 +149,7 @@ def _refusal(
     error: type[sb.Error],
     mentions: str,
 ) -> Refusal:
-    problem = _problem(source, operation, call)
-
-    def attempt(backend: Backend) -> object:
-        return execute.call(problem, backend, None, None, None)
-
-    return Refusal(error, mentions, attempt)
+    return execute.refusal(_problem(source, operation, call), error, mentions)
 
 
 def _known(
