@@ -82,9 +82,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return with_bitsandbytes(copy.deepcopy(floats), swapped(ours("int8_rowwise")), kind)
 
     if options.runner:
-        halved = score(copy.deepcopy(floats).bfloat16(), windows, truths)[1]
+        in_bf16 = score(copy.deepcopy(floats).bfloat16(), windows, truths)[1]
         print("| Weights | KL, `exact=False` | `sb.Model` in f32 | Added | In bf16 |")
-        print(f"|---|---:|---:|---:|---:|\n| floats | | | | {halved:.4f} |", flush=True)
+        print(f"|---|---:|---:|---:|---:|\n| floats | | | | {in_bf16:.4f} |", flush=True)
         for name in options.runner:
             with tempfile.TemporaryDirectory() as folder:
                 made = sb.quantize_checkpoint(sb.load(options.model), name)
@@ -92,11 +92,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
                     made, path := Path(folder, "model.gguf" if made.layout == "gguf" else "model")
                 )
                 inexact = score(load(path, exact=False), windows, truths)[1]
-                wide, narrow = (
+                f32, bf16 = (
                     score(runner(path, dtype, options.backend), windows, truths)[1]
                     for dtype in ("float32", "bfloat16")
                 )
-            print(f"| {name} | {inexact:.4f} | {wide:.4f} | {wide - inexact:.4f} | {narrow:.4f} |")
+            print(f"| {name} | {inexact:.4f} | {f32:.4f} | {f32 - inexact:.4f} | {bf16:.4f} |")
         return
     if options.fold:
         print("| Weights | KL, `exact=False` | KL, `fold=True` | Added |\n|---|---:|---:|---:|")

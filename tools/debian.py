@@ -15,7 +15,7 @@ def libraries(root: Path) -> Path:
 
 
 def unpack(root: Path, packages: Sequence[str]) -> None:
-    """With whatever they need that the system lacks."""
+    """Unpacks the packages, and those that they depend on and the system lacks."""
     for part in ("lists/partial", "cache/archives/partial"):
         (root / part).mkdir(parents=True, exist_ok=True)
     # Docker's images hook a clean-up of the system's cache to each update.

@@ -38,11 +38,11 @@ vk.vkCreateFence(devices.open_device("vulkan:0").device, vk.VkFenceCreateInfo(fl
 
 class Driver(NamedTuple):
     prefix: Path
-    """It has share/ and include/."""
+    """The folder with share/ and include/."""
     libraries: Path
 
     def environment(self) -> dict[str, str]:
-        """Under which this is the only driver."""
+        """The variables under which this is the only driver."""
         manifest, inherited = str(self.prefix / "lavapipe.json"), os.environ.get("LD_LIBRARY_PATH")
         compiler = self.prefix / "bin" / "glslang"
         return {
@@ -120,7 +120,7 @@ def _try(name: str, folder: Path) -> Driver | None:
 
 
 def fetch_all(folder: Path) -> dict[str, Driver]:
-    """Those that can be had, the oldest first."""
+    """The drivers that can be fetched, the oldest first."""
     return {name: driver for name in _SOURCES if (driver := _try(name, folder))}
 
 

@@ -22,7 +22,7 @@ FOLDER = Path(__file__).with_name("released")
 _MODULES = (
     *("samebits", "samebits.backend", "samebits.cast", "samebits.nn", "samebits.reference"),
     *("samebits.spec", "samebits.torch", "samebits_conformance"),
-    *("samebits_cuda", "samebits_triton", "samebits_vulkan"),
+    *("samebits_cpu", "samebits_cuda", "samebits_triton", "samebits_vulkan"),
 )
 # Users get these from a call, and never build one. The spec's follow its YAML, which may grow.
 _NOT_BUILT = ("samebits.spec", "samebits:PreparedWeight")

@@ -2,10 +2,10 @@
 
 import fnmatch
 import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
+from tools.distributions import ROOT
+
 _CORE, _CORE_TESTS = "packages/core/src/samebits", "packages/core/tests/test_"
 
 

@@ -21,7 +21,7 @@ from samebits_cpu.targets import PORTABLE, Target
 
 _USR = Path(os.environ.get("SAMEBITS_QEMU_ROOT", "/"), "usr")
 _QEMU, _LIBRARIES = _USR / "bin/qemu-aarch64", _USR / "aarch64-linux-gnu"
-# The first with the dot product. Emulating it also shows that nothing newer is used.
+# An early core with the dot product. Emulating it also shows that nothing newer is used.
 _CORE = "cortex-a76"
 _FIND, _PLACE, _RUN = 1, 2, 3
 
@@ -93,10 +93,8 @@ class ArmBackend(CpuBackend):
 
     def probe(self) -> Sequence[Device]:
         if not (_QEMU.exists() and _LIBRARIES.exists()):
-            raise BackendUnavailableError(
-                f"{_QEMU} or ARM's C library is missing",
-                "python3 run.py arm",
-            )
+            missing = f"{_QEMU} or ARM's C library is missing"
+            raise BackendUnavailableError(missing, "python3 run.py arm")
         version = subprocess.check_output([_QEMU, "--version"], text=True).split()[2]
         driver = f"neon, Zig {compiler.version()}"
         return [Device(HOST, f"{_CORE.title()} in QEMU {version}", driver, emulated=True)]

@@ -11,7 +11,7 @@ from samebits_cpu.launch import Cpu, Launch
 from samebits_cpu.program import Program
 from samebits_cpu.targets import Target
 
-# Zig has no runtime for it, so its driver is passed by, and GCC's runtime is loaded first.
+# Zig has no runtime for the sanitizer, so these go straight to clang, and GCC's is preloaded.
 OPTIONS = ("-Xclang", "-fsanitize=address", "-Xclang", "-fsanitize-address-use-after-scope")
 
 
