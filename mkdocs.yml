@@ -51,29 +51,44 @@ markdown_extensions:
 
 nav:
   - Home: index.md
-  - Getting started: [Installing: start.md, CPU: cpu.md, Triton: triton.md, CUDA: cuda.md, Vulkan: vulkan.md]
-  - Moving from bitsandbytes: bitsandbytes.md
-  - What is promised: arithmetic.md
+  - start.md
   - Using it:
       - model.md
-      - api.md
-      - folded.md
-      - nn.md
-      - cli.md
+      - quantize.md
+      - matmuls.md
       - torch.md
+      - bitsandbytes.md
+      - kernels.md
+      - nn.md
       - parallel.md
+  - Extending it:
+      - new-format.md
+      - new-operation.md
+      - new-backend.md
+      - vectors.md
+      - contributing.md
+  - Reference:
+      - cli.md
+      - api.md
       - files.md
+      - gguf.md
+      - cpu.md
+      - cuda.md
+      - triton.md
+      - vulkan.md
+      - backends.md
+      - spec.md
+      - conformance.md
+  - Design:
+      - arithmetic.md
+      - folded.md
+      - architecture.md
   - Formats: [All formats: formats.md]
   - Operations: [All operations: operations.md]
   - Measurements:
-      - support.md
       - performance.md
+      - timings.md
       - quality.md
-  - Extending it:
-      - architecture.md
-      - spec.md
-      - new-operation.md
-      - backends.md
-      - conformance.md
-      - vectors.md
-      - contributing.md
+      - support.md
+      - compatibility.md
+  - glossary.md
