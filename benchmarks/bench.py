@@ -3,7 +3,6 @@
 import argparse
 import concurrent.futures
 import contextlib
-import datetime
 import fnmatch
 import json
 import multiprocessing
@@ -18,7 +17,7 @@ import model_ops
 import peers
 import sweep
 import timing
-from results import BACKENDS, Row
+from results import BACKENDS, Row, today
 from samebits import spec
 from samebits.backend import registry
 from samebits_conformance import fingerprints
@@ -54,7 +53,7 @@ def _compile_all(jobs: Sequence[Job], processes: int) -> None:
 def _header(backends: Sequence[str]) -> dict[str, Any]:
     loaded = {name: registry.get_backend(name) for name in backends}
     return {
-        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
+        "date": today(),
         "device": torch.cuda.get_device_name(),
         "drivers": {name: registry.devices(b)[0].driver for name, b in loaded.items()},
         "versions": peers.versions(),

@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from results import today
+
 _SHAPE = (4096, 4096)
 _TOKENS = (1, 512)
 
@@ -56,7 +58,9 @@ def main() -> None:
                 print(rows[-1], flush=True)
     if options.output:
         options.output.parent.mkdir(parents=True, exist_ok=True)
-        options.output.write_text(json.dumps({"shape": _SHAPE, "rows": rows}) + "\n")
+        options.output.write_text(
+            json.dumps({"date": today(), "shape": _SHAPE, "rows": rows}) + "\n"
+        )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 import ours
 import peers
 import samebits as sb
-from results import FOLDED_FORMATS, ON_MMA, OTHER_FORMATS, Row, Shape
+from results import FOLDED_FORMATS, FOLDED_PEERS, ON_MMA, OTHER_FORMATS, Row, Shape
 from samebits.backend import Backend, Encoding, registry
 from samebits.folding import weight
 from samebits.ops.call import Call as Placement
@@ -145,15 +145,20 @@ def jobs(
         yield Job("grouped", by, format, EXPERT_SHAPE, _grouped, tokens or GROUPED_TOKENS)
     few = tokens or OTHER_TOKENS
     yield Job("formats", "cuBLAS", "bf16", shapes[0], _dense, few)
-    for name in OTHER_FORMATS:
+    for name in ("q8_0", "fp8_block", *OTHER_FORMATS):
         yield from (Job("formats", by, name, shapes[0], _dense, few) for by in backends)
+    # Only CUDA's target for the most tokens takes these formats on the other shapes.
+    for shape in shapes[1:] if "cuda" in backends else ():
+        yield Job("formats", "cuBLAS", "bf16", shape, _dense, few[-1:])
+        yield from (Job("formats", "cuda", name, shape, _dense, few[-1:]) for name in OTHER_FORMATS)
     wanted = tokens or TOKENS
+    beside = [
+        peer
+        for peer in peers.MATMULS
+        if peer.format in ("bf16", FOLDED_PEERS.get(peer.name)) and peers.is_installed(peer.module)
+    ]
     for shape in shapes:
-        yield Job("folded", "cuBLAS", "bf16", shape, _dense, wanted)
-        if peers.is_installed("humming"):
-            yield Job(
-                "folded", "Humming", "int4_group", shape, _dense, [m for m in wanted if m <= 64]
-            )
+        yield from (Job("folded", peer.name, peer.format, shape, _dense, wanted) for peer in beside)
         for name in FOLDED_FORMATS:
             yield from (Job("folded", by, name, shape, _dense, wanted) for by in backends)
             if "cuda" in backends:

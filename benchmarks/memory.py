@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import samebits as sb
+from results import today
 from samebits.backend import registry
 from samebits_vulkan.native import api, devices
 
@@ -63,7 +64,7 @@ def main() -> None:
         call(number)
     if options.output:
         device = registry.devices(registry.get_backend("vulkan"))[0]
-        result = {"device": device.name, "driver": device.driver, "rows": rows}
+        result = {"date": today(), "device": device.name, "driver": device.driver, "rows": rows}
         options.output.write_text(json.dumps(result, indent=1) + "\n")
 
 

@@ -5,7 +5,6 @@ The times are the host's, through `generate`. Every backend must give the same d
 
 import argparse
 import dataclasses
-import datetime
 import functools
 import hashlib
 import json
@@ -21,7 +20,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 import samebits as sb
-from results import BACKENDS, Row
+from results import BACKENDS, LONG_PROMPT, Row, today
 from samebits.backend import registry
 from samebits.files import quantize
 from samebits.files.checkpoint import Entry
@@ -34,7 +33,7 @@ SHAPES = {
     "1B": (16, 2048, 8192, 32, 8, 128256),
     "tiny": (2, 256, 512, 4, 2, 512),
 }
-ROUNDS, BATCHES, DECODED, SHORT_PROMPT, LONG_PROMPT = 3, (1, 16, 64), 128, 128, 4096
+ROUNDS, BATCHES, DECODED, SHORT_PROMPT = 3, (1, 16, 64), 128, 128
 _DISTINCT_ROWS = 512
 
 
@@ -150,7 +149,7 @@ def _bf16(options: argparse.Namespace) -> Iterator[Row]:
     whole = functools.partial(model, ids, logits_to_keep=1)
     yield _row("bf16", "prompt", 1, functools.partial(rate, options.prompt, whole, 1, list))
     for batch in options.batches:
-        decoder = decode_model.DECODERS["stock"](model, batch, SHORT_PROMPT + options.decoded)
+        decoder = decode_model.Decoder(model, batch, SHORT_PROMPT + options.decoded)
         decoder.step()
         step = decode_worker.captured(decoder.step)
         yield _row(
@@ -170,10 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
-    header = {
-        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-        "shape": options.shape,
-    }
+    header = {"date": today(), "shape": options.shape}
     for by in options.by:
         for row in _bf16(options) if by == "bf16" else _ours(by, options):
             print(row, flush=True)

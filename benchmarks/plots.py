@@ -1,78 +1,100 @@
-"""The sweep as pictures, against the ceilings of memory and of the tensor cores."""
+"""The pictures of the performance page."""
 
+import hashlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+from results import BACKENDS, Results, name_of, step_name
 
-from results import BACKENDS, Results
-from samebits.backend import Encoding, Layout
-
-_COLORS = {"triton": "#d55e00", "cuda": "#0072b2", "vulkan": "#009e73"}
-_PEER_MARKERS = {"cuBLAS": "s", "Humming": "^", "GemLite": "v", "torch": "x", "bitsandbytes": "D"}
-_STREAMS = ("quantize", "dequantize", "cast")
-
-
-def _save(figure: Figure, path: Path) -> None:
-    legend = {
-        label: handle
-        for axes in figure.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=len(legend))
-    # Text stays text, and the same figures give the same file.
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "samebits"}):
-        figure.savefig(path, metadata={"Date": None})
+_COLORS = {"CUDA": "#0072b2", "Triton": "#d55e00", "Vulkan": "#009e73"}
+_PEER_STYLES: dict[str, dict[str, Any]] = {
+    "bitsandbytes": {"color": "#cc79a7", "marker": "D", "ls": "--"},
+    "Humming": {"color": "#000000", "marker": "^", "ls": "--"},
+    "GemLite": {"color": "#e69f00", "marker": "s", "ls": ":"},
+}
+_GREY = "#999999"
+_RATIOS = (0.125, 0.25, 0.5, 1, 2, 4)
 
 
-def _matmul_panel(axes: Any, results: Results, format: str, shape: tuple[int, int]) -> None:
-    (n, k), tokens = shape, results.distinct("matmul", "m", shape=shape)
-    for by, own in results.distinct("matmul", "by", "format", shape=shape):
-        if own in (format, "bf16"):
-            rows = results.rows("matmul", by=by, format=own, shape=shape)
-            style = {"color": _COLORS.get(by, "#777777"), "marker": _PEER_MARKERS.get(by, "o")}
-            rates = [2e-6 * row["m"] * n * k / row["us"] for row in rows]
-            label, width = BACKENDS.get(by, by), 1.6 if by in BACKENDS else 0.7
-            axes.plot([row["m"] for row in rows], rates, label=label, lw=width, ms=3.5, **style)
-    if bandwidth := results.copy_bytes_per_us:
-        weight_bytes, top = Layout.of(Encoding.of(format, {}), shape).nbytes, results.int8_tops
-        dense = [2.0 ** (step / 4) for step in range(4 * max(tokens).bit_length() - 3)]
-        rates = [2e-6 * m * n * k * bandwidth / (weight_bytes + 2 * m * (n + k)) for m in dense]
-        axes.plot(dense, [min(rate, top or rate) for rate in rates], "k--", lw=1, label="ceiling")
-    axes.set(xscale="log", yscale="log", title=f"{format}, {n} x {k}")
-    axes.set_xticks(tokens, [str(m) for m in tokens])
-    axes.minorticks_off()
+class Plot(NamedTuple):
+    draw: Callable[[Any, Any], None]
+    panels: dict[str, dict[str, Any]]
+    """By title, and then by contender."""
+
+    @property
+    def digest(self) -> str:
+        """A picture holds this, since its bytes depend on matplotlib's version."""
+        return hashlib.sha256(repr(self.panels).encode()).hexdigest()
+
+    def save(self, path: Path) -> None:
+        from matplotlib import figure, rc_context
+
+        # Text stays text, and the same figures give the same file.
+        with rc_context({"svg.fonttype": "none", "svg.hashsalt": "samebits"}):
+            drawn = figure.Figure(layout="constrained")
+            self.draw(drawn, self.panels)
+            drawn.savefig(path, metadata={"Date": None, "Description": self.digest})
 
 
-def matmul(results: Results, path: Path) -> None:
-    shapes = results.distinct("matmul", "shape")
-    formats = [
-        f
-        for f in results.distinct("matmul", "format", shape=shapes[-1])
-        if f != "bf16" and " " not in f
-    ]
-    figure = Figure((3.3 * len(shapes) + 1, 2.6 * len(formats) + 1), layout="constrained")
-    grid = figure.subplots(len(formats), len(shapes), sharex=True, sharey=True, squeeze=False)
-    for format, row in zip(formats, grid, strict=True):
-        for shape, axes in zip(shapes, row, strict=True):
-            _matmul_panel(axes, results, format, shape)
-    figure.supxlabel("tokens")
-    figure.supylabel("10¹² operations per second")
-    _save(figure, path)
-
-
-def streaming(results: Results, path: Path) -> None:
-    figure = Figure((14, 5.5), layout="constrained")
-    for work, axes in zip(_STREAMS, figure.subplots(1, len(_STREAMS)), strict=True):
-        names = results.distinct(work, "format")
-        for place, (backend, label) in enumerate(BACKENDS.items(), -1):
-            rows = results.rows(work, by=backend)
-            heights = [names.index(row["format"]) + 0.27 * place for row in rows]
-            shares = [100 * results.share_of_copy(row) for row in rows]
-            axes.barh(heights, shares, 0.27, color=_COLORS[backend], label=label)
-        axes.axvline(100, color="k", ls="--", lw=1, label="device copy")
-        axes.set_yticks(range(len(names)), names)
-        axes.set(title=work, xlabel="% of copy bandwidth")
+def _bars(figure: Any, panels: dict[str, dict[str, float]]) -> None:
+    rows = -(-len(panels) // 2)
+    figure.set_size_inches(8, 0.4 + 2 * rows)
+    for index, (title, rates) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, 2, index)
+        colors = [_COLORS.get(name.split()[0], _GREY) for name in rates]
+        axes.bar_label(axes.barh([*rates], [*rates.values()], color=colors), fmt=" {:,.0f}")
+        axes.set(title=title, xticks=[], xmargin=0.25)
         axes.invert_yaxis()
-    _save(figure, path)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("Tokens per second. Longer is faster, and the peers are grey.", size="medium")
+
+
+def _lines(figure: Any, panels: dict[str, dict[str, dict[int, float]]]) -> None:
+    figure.set_size_inches(8, 6.6)
+    legend = {}
+    grid = figure.subplots(2, 2, sharex=True, sharey=True)
+    for axes, (title, curves) in zip(grid.flat, panels.items(), strict=True):
+        axes.axhline(1, color=_GREY, lw=3, alpha=0.6)
+        for name, ratios in curves.items():
+            style = _PEER_STYLES.get(name) or {"color": _COLORS[name], "marker": "o", "lw": 2}
+            (legend[name],) = axes.plot([*ratios], [*ratios.values()], ms=4, **style)
+        axes.set(title=title, xscale="log", yscale="log")
+        axes.set_xticks(ticks := [4**n for n in range(7)], [f"{m:,}" for m in ticks])
+        axes.set_yticks(_RATIOS, [f"{ratio:g}x" for ratio in _RATIOS])
+        axes.minorticks_off()
+        axes.grid(alpha=0.25)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=6, frameon=False)
+    figure.supxlabel("Tokens at once", size="medium")
+    figure.supylabel("Speed over bf16 in cuBLAS. Above the grey line is faster.", size="medium")
+
+
+def rates(results: Results, work: str) -> Plot:
+    panels = {
+        step_name(work, m): {
+            name_of(by): row["speed"]
+            for by in results.contenders(work)
+            for row in results.rows(work, by=by, m=m)
+            if row["speed"]
+        }
+        for m in sorted(results.distinct(work, "m"))
+    }
+    return Plot(_bars, panels)
+
+
+def matmuls(results: Results) -> Plot:
+    def curve(work: str, format: str, by: str) -> dict[int, float]:
+        tokens = sorted(results.distinct(work, "m", by=by, format=format))
+        ratios = {m: results.mean_ratio(work, "cuBLAS", by=by, format=format, m=m) for m in tokens}
+        return {m: round(ratio, 3) for m, ratio in ratios.items() if ratio}
+
+    panels = {
+        f"{title}, {format}": {
+            name_of(by): ratios
+            for by in (*BACKENDS, *_PEER_STYLES)
+            if (ratios := curve(work, format, by))
+        }
+        for format in ("nf4", "int4_group")
+        for work, title in (("folded", "Folded"), ("matmul", "Default"))
+    }
+    return Plot(_lines, panels)

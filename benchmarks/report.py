@@ -1,139 +1,305 @@
-"""Turns the results of bench.py into the tables of a performance page. The site draws its plots."""
+"""Writes every figure and plot of the performance pages from the results."""
 
 import argparse
-from collections.abc import Iterator
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import folded_report
+import plots
 import targets
-from results import BACKENDS, Results, Row
-from tables import table, time_cell
+from results import BACKENDS, PUBLISHED, Results, Row, name_of, step_name
 
-MARKER = "<!-- benchmarks/report.py writes all that follows. -->"
-_STREAMS = {
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = ("performance.md", "timings.md")
+_PART = re.compile(r"^(<!-- report: (.*?) -->\n).*?^(?=<!-- end -->$)", re.M | re.S)
+_ABSENT = "not measured"
+_WORKS = {
+    "generate": "Whole model",
+    "transformers": "PyTorch layers",
+    "folded": "Folded matmul",
+    "formats": "Folded matmul of further formats",
+    "grouped": "Grouped matmul",
+    "matmul": "Default matmul",
+    "host": "Host time of a call",
+    "attention": "Attention",
+    "model": "Streaming operations of a model",
+    "nn": "Norm",
     "quantize": "Quantize",
     "quantize transposed": "Quantize a transposed view",
     "dequantize": "Dequantize",
     "cast": "Casts",
-    "nn": "Operations of a model, on 4096 x 4096",
-    "model": "Operations of a model, on 4,096 tokens",
+}
+# What a reader runs and what it replaces, with the work, the format and the peer that say how fast.
+_QUESTIONS = (
+    ("[A whole model](#a-whole-model)", "llama.cpp", "generate", "", "llama.cpp"),
+    ("[transformers](#the-pytorch-layers)", "bitsandbytes", "transformers", "", "bitsandbytes"),
+    ("[A folded NF4 matmul](#one-matmul)", "bf16", "folded", "nf4", "cuBLAS"),
+    ("", "bitsandbytes", "folded", "nf4", "bitsandbytes"),
+    ("[A default NF4 matmul](#one-matmul)", "bf16", "matmul", "nf4", "cuBLAS"),
+    ("", "bitsandbytes", "matmul", "nf4", "bitsandbytes"),
+)
+_MATMUL_PEERS = (("nf4", "cuBLAS"), ("nf4", "bitsandbytes"), ("int4_group", "Humming"))
+_GROUPED_PEERS = (("int4_group", "torch"),)
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1) -> str:
+    """The columns after the first `texts` hold numbers."""
+    lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
+    rule = "|" + "---|" * texts + "---:|" * (len(head) - texts)
+    return "\n".join([lines[0], rule, *lines[1:]]) if lines[1:] else f"This was {_ABSENT}."
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}" if value < 100 else f"{value:,.0f}"
+
+
+def _times(ratio: float) -> str:
+    """Rounded down, so that a near miss does not look like a tie."""
+    return f"{math.floor(100 * ratio + 1e-9) / 100:.2f}x"
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else _times(ratio) if ratio >= 1 else f"**{_times(ratio)}**"
+
+
+def _with_ratio(figure: float | None, ratio: float | None) -> str:
+    return _number(figure) + (f" ({_ratio(ratio)})" if ratio else "")
+
+
+def _span(values: Sequence[float], show: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys((show(min(values)), show(max(values)))))
+
+
+def _answer(results: Results) -> str:
+    def cell(by: str, work: str, format: str, peer: str) -> str:
+        tokens = sorted(results.distinct(work, "m", by=by))
+        ratios = {m: results.mean_ratio(work, peer, by=by, format=format, m=m) for m in tokens}
+        verdicts = {m: "faster" if r >= 1 else "**slower**" for m, r in ratios.items() if r}
+        spans = itertools.groupby(verdicts, verdicts.get)
+        lines = (f"{verdict} at {_span([*sizes], '{:,}'.format)}" for verdict, sizes in spans)
+        return "<br>".join(lines) or _ABSENT
+
+    rows = ((task, old, *(cell(by, *asked) for by in BACKENDS)) for task, old, *asked in _QUESTIONS)
+    return _table(("You run", "In place of", *BACKENDS.values()), rows, texts=5)
+
+
+def _by_step(results: Results, work: str, corner: str, cell: Callable[[Row], str]) -> str:
+    tokens = sorted(results.distinct(work, "m"))
+    rows = (
+        (name_of(by), *("".join(map(cell, results.rows(work, by=by, m=m))) for m in tokens))
+        for by in results.contenders(work)
+    )
+    head = (corner, *(step_name(work, m) for m in tokens))
+    return _table(head, (row for row in rows if any(row[1:])))
+
+
+def _rates(results: Results, work: str, peer: str) -> str:
+    def cell(row: Row) -> str:
+        ours = row["by"].split()[0] in BACKENDS
+        return _with_ratio(row["speed"], results.ratio(row, peer) if ours else None)
+
+    return _by_step(results, work, f"Tokens per second (speed over {peer})", cell)
+
+
+def _digests(results: Results) -> str:
+    rows = [row for row in results.rows("generate") if row.get("digest")]
+    if len({row["by"] for row in rows}) < 2:
+        return "Fewer than two backends ran, so their bits were not compared."
+    if len({(row["m"], row["digest"]) for row in rows}) > len({row["m"] for row in rows}):
+        return "**The backends gave different bits in this run.**"
+    return "The backends gave the same tokens and log-probabilities, bit for bit."
+
+
+def _model_memory(results: Results) -> str:
+    def cell(row: Row) -> str:
+        return f"{row['running_mib']:,} ({row['loaded_mib']:,})" if "loaded_mib" in row else ""
+
+    return _by_step(results, "generate", "MiB (just after loading)", cell)
+
+
+def _matmul(results: Results, work: str) -> str:
+    def cells(format: str, peer: str, by: str) -> list[str]:
+        return [_ratio(results.mean_ratio(work, peer, by=by, format=format, m=m)) for m in tokens]
+
+    tokens = sorted({row["m"] for by in BACKENDS for row in results.rows(work, by=by)})
+    rows = (
+        (f"`{format}`", peer, name, *found)
+        for format, peer in (_GROUPED_PEERS if work == "grouped" else _MATMUL_PEERS)
+        for by, name in BACKENDS.items()
+        if any(found := cells(format, peer, by))
+    )
+    head = (_WORKS[work], "Speed over", "Backend", *(f"{m:,}" for m in tokens))
+    return _table(head, rows, texts=3)
+
+
+def _by_format(results: Results, work: str, peer: str) -> str:
+    def cell(row: Row) -> str:
+        return _with_ratio(row["us"], results.ratio(row, peer) if row["by"] in BACKENDS else None)
+
+    names = results.contenders(work)
+    rows = (
+        (f, *("".join(map(cell, results.rows(work, by=by, format=f))) for by in names))
+        for f in sorted(results.distinct(work, "format"))
+    )
+    return _table((f"µs (speed over {peer})", *map(name_of, names)), rows)
+
+
+def _by_tokens(results: Results, work: str, size: str) -> str:
+    shape = tuple(map(int, size.split(" x ")))
+    found = [row for row in results.rows(work, shape=shape) if row["by"] != "ggml"]
+    tokens = sorted({row["m"] for row in found})
+    firsts = {(row["format"], row["by"]): row for row in found}
+    rows = (
+        (f"`{f}`", name_of(by), *(_number(results.beside(row, m=m).get("us")) for m in tokens))
+        for (f, by), row in sorted(firsts.items())
+    )
+    return _table(("Format", "By", *(f"{m:,}" for m in tokens)), rows, texts=2)
+
+
+def _targets(results: Results, only_missed: bool) -> str:
+    rows, verdicts = [], []
+    for target in targets.TARGETS:
+        show = _number if target.against in targets.UNITS else _times
+        outcomes = {by: targets.outcome(results, target, by) for by in target.wanted}
+        cells = dict.fromkeys(BACKENDS, "")
+        for by, (figures, missed, complete) in outcomes.items():
+            text = _span([*figures.values()], show) if figures else _ABSENT
+            text = f"**{text}**" if missed else text
+            text += f" ({show(target.wanted[by]).removesuffix('.0')})"
+            text += ", measured in part" if figures and not complete else ""
+            if 0 < len(missed) < len(figures) and not only_missed:
+                text += f", missed by {', '.join(f'`{format}`' for format in missed)}"
+            cells[by.split()[0]] = text
+            verdicts.append("missed" if missed else "met" if complete else "open")
+        if any(each.missed for each in outcomes.values()) or not only_missed:
+            rows.append((*_describe(target), *cells.values()))
+    count = (
+        f"Of {len(verdicts)} targets, {verdicts.count('met')} are met and "
+        f"{verdicts.count('missed')} are missed."
+    )
+    if unknown := verdicts.count("open"):
+        count += f" The results lack some of the figures for the other {unknown}."
+    head = ("Work", "Tokens", "Measure", *BACKENDS.values())
+    return f"{count}\n\n{_table(head, rows, texts=6)}" if rows else count
+
+
+def _describe(target: targets.Target) -> tuple[str, str, str]:
+    words = [_WORKS[target.work], *(by.partition(" ")[2] for by in target.wanted)]
+    words += [*target.formats] if len(target.formats) == 1 else []
+    words += ["worst shape"] * target.on_worst_shape
+    measure = target.against
+    if measure not in targets.UNITS:
+        measure = f"speed over {name_of(measure)}"
+    elif measure in targets.CEILINGS:
+        measure += ", at most"
+    return ", ".join(filter(None, words)), f"{target.m:,}" if target.m else "", measure
+
+
+def _source(results: Results, work: str) -> str:
+    """When a work was timed, with the `note` of each run that has one."""
+    found = [row for row in results.rows(work) if row["by"].split()[0] in BACKENDS]
+    words = []
+    for run in (results.runs[name] for name in sorted({row["run"] for row in found})):
+        words += [f"These figures are from {run['date']}.", run.get("note")]
+    for by in results.borrowed if found and work == "folded" else ():
+        for name in results.distinct(work, "run", by=by):
+            words.append(
+                f"The times of {by} are from another run, on {results.runs[name]['date']}."
+            )
+    return " ".join(filter(None, words))
+
+
+def _runs(results: Results) -> str:
+    def setting(run: Row) -> str:
+        versions = (f"{name} {version}" for name, version in run.get("versions", {}).items())
+        return "; ".join(
+            filter(None, [run.get("device"), *run.get("drivers", {}).values(), *versions])
+        )
+
+    rows = (
+        (f"[{name}](../benchmarks/results/{name}.json)", run["date"], setting(run))
+        for name, run in results.runs.items()
+    )
+    return _table(("Raw results", "Date", "Device and software"), rows, texts=3)
+
+
+def _plain(results: Results, ending: str, columns: dict[str, str], texts: int) -> str:
+    """The rows of a run as they are."""
+    runs = (run for name, run in results.runs.items() if name.endswith(ending))
+    rows = (
+        [run["date"], *(name_of(str(row[key])) for key in columns)]
+        for run in runs
+        for row in run["rows"]
+    )
+    return _table(["Date", *columns.values()], rows, texts)
+
+
+def _call_memory(results: Results) -> str:
+    rows = (
+        (f"`{r['format']}`", name_of(r["by"]), f"{r['prepared'] / r['stored']:.1%}", f"{mib:.2f}")
+        for r in results.rows("memory")
+        for mib in [r["call"] / 2**20]
+    )
+    return _table(("Format", "Backend", "Prepared size, of stored", "MiB in a call"), rows, texts=2)
+
+
+_FIRST_CALL = {"by": "Backend", "cache": "Cache", "prepare": "Quantize and prepare"}
+_FIRST_CALL |= {"M=1": "Then 1 token", "M=512": "Then 512 tokens"}
+_VULKAN_MEMORY = {"calls": "Calls", "host_mib": "MiB on the host", "driver_mib": "MiB on the GPU"}
+_PARTS: dict[str, Callable[..., str]] = {
+    "answer": _answer,
+    "date": _source,
+    "rates": _rates,
+    "digests": _digests,
+    "model memory": _model_memory,
+    "layers' memory": lambda results: _by_step(
+        results, "transformers", "Peak MiB", lambda row: _number(row.get("peak_mib"))
+    ),
+    "matmul": _matmul,
+    "by format": _by_format,
+    "missed targets": functools.partial(_targets, only_missed=True),
+    "all targets": functools.partial(_targets, only_missed=False),
+    "runs": _runs,
+    "by tokens": _by_tokens,
+    "call memory": _call_memory,
+    "first call": lambda results: _plain(results, "first-call", _FIRST_CALL, 3),
+    "vulkan memory": lambda results: _plain(results, "memory", _VULKAN_MEMORY, 1),
 }
 
 
-def _targets(results: Results) -> Iterator[str]:
-    yield from (
-        "## Targets",
-        "",
-        "A ratio is a geometric mean over the shapes, with its range in brackets.",
-        "",
-    )
-    rows = (
-        (o.work, BACKENDS[o.backend], o.target, o.reached, "yes" if o.met else "**no**")
-        for o in targets.outcomes(results)
-    )
-    yield from table(("Work", "Backend", "Target", "Reached", "Met"), rows, texts=5)
+def filled(page: str, results: Results) -> str:
+    """Renews what stands between each `<!-- report: PART, ARGUMENT... -->` and `<!-- end -->`."""
+
+    def part(match: re.Match[str]) -> str:
+        name, *arguments = match[2].split(", ")
+        return f"{match[1]}\n{_PARTS[name](results, *arguments)}\n\n"
+
+    return _PART.sub(part, page)
 
 
-def _matmuls(results: Results) -> Iterator[str]:
-    yield from ("## Matmul", "", "![Matmul rates against the ceilings](plots/matmul.svg)", "")
-    for shape in results.distinct("matmul", "shape"):
-        tokens = results.distinct("matmul", "m", shape=shape)
-        rows = [
-            (
-                f"`{format}`",
-                BACKENDS.get(by, by),
-                *(time_cell(results.matmul_us(by, format, shape, m)) for m in tokens),
-            )
-            for format, by in sorted(
-                results.distinct("matmul", "format", "by", shape=shape), key=lambda pair: pair[0]
-            )
-        ]
-        yield from (f"### {shape[0]} x {shape[1]}", "")
-        yield from table(("µs", "", f"M = {tokens[0]}", *map(str, tokens[1:])), rows, texts=2)
+def pictures(results: Results) -> dict[str, plots.Plot]:
+    return {
+        "plots/model.svg": plots.rates(results, "generate"),
+        "plots/layers.svg": plots.rates(results, "transformers"),
+        "plots/matmul.svg": plots.matmuls(results),
+    }
 
 
-def _streams(results: Results) -> Iterator[str]:
-    def cell(rows: list[Row]) -> str:
-        return "".join(f"{time_cell(row['us'])} ({results.share_of_copy(row):.0%})" for row in rows)
-
-    gigabytes = (results.copy_bytes_per_us or 0) / 1e3
-    rate = f"A device copy moves {gigabytes:,.0f} GB/s, read plus written."
-    yield from (
-        "## Streaming",
-        "",
-        rate,
-        "",
-        "![Shares of copy bandwidth](plots/streaming.svg)",
-        "",
-    )
-    for work, title in _STREAMS.items():
-        columns = sorted(results.distinct(work, "by"), key=lambda by: by not in BACKENDS)
-        rows = [
-            (f"`{format}`", *(cell(results.rows(work, by=by, format=format)) for by in columns))
-            for format in sorted(results.distinct(work, "format"))
-        ]
-        if rows:
-            yield from (f"### {title}", "")
-            yield from table(
-                ("µs (share of copy)", *(BACKENDS.get(by, by) for by in columns)), rows
-            )
-
-
-def _attention(results: Results) -> Iterator[str]:
-    columns = results.distinct("attention", "by")
-    rows = [
-        (
-            work,
-            *(
-                "".join(time_cell(r["us"]) for r in results.rows("attention", format=work, by=by))
-                for by in columns
-            ),
-        )
-        for work in results.distinct("attention", "format")
-    ]
-    if rows:
-        yield from ("## Attention", "", "These are for 32 heads over 8 of 128.", "")
-        yield from table(("µs", *(BACKENDS.get(by, by) for by in columns)), rows)
-
-
-def _memory(results: Results) -> Iterator[str]:
-    rows = [
-        (
-            f"`{r['format']}`",
-            BACKENDS[r["by"]],
-            f"{r['prepared'] / r['stored']:.3f}",
-            f"{r['call'] / 2**20:.2f}",
-        )
-        for r in results.rows("memory")
-    ]
-    if rows:
-        yield from (
-            "## Memory",
-            "",
-            "A call's is the peak that 16 tokens allocate, the result included.",
-            "",
-        )
-        yield from table(("Format", "Backend", "Prepared / stored", "MiB in a call"), rows, texts=2)
-
-
-def tables(results: Results) -> str:
-    sections = [folded_report.section(results)] * bool(results.rows("folded"))
-    sections += [_targets(results)]
-    sections += [_matmuls(results)] * bool(results.rows("matmul"))
-    sections += [_streams(results)] * bool(results.copy_bytes_per_us)
-    return "\n".join(
-        line for section in (*sections, _attention(results), _memory(results)) for line in section
-    )
-
-
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, nargs="+")
-    parser.add_argument("page", type=Path, help="what it has before the marker is kept")
-    options = parser.parse_args()
-    results = Results(*options.results)
-    kept = options.page.read_text("utf-8").partition(MARKER)[0] if options.page.exists() else ""
-    options.page.write_text(f"{kept}{MARKER}\n\n{tables(results)}", "utf-8")
+    text = "of your own results, which then gets the pages (default: renew those of docs/)"
+    parser.add_argument("folder", type=Path, nargs="?", help=text)
+    folder = parser.parse_args(arguments).folder
+    results, output = Results(folder or PUBLISHED), folder or DOCS
+    pages = {name: filled((DOCS / name).read_text("utf-8"), results) for name in PAGES}
+    (output / "plots").mkdir(exist_ok=True)
+    for name, plot in pictures(results).items():
+        plot.save(output / name)
+    for name, page in pages.items():
+        (output / name).write_text(page, "utf-8")
 
 
 if __name__ == "__main__":

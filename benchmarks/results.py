@@ -1,64 +1,129 @@
-"""The rows that bench.py wrote, and the ceilings that they are held against."""
+"""Reads a folder of results, in which each file is one run, and compares their rows."""
 
+import datetime
 import json
+import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-BACKENDS = {"triton": "Triton", "cuda": "CUDA", "vulkan": "Vulkan"}
+Row = dict[str, Any]
+Shape = tuple[int, int]
+
+PUBLISHED = Path(__file__).with_name("results")
+BACKENDS = {"cuda": "CUDA", "triton": "Triton", "vulkan": "Vulkan"}
 ON_MMA = "cuda on mma.sync"
 """The CUDA backend, forced to run as it does on cards other than Hopper."""
 FOLDED_FORMATS = ("int4_group", "nf4", "nf4 nested", "mxfp4", "q4_k", "q6_k", "fp8_block")
 OTHER_FORMATS = (
-    *("q8_0", "q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs", "nvfp4", "fp8_channel", "int8_channel"),
+    *("q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs", "nvfp4", "fp8_channel", "int8_channel"),
+    "int4_group symmetric",
 )
-"""Folded too, but measured on one shape."""
-Row = dict[str, Any]
-Shape = tuple[int, int]
+"""Folded too, but measured at fewer sizes."""
+FOLDED_PEERS = {"Humming": "int4_group", "bitsandbytes": "nf4"}
+LONG_PROMPT = 4096
+"""The tokens of a whole model's prompt, and of a training step."""
 
-DENSE_INT8_TOPS = {"H100": 1979, "H200": 1979}
-"""By NVIDIA's datasheets, for the SXM cards."""
+_KEYS = ("work", "by", "format", "shape", "m")
+# Of the model that model.py runs: a token's share of the cache, and a decoded sequence's tokens.
+_CACHE_MIB, _SEQUENCE = 98 / 1024, 256
 
-_FOLDER = Path(__file__).with_name("results")
-PUBLISHED = tuple(_FOLDER / f"h200{part}.json" for part in ("", "-folded", "-operations"))
-"""Those of docs/performance.md."""
+
+def today() -> str:
+    return datetime.datetime.now(datetime.UTC).date().isoformat()
+
+
+def name_of(by: str) -> str:
+    first, space, rest = by.partition(" ")
+    return BACKENDS.get(first, first) + space + rest
+
+
+def step_name(work: str, m: int) -> str:
+    """What a whole model does with so many tokens at once."""
+    if m != LONG_PROMPT:
+        return f"Decoding, batch {m}"
+    return f"{'Prompt of' if work == 'generate' else 'QLoRA step on'} {m:,} tokens"
+
+
+def _uniform(name: str, row: Row) -> Row:
+    """Gives every row all of `_KEYS`, where `m` is the tokens at once, and a `speed`."""
+    if not name.endswith(("model", "decode")):
+        speed = 1 / row["us"] if "us" in row else None
+        return {"m": None} | row | {"shape": tuple(row["shape"]), "speed": speed}
+    decodes = row["work"] == "decode"
+    row = row | {"format": "", "shape": (), "m": row["batch"] if decodes else LONG_PROMPT}
+    if name.endswith("decode"):
+        return row | {"work": "transformers", "speed": row.get("tokens_per_s")}
+    if "running_mib" in row:  # The prompt runs first, and the cache never shrinks.
+        cache = _CACHE_MIB * max(LONG_PROMPT, _SEQUENCE * row["batch"])
+        row["working_mib"] = row["running_mib"] - row["loaded_mib"] - cache
+    return row | {"work": "generate", "speed": row["tokens_per_second"]}
 
 
 class Results:
-    def __init__(self, *paths: Path) -> None:
-        """Of one card. Each file is one run, and the first gives the header."""
-        runs = [json.loads(path.read_text("utf-8")) for path in paths]
-        self._rows: list[Row] = []
-        for run in runs:
-            rows = run.pop("rows")
-            rate = next((r["bytes"] / r["us"] for r in rows if r["work"] == "copy"), float("nan"))
-            self._rows += [row | {"shape": tuple(row["shape"]), "copy": rate} for row in rows]
-        self.header: dict[str, Any] = runs[0]
+    """Where two runs have measured the same thing, the later one counts."""
+
+    def __init__(self, folder: Path = PUBLISHED) -> None:
+        paths = sorted(path for path in folder.glob("*.json") if not path.stem.endswith("cpu"))
+        self.runs: dict[str, Row] = {p.stem: json.loads(p.read_text("utf-8")) for p in paths}
+        if not self.runs:
+            raise SystemExit(f"{folder} has no results")
+        if undated := [name for name, run in self.runs.items() if "date" not in run]:
+            raise SystemExit(f'{folder / undated[0]}.json has no "date"')
+        self._rows: dict[tuple[Any, ...], Row] = {}
+        for name, run in sorted(self.runs.items(), key=lambda each: each[1]["date"]):
+            rows = [_uniform(name, row) for row in run["rows"] if "work" in row]
+            copy = next((row["bytes"] / row["us"] for row in rows if row["work"] == "copy"), None)
+            self._add(rows, run=name, copy=copy)
+        self.borrowed = [by for by in FOLDED_PEERS if not self.rows("folded", by=by)]
+        """The folded matmul's peers whose times are those from beside the default matmul."""
+        for by in self.borrowed:
+            self._add(self.rows("matmul", by=by, format=FOLDED_PEERS[by]), work="folded")
+
+    def _add(self, rows: Iterable[Row], **changes: Any) -> None:
+        for row in (row | changes for row in rows):
+            self._rows[tuple(row[key] for key in _KEYS)] = row
 
     def rows(self, work: str, **wanted: Any) -> list[Row]:
-        wanted["work"] = work
-        return [row for row in self._rows if all(row.get(k) == v for k, v in wanted.items())]
+        found = (row for key, row in self._rows.items() if key[0] == work)
+        return [row for row in found if wanted.items() <= row.items()]
 
-    def distinct(self, work: str, *keys: str, **wanted: Any) -> list[Any]:
-        """In the order of the run. With several keys, tuples of them."""
-        found = (tuple(row[key] for key in keys) for row in self.rows(work, **wanted))
-        return [each if len(keys) > 1 else each[0] for each in dict.fromkeys(found)]
+    def distinct(self, work: str, key: str, **wanted: Any) -> list[Any]:
+        return list(dict.fromkeys(row[key] for row in self.rows(work, **wanted)))
 
-    def matmul_us(
-        self, by: str, format: str, shape: Shape, m: int, work: str = "matmul"
-    ) -> float | None:
-        rows = self.rows(work, by=by, format=format, shape=shape, m=m)
-        return rows[0]["us"] if rows else None
+    def contenders(self, work: str) -> list[str]:
+        """Ours first."""
+        names = self.distinct(work, "by")
+        return sorted(names, key=lambda by: (by.split()[0] not in BACKENDS, by.lower()))
 
-    @property
-    def copy_bytes_per_us(self) -> float | None:
-        return next((row["bytes"] / row["us"] for row in self.rows("copy")), None)
+    def beside(self, row: Row, **changes: Any) -> Row:
+        """The row that differs from this one only so, or an empty one."""
+        return self._rows.get(tuple(changes.get(key, row[key]) for key in _KEYS), {})
 
-    def share_of_copy(self, row: Row) -> float:
-        """Of its own run's."""
-        return row["bytes"] / row["us"] / row["copy"]
+    def ratio(self, row: Row, peer: str) -> float | None:
+        """How many times as fast as the peer the row is, if both were measured."""
+        theirs = self._speed_of(peer, row)
+        return row["speed"] / theirs if theirs and row["speed"] else None
 
-    @property
-    def int8_tops(self) -> int | None:
-        return next(
-            (tops for card, tops in DENSE_INT8_TOPS.items() if card in self.header["device"]), None
-        )
+    def mean_ratio(self, work: str, peer: str, **wanted: Any) -> float | None:
+        """Over the shapes."""
+        ratios = [r for row in self.rows(work, **wanted) if (r := self.ratio(row, peer))]
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    def _speed_of(self, peer: str, row: Row) -> float | None:
+        match peer:
+            case "a copy":
+                return row["copy"] and row["copy"] / row["bytes"]
+            case "the faster peer":
+                return max(self._speed_of(by, row) or 0 for by in ("cuDNN", "FlashAttention-2"))
+            case "ggml":  # It ran on another day, so cuBLAS is the yardstick of both runs.
+                then, now = self.beside(row, by=peer), self._speed_of("cuBLAS", row)
+                return now * then["cublas_us"] / then["us"] if then and now else None
+            case "q8_0":
+                found = self.beside(row, format=peer)
+            case "llama.cpp":
+                api = "Vulkan" if row["by"] == "vulkan" else "CUDA"
+                found = self.beside(row, by=f"llama.cpp on {api}")
+            case _:
+                found = self.beside(row, by=peer) or self.beside(row, by=peer, format="bf16")
+        return found.get("speed")

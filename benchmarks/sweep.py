@@ -45,8 +45,8 @@ class Job(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        name, _, nested = self.format.partition(" ")
-        return Encoding.of(name, {"nested": True} if nested else {})
+        name, *flags = self.format.split()
+        return Encoding.of(name, dict.fromkeys(flags, True))
 
     @property
     def peer(self) -> peers.Peer | None:

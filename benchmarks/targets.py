@@ -1,173 +1,125 @@
-"""The speeds that the project aims at, and how far a run got."""
+"""Every speed that the project aims at on an H200, and how far the results get."""
 
 import statistics
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from results import BACKENDS, Results, Row, Shape
+from results import BACKENDS, FOLDED_FORMATS, ON_MMA, OTHER_FORMATS, Results, Row
 from samebits import spec
 
-# ggml d99724f2's Q4_K on CUDA, and cuBLAS bf16 in the same run on an H200, in µs.
-_GGML_TOKENS = (1, 16, 4096)
-_GGML_AND_CUBLAS = {
-    (14336, 4096): ((19.7, 38.1, 2609), (32.7, 33.2, 609)),
-    (4096, 4096): ((7.8, 17.2, 782), (13.6, 14.2, 175)),
-    (4096, 14336): ((17.5, 39.0, 2689), (34.0, 34.5, 591)),
-    (28672, 8192): ((59.5, 125, 10429), (114, 115, 2445)),
-}
-_SEARCHED = [
-    name for name, f in spec.load().formats.items() if isinstance(f.encoder, spec.Searching)
-]
+# What a target can be given in, other than a ratio to a peer.
+RATE, TIME, MEMORY, MORE_MEMORY = "tokens/s", "µs", "MiB", "% more memory than bitsandbytes"
+CEILINGS = (TIME, MEMORY, MORE_MEMORY)
+UNITS = (RATE, *CEILINGS)
 
 
-class Speedup(NamedTuple):
-    """At least `ratio` times as fast as the peer, as a geometric mean over the shapes."""
+class Target(NamedTuple):
+    """It holds for each format, as a geometric mean over the shapes."""
 
-    backend: str
-    format: str
-    m: int
-    peer: str
-    ratio: float
-    on_each_shape: float = 0
+    work: str
+    m: int | None
+    against: str
+    """A peer, or a unit."""
+    wanted: dict[str, float]
+    formats: tuple[str, ...] = ()
+    """With none, all that were measured."""
+    shapes: int = 1
+    """How many it takes to judge it."""
+    on_worst_shape: bool = False
 
 
-_SPEEDUPS = (
-    *(Speedup("cuda", "int4_group", m, "Humming", 1.15, 1.0) for m in (1, 4, 16)),
-    Speedup("cuda", "int4_group", 64, "Humming", 1.0),
-    Speedup("cuda", "int4_group", 4096, "cuBLAS", 0.9),
-    *(Speedup("cuda", "nf4", m, "bitsandbytes", r) for m, r in ((1, 2), (16, 4))),
-    *(Speedup("cuda", "q4_k", m, "ggml", r) for m, r in ((1, 1.25), (16, 2), (4096, 1.2))),
-    *(Speedup("triton", "int4_group", m, "GemLite", r) for m, r in ((1, 1), (16, 1.5), (512, 1.5))),
-    *(Speedup(backend, "int8_rowwise", 4096, "cuBLAS", 1.5) for backend in ("triton", "cuda")),
+def _on(*wanted: float) -> dict[str, float]:
+    """On CUDA, Triton and Vulkan, as far as they are given."""
+    return dict(zip(BACKENDS, wanted, strict=False))
+
+
+def _each(
+    work: str, tokens: tuple[int, ...], against: str, wanted: dict[str, float], *more: Any
+) -> Iterator[Target]:
+    return (Target(work, m, against, wanted, *more) for m in tokens)
+
+
+_INT4, _FOUR_BITS = ("int4_group",), FOLDED_FORMATS[:5]
+# Arithmetic bounds a search for scales, so a copy is no measure of it.
+_SEARCHED = [n for n, f in spec.load().formats.items() if isinstance(f.encoder, spec.Searching)]
+
+TARGETS = (
+    Target("generate", 1, RATE, _on(450, 300, 250)),
+    Target("generate", 16, RATE, _on(6000, 4000, 2800)),
+    Target("generate", 64, RATE, _on(13000, 9000, 6000)),
+    Target("generate", 4096, RATE, _on(48000, 40000, 15000)),
+    *_each("generate", (1, 16, 64, 4096), MEMORY, _on(1024, 1024, 1024)),
+    Target("transformers", 1, "bitsandbytes", _on(1.5, 1.5)),
+    Target("transformers", 16, "bitsandbytes", _on(2, 2)),
+    Target("transformers", 4096, "bitsandbytes", _on(1.1, 1.1)),
+    *_each("transformers", (1, 16, 4096), "bitsandbytes", {"cuda reproducible": 1}),
+    *_each("transformers", (1, 16, 4096), MORE_MEMORY, _on(1, 1)),
+    *_each("folded", (1, 16), "Humming", _on(1.25, 0.9, 0.8), _INT4, 4),
+    Target("folded", 64, "Humming", _on(1.15, 0.8, 0.65), _INT4, 4),
+    *_each("folded", (1, 16), "cuBLAS", _on(2.1, 1.5, 1.3), _FOUR_BITS, 4),
+    *_each("folded", (128, 256), "cuBLAS", _on(1, 0.7, 0.45), FOLDED_FORMATS, 4),
+    Target("folded", 512, "cuBLAS", _on(1.1, 0.85, 0.45), FOLDED_FORMATS, 4),
+    Target("folded", 4096, "cuBLAS", _on(1.35, 1.25, 0.45), FOLDED_FORMATS, 4),
+    Target("folded", 4096, "cuBLAS", {ON_MMA: 0.8}, FOLDED_FORMATS, 4),
+    *_each("formats", (1, 16), "q8_0", _on(1), (*OTHER_FORMATS, "fp8_block")),
+    Target("formats", 4096, "cuBLAS", _on(1.35), OTHER_FORMATS, 4),
+    *_each("grouped", (1, 16), "torch", _on(2, 1.3), _INT4),
+    Target("grouped", 4096, "torch", _on(1, 0.9), _INT4),
+    *_each("matmul", (1, 4, 16), "Humming", _on(1.15), _INT4, 4),
+    *_each("matmul", (1, 4, 16), "Humming", _on(1), _INT4, 4, True),
+    Target("matmul", 64, "Humming", _on(1), _INT4, 4),
+    Target("matmul", 4096, "cuBLAS", _on(0.9), _INT4, 4),
+    Target("matmul", 1, "GemLite", {"triton": 1}, _INT4, 4),
+    *_each("matmul", (16, 512), "GemLite", {"triton": 1.5}, _INT4, 4),
+    Target("matmul", 1, "bitsandbytes", _on(2), ("nf4",), 4),
+    Target("matmul", 16, "bitsandbytes", _on(4), ("nf4",), 4),
+    Target("matmul", 1, "ggml", _on(1.25), ("q4_k",), 4),
+    Target("matmul", 16, "ggml", _on(2), ("q4_k",), 4),
+    Target("matmul", 4096, "ggml", _on(1.2), ("q4_k",), 4),
+    Target("matmul", 4096, "cuBLAS", _on(1.5, 1.5), ("int8_rowwise",), 4),
+    *_each("matmul", (1, 4, 16, 64, 512, 4096), "cuda", {"vulkan": 1 / 1.5}),
+    Target("host", 1, "bitsandbytes", _on(1, 1), ("nf4",)),
+    Target("attention", None, TIME, _on(400, 560, 2000), ("causal, 4,096 tokens",)),
+    Target("attention", None, TIME, _on(60, 70, 100), ("decode, 16 of 4,096",)),
+    Target("attention", None, "the faster peer", _on(1, 1 / 1.3, 0.5), ("decode, 1 of 256",)),
+    Target("attention", None, "the faster peer", _on(1, 1 / 1.3, 0.5), ("decode, 1 of 32,768",)),
+    Target("model", None, "a copy", _on(0.8, 0.8, 0.65)),
+    Target("nn", None, "a copy", _on(0.75, 0.75, 0.6)),
+    Target("quantize", None, "a copy", _on(0.65, 0.65, 0.5)),
+    Target("quantize transposed", None, "a copy", _on(0.65, 0.65, 0.5)),
+    Target("dequantize", None, "a copy", _on(0.85, 0.85, 0.75)),
+    Target("cast", None, "a copy", _on(0.85, 0.85, 0.75)),
 )
-_VULKAN_OVER_CUDA = 1.5
-# Of copy bandwidth: on Triton and CUDA, and on Vulkan.
-_SHARES = {
-    "dequantize": (0.85, 0.75),
-    "cast": (0.85, 0.75),
-    "nn": (0.75, 0.6),
-    "model": (0.8, 0.65),
-    "quantize": (0.65, 0.5),
-    "quantize transposed": (0.65, 0.5),
-}
-# On Triton, CUDA and Vulkan: in µs, or in multiples of the faster peer's time.
-_ATTENTION_US = {"causal, 4,096 tokens": (560, 400, 2000), "decode, 16 of 4,096": (70, 60, 100)}
-_ATTENTION_OVER_PEER = (1.3, 1, 2)
 
 
 class Outcome(NamedTuple):
-    work: str
-    backend: str
-    target: str
-    reached: str
-    met: bool
+    figures: dict[str, float]
+    """By format."""
+    missed: list[str]
+    complete: bool
+    """Whether every format was measured, on every shape."""
 
 
-def _peer_us(results: Results, target: Speedup, shape: Shape) -> float | None:
-    cublas = results.matmul_us("cuBLAS", "bf16", shape, target.m)
-    if target.peer == "cuBLAS":
-        return cublas
-    if target.peer != "ggml":
-        return results.matmul_us(target.peer, target.format, shape, target.m)
-    if cublas is None or shape not in _GGML_AND_CUBLAS:
-        return None
-    ggml, its_cublas = (times[_GGML_TOKENS.index(target.m)] for times in _GGML_AND_CUBLAS[shape])
-    return cublas * ggml / its_cublas
+def _figure(results: Results, row: Row, against: str) -> float | None:
+    if against == MORE_MEMORY:
+        ours, theirs = row.get("peak_mib"), results.beside(row, by="bitsandbytes").get("peak_mib")
+        return 100 * (ours - theirs) / theirs if ours and theirs else None
+    if against in UNITS:
+        return row.get({RATE: "speed", TIME: "us", MEMORY: "working_mib"}[against])
+    return results.ratio(row, against)
 
 
-def _speedups(results: Results) -> Iterator[Outcome]:
-    for target in _SPEEDUPS:
-        rows = results.rows("matmul", by=target.backend, format=target.format, m=target.m)
-        ratios = [
-            theirs / row["us"]
-            for row in rows
-            if (theirs := _peer_us(results, target, row["shape"]))
-        ]
-        if ratios:
-            mean, wanted = statistics.geometric_mean(ratios), f"{target.ratio:g}x {target.peer}"
-            wanted += f", no shape below {target.on_each_shape:g}x" * bool(target.on_each_shape)
-            reached = f"{mean:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-            met = mean >= target.ratio and min(ratios) >= target.on_each_shape
-            yield Outcome(
-                f"`{target.format}`, M = {target.m}", target.backend, wanted, reached, met
-            )
-
-
-def _vulkan(results: Results) -> Iterator[Outcome]:
-    for m in results.distinct("matmul", "m", by="vulkan"):
-        ratios: dict[str, list[float]] = {}
-        for row in results.rows("matmul", by="vulkan", m=m):
-            if cuda := results.matmul_us("cuda", row["format"], row["shape"], m):
-                ratios.setdefault(row["format"], []).append(row["us"] / cuda)
-        if means := [statistics.geometric_mean(each) for each in ratios.values()]:
-            wanted, reached = (
-                f"{_VULKAN_OVER_CUDA}x CUDA's time",
-                f"{min(means):.2f}x to {max(means):.2f}x",
-            )
-            yield Outcome(
-                f"every format, M = {m}", "vulkan", wanted, reached, max(means) <= _VULKAN_OVER_CUDA
-            )
-
-
-def _streams(results: Results) -> Iterator[Outcome]:
-    def counts(row: Row) -> bool:
-        return row["work"] != "quantize" or row["format"] not in _SEARCHED
-
-    for work, wanted in _SHARES.items():
-        for backend in BACKENDS if results.copy_bytes_per_us else ():
-            least = wanted[backend == "vulkan"]
-            shares = {
-                row["format"]: results.share_of_copy(row)
-                for row in results.rows(work, by=backend)
-                if counts(row)
-            }
-            if shares:
-                below = ", ".join(f"`{name}`" for name, share in shares.items() if share < least)
-                reached = (
-                    f"{min(shares.values()):.0%} to {max(shares.values()):.0%}"
-                    + f"; below: {below}" * bool(below)
-                )
-                yield Outcome(work, backend, f"{least:.0%} of copy", reached, not below)
-
-
-def _attention(results: Results) -> Iterator[Outcome]:
-    for row in (row for row in results.rows("attention") if row["by"] in BACKENDS):
-        work, index = row["format"], list(BACKENDS).index(row["by"])
-        peers = [r["us"] for r in results.rows("attention", format=work) if r["by"] not in BACKENDS]
-        if work in _ATTENTION_US or peers:
-            most = (
-                _ATTENTION_US[work][index]
-                if work in _ATTENTION_US
-                else _ATTENTION_OVER_PEER[index] * min(peers)
-            )
-            yield Outcome(
-                f"attention, {work}",
-                row["by"],
-                f"{most:,.0f} µs",
-                f"{row['us']:,.0f} µs",
-                row["us"] <= most,
-            )
-
-
-def _host(results: Results) -> Iterator[Outcome]:
-    for theirs in results.rows("host", by="bitsandbytes"):
-        for row in (row for row in results.rows("host") if row["by"] in BACKENDS):
-            wanted = f"bitsandbytes' {theirs['us']:.1f} µs"
-            yield Outcome(
-                "host time of a call",
-                row["by"],
-                wanted,
-                f"{row['us']:.1f} µs",
-                row["us"] <= theirs["us"],
-            )
-
-
-def outcomes(results: Results) -> list[Outcome]:
-    """Of those targets that the run has figures for."""
-    return [
-        *_speedups(results),
-        *_vulkan(results),
-        *_streams(results),
-        *_attention(results),
-        *_host(results),
-    ]
+def outcome(results: Results, target: Target, by: str) -> Outcome:
+    found: dict[str, list[float]] = {format: [] for format in target.formats}
+    for row in results.rows(target.work, by=by, m=target.m):
+        searched = target.work == "quantize" and row["format"] in _SEARCHED
+        counts = row["format"] in target.formats if target.formats else not searched
+        if counts and (figure := _figure(results, row, target.against)) is not None:
+            found.setdefault(row["format"], []).append(figure)
+    # A target in units has one row, which may be zero or negative.
+    summary = min if target.on_worst_shape or target.against in UNITS else statistics.geometric_mean
+    figures = {format: summary(each) for format, each in found.items() if each}
+    sign = -1 if target.against in CEILINGS else 1
+    missed = [format for format, each in figures.items() if sign * each < sign * target.wanted[by]]
+    complete = bool(found) and all(len(each) >= target.shapes for each in found.values())
+    return Outcome(figures, missed, complete)

@@ -1,7 +1,7 @@
-"""The targets' arithmetic, and that the performance page shows the committed results."""
+"""The targets' arithmetic, and that the performance pages show the committed results."""
 
 import json
-from pathlib import Path
+import shutil
 
 import pytest
 
@@ -9,40 +9,89 @@ import report
 import targets
 from results import PUBLISHED, Results
 
-ROOT = Path(__file__).parents[2]
+STALE = "is stale; run python benchmarks/report.py"
+SHAPES = ((4096, 4096), (14336, 4096))
 
 
-def outcome(tmp_path, *times):
-    """Of the one target that these (by, format, shape, m, us) are figures for."""
-    keys = ("by", "format", "shape", "m", "us")
-    rows = [{"work": "matmul", **dict(zip(keys, each, strict=True))} for each in times]
-    (tmp_path / "results.json").write_text(json.dumps({"device": "H200", "rows": rows}))
-    (found,) = targets.outcomes(Results(tmp_path / "results.json"))
-    return found.reached, found.met
+def write(folder, name, rows, date="2026-01-02"):
+    (folder / f"{name}.json").write_text(json.dumps({"date": date, "rows": rows}))
+
+
+def kernel(by, format, us, shape=SHAPES[0], work="matmul", **more):
+    return {"work": work, "by": by, "format": format, "shape": shape, "m": 1, "us": us, **more}
+
+
+def layers(by, work, rate, mib):
+    return {"by": by, "work": work, "batch": 1, "tokens_per_s": rate, "peak_mib": mib}
+
+
+def outcome(folder, work, m, against, wanted, *more):
+    target = targets.Target(work, m, against, {"cuda": wanted}, *more)
+    return targets.outcome(Results(folder), target, "cuda")
+
+
+def test_the_pages_and_plots_show_the_committed_results():
+    results = Results()
+    for name in report.PAGES:
+        page = (report.DOCS / name).read_text("utf-8")
+        assert page == report.filled(page, results), f"{name} {STALE}"
+    for name, plot in report.pictures(results).items():
+        assert plot.digest in (report.DOCS / name).read_text("utf-8"), f"{name} {STALE}"
 
 
 @pytest.mark.parametrize(
-    ("ours", "expected"),
-    [
-        ((10, 2.5), ("2.00x (1.00 to 4.00)", True)),
-        ((12.5, 2), ("2.00x (0.80 to 5.00)", False)),
-        ((9, 9), ("1.11x (1.11 to 1.11)", False)),
-    ],
+    ("shapes", "worst", "figure", "missed", "complete"),
+    [(2, False, 2, [], True), (2, True, 0.8, ["int4_group"], True), (4, False, 2, [], False)],
 )
-def test_a_target_needs_its_mean_and_its_floor(tmp_path, ours, expected):
-    shapes = ((4096, 4096), (14336, 4096))
-    times = [("cuda", "int4_group", shape, 1, us) for shape, us in zip(shapes, ours, strict=True)]
-    times += [("Humming", "int4_group", shape, 1, 10) for shape in shapes]
-    assert outcome(tmp_path, *times) == expected
+def test_a_target_is_judged_over_its_shapes(tmp_path, shapes, worst, figure, missed, complete):
+    rows = [kernel("Humming", "int4_group", 10, shape) for shape in SHAPES]
+    rows += [kernel("cuda", "int4_group", *each) for each in zip((12.5, 2), SHAPES, strict=True)]
+    write(tmp_path, "run", rows)
+    found = outcome(tmp_path, "matmul", 1, "Humming", 1.15, ("int4_group",), shapes, worst)
+    assert found == ({"int4_group": pytest.approx(figure)}, missed, complete)
 
 
 def test_ggml_is_compared_through_its_ratio_to_cublas(tmp_path):
-    # cuBLAS takes half its recorded 13.6, so ggml would take half of 7.8.
-    times = ("cuda", "q4_k", (4096, 4096), 1, 3), ("cuBLAS", "bf16", (4096, 4096), 1, 6.8)
-    assert outcome(tmp_path, *times) == ("1.30x (1.30 to 1.30)", True)
+    rows = [kernel("cuda", "q4_k", 3), kernel("cuBLAS", "bf16", 6.8)]
+    write(tmp_path, "run", [*rows, kernel("ggml", "q4_k", 7.8, cublas_us=13.6)])
+    assert outcome(tmp_path, "matmul", 1, "ggml", 1).figures == {"q4_k": pytest.approx(1.3)}
 
 
-def test_the_page_has_the_tables_of_the_committed_results():
-    page = (ROOT / "docs/performance.md").read_text("utf-8")
-    expected = report.tables(Results(*PUBLISHED))
-    assert page.partition(report.MARKER)[2] == f"\n\n{expected}"
+def test_the_later_run_counts_and_a_peer_is_borrowed_only_if_absent(tmp_path):
+    old = [kernel("Humming", "int4_group", 8), kernel("cuda", "int4_group", 1, work="folded")]
+    new = [kernel("cuda", "int4_group", 4, work="folded")]
+    write(tmp_path, "z", old, "2026-01-01")
+    write(tmp_path, "a", new)
+    assert outcome(tmp_path, "folded", 1, "Humming", 1).figures == {"int4_group": pytest.approx(2)}
+    dates = "<!-- report: date, folded -->\n<!-- end -->"
+    assert "Humming are from another run, on 2026-01-01" in report.filled(dates, Results(tmp_path))
+    write(tmp_path, "a", [*new, kernel("Humming", "int4_group", 12, work="folded")])
+    assert outcome(tmp_path, "folded", 1, "Humming", 1).figures == {"int4_group": pytest.approx(3)}
+    assert "Humming" not in report.filled(dates, Results(tmp_path))
+
+
+def test_memory_misses_above_its_target_and_speed_below(tmp_path):
+    rows = [layers("bitsandbytes", "qlora", 1000, 200), layers("cuda", "qlora", 1099, 204)]
+    write(tmp_path, "decode", rows)
+    assert outcome(tmp_path, "transformers", 4096, targets.MORE_MEMORY, 1) == ({"": 2}, [""], True)
+    assert not outcome(tmp_path, "transformers", 4096, targets.MORE_MEMORY, 2).missed
+    page = report.filled("<!-- report: missed targets -->\n<!-- end -->", Results(tmp_path))
+    assert "| **1.09x** (1.10x) | not measured (1.10x) |" in page
+    assert "0 are met and 2 are missed" in page
+
+
+def test_the_pages_are_written_from_a_part_of_the_results(tmp_path):
+    run = json.loads((PUBLISHED / "h200-folded.json").read_text())
+    write(tmp_path, "folded", run["rows"][::3])
+    shutil.copy(PUBLISHED / "h200-llama-cpp-model.json", tmp_path)
+    write(tmp_path, "decode", [{"by": "cuda", "work": "decode", "batch": 1, "error": "it failed"}])
+    report.main([str(tmp_path)])
+    page = (tmp_path / "performance.md").read_text("utf-8")
+    assert "| llama.cpp | not measured | not measured | not measured |" in page
+    assert "These figures are from 2026-01-02." in page
+
+
+def test_a_run_needs_its_date(tmp_path):
+    (tmp_path / "run.json").write_text('{"rows": []}')
+    with pytest.raises(SystemExit, match=r'run\.json has no "date"'):
+        Results(tmp_path)
