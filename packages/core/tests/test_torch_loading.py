@@ -174,6 +174,15 @@ def test_a_gguf_stays_packed(family, format, tmp_path):
     assert torch.equal(torch.compile(table, backend="aot_eager", fullgraph=True)(TOKENS), rows)
 
 
+def test_a_gguf_takes_another_head_or_none(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", generated("qwen2"), "q8_0")
+    expected = load_model(path).model(TOKENS)[0]
+    classifier = load_model(path, num_labels=3, pad_token_id=0)
+    assert logits(classifier).shape == (2, 3)
+    for body in (classifier.model, load_model(path, auto_class=transformers.AutoModel)):
+        assert torch.equal(body(TOKENS)[0], expected)
+
+
 def test_a_gguf_has_its_rotary_scaling(tmp_path):
     llama_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "factor": 8.0}
     llama_3 |= {"rope_type": "llama3", "original_max_position_embeddings": 8192}

@@ -1,12 +1,13 @@
 """Makes the linear layers of one model, and says which of them could not be folded."""
 
-import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 import samebits as sb
 from samebits.formats.encoding import Encoding
+from samebits.torch import caller
 from samebits.torch.folding import Fold
 from samebits.torch.linear import Linear, check_arithmetic, check_operands
 
@@ -42,9 +43,11 @@ class Builder:
             self._unfolded[name] = layer._unfolded_because
         return layer
 
-    def warn(self) -> None:
+    def warn(self, order: Iterable[str] | None = None) -> None:
+        """`order` has the model's layers, if they were not made in their own order."""
         if not (count := len(self._unfolded)):
             return
-        named = [f"{name} ({cause})" for name, cause in self._unfolded.items()][:_MOST_NAMED]
+        names = (name for name in order or self._unfolded if name in self._unfolded)
+        named = [f"{name} ({self._unfolded[name]})" for name in names][:_MOST_NAMED]
         more = f", and {count - len(named)} more" * (count > len(named))
-        warnings.warn(f"these layers were left unfolded: {', '.join(named)}{more}", stacklevel=3)
+        caller.warn(f"these layers were left unfolded: {', '.join(named)}{more}")

@@ -24,6 +24,13 @@ def projections(module: Any) -> tuple[str, ...]:
     return names if usual else ()
 
 
+def shape(fused: Any, stack: str) -> tuple[int, int, int]:
+    """The numbers of experts, outputs and inputs."""
+    weight = getattr(fused, stack)
+    count, rows, columns = (weight.mT if fused.is_transposed else weight).shape
+    return count, rows, columns
+
+
 class Experts(nn.Module):
     """Its layers are `INDEX.LEAF`, on the meta device at first.
 
@@ -40,18 +47,37 @@ class Experts(nn.Module):
         self._is_transposed = fused.is_transposed
         vars(self)["_empty"] = fused  # Its parameters are on the meta device, and not ours.
         for stack, names in self._leaves.items():
-            weight = getattr(fused, stack)
-            self.num_experts, rows, columns = (weight.mT if fused.is_transposed else weight).shape
+            self.num_experts, rows, columns = shape(fused, stack)
+            dtype = getattr(fused, stack).dtype
             for index in map(str, range(self.num_experts)):
                 expert: Any = self._modules.setdefault(index, nn.ModuleDict())
                 for name in names:
                     sizes = columns, rows // len(names)
-                    expert[name] = nn.Linear(*sizes, fused.has_bias, "meta", weight.dtype)
+                    expert[name] = nn.Linear(*sizes, fused.has_bias, "meta", dtype)
         # As a bound method, the default gate could not be pickled.
         gate = functools.partial(type(fused)._apply_gate, fused)
         self._activate = gate if fused.has_gate else fused.act_fn
         self._stacks: dict[str, Stack] = {}
         self.register_load_state_dict_post_hook(Experts._stack)  # type: ignore[no-untyped-call]
+
+    def names(self, stack: str) -> list[str]:
+        """The layers that make up one of the fused module's stacks."""
+        leaves = self._leaves.get(stack, ())
+        return [f"{index}.{leaf}" for index in range(self.num_experts) for leaf in leaves]
+
+    def matrices(self, stack: str, value: Tensor) -> list[Tensor]:
+        """Views of a stack of weights or biases, in the order of `names`."""
+        rows = value.mT if self._is_transposed and value.ndim == 3 else value
+        return [part for expert in rows for part in expert.chunk(len(self._leaves[stack]))]
+
+    def take_biases(self) -> None:
+        """From the fused module, which is then emptied again."""
+        fused = vars(self)["_empty"]
+        for stack in self._leaves if fused.has_bias else ():
+            biases = self.matrices(stack, getattr(fused, f"{stack}_bias").detach())
+            for name, bias in zip(self.names(stack), biases, strict=True):
+                self.get_submodule(name).bias = nn.Parameter(bias.clone())
+        fused.to("meta")
 
     def _layers(self) -> dict[str, list[Any]]:
         """For each leaf, every expert's."""
@@ -63,7 +89,7 @@ class Experts(nn.Module):
         return bool(self._stacks) and all(self._stacks[name].holds(layers[name]) for name in layers)
 
     def _stack(self, *_: object) -> None:
-        """After anything that gives the layers new weights. `load_model` ends with a move."""
+        """After anything that gives the layers new weights."""
         if not self._is_stacked(layers := self._layers()):
             self._stacks = {}
             if all(map(Stack.can_hold, layers.values())):
@@ -130,8 +156,9 @@ class Experts(nn.Module):
 
     def restack(self, tensors: dict[str, Any], prefix: str) -> None:
         """Among a model's tensors, joins again those that came from one stack."""
-        for stack in self._whole:
-            for leaf, suffix in (("weight", ""), ("bias", "_bias")):
+        for stack in self._leaves:
+            # Biases are floats, and a stack of those fits every layout.
+            for leaf, suffix in [("bias", "_bias")] + [("weight", "")] * (stack in self._whole):
                 names = [f"{prefix}.{index}.{stack}.{leaf}" for index in range(self.num_experts)]
                 if names[0] in tensors:
                     whole = _stacked(f"{prefix}.{stack}", [tensors.pop(name) for name in names])

@@ -18,7 +18,8 @@ def for_model(model: Any, checkpoint: sb.Checkpoint) -> Entries:
     gguf, settings, stored = need("gguf"), model.config, described(checkpoint)
     family = gguf.MODEL_ARCH[settings.model_type.upper()]
     names = gguf.get_tensor_name_map(family, settings.num_hidden_layers)
-    own = {names.get_name(name, (".weight", ".bias")): name for name in model.state_dict()}
+    prefix = "model." * (model.base_model is model)
+    own = {names.get_name(prefix + name, (".weight", ".bias")): name for name in model.state_dict()}
     entries = {own.get(name, name): entry for name, entry in stored.items() if name != DIVISORS}
     for name, entry in entries.items():
         if settings.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):

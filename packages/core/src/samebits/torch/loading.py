@@ -1,27 +1,29 @@
-"""A transformers model from a checkpoint, one tensor at a time."""
+"""A transformers model from a checkpoint in any layout, through transformers' own loading."""
 
+import copy
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 import samebits as sb
+from samebits import spec
 from samebits.arrays import dtypes
-from samebits.backend import registry
-from samebits.files import faults, schemes
-from samebits.files.checkpoint import Entry
+from samebits.files import jsons, schemes
+from samebits.files.folders.companions import GENERATION_CONFIG
+from samebits.files.folders.settings import without_config
+from samebits.files.gguf import config as gguf_config
 from samebits.files.gguf import foreign
-from samebits.formats.layout import Layout
-from samebits.formats.slicing import has_byte_rows
-from samebits.torch import embedding, from_gguf, methods, models, renaming, skeleton, unused
-from samebits.torch.builder import Builder
-from samebits.torch.decoding import QUANTIZED, is_transposed
-from samebits.torch.linear import quantize_weight
-from samebits.torch.renaming import Entries
+from samebits.torch import methods
 from samebits.torch.saving import ORIGIN
+from samebits.torch.source import Source
+
+# These say where transformers is to find files, and it would ignore them here.
+_OF_FILES = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "token", "subfolder"),
+    *("variant", "gguf_file", "state_dict"),
+)
 
 
 def load_model(
@@ -33,9 +35,11 @@ def load_model(
     dtype: torch.dtype | str | None = None,
     exact: bool = True,
     fold: bool = False,
+    reproducible: bool = False,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     revision: str | None = None,
+    auto_class: Any = None,
     **params: Any,
 ) -> Any:
     """A model of transformers, its quantized weights still packed. `format` quantizes a float one.
@@ -43,133 +47,109 @@ def load_model(
     `dtype` is that of the tensors that stay float, and defaults to the config's. `revision` is a
     branch, a tag or a commit on the Hub. With `fold`, a weight that cannot be folded is left
     unfolded, with a warning. A format that has no unfolded matmul is folded without it too.
+
+    `auto_class`, such as `transformers.AutoModelForTokenClassification`, gives the model another
+    head. `params` are the format's parameters, and any of them that no format has goes to
+    `from_pretrained`, as `device_map`, `num_labels` and `attn_implementation` do.
     """
-    if format is None and (include or exclude or params):
-        raise sb.ArgumentError(f"{[*params, 'include or exclude'][0]} needs a format")
-    if backend is not None:
-        registry.get_backend(backend)
-    builder = Builder(backend, exact, fold)
+    import transformers
+
+    from samebits.torch.quantizer import SamebitsConfig
+
+    of_formats = {name for each in spec.load().formats.values() for name in each.params}
+    options = {name: params.pop(name) for name in list(params) if name not in of_formats}
+    patterns: Any = {"include": include, "exclude": exclude}
+    how = SamebitsConfig(
+        format, fold, reproducible, backend=backend, exact=exact, **patterns, **params
+    )
+    _check_options(options, device, auto_class)
+    older = options.pop("torch_dtype", None)
+    dtype = older if dtype is None else dtype
     dtype = None if dtype in (None, "auto") else getattr(torch, dtypes.float_name(dtype, "dtype"))
     checkpoint, device = sb.load(path, revision=revision), torch.device(device)
     for name, entry in checkpoint._entries.items():
         if entry.is_quantized and format is not None:
             raise sb.FileError(path, name, "it is quantized already, so give no format")
     checkpoint = foreign.converted(schemes.for_loader(checkpoint), backend)
-    model = skeleton.build(checkpoint, os.fspath(path), dtype)
+    settings = without_config(checkpoint.metadata)
     if checkpoint.layout == schemes.GGUF:
-        entries, decoded = from_gguf.for_model(model, checkpoint), list[Entry]()
-    else:
-        entries, decoded = renaming.for_model(model, checkpoint, format)
-    chosen: dict[str, Any] = {}
-    if format is not None:
-        chosen, params = models.choose(model, format, params, exact, fold, include, exclude)
-    twins = dict(model.all_tied_weights_keys)
-    tied = _tie(model, entries)
-    chosen |= _packed_layers(model, entries)
-    slots = model.state_dict()
-    unused.check(model, {name: each for name, each in entries.items() if name not in slots})
-    slots = {name: slot for name, slot in slots.items() if name not in tied}
-    _check(path, slots, entries, chosen)
-
-    def layer_of(prefix: str, entry: Entry) -> nn.Module:
-        old = chosen[prefix]
-        if isinstance(old, nn.Embedding):
-            return embedding.Embedding(entry.read(), old.weight.dtype, old.padding_idx).to(device)
-        if entry.encoding is None:
-            floats = models.as_rows(old, renaming.floats(entry).to(device))
-            models.check_weight(prefix, floats)
-            w = quantize_weight(floats, str(format), backend, params)
-        else:
-            w = entry.read()
-        bias = None if old.bias is None else renaming.floats(entries[f"{prefix}.bias"])
-        layer = builder.linear(prefix, w, bias, device).to(old.weight.dtype)
-        layer._was_transposed = is_transposed(old)
-        return layer
-
-    for name, slot in slots.items():
-        (prefix, _, leaf), entry = name.rpartition("."), entries[name]
-        with faults.blame(entry.file, entry.former_name):
-            if prefix not in chosen:
-                decoded += [entry] if entry.encoding else []
-                _assign(model, name, renaming.floats(entry).to(device, slot.dtype))
-            elif leaf == "weight":
-                model.set_submodule(prefix, layer_of(prefix, entry))
-    # Loading a tied weight has replaced it under one name only.
-    for name, source in tied.items():
-        prefix, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(prefix), leaf, model.get_parameter(source))
-    for name, source in twins.items():
-        if name in entries and entries[name] is entries.get(source):
-            for each in (name, source):
-                if isinstance(layer := model.get_submodule(each.rpartition(".")[0]), QUANTIZED):
-                    layer._tied_to = source
-    if decoded:
-        message = (
-            f"no layer can keep {len(decoded)} tensors packed, such as {decoded[0].former_name}"
+        settings = gguf_config.of(checkpoint)
+    if "model_type" not in settings:
+        raise sb.FileError(path, None, "it has no config.json that names a model_type")
+    if auto_class is None and "num_labels" in options and not _classifies(settings):
+        auto_class = transformers.AutoModelForSequenceClassification
+    source = how._source = Source(path, checkpoint, format, options, auto_class is not None)
+    given = ", ".join(options) or (auto_class and auto_class.__name__)
+    try:
+        config = options.pop("config", None) or transformers.AutoConfig.for_model(**settings)
+        for name in [name for name in options if hasattr(config, name)]:
+            setattr(config, name, options.pop(name))
+        if options.get("device_map") is None:
+            options["device_map"] = device
+        kind, config = _model_class(transformers, config, auto_class)
+        loaded = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=source.state_dict,
+            quantization_config=how,
+            dtype=dtype or config.dtype or torch.get_default_dtype(),
+            **{"use_kernels": False} | options,
         )
-        warnings.warn(f"{message}; they were decoded to floats", stacklevel=2)
-    builder.warn()
-    methods.update(model.to(device))
+    except Exception as error:  # transformers' checks of a config raise many kinds.
+        if source.has_model or isinstance(error, sb.Error):
+            raise
+        if given:
+            message = f"transformers makes no model of {path} with {given}: {str(error)[:300]}"
+            raise sb.ArgumentError(message) from error
+        cause = f"transformers has no model for its config: {str(error)[:120]}"
+        raise sb.FileError(path, None, cause) from error
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    methods.forget_quantizer(model)  # transformers would refuse to cast the model.
+    model.name_or_path = model.config.name_or_path = os.fspath(path)
     vars(model)[ORIGIN] = checkpoint.layout
-    return model.eval()
+    if options.get("generation_config") is None:
+        _read_generation_config(transformers, model, checkpoint)
+    return loaded
 
 
-def _tie(model: Any, entries: Entries) -> dict[str, str]:
-    """For each tied weight that the file lacks, its twin there. Two that it has stay apart.
+def _check_options(options: dict[str, Any], device: Any, auto_class: Any) -> None:
+    for name in (name for name in _OF_FILES if options.get(name)):
+        raise sb.ArgumentError(
+            f"load_model takes no {name}, since it finds the files itself. Its path may name a "
+            "subfolder or a GGUF, and it follows HF_HOME, HF_TOKEN and HF_HUB_OFFLINE"
+        )
+    if "quantization_config" in options:
+        raise sb.ArgumentError("load_model takes no quantization_config; give it a format")
+    if options.get("device_map") is not None and device != "cpu":
+        raise sb.ArgumentError("give either device or device_map, and not both")
+    if auto_class is not None and not hasattr(auto_class, "from_pretrained"):
+        raise sb.ArgumentError(
+            f"auto_class is {auto_class!r}; expected a class, such as transformers.AutoModel"
+        )
 
-    Layers cannot share a quantized tensor, so each gets an entry, and the model is no longer tied.
+
+def _classifies(settings: dict[str, Any]) -> bool:
+    return "Classification" in str(settings.get("architectures"))
+
+
+def _model_class(transformers: Any, config: Any, auto_class: Any) -> tuple[Any, Any]:
+    """By default the one that the config names, or else a causal one. It may take only a part of
+    the config, which is returned with it.
     """
-    families: dict[str, list[str]] = {}
-    for name, source in model.all_tied_weights_keys.items():
-        families.setdefault(source, [source]).append(name)
-    tied: dict[str, str] = {}
-    for names in families.values():
-        if (twin := next((name for name in names if name in entries), None)) is None:
-            continue
-        absent = [name for name in names if name not in entries]
-        if entries[twin].encoding is None:
-            tied |= dict.fromkeys(absent, twin)
-        else:
-            entries |= dict.fromkeys(absent, entries[twin])
-        if any(name in entries and entries[name].encoding for name in names):
-            model.config.tie_word_embeddings = False
-            for name in names:
-                model.all_tied_weights_keys.pop(name, None)
-    return tied
+    kind: Any = auto_class or getattr(transformers, (config.architectures or [""])[0], None)
+    is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    if is_model and (auto_class or isinstance(config, kind.config_class)):
+        return kind, config
+    # An Auto class cannot load without a path, so it only shows which class it stands for.
+    with torch.device("meta"):
+        auto_class = auto_class or transformers.AutoModelForCausalLM
+        model = auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)
+    return type(model), config if type(model.config) is type(config) else config.get_text_config()
 
 
-def _packed_layers(model: nn.Module, entries: Entries) -> dict[str, Any]:
-    """Those whose weight is quantized in the file, and can stay so."""
-    layers = {}
-    for name, layer in model.named_modules():
-        entry = entries.get(f"{name}.weight")
-        if entry is None or entry.encoding is None:
-            continue
-        is_table = type(layer) is nn.Embedding and layer.max_norm is None
-        if models.is_linear(layer) or (
-            is_table and has_byte_rows(Layout.of(entry.encoding, entry.shape))
-        ):
-            layers[name] = layer
-    return layers
-
-
-def _check(path: Any, slots: dict[str, Tensor], entries: Entries, chosen: dict[str, Any]) -> None:
-    """Before any tensor is read."""
-    for name, slot in slots.items():
-        if (entry := entries.get(name)) is None:
-            raise sb.FileError(path, name, "the model needs it, and the checkpoint lacks it")
-        layer = chosen.get(name.removesuffix(".weight")) if entry.encoding else None
-        if entry.shape != (shape := tuple(models.as_rows(layer, slot).shape)):
-            cause = f"its shape is {entry.shape}, and the config needs {shape}"
-            raise sb.FileError(path, entry.former_name, cause)
-        if slot.is_floating_point() and entry.encoding is None and "float" not in entry.dtype:
-            cause = f"it is {entry.dtype}, and no known layout says how to decode it"
-            raise sb.FileError(path, entry.former_name, cause)
-
-
-def _assign(model: nn.Module, name: str, value: Tensor) -> None:
-    prefix, _, leaf = name.rpartition(".")
-    owner, value = model.get_submodule(prefix), value.contiguous()
-    old = getattr(owner, leaf)
-    is_parameter = isinstance(old, nn.Parameter)
-    setattr(owner, leaf, nn.Parameter(value, old.requires_grad) if is_parameter else value)
+def _read_generation_config(transformers: Any, model: Any, checkpoint: sb.Checkpoint) -> None:
+    """transformers' own reader would let a damaged file pass for an absent one."""
+    file = checkpoint._folder and checkpoint._folder / GENERATION_CONFIG
+    if file and os.path.lexists(file) and model.can_generate():
+        model.generation_config = own = transformers.GenerationConfig.from_dict(jsons.read(file))
+        own._original_object_hash = hash(own)  # Unchanged, it may be saved with any oddity it has.

@@ -16,6 +16,8 @@ from samebits.torch.saving import save_model
 
 # By this, peft's prepare_model_for_kbit_training knows to turn checkpointing on.
 _FLAG = "is_loaded_in_4bit"
+QUANT_METHOD = "samebits"
+"""The name that transformers knows our quantizer by."""
 
 
 def update(model: nn.Module) -> None:
@@ -32,6 +34,13 @@ def update(model: nn.Module) -> None:
         elif getattr(vars(module).get("save_pretrained"), "func", None) is save_pretrained:
             for name in (_FLAG, *_METHODS):
                 vars(module).pop(name, None)
+            forget_quantizer(module)
+
+
+def forget_quantizer(model: Any) -> None:
+    """Takes away the marks that `from_pretrained` leaves on a model that it has quantized."""
+    if getattr(model, "quantization_method", None) == QUANT_METHOD:
+        model.hf_quantizer.remove_quantization_config(model)
 
 
 def save_pretrained(

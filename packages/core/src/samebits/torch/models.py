@@ -1,8 +1,7 @@
 """Which of a model's layers are quantized, and swapping them."""
 
 import collections
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from samebits.files.schemes import int4
 from samebits.files.schemes.base import is_stack
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
-from samebits.torch import methods
+from samebits.torch import caller, methods
 from samebits.torch.builder import Builder, folds
 from samebits.torch.decoding import has_adapters, is_transposed
 from samebits.torch.linear import check_encoding, quantize_weight
@@ -69,35 +68,58 @@ def choose(
     fold: bool,
     include: Sequence[str],
     exclude: Sequence[str],
+    tied: Collection[str] = (),
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The layers and the format's parameters, by the rules for checkpoints. It raises now if any
     layer cannot take the format.
     """
     encoding = Encoding.of(format, params)
     check_encoding(encoding, exact, folds(encoding, exact, fold))
+    chosen = select(model, include, exclude, tied)
+    for name, layer in chosen.items():
+        try:
+            Layout.of(encoding, tuple(as_rows(layer, layer.weight).shape))
+        except (sb.ShapeError, sb.UnsupportedError) as error:
+            raise type(error)(f"layer {name}: {error}") from None
+    if stack := next((n for n, p in model.named_parameters() if is_stack(n, p.shape)), None):
+        caller.warn(f"stacked experts, such as {stack}, stay float")
+    if format == int4.FORMAT and params.get("block_size") is None:
+        widths = (as_rows(layer, layer.weight).shape[1] for layer in chosen.values())
+        params = {**params, "block_size": int4.fitting_block(widths)}
+    return chosen, params
+
+
+def select(
+    model: nn.Module, include: Sequence[str], exclude: Sequence[str], tied: Collection[str]
+) -> dict[str, Any]:
+    """The linear layers to quantize. `tied` names the weights that are yet to be tied."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     owners = collections.Counter(map(id, parameters.values()))
     candidates: dict[str, Any] = {
         f"{name}.weight": layer
         for name, layer in model.named_modules()
         if name and is_linear(layer) and owners[id(layer.weight)] == 1
-        if selection.is_linear_weight(f"{name}.weight")
+        if selection.is_linear_weight(f"{name}.weight") and f"{name}.weight" not in tied
     }
     names = selection.narrow(candidates, parameters, include, exclude)
     if not names:
         raise sb.ArgumentError("the model has no float linear layer to quantize")
-    chosen = {name.removesuffix(".weight"): candidates[name] for name in names}
-    for name, layer in chosen.items():
-        try:
-            Layout.of(encoding, tuple(as_rows(layer, layer.weight).shape))
-        except (sb.ShapeError, sb.UnsupportedError) as error:
-            raise type(error)(f"layer {name}: {error}") from None
-    if stack := next((n for n, p in parameters.items() if is_stack(n, p.shape)), None):
-        warnings.warn(f"stacked experts, such as {stack}, stay float", stacklevel=3)
-    if format == int4.FORMAT and params.get("block_size") is None:
-        widths = (as_rows(layer, layer.weight).shape[1] for layer in chosen.values())
-        params = {**params, "block_size": int4.fitting_block(widths)}
-    return chosen, params
+    return {name.removesuffix(".weight"): candidates[name] for name in names}
+
+
+def tied_families(model: Any) -> dict[str, list[str]]:
+    """For each tied weight of a model of transformers, all of its names."""
+    families: dict[str, list[str]] = {}
+    for name, source in model.all_tied_weights_keys.items():
+        families[name] = families.setdefault(source, [source])
+        families[name].append(name)
+    return families
+
+
+def untie(model: Any, names: Sequence[str]) -> None:
+    model.config.tie_word_embeddings = False
+    for name in names:
+        model.all_tied_weights_keys.pop(name, None)
 
 
 def is_linear(layer: nn.Module) -> bool:

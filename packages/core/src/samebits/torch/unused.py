@@ -1,13 +1,13 @@
 """Judges the tensors of a checkpoint that the model has no place for."""
 
 import re
-import warnings
 from typing import Any
 
 from torch import nn
 
 import samebits as sb
 from samebits.files.consistency import changes_nothing
+from samebits.torch import caller
 from samebits.torch.renaming import Entries
 
 # Older checkpoints store these, and the model now computes them.
@@ -18,8 +18,13 @@ _COMPUTED = (
 )
 
 
-def check(model: Any, unused: Entries) -> None:
-    """Refuses one that would change the result, and warns of others, such as a second head."""
+def check(model: Any, unused: Entries, new_head: bool) -> None:
+    """Refuses one that would change the result, and warns of others, such as a second head.
+
+    If the model was given a new head, the old one is left without a word.
+    """
+    body = {"blk", model.base_model_prefix, *model.base_model._modules}
+    unused = {n: each for n, each in unused.items() if not new_head or n.split(".")[0] in body}
     known = re.compile("|".join([*(model._keys_to_ignore_on_load_unexpected or ()), *_COMPUTED]))
     modules, names = dict(model.named_modules(remove_duplicate=False)), []
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -36,7 +41,7 @@ def check(model: Any, unused: Entries) -> None:
         names.append(entry.former_name)
     if names:
         message = f"the model has no use for {len(names)} tensors, such as {names[0]}"
-        warnings.warn(message, stacklevel=3)
+        caller.warn(message)
 
 
 def _is_in_a_layer(model: Any, modules: dict[str, nn.Module], name: str) -> bool:
