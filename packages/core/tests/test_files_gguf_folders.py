@@ -187,3 +187,13 @@ def test_a_sentencepiece_that_was_saved_only_as_json(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **marks).save_pretrained(folder)
     (folder / "tokenizer.model").unlink()
     assert ids(folder) == expected
+
+
+def test_llama_3s_original_context_defaults_to_the_models_own(tiny):
+    def divisors(rope):
+        source = sb.load(tiny(max_position_embeddings=64))
+        source.metadata["rope_parameters"] = rope
+        return sb.convert_checkpoint(source, "gguf")["rope_freqs.weight"].tolist()
+
+    assert divisors(LLAMA_3) == divisors(LLAMA_3 | {"original_max_position_embeddings": 64})
+    assert divisors(LLAMA_3) != divisors(LLAMA_3 | TRAINED)

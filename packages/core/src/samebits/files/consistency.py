@@ -76,11 +76,13 @@ def head_size(config: Mapping[str, Any]) -> int:
 
 
 def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The rotary settings in any of their spellings, always with `rope_type` and `rope_theta`."""
+    """The rotary settings, from any of their spellings, with the defaults of transformers."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {key: value for key, value in dict(given).items() if value is not None}
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope.setdefault("rope_theta", config.get("rope_theta", 10000))
+    if rope["rope_type"] in ("llama3", "yarn"):
+        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     if rope.get("partial_rotary_factor") == 1:
         del rope["partial_rotary_factor"]
     return rope

@@ -131,8 +131,7 @@ def _metadata(family: str, config: dict[str, Any], folder: Path) -> dict[str, An
     if (kind := rope["rope_type"]) in ("linear", "yarn"):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
     if kind == "yarn":
-        trained = rope.get(TRAINED, keys["context_length"])
-        keys["rope.scaling.original_context_length"] = int(trained)
+        keys["rope.scaling.original_context_length"] = int(rope[TRAINED])
     is_windowed = config["model_type"] == "mistral" or config.get("use_sliding_window")
     if is_windowed and 0 < (window := config.get("sliding_window") or 0) < keys["context_length"]:
         warnings.warn(
