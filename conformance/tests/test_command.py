@@ -217,7 +217,7 @@ def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):
             y = integer_sums(given["x"], w)
         elif case["op"] == "grouped_matmul":
             y = sb.grouped_matmul(
-                given["x"], w, given["experts"], given.get("bias"), expected.dtype
+                given["x"], w, given["experts"], given.get("bias"), dtype=expected.dtype
             )
         elif case["op"] == "slice_sums":
             slices = range(case["slices"][0], case["slices"][-1] + 1)

@@ -50,7 +50,7 @@ def call(problem: Problem, backend: Backend, x: Any, w: Any, bias: Any, out: Any
         return sb.matmul(x, w, bias, dtype=problem.dtype, backend=backend, out=out)
     if problem.op == "grouped_matmul":
         experts = problem.arguments["experts"]
-        return sb.grouped_matmul(x, w, experts, bias, problem.dtype, backend=backend, out=out)
+        return sb.grouped_matmul(x, w, experts, bias, dtype=problem.dtype, backend=backend, out=out)
     if problem.op in FUSED_PRODUCTS:
         return fused_matmul(problem.op, Call(backend, {}), w, x=x, bias=bias, **problem.arguments)
     if problem.op == "folded_sums":

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from samebits import arrays, spec
-from samebits.arrays import Array, striding
+from samebits.arrays import Array
 from samebits.backend import Buffers, Layout
 from samebits.formats.layout import ceil_div
 from samebits_cpu.preamble import DTYPES, Source
@@ -69,12 +69,3 @@ def tensor(layout: Layout, buffers: Buffers) -> list[int]:
         *(layout.encoding.sub_block_elems or layout.block_elems, sub_blocks),
         *(layout.matrix_rows, layout.matrix_scale_rows),
     ]
-
-
-def token_stride(array: Array, dimensions: int) -> int | None:
-    """The stride between tokens, or None if it varies or a token's own `dimensions` have gaps."""
-    shape, steps = tuple(array.shape), arrays.strides(array)
-    if not striding.is_dense(arrays.view(array, shape[-dimensions:], steps[-dimensions:])):
-        return None
-    starts = arrays.view(array, (*shape[:-dimensions], 1), (*steps[:-dimensions], 1))
-    return None if (tokens := striding.matrix_view(starts)) is None else arrays.strides(tokens)[0]

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from samebits import spec
 from samebits.backend import Request
-from samebits.formats.layout import ceil_div
-from samebits_triton.tuning import SM_COUNT, power_of_two
+from samebits.formats.layout import ceil_div, power_of_two
+from samebits_triton.tuning import SM_COUNT
 
 _TILE_KEYS = spec.load().constants("paged_attention").tile_keys
 _MOST_INTERPRETED_ELEMS = 1 << 18

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from samebits.backend import Encoding, Request
 from samebits.folding.tiling import COLUMNS, k_tiles
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 
 SM_COUNT = 132  # The streaming multiprocessors of an H200.
 STREAM_TILE_ELEMS = 4096
@@ -34,11 +34,6 @@ REPACK_TILE_ELEMS = 1024
 LIGHT_TILE_ELEMS = 4096
 SUM_TILE_FEATURES = 512
 STAGED_TILE_BLOCKS = 16
-
-
-def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
-    """The smallest power of two that is at least `size`, clamped to the bounds."""
-    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
 
 
 class MatmulTile(NamedTuple):

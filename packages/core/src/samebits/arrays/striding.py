@@ -56,6 +56,18 @@ def matrix_view(array: Array) -> Array | None:
     return arrays.view(array, as_matrix(shape), (row_stride, column_stride))
 
 
+def token_stride(array: Array, dimensions: int) -> int | None:
+    """The stride between tokens, each of which is the last `dimensions`, or 0 for a single token.
+
+    It is None if that stride varies, or if a token's own elements have gaps.
+    """
+    shape, steps = tuple(array.shape), arrays.strides(array)
+    if not is_dense(arrays.view(array, shape[-dimensions:], steps[-dimensions:])):
+        return None
+    tokens = matrix_view(arrays.view(array, (*shape[:-dimensions], 1), (*steps[:-dimensions], 1)))
+    return None if tokens is None else arrays.strides(tokens)[0] * (tokens.shape[0] > 1)
+
+
 def overlaps_itself(array: Array) -> bool:
     """Whether two elements may share an address, as in an expanded array."""
     if 0 in array.shape:

@@ -17,6 +17,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """The smallest power of two that is at least `size`, clamped to the bounds."""
+    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
+
+
 def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
     try:
         sizes = tuple(operator.index(size) for size in shape)

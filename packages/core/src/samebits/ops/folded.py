@@ -123,8 +123,8 @@ def grouped_matmul(
     w: PreparedWeight,
     experts: Any,
     bias: Any = None,
-    dtype: Any = None,
     *,
+    dtype: Any = None,
     backend: _Backend = None,
     out: Any = None,
 ) -> Array:

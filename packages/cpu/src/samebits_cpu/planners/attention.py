@@ -1,9 +1,10 @@
 """The launches of paged_attention, write_cache and page_keys."""
 
 from samebits import spec
+from samebits.arrays.striding import token_stride
 from samebits.backend import Request, Workspace, scalars
 from samebits.backend.collected import plans
-from samebits_cpu.launch import Cpu, Launch, floats, pointer, token_stride
+from samebits_cpu.launch import Cpu, Launch, floats, pointer
 from samebits_cpu.preamble import Source
 
 

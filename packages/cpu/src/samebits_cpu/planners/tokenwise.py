@@ -3,11 +3,12 @@
 import math
 
 from samebits.arrays import striding
+from samebits.arrays.striding import token_stride
 from samebits.backend import Extent, Request, Workspace
 from samebits.backend.collected import plans
 from samebits.backend.scalars import Sampling
 from samebits.formats.layout import ceil_div
-from samebits_cpu.launch import Cpu, Launch, floats, pointer, token_stride
+from samebits_cpu.launch import Cpu, Launch, floats, pointer
 from samebits_cpu.preamble import SIZES, Source
 from samebits_cpu.targets import ISAS
 

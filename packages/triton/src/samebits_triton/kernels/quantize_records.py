@@ -8,7 +8,7 @@ import triton.language as tl
 
 from samebits.backend import Request
 from samebits.formats import geometry
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_triton import static, tuning
 from samebits_triton.kernels import fields, floats, searches
 from samebits_triton.kernels.quantize_blocks import load_blocks
@@ -176,7 +176,7 @@ def plan(request: Request, launch: Launch) -> None:
         *(lines.row_stride, lines.column_stride),
         FORMAT=static.format_of(encoding),
         BLOCKS=tile_elems // block,
-        RECORD_SLOTS=tuning.power_of_two(code.record_bytes),
+        RECORD_SLOTS=power_of_two(code.record_bytes),
         SCANS_IN_ORDER=launch.interpreted,
         num_warps=tuning.STREAM_WARPS,
     )

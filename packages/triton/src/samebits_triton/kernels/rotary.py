@@ -8,8 +8,8 @@ import triton.language as tl
 from samebits import spec
 from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
-from samebits.formats.layout import ceil_div
-from samebits_triton import nn_tuning, strides, tuning
+from samebits.formats.layout import ceil_div, power_of_two
+from samebits_triton import nn_tuning, strides
 from samebits_triton.kernels import elementary, floats, overlap
 from samebits_triton.launch import Launch
 
@@ -94,7 +94,7 @@ def plan(request: Request, work: Workspace, launch: Launch) -> None:
     heads, d, table_rows, pairs = (request.sizes[name] for name in "HDPR")
     m = math.prod(positions.shape)
     tile = nn_tuning.row_tile(nn_tuning.ROTARY_TILE, m * heads, d, launch.interpreted)
-    tile_heads = tuning.power_of_two(heads, 1, tile.rows)
+    tile_heads = power_of_two(heads, 1, tile.rows)
     tokens = tile.rows // tile_heads
     launch(
         rotary,
