@@ -1,4 +1,4 @@
-"""Installs each backend with core alone, in fresh environments outside the checkout, and runs it.
+"""Installs each backend alone, in fresh environments outside the checkout, and generates text.
 
 `python3 run.py packages [BACKEND...] [--way WAY]` builds the wheels and sdists, and calls this.
 """
@@ -27,21 +27,21 @@ TARGETS = {
     "triton": ("triton", "interpreter"),
 }
 WAYS = ("wheel", "sdist", "git", "oldest")
-"""The last is the wheels again, with the extra `files` and the lowest versions that they allow."""
+"""The last is the wheels again, with the lowest versions that they allow."""
 
-# An emulated device takes minutes over the whole demo, so it runs once for each backend.
-_SHORT_DEMO = ("--format", "nf4", "--format", "q4_k")
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPT = ("The capital of France is", "--max-tokens", "4", "--json")
+_SOME_LAYERS = ("samebits", "demo", "--layers", "--format", "nf4", "--format", "q4_k")
 _SOME_CASES = ("*:q4_k:values:*", "cast:*:known:*")
 _COMPILE_FOR_HOPPER = """
-import numpy as np, samebits as sb
+import itertools, cupy, numpy as np, samebits as sb
 from samebits_cuda import compiler, offline, tuning
 backend = offline.PlanningBackend(tuning.Gpu(90, 132, 227 * 1024))
-for format in ("nf4", "q4_k"):
-    w = sb.prepare(sb.quantize(np.ones((256, 512), "f2"), format, backend=backend), backend=backend)
-    for tokens in (4, 256):
-        sb.matmul(np.ones((tokens, 512), "f2"), w)
+w = sb.quantize(np.ones((256, 512), "f2"), "nf4")
+for fold, tokens in itertools.product((False, True), (4, 256)):
+    sb.matmul(np.ones((tokens, 512), "f2"), sb.prepare(w, backend=backend, fold=fold))
 kernels = {launch.kernel for launch in backend.launches}
-assert {"matmul_narrow", "matmul_wide"} <= {kernel.name for kernel in kernels}
+assert len(kernels) >= 4
 assert all(compiler.compile_kernel(k, 90).cubin.startswith(b"\\x7fELF") for k in kernels)
 print(f"{len(kernels)} kernels compile with NVRTC {compiler.version()}", end="")
 """
@@ -56,6 +56,7 @@ class Environment:
         venv.create(folder)
         self._folder = folder
         self._variables = {n: v for n, v in os.environ.items() if n != "PYTHONPATH"}
+        self._variables["SAMEBITS_CACHE_DIR"] = str(folder / "cache")
 
     def run(self, *command: str | Path, expect: str = "", status: int = 0) -> str:
         """The program is the environment's, unless its path is absolute."""
@@ -97,10 +98,9 @@ def _pins(way: str, extras: dict[str, str | None]) -> list[str]:
     return pins + [f"{each}=={lowest[each]}" for each in lowest if each not in ("torch", "triton")]
 
 
-def prove(target: str, way: str, dist: Path, folder: Path) -> str:
-    """Says what it showed."""
+def _install(target: str, way: str, dist: Path, folder: Path) -> Environment:
     backend, extra = TARGETS[target]
-    extras = {"samebits": "files" if way == "oldest" else None, f"samebits-{backend}": extra}
+    extras = {"samebits": None if way == "sdist" else "files", f"samebits-{backend}": extra}
     environment, pins = Environment(folder), folder / "pins.txt"
     pins.write_text("\n".join(_pins(way, extras)))
     wanted = (requirement(name, each, way, dist) for name, each in extras.items())
@@ -109,20 +109,38 @@ def prove(target: str, way: str, dist: Path, folder: Path) -> str:
     installed = {each["name"] for each in json.loads(environment.pip("list", "--format=json"))}
     if ("torch" in installed) != (backend == "triton"):
         raise Failure(f"{target} installed {', '.join(sorted(installed))}")
+    return environment
 
-    demo = ("samebits", "demo", "--layers", *(() if way == "wheel" else _SHORT_DEMO))
+
+def _generate(environment: Environment, backend: str) -> str:
+    # Triton's interpreter is too slow for a real model.
+    model = "tiny" if backend == "triton" else _MODEL
+    if model == "tiny":
+        environment.run("python", "-I", ROOT / "tools/tiny_llama.py", model)
+    command = ("samebits", "generate", model, *_PROMPT)
+    found = json.loads(
+        environment.run(*command, "--backend", backend, expect=f'"backend": "{backend}"')
+    )
+    environment.run(*command, "--backend", "reference", expect=found["digest"])
+    return f"{model} gave {found['text']!r}, with the reference's digest {found['digest'][:12]}"
+
+
+def prove(target: str, way: str, dist: Path, folder: Path) -> str:
+    """Says what it showed. The sdist gets no extra `files`, to show that the kernels need none."""
+    backend, environment = TARGETS[target][0], _install(target, way, dist, folder)
     probe = f"import samebits; print(samebits.backends()[{backend!r}].reason or '', end='')"
     if backend == "cuda" and (reason := environment.run("python", "-c", probe)):
-        environment.run(*demo, expect="Same bits on reference.")
-        environment.run(*demo, "--backend", backend, expect=reason, status=2)
-        environment.run("python", "-c", "import cupy")
-        compiled = environment.run("python", "-c", _COMPILE_FOR_HOPPER)
-        return f"{compiled}, but NONE RAN: {reason}"
-    output = environment.run(*demo, expect=f"Same bits on reference, {backend}.")
+        command = _SOME_LAYERS if way == "sdist" else ("samebits", "generate", _MODEL, *_PROMPT)
+        environment.run(*command, "--backend", backend, expect=reason, status=2)
+        return f"{environment.run('python', '-c', _COMPILE_FOR_HOPPER)}, but NONE RAN: {reason}"
+    if way == "sdist":
+        environment.run(*_SOME_LAYERS, expect=f"Same bits on reference, {backend}.")
+        return "two layers gave the reference's bits"
+    outcome = _generate(environment, backend)
     if way in ("wheel", "oldest"):
         environment.pip("install", requirement("samebits-conformance", None, way, dist))
         environment.run("samebits-conformance", "--backend", backend, "--complete", *_SOME_CASES)
-    return f"the same bits, on {'generated' if 'GENERATED' in output else 'real'} weights"
+    return outcome
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
