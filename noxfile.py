@@ -338,7 +338,7 @@ def _build(session: nox.Session) -> None:
 
 @nox.session
 def packages(session: nox.Session) -> None:
-    """Installs each backend in fresh environments, in every way, and runs the demo there."""
+    """Installs each backend in fresh environments, in every way, and generates text there."""
     _build(session)
     driver = [*_software_drivers(session).values()][-1]
     command = ("python", "-m", "tools.installs", "dist", *session.posargs)
@@ -369,13 +369,13 @@ def demo(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Times the kernels beside their peers, into build/bench. Needs an NVIDIA GPU."""
     peers = ("bitsandbytes", "humming-kernels", "gemlite")
-    _install(session, "matplotlib", "transformers", "accelerate", *peers)
+    _install(session, "matplotlib", "transformers", "accelerate", "peft", *peers)
     results = "build/bench/results.json"
     options = ("--jobs", str(workers.CORES), *session.posargs, "--output", results)
     session.run("python", "benchmarks/bench.py", *options)
-    session.run("python", "benchmarks/report.py", results, "build/bench/performance.md")
     if not session.posargs:
-        session.run("python", "benchmarks/first_call.py")
-        session.run("python", "benchmarks/memory.py")
+        session.run("python", "benchmarks/first_call.py", "--output", "build/bench/first-call.json")
+        session.run("python", "benchmarks/memory.py", "--output", "build/bench/memory.json")
         session.run("python", "benchmarks/model.py")
         session.run("python", "benchmarks/decode.py", "--output", "build/bench/decode.json")
+    session.run("python", "benchmarks/report.py", "build/bench")
