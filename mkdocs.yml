@@ -57,6 +57,7 @@ nav:
       - quantize.md
       - matmuls.md
       - torch.md
+      - fine-tuning.md
       - bitsandbytes.md
       - kernels.md
       - nn.md
