@@ -14,6 +14,7 @@ from samebits.torch import (
     ColumnParallelLinear,
     Linear,
     RowParallelLinear,
+    SamebitsConfig,
     SwitchBackLinear,
     load_model,
     product,
@@ -280,6 +281,47 @@ def test_a_cuda_graph_holds_folded_experts_whatever_the_routing(tmp_path):
     graph.replay()
     with torch.enable_grad():  # They then run in turn.
         assert same(y, experts(x.clone().requires_grad_(), index, weights))
+
+
+def from_pretrained(path, device_map, **how):
+    config = SamebitsConfig("nf4", nested=True, **how)
+    kind = transformers.AutoModelForCausalLM
+    return kind.from_pretrained(path, quantization_config=config, device_map=device_map)
+
+
+@torch.no_grad()
+def test_from_pretrained_puts_the_cpus_weights_where_device_map_says(tmp_path):
+    llama().save_pretrained(tmp_path)
+    host, x, results = from_pretrained(tmp_path, "cpu"), floats(3, K), []
+    for device_map in ("auto", {"": 0}, {"model": 0, "lm_head": 0}):
+        model = from_pretrained(tmp_path, device_map)
+        assert all(each.is_cuda for each in (*model.parameters(), *model.buffers()))
+        assert saved(model) == saved(host)
+        layer, expected = (each.model.layers[1].mlp.up_proj for each in (model, host))
+        assert (layer.folded, layer.weight.device.type) == (True, GPU)
+        assert same(layer(x.to(layer.weight.device)), expected(x.cpu()))
+        results.append(raw(logits(model)))
+    loaded = load_model(tmp_path, format="nf4", nested=True, fold=True, device_map={"": 0})
+    assert set(results[1:]) == {raw(logits(loaded))}
+    with pytest.raises(sb.DeviceError, match="offloads lm_head"):
+        from_pretrained(tmp_path, {"model": 0, "lm_head": "cpu"})
+
+
+@torch.no_grad()
+def test_a_cuda_graph_holds_the_router_and_the_experts_of_from_pretrained(tmp_path):
+    sizes = {"hidden_size": K, "intermediate_size": K, "num_attention_heads": 8, "vocab_size": 32}
+    config = transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=3, **sizes)
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    block = from_pretrained(tmp_path, {"": 0}, include="experts").model.layers[0].mlp
+    x, graph = floats(1, 3, K), torch.cuda.CUDAGraph()
+    first = block(x)
+    with torch.cuda.graph(graph):
+        y = block(x)
+    x.normal_()
+    graph.replay()
+    assert not same(y, first)
+    with torch.enable_grad():  # The experts then run in turn.
+        assert same(y, block(x.clone().requires_grad_()))
 
 
 def test_the_steps_of_a_folded_row_parallel_layer_have_the_references_bits(tmp_path):
