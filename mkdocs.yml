@@ -58,6 +58,7 @@ nav:
       - matmuls.md
       - torch.md
       - fine-tuning.md
+      - reproducible.md
       - bitsandbytes.md
       - kernels.md
       - nn.md
