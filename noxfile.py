@@ -33,7 +33,7 @@ COMPILED = {"SAMEBITS_COMPILE_REPORT": REPORTS}
 CHECKERS = ("ruff", "mypy", "types-PyYAML", "nox", "hatchling")
 TESTERS = (
     *("pytest", "pytest-xdist", "hypothesis", "jsonschema", "build"),
-    *("peft", "sentencepiece", "constriction"),
+    *("peft", "diffusers", "sentencepiece", "constriction"),
     *("bitsandbytes", "gguf", "transformers", "accelerate", "compressed-tensors", "torchao"),
 )
 WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")

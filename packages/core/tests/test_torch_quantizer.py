@@ -167,7 +167,7 @@ def test_load_model_passes_on_what_is_not_a_parameter_of_a_format(tmp_path):
         ({"attn_implementation": "none"}, "attn_implementation"),
         ({"auto_class": "AutoModel"}, "expected a class"),
         ({"auto_class": transformers.AutoModelForCTC}, "AutoModelForCTC"),
-        ({"cache_dir": "cache"}, "HF_HOME"),
+        ({"variant": "fp16"}, "no variant"),
         ({"device": "meta", "device_map": "auto"}, "not both"),
         ({"reproducible": True, "exact": False}, "exact"),
     ],
@@ -175,6 +175,20 @@ def test_load_model_passes_on_what_is_not_a_parameter_of_a_format(tmp_path):
 def test_load_model_refuses_a_wrong_keyword(options, message, llama):
     with pytest.raises(sb.ArgumentError, match=message):
         load_model(llama, **options)
+
+
+def test_load_model_finds_a_revision_and_a_subfolder_in_a_cache(tmp_path):
+    repository, commit = tmp_path / "models--owner--name", "0" * 40
+    expected = logits(saved(repository / "snapshots" / commit / "part"))
+    (repository / "refs").mkdir()
+    (repository / "refs/second").write_text(commit)
+    where = {"subfolder": "part", "cache_dir": tmp_path, "local_files_only": True}
+    assert torch.equal(logits(load_model("owner/name", revision="second", **where)), expected)
+    model = loaded("owner/name", revision="second", **where)
+    local = load_model(repository / "snapshots" / commit, format="nf4", fold=True, **where)
+    assert torch.equal(logits(model), logits(local))
+    with pytest.raises(sb.FileError, match="Hub did not give it"):
+        load_model("owner/name", revision="third", **where)
 
 
 def test_a_model_on_several_devices_keeps_its_hooks(tmp_path, monkeypatch):
@@ -244,6 +258,19 @@ def test_adapters_train_reload_and_merge_on_it(tmp_path):
     assert torch.equal(*map(logits, (merged, type(merged).from_pretrained(tmp_path / "merged"))))
 
 
+def test_adapters_on_single_experts_load_again(tmp_path):
+    saved(tmp_path / "base", "mixtral", **MIXTURE)
+    config = peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3"], init_lora_weights=False)
+    model = peft.get_peft_model(loaded(tmp_path / "base"), config)
+    model.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "adapter")
+    assert torch.equal(logits(again), logits(model))
+    again.load_adapter(tmp_path / "adapter", "second")
+    again.set_adapter("second")
+    assert torch.equal(logits(again), logits(model))
+    assert again.config.model_type == "mixtral"
+
+
 def test_dequantize_leaves_an_ordinary_model(tmp_path):
     saved(tmp_path)
     model = loaded(tmp_path)
@@ -288,7 +315,14 @@ def test_a_reproducible_model_has_the_weights_of_model(format, tied, dtype, tmp_
             )
 
 
-def test_a_mix_is_refused_for_a_family_that_it_has_no_rules_for(tmp_path):
+def test_a_mix_leaves_the_ends_float_and_needs_a_family_that_it_has_rules_for(tmp_path):
+    saved(tmp_path, intermediate_size=256)
+    model = loaded(tmp_path, "q4_k_m")
+    formats = {name.split(".")[-1]: model.get_submodule(name).format for name in quantized(model)}
+    assert formats == {"down_proj": "q6_k", "v_proj": "q8_0"} | {
+        f"{name}_proj": "q5_0" for name in ("q", "k", "o", "gate", "up")
+    }
+    assert type(model.get_input_embeddings()) is torch.nn.Embedding
     saved(tmp_path, "gpt2")
     with pytest.raises(sb.ArgumentError, match="q4_k_m is a mix"):
         loaded(tmp_path, "q4_k_m")

@@ -1,8 +1,9 @@
-"""A transformers model from a checkpoint in any layout, through transformers' own loading."""
+"""load_model. It opens a checkpoint in any layout, and has transformers load the model."""
 
 import copy
 import os
 from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -11,19 +12,18 @@ import samebits as sb
 from samebits import spec
 from samebits.arrays import dtypes
 from samebits.files import jsons, schemes
+from samebits.files.faults import need
 from samebits.files.folders.companions import GENERATION_CONFIG
 from samebits.files.folders.settings import without_config
 from samebits.files.gguf import config as gguf_config
 from samebits.files.gguf import foreign
-from samebits.torch import methods
+from samebits.torch import diffusion, methods
 from samebits.torch.saving import ORIGIN
 from samebits.torch.source import Source
 
-# These say where transformers is to find files, and it would ignore them here.
-_OF_FILES = (
-    *("cache_dir", "force_download", "local_files_only", "proxies", "token", "subfolder"),
-    *("variant", "gguf_file", "state_dict"),
-)
+_OF_THE_HUB = ("cache_dir", "force_download", "local_files_only", "token")
+# transformers would look at these only if it read the files itself.
+_REFUSED = ("variant", "gguf_file", "proxies", "state_dict", "quantization_config")
 
 
 def load_model(
@@ -42,18 +42,17 @@ def load_model(
     auto_class: Any = None,
     **params: Any,
 ) -> Any:
-    """A model of transformers, its quantized weights still packed. `format` quantizes a float one.
+    """A model of transformers or diffusers, its quantized weights still packed.
 
-    `dtype` is that of the tensors that stay float, and defaults to the config's. `revision` is a
-    branch, a tag or a commit on the Hub. With `fold`, a weight that cannot be folded is left
-    unfolded, with a warning. A format that has no unfolded matmul is folded without it too.
+    `format` quantizes a float checkpoint. `dtype` is that of the tensors that stay float, and
+    defaults to the config's. `revision` is a branch, a tag or a commit on the Hub. With `fold`, a
+    weight that cannot be folded is left unfolded, with a warning. A format that has no unfolded
+    matmul is folded without it too. `reproducible` gives the logits of `samebits.Model`.
 
     `auto_class`, such as `transformers.AutoModelForTokenClassification`, gives the model another
     head. `params` are the format's parameters, and any of them that no format has goes to
     `from_pretrained`, as `device_map`, `num_labels` and `attn_implementation` do.
     """
-    import transformers
-
     from samebits.torch.quantizer import SamebitsConfig
 
     of_formats = {name for each in spec.load().formats.values() for name in each.params}
@@ -66,11 +65,50 @@ def load_model(
     older = options.pop("torch_dtype", None)
     dtype = older if dtype is None else dtype
     dtype = None if dtype in (None, "auto") else getattr(torch, dtypes.float_name(dtype, "dtype"))
-    checkpoint, device = sb.load(path, revision=revision), torch.device(device)
+    checkpoint, device = _opened(path, revision, options), torch.device(device)
     for name, entry in checkpoint._entries.items():
         if entry.is_quantized and format is not None:
             raise sb.FileError(path, name, "it is quantized already, so give no format")
     checkpoint = foreign.converted(schemes.for_loader(checkpoint), backend)
+    if diffusion.shows_in(checkpoint):
+        options |= {} if auto_class is None else {"auto_class": auto_class}
+        loaded = diffusion.load(path, checkpoint, how, device, dtype or torch.float32, options)
+    else:
+        loaded = _from_pretrained(path, checkpoint, how, device, dtype, auto_class, options)
+    setattr(loaded[0] if isinstance(loaded, tuple) else loaded, ORIGIN, checkpoint.layout)
+    return loaded
+
+
+def _opened(path: Any, revision: str | None, options: dict[str, Any]) -> sb.Checkpoint:
+    """It takes the options that say where the files are. `samebits.load` has none of them."""
+    subfolder = options.pop("subfolder", None) or ""
+    hub = {name: value for name in _OF_THE_HUB if (value := options.pop(name, None)) is not None}
+    if os.path.exists(path) or not (subfolder or hub):
+        return sb.load(Path(path, subfolder) if subfolder else path, revision=revision)
+    parts = os.fspath(path).split("/")
+    inner = PurePosixPath(subfolder, *parts[2:])
+    files = [inner] if parts[2:] else [inner / "*.safetensors", inner / "*.json"]
+    patterns = {"allow_patterns": [*map(str, files)], "ignore_patterns": str(inner / "*/*")}
+    download = need("huggingface_hub").snapshot_download
+    try:
+        folder = download("/".join(parts[:2]), revision=revision, **patterns, **hub)
+    except Exception as error:  # The Hub's client has many ways to say no.
+        cause = f"there is no such file or folder, and the Hub did not give it: {error!s:.400}"
+        raise sb.FileError(path, None, cause) from error
+    return sb.load(Path(folder, inner))
+
+
+def _from_pretrained(
+    path: str | os.PathLike[str],
+    checkpoint: sb.Checkpoint,
+    how: Any,
+    device: torch.device,
+    dtype: Any,
+    auto_class: Any,
+    options: dict[str, Any],
+) -> Any:
+    import transformers
+
     settings = without_config(checkpoint.metadata)
     if checkpoint.layout == schemes.GGUF:
         settings = gguf_config.of(checkpoint)
@@ -78,20 +116,21 @@ def load_model(
         raise sb.FileError(path, None, "it has no config.json that names a model_type")
     if auto_class is None and "num_labels" in options and not _classifies(settings):
         auto_class = transformers.AutoModelForSequenceClassification
-    source = how._source = Source(path, checkpoint, format, options, auto_class is not None)
+    source = how._source = Source(path, checkpoint, how.format, options, auto_class is not None)
     given = ", ".join(options) or (auto_class and auto_class.__name__)
     try:
-        config = options.pop("config", None) or transformers.AutoConfig.for_model(**settings)
+        config = copy.deepcopy(options.pop("config", None))
+        config = config or transformers.AutoConfig.for_model(**settings)
+        device_map = options.pop("device_map", None)
         for name in [name for name in options if hasattr(config, name)]:
             setattr(config, name, options.pop(name))
-        if options.get("device_map") is None:
-            options["device_map"] = device
         kind, config = _model_class(transformers, config, auto_class)
         loaded = kind.from_pretrained(
             None,
             config=config,
             state_dict=source.state_dict,
             quantization_config=how,
+            device_map=device if device_map is None else device_map,
             dtype=dtype or config.dtype or torch.get_default_dtype(),
             **{"use_kernels": False} | options,
         )
@@ -106,20 +145,16 @@ def load_model(
     model = loaded[0] if options.get("output_loading_info") else loaded
     methods.forget_quantizer(model)  # transformers would refuse to cast the model.
     model.name_or_path = model.config.name_or_path = os.fspath(path)
-    vars(model)[ORIGIN] = checkpoint.layout
     if options.get("generation_config") is None:
         _read_generation_config(transformers, model, checkpoint)
     return loaded
 
 
 def _check_options(options: dict[str, Any], device: Any, auto_class: Any) -> None:
-    for name in (name for name in _OF_FILES if options.get(name)):
+    for name in (name for name in _REFUSED if options.get(name) is not None):
         raise sb.ArgumentError(
-            f"load_model takes no {name}, since it finds the files itself. Its path may name a "
-            "subfolder or a GGUF, and it follows HF_HOME, HF_TOKEN and HF_HUB_OFFLINE"
+            f"load_model takes no {name}; its path names the files, and its format quantizes them"
         )
-    if "quantization_config" in options:
-        raise sb.ArgumentError("load_model takes no quantization_config; give it a format")
     if options.get("device_map") is not None and device != "cpu":
         raise sb.ArgumentError("give either device or device_map, and not both")
     if auto_class is not None and not hasattr(auto_class, "from_pretrained"):

@@ -95,11 +95,13 @@ def select(
     """The linear layers to quantize. `tied` names the weights that are yet to be tied."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     owners = collections.Counter(map(id, parameters.values()))
+    diffusers = any(hasattr(type(each), "register_to_config") for each in model.modules())
     candidates: dict[str, Any] = {
         f"{name}.weight": layer
         for name, layer in model.named_modules()
         if name and is_linear(layer) and owners[id(layer.weight)] == 1
-        if selection.is_linear_weight(f"{name}.weight") and f"{name}.weight" not in tied
+        if selection.is_linear_weight(f"{name}.weight", diffusers=diffusers)
+        if f"{name}.weight" not in tied
     }
     names = selection.narrow(candidates, parameters, include, exclude)
     if not names:

@@ -1,8 +1,9 @@
 """A checkpoint in any layout, as the state dict that transformers loads a model from."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -18,18 +19,40 @@ from samebits.torch.held import as_tensor
 from samebits.torch.renaming import Entries, Group
 
 
-class _Floats:
+def floats(entry: Entry) -> Tensor:
+    with faults.blame(entry.file, entry.former_name):
+        value = entry.read()
+        if isinstance(value, sb.QuantizedTensor):
+            value = sb.dequantize(value, "float32")
+        return as_tensor(value).contiguous()
+
+
+def check(path: Any, name: str, entry: Entry | None, shape: Any, is_float: bool) -> None:
+    """Raises unless the entry can be the model's tensor of this name."""
+    if entry is None:
+        raise sb.FileError(path, name, "the model needs it, and the checkpoint lacks it")
+    if entry.shape != shape:
+        cause = f"its shape is {entry.shape}, and the config needs {shape}"
+        raise sb.FileError(path, entry.former_name, cause)
+    if is_float and entry.encoding is None and "float" not in entry.dtype:
+        cause = f"it is {entry.dtype}, and no known layout says how to decode it"
+        raise sb.FileError(path, entry.former_name, cause)
+
+
+def warn_of_decoding(read_as_floats: Iterable[Entry]) -> None:
+    if decoded := [entry.former_name for entry in read_as_floats if entry.encoding]:
+        message = f"no layer can keep {len(decoded)} tensors packed, such as {decoded[0]}"
+        caller.warn(f"{message}; they were decoded to floats")
+
+
+@dataclasses.dataclass
+class _Unread:
     """transformers reads a tensor by indexing it, so this one stays in its file until then."""
 
-    def __init__(self, entry: Entry) -> None:
-        self._entry = entry
+    entry: Entry
 
     def __getitem__(self, _: object) -> Tensor:
-        with faults.blame(self._entry.file, self._entry.former_name):
-            value = self._entry.read()
-            if isinstance(value, sb.QuantizedTensor):
-                value = sb.dequantize(value, "float32")
-            return as_tensor(value).contiguous()
+        return floats(self.entry)
 
 
 class Source:
@@ -87,25 +110,23 @@ class Source:
         others = {name: each for name, each in entries.items() if name not in slots}
         unused.check(model, others, self._new_head)
         names = [name for name in slots if name not in absent and self._fits(model, name, slots)]
-        floats = {
+        unpacked = {
             str(keys.get(name, name)): entries[name]
             for name in names
             if name not in self._packed and name not in converted
         }
-        floats |= {str(each.former_name): each for g in groups.values() for each in g.entries}
-        self.state_dict |= {key: _Floats(entry) for key, entry in floats.items()}
+        unpacked |= {str(each.former_name): each for g in groups.values() for each in g.entries}
+        self.state_dict |= {key: _Unread(entry) for key, entry in unpacked.items()}
         for name in self._packed:
             empty = torch.empty((0,) * slots[name].ndim, device="cpu")
             self.state_dict[str(keys.get(name, name))] = empty
-        if decoded := [entry.former_name for entry in floats.values() if entry.encoding]:
-            message = f"no layer can keep {len(decoded)} tensors packed, such as {decoded[0]}"
-            caller.warn(f"{message}; they were decoded to floats")
+        warn_of_decoding(unpacked.values())
         return self._packed
 
     def matrices(self, name: str) -> Iterator[Any]:
         """Of one of the parameters that `match` returned. Some of a stack's may be floats."""
         for entry in self._packed[name]:
-            value = _Floats(entry)[...] if entry.encoding is None else entry.read()
+            value = floats(entry) if entry.encoding is None else entry.read()
             is_stack = len(entry.shape) == 3
             yield from (value[index] for index in range(entry.shape[0])) if is_stack else [value]
 
@@ -146,7 +167,7 @@ class Source:
                 for leaf in leaves[stack]
             } or {name: (count, rows, columns)}
             for each, shape in shapes.items():
-                self._check(each, own.get(each), shape, is_float=True)
+                check(self._path, each, own.get(each), shape, is_float=True)
             self._packed[name] = [own[each] for each in shapes]
             groups.pop(name, None)
             entries |= own  # A matrix too many is left among them, and so is refused.
@@ -185,18 +206,8 @@ class Source:
         if entry and entry.shape != shape and self._options.get("ignore_mismatched_sizes"):
             self._packed.pop(name, None)
             return False
-        self._check(name, entry, shape, slots[name].is_floating_point())
+        check(self._path, name, entry, shape, slots[name].is_floating_point())
         return True
-
-    def _check(self, name: str, entry: Entry | None, shape: Any, is_float: bool) -> None:
-        if entry is None:
-            raise sb.FileError(self._path, name, "the model needs it, and the checkpoint lacks it")
-        if entry.shape != shape:
-            cause = f"its shape is {entry.shape}, and the config needs {shape}"
-            raise sb.FileError(self._path, entry.former_name, cause)
-        if is_float and entry.encoding is None and "float" not in entry.dtype:
-            cause = f"it is {entry.dtype}, and no known layout says how to decode it"
-            raise sb.FileError(self._path, entry.former_name, cause)
 
 
 def _can_stay_packed(layer: nn.Module, entry: Entry) -> bool:
