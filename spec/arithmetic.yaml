@@ -68,6 +68,9 @@ rules:
       Operations on integers alone are exact, so a sum of integers may run in any order. Where an
       integer meets a float, it is first converted to f32. The sign / always divides floats. A
       comparison with a NaN is false, and a 0 without a sign is +0.
+
+      A letter such as q or F keeps its meaning only within one procedure, whose rules refer to one
+      another. A field of several bytes is little-endian.
     cases: ["matmul:*:shape:*", "quantize:*:ties:*", "quantize:int4_group:hazard:exact_division"]
   arithmetic.subnormals:
     text: >-

@@ -34,9 +34,15 @@ fold: {table_scale: 1}
 rules:
   iq4_xs.packing:
     text: >-
-      A block takes 136 bytes. Its f16 scale comes first. Each of the 8 sub-blocks has a 6-bit
-      `sub_scale`: 2 bytes hold their top two bits, and then 4 bytes hold their low four. Each
-      sub-block then has 16 bytes of codes, as in `iq4_nl`.
+      A block takes 136 bytes, of which the first two are its f16 scale.
+
+      Each of the 8 sub-blocks has a 6-bit `sub_scale`. Bytes 2 and 3 are a little-endian word,
+      whose bits 2i and 2i + 1 are the top two bits of `sub_scale[i]`. For j from 0 to 3, byte 4 + j
+      has the low four bits of `sub_scale[2 * j]` in its low nibble, and those of
+      `sub_scale[2 * j + 1]` in its high one.
+
+      For i from 0 to 7 and j from 0 to 15, byte 8 + 16i + j has the code of element 32i + j in its
+      low nibble, and that of element 32i + 16 + j in its high one.
     cases: ["quantize:iq4_xs:values:*", "dequantize:iq4_xs:codes:*"]
   iq4_xs.codes:
     text: The fields are made from the scales that a search finds.

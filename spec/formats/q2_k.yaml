@@ -39,10 +39,12 @@ fold: {}
 rules:
   q2_k.packing:
     text: >-
-      A block takes 84 bytes. Each of its 16 sub-blocks has one byte, with its `sub_scale` in the
-      low nibble and its `sub_minimum` in the high one. Then come 64 bytes of codes, the f16 scale
-      and the f16 minimum. Each half of the block has 32 bytes of codes, and byte j of those holds
-      the half's elements j, j + 32, j + 64 and j + 96, from the lowest bits up.
+      A block takes 84 bytes. For each of the 16 sub-blocks, byte j has `sub_scale[j]` in its low
+      nibble and `sub_minimum[j]` in its high one. Bytes 80 and 81 are the f16 scale, and bytes 82
+      and 83 the f16 minimum.
+
+      For h from 0 to 1, i from 0 to 3 and j from 0 to 31, bits 2i and 2i + 1 of byte 16 + 32h + j
+      are the code of element 128h + 32i + j.
     cases: ["quantize:q2_k:values:*", "dequantize:q2_k:codes:*"]
   q2_k.codes:
     text: >-

@@ -34,9 +34,16 @@ fold: {}
 rules:
   q3_k.packing:
     text: >-
-      A block takes 110 bytes. The first 32 hold the top bit of each code: bit i of byte j belongs
-      to element 32i + j. The next 64 hold the low two bits of each code, as in `q2_k`. Then 12
-      bytes hold a 6-bit `sub_scale` for each of the 16 sub-blocks, and the f16 scale comes last.
+      A block takes 110 bytes, of which the last two are its f16 scale.
+
+      For j from 0 to 31, bit i of byte j is the top bit of the code of element 32i + j. For h from
+      0 to 1 and i from 0 to 3, bits 2i and 2i + 1 of byte 32 + 32h + j are the low two bits of the
+      code of element 128h + 32i + j.
+
+      Each of the 16 sub-blocks has a 6-bit `sub_scale`. For j from 0 to 7, byte 96 + j has the low
+      four bits of `sub_scale[j]` in its low nibble, and those of `sub_scale[8 + j]` in its high
+      one. For i and j from 0 to 3, bits 2i and 2i + 1 of byte 104 + j are the top two bits of
+      `sub_scale[4 * i + j]`.
     cases: ["quantize:q3_k:values:*", "dequantize:q3_k:codes:*"]
   q3_k.codes:
     text: All the fields come from quantize.code_search and quantize.peak_scales.

@@ -29,7 +29,9 @@ matmul: {sum: blocks}
 
 rules:
   q4_1.packing:
-    text: A block is its f16 scale, its f16 minimum, and then 16 bytes of codes as in `q4_0`.
+    text: >-
+      A block is its f16 scale, its f16 minimum, and then 16 bytes of codes. Byte j of those holds
+      element j in its low nibble and element j + 16 in its high one.
     cases: ["quantize:q4_1:values:*", "dequantize:q4_1:codes:*"]
   q4_1.codes:
     text: The scale, the minimum and the codes come from quantize.min_max.
@@ -38,5 +40,7 @@ rules:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q4_1:refused:ragged"]
   q4_1.value:
-    text: A code decodes to `code * scale + minimum`.
+    text: >-
+      A code decodes to `code * scale + minimum`. So the mw of the matmuls is `-minimum`, as
+      dequantize.added_minimum says.
     cases: ["dequantize:q4_1:codes:*", "dequantize:q4_1:scales:*"]

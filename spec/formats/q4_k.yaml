@@ -47,10 +47,15 @@ matmul: {sum: blocks}
 rules:
   q4_k.packing:
     text: >-
-      A block takes 144 bytes. Its f16 scale and its f16 minimum come first. The next 12 bytes hold
-      a 6-bit `sub_scale` and a 6-bit `sub_minimum` for each of the 8 sub-blocks. Four runs of 32
-      bytes follow. Byte j of run i holds element j of sub-block 2i in its low nibble, and element j
-      of sub-block 2i + 1 in its high nibble.
+      A block takes 144 bytes. Bytes 0 and 1 are its f16 scale, and bytes 2 and 3 its f16 minimum.
+
+      Each of the 8 sub-blocks has a 6-bit `sub_scale` and a 6-bit `sub_minimum`. For j from 0 to 3,
+      byte 4 + j has `sub_scale[j]` in its low six bits, and the top two bits of `sub_scale[4 + j]`
+      above them. Byte 8 + j is the same for `sub_minimum`. Byte 12 + j has the low four bits of
+      `sub_scale[4 + j]` in its low nibble, and those of `sub_minimum[4 + j]` in its high one.
+
+      The codes start at byte 16. For i from 0 to 3 and j from 0 to 31, byte 16 + 32i + j has the
+      code of element 64i + j in its low nibble, and that of element 64i + 32 + j in its high one.
     cases: ["dequantize:q4_k:codes:*", "prepare:q4_k:*"]
   q4_k.codes:
     text: >-

@@ -28,7 +28,8 @@ rules:
   q5_0.packing:
     text: >-
       A block starts with its f16 scale. Then comes a little-endian 32-bit word, whose bit j is the
-      top bit of element j. The last 16 bytes hold the low four bits of each code, as in `q4_0`.
+      top bit of the code of element j. Of the last 16 bytes, byte j has the low four bits of the
+      code of element j in its low nibble, and those of element j + 16 in its high one.
     cases: ["quantize:q5_0:values:*", "dequantize:q5_0:codes:*"]
   q5_0.codes:
     text: The scale and the codes come from quantize.peak.

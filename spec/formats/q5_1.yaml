@@ -31,7 +31,9 @@ matmul: {sum: blocks}
 
 rules:
   q5_1.packing:
-    text: A block is its f16 scale, its f16 minimum, and then 20 bytes of codes as in `q5_0`.
+    text: >-
+      A block is its f16 scale, its f16 minimum, and then 20 bytes of codes. Those are the word and
+      the 16 bytes of q5_0.packing.
     cases: ["quantize:q5_1:values:*", "dequantize:q5_1:codes:*"]
   q5_1.codes:
     text: The scale, the minimum and the codes come from quantize.min_max.
@@ -40,5 +42,7 @@ rules:
     text: Rows hold whole blocks. Other widths are refused.
     cases: ["*:q5_1:refused:ragged"]
   q5_1.value:
-    text: A code decodes to `code * scale + minimum`.
+    text: >-
+      A code decodes to `code * scale + minimum`. So the mw of the matmuls is `-minimum`, as
+      dequantize.added_minimum says.
     cases: ["dequantize:q5_1:codes:*", "dequantize:q5_1:scales:*"]

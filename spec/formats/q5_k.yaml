@@ -48,9 +48,12 @@ matmul: {sum: blocks}
 rules:
   q5_k.packing:
     text: >-
-      A block takes 176 bytes. It is a block of `q4_k` with 32 more bytes, which stand before the
-      low four bits of the codes. Bit i of byte j among them is the top bit of element j of
-      sub-block i.
+      A block takes 176 bytes. The first 16 hold the scale, the minimum, the sub-scales and the
+      sub-minimums as q4_k.packing says.
+
+      For j from 0 to 31, bit i of byte 16 + j is the top bit of the code of element 32i + j. For i
+      from 0 to 3, byte 48 + 32i + j has the low four bits of the code of element 64i + j in its low
+      nibble, and those of element 64i + 32 + j in its high one.
     cases: ["dequantize:q5_k:codes:*", "prepare:q5_k:*"]
   q5_k.codes:
     text: >-

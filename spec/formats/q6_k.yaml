@@ -32,10 +32,13 @@ matmul: {sum: blocks}
 rules:
   q6_k.packing:
     text: >-
-      A block takes 210 bytes. The first 128 hold the low four bits of each code, and the next 64
-      hold the top two. Then comes a signed byte of `sub_scale` for each of the 16 sub-blocks, and
-      last the f16 scale. Within each half of the block, byte j of the low bits holds elements j and
-      j + 64. Byte j of the top bits holds elements j, j + 32, j + 64 and j + 96.
+      A block takes 210 bytes. For each of the 16 sub-blocks, byte 192 + j is `sub_scale[j]`, which
+      is signed. The last two bytes are the f16 scale.
+
+      For h from 0 to 1 and j from 0 to 63, byte 64h + j has the low four bits of the code of
+      element 128h + j in its low nibble, and those of element 128h + 64 + j in its high one. For i
+      from 0 to 3 and j from 0 to 31, bits 2i and 2i + 1 of byte 128 + 32h + j are the top two bits
+      of the code of element 128h + 32i + j.
     cases: ["quantize:q6_k:values:*", "dequantize:q6_k:codes:*", "prepare:q6_k:*"]
   q6_k.codes:
     text: All the fields come from quantize.peak_search, with 19 trials, and quantize.peak_scales.

@@ -14,11 +14,13 @@ limits:
 
 rules:
   quantize.nested_offset:
-    text: The field `nested_offset` is a mean of the scales, which is added up in a fixed order.
+    text: >-
+      The field `nested_offset` is a mean of the scales, which is added up in a fixed order. An
+      outer block is a run of `outer_blocks` consecutive scales.
     steps:
       - >-
-        Replace every scale of an outer block that holds a NaN with +0. Let n be the number of
-        scales in the other outer blocks.
+        If an outer block holds a NaN, count all of its scales as +0 in this sum. Let n be the
+        number of scales in the other outer blocks.
       - Append +0 to the scales until their number is a power of two.
       - >-
         Add scale 0 to scale 1, scale 2 to scale 3, and so on. Do the same with the sums, until one

@@ -15,7 +15,7 @@ constants:
   block_elems: {value: 128, text: "The columns of a block of x. The blocks of the weight may have another size."}
   limit: {value: 127, text: "The largest magnitude of a folded code, of the weight or of x."}
   fraction_bits: {value: 8, text: The bits of r and c that lie below a folded code.}
-  amax_floor: {log2: -48, text: A row or a token with a smaller amax counts as zeros.}
+  amax_floor: {log2: -48, text: A row of the weight or a token with a smaller amax counts as zeros.}
   minimum_share: {log2: -6, text: A row's amax is at least this share of any minimum in it.}
   largest_float_factor: {value: 65024, text: "The bound on f, for levels that are floats."}
   outlier_run: {value: 32, text: The columns of a run in the test for outliers.}
@@ -34,10 +34,10 @@ limits:
 rules:
   folded_matmul.steps:
     text: >-
-      The folded matmul brings each row of the weight to int8 codes w8 under one float step Dw, and
-      each row of x, which is called a token, to integers under one float step Dx. A result is then
-      one integer sum times the two steps. How a backend keeps the weight in memory is its own
-      choice, and changes no bit.
+      This is what sb.matmul does with a weight from sb.prepare(w, fold=True). It brings each row of
+      the weight to int8 codes w8 under one float step Dw, and each row of x, which is called a
+      token, to integers under one float step Dx. A result is then one integer sum times the two
+      steps. How a backend keeps the weight in memory is its own choice, and changes no bit.
     steps:
       - From the weight's stored planes, find qw, dw and mw for each element by fold.levels.
       - Find each row's A by fold.amax. If fold.special_rows applies, the row skips step 3.
@@ -62,10 +62,16 @@ rules:
         `fp8_channel`, qw is the float `table[code]`. In `int4_group`, `qw = code - zero_point`. In
         any other format, `qw = code - code_offset`.
       - >-
-        Find d by steps 2 and 3 of dequantize.value. That is the scale as decoding reads it, times
-        any sub-scale. So a tiny scale gives zero, and one that is not finite gives NaN.
-      - Set `dw = d * level_factor`. The floor of matmul.floor does not apply.
-      - Find mw by step 5 of dequantize.value. In a format without a minimum, `mw = 0`.
+        Read the block's scale as decoding does. A stored float reads as zero if its magnitude is
+        below `scale_floor`, and as NaN if it is not finite. Three kinds of scale are not stored as
+        floats, and dequantize.nested, dequantize.row_scale and mxfp4.value give those.
+      - >-
+        In a format with sub-scales, set
+        `dw = scale * (sub_scale - sub_scale_offset) * level_factor`. In any other, set
+        `dw = scale * level_factor`. The floor of matmul.floor does not apply.
+      - >-
+        Read any minimum like a scale. In `q2_k`, `q4_k` and `q5_k`, `mw = minimum * sub_minimum`.
+        In `q4_1` and `q5_1`, `mw = -minimum`. In a format without a minimum, `mw = 0`.
       - >-
         If the weight has a `g_idx`, sort its columns by `g_idx`, and keep columns of the same group
         in their order. Put the columns of x in the same order before x is folded.

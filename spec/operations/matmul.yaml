@@ -52,8 +52,10 @@ rules:
         `int4_group`, `qw = code - zero_point`. In a format with a table, matmul.table gives qw. In
         any other, `qw = code - code_offset`.
       - >-
-        Find the weight's d by steps 2 and 3 of dequantize.value, and set `dw = d * level_factor`.
-        Let dx be the scale of x's block. Apply matmul.floor to dw and to dx.
+        Read the weight's scale as step 2 of dequantize.value says. Set
+        `dw = scale * (sub_scale - sub_scale_offset) * level_factor` or, in a format without
+        sub-scales, `dw = scale * level_factor`. Let dx be the scale of x's block. Apply
+        matmul.floor to dw and to dx.
       - Set `term = f32(dot(qw, qx)) * (dw * dx)`. The dot product stays below 2^22 in magnitude.
       - In a format with a minimum, change the term as matmul.minimum says.
     cases: ["matmul:*:shape:*", "matmul:*:hazard:scale_per_group", "matmul:*:hazard:k_tail*"]
@@ -64,9 +66,10 @@ rules:
     cases: ["matmul:nf4:shape:*", "matmul:fp4:shape:*", "matmul:mxfp4:shape:*"]
   matmul.minimum:
     text: >-
-      In a format with a minimum, find mw by step 5 of dequantize.value. Let sx be the field `sum`
-      of x's block, after matmul.floor. Set `term = term - mw * sx`. Without a minimum, the field
-      `sum` is not read, so not even a NaN in it has an effect.
+      A minimum is read as arithmetic.scale_floor says. In `q4_k` and `q5_k`,
+      `mw = minimum * sub_minimum`, and in `q4_1` and `q5_1`, `mw = -minimum`. Let sx be the field
+      `sum` of x's block, after matmul.floor. Set `term = term - mw * sx`. Without a minimum, the
+      field `sum` is not read, so not even a NaN in it has an effect.
     cases: ["matmul:q4_k:shape:*", "matmul:*:extremes:*"]
   matmul.overlap:
     text: >-

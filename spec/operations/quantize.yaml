@@ -17,7 +17,9 @@ rules:
         Convert the input to f32 as arithmetic.subnormals says, and cut it into the format's blocks.
         Then take each block on its own, and find its `amax`.
       - If the block holds a NaN or an infinity, store it as arithmetic.non_finite says.
-      - Otherwise, if `amax < block_floor`, store the format's zero block.
+      - >-
+        Otherwise, if `amax < block_floor`, the block is a zero block, and the format's rules say
+        what it stores. The searches and quantize.min_max have steps that cover this case.
       - >-
         Otherwise, work out the fields by the format's own rules, and round each float field to its
         dtype, to nearest even. If the scale or the minimum is then not finite, store the block as
@@ -40,7 +42,8 @@ rules:
       With `nested=True`, the scales are themselves quantized. An outer block is a run of
       `outer_blocks` consecutive scales, and the last one may be short. An outer block that has a
       NaN among its scales stores a NaN `nested_scale` and scale codes of 0, so all its elements
-      decode to NaN.
+      decode to NaN. The test vectors of `dynamic8` check ties in step 3, which those of nested
+      tensors do not reach.
     steps:
       - >-
         Quantize the tensor as with `nested=False`. Its codes are final, and its scales are a vector
@@ -120,8 +123,8 @@ rules:
       time in order. Products go from left to right, so `sum(w * q * x)` adds the terms
       `(w * q) * x`.
 
-      A zero block needs no test of its own. It gets the bytes that the steps give for elements of
-      +0, and in the K-quants all of those bytes are 0.
+      A zero block stores what the steps give for elements of +0, which in the K-quants is all bytes
+      0. Its elements are all below `element_floor`, so a kernel needs no separate test for it.
     differs: >-
       ggml searches otherwise when it has an importance matrix. A ggml whose compiler fused
       multiplies and adds writes other bytes in some blocks.
@@ -207,7 +210,7 @@ rules:
       - >-
         Give each element a weight. With squared errors,
         `w = sqrt(sum(x * x) / sub_block_elems) + |x|`. With absolute errors, `w = |x|`. Set
-        `sum_w = sum(w)` and `sum_x = sum(w * x)`.
+        `sum_w = sum(w)` and `sum_wx = sum(w * x)`.
       - >-
         Set `low = min(min(x), 0)` and `high = max(x)`. If `high - low < search_floor`, set `s = 0`
         and every `q = 0`, keep low, and skip steps 3 to 9.
@@ -223,12 +226,12 @@ rules:
         `inverse = (first_trial + tenth * t + largest_code) / (high - low)` and
         `q' = rne(clamp(inverse * (x - low), 0, largest_code))`.
       - >-
-        Set `sum_q = sum(w * q')`, `sum_qq = sum(w * q' * q')`, `sum_qx = sum(w * q' * x)` and
-        `D = sum_w * sum_qq - sum_q * sum_q`. Unless `D > 0`, go on to the next trial.
+        Set `sum_wq = sum(w * q')`, `sum_wqq = sum(w * q' * q')`, `sum_wqx = sum(w * q' * x)` and
+        `D = sum_w * sum_wqq - sum_wq * sum_wq`. Unless `D > 0`, go on to the next trial.
       - >-
-        Set `s' = F(F(F(sum_w * sum_qx) - F(sum_x * sum_q)) / D)` and
-        `low' = F(F(F(sum_qq * sum_x) - F(sum_q * sum_qx)) / D)`.
-      - If `low' > 0`, set `low' = 0` and `s' = F(sum_qx / sum_qq)`.
+        Set `s' = F(F(F(sum_w * sum_wqx) - F(sum_wx * sum_wq)) / D)` and
+        `low' = F(F(F(sum_wqq * sum_wx) - F(sum_wq * sum_wqx)) / D)`.
+      - If `low' > 0`, set `low' = 0` and `s' = F(sum_wqx / sum_wqq)`.
       - >-
         Work out `error'` as in step 4, from s', q' and low'. If `error' < error`, set `s = s'`,
         `q = q'`, `low = low'` and `error = error'`.

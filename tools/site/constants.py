@@ -43,7 +43,7 @@ FORMAT_MEANINGS = {
     "search_steps": "How far the trials move their numerator to either side.",
     "table_scale": "What the matmuls multiply the levels by, to make integers of them.",
     "integer_table": "The integer level of each code, which is rne(table[code] * table_scale).",
-    "level_factor": "The f32 nearest to 1 / table_scale or to 1 / divisor, or 1 without either.",
+    "level_factor": "What the matmuls multiply a scale by, to suit their integer levels.",
     "least_level": "In folding, a row's amax is at least this many times a factor in use.",
 }
 
@@ -177,12 +177,12 @@ def _cell(constant: Constant, own: bool) -> str:
     for format, value in constant.value.items():
         shown = "A list" if isinstance(value, tuple | Mapping) else _value(value)
         groups[shown].append(f"[`{format}`](../formats/{format}.md#{constant.name})")
-    return "<br>".join(f"{shown} in {', '.join(formats)}" for shown, formats in groups.items())
+    return ";<br>".join(f"{shown} in {', '.join(formats)}" for shown, formats in groups.items())
 
 
 def _value(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "<br>".join(f"{key}: {_value(each)}" for key, each in value.items())
+        return ";<br>".join(f"{key}: {_value(each)}" for key, each in value.items())
     if isinstance(value, tuple):
         return ", ".join(map(_value, value))
     if isinstance(value, int):
@@ -191,7 +191,7 @@ def _value(value: Any) -> str:
         return f"`{value}`"
     fraction, exponent = math.frexp(value)
     if fraction == 0.5 and not 0.25 <= value <= 4:
-        return f"2<sup>{exponent - 1}</sup>"
+        return f"2^{exponent - 1}"
     decimal = markup.number(np.float32(value))
     return decimal.removesuffix(".0") if float(decimal) == value else f"{decimal} ({_bits(value)})"
 

@@ -52,7 +52,7 @@ def page(format: spec.Format) -> str:
         f"# {format.name}",
         _summary(encoding),
         markup.section("Bit layout", _LAYOUT, *_planes(format), stated["packing"]),
-        markup.section("Encoding", stated["quantize"]),
+        markup.section("Encoding", stated["quantize"], worked.special_blocks(encoding)),
         markup.section("Decoding", _DECODING, stated["dequantize"]),
         text.constants(constants.of_format(format).values()),
         markup.section("Tails and extents", _masking(format), stated["tail"]),
@@ -123,7 +123,7 @@ def _blocks(format: spec.Format) -> str:
 def _encodings(format: spec.Format) -> dict[str, Encoding]:
     """By a column's heading, with their optional planes."""
     optional = frozenset(name for name, plane in format.planes.items() if plane.optional)
-    found = {"Extent": Encoding.of(format.name, {}, optional)}
+    found = {"Example": Encoding.of(format.name, {}, optional)}
     if format.nesting:
         found["With `nested=True`"] = Encoding.of(format.name, {"nested": True}, optional)
     return found
@@ -161,17 +161,37 @@ def _masking(format: spec.Format) -> str:
     shape = (_RAGGED[0], 2 * whole) if whole else _RAGGED
     extents = [Layout.of(encoding, shape).planes for encoding in encodings.values()]
     rows = (
-        [f"`{name}`"]
+        [f"`{name}`", f"`{plane_shape(format, name)}`"]
         + [f"{e[name].dtype} `{list(e[name].shape)}`" if name in e else "" for e in extents]
         for name in format.planes
     )
     return markup.join(
         f"No load or store may leave a plane ({rules.link('memory.extent')}). A masked load gives "
         f"{loaded.fill('quantize', 'x')} for an element of x, and "
-        f"{loaded.fill('dequantize', 'w')} for one of a plane. The exact extents for a tensor "
-        f"of `{list(shape)}`{', with the default parameters' if format.params else ''}:",
-        markup.table(["Plane", *encodings], rows),
+        f"{loaded.fill('dequantize', 'w')} for one of a plane.",
+        "The shapes are those for a tensor of `[..., N, K]`, which has `size` elements in all. "
+        f"The example is a tensor of `{list(shape)}`"
+        f"{', with the default parameters' if format.params else ''}.",
+        markup.table(["Plane", "Shape", *encodings], rows),
     )
+
+
+def plane_shape(format: spec.Format, name: str) -> str:
+    """As a formula, for a tensor of `[..., N, K]` with `size` elements."""
+    plane, blocks = format.planes[name], format.blocks
+    leading, elems = ("", "size") if blocks.span == "flat" else ("..., N, ", "K")
+    count = f"ceil_div({elems}, {blocks.size})"
+    if plane.record is not None:
+        times = f" * {plane.record.bytes}" * (plane.record.bytes > 1)
+        return f"[{leading}ceil_div({elems}, {plane.record.elements}){times}]"
+    if format.nesting and plane.per == "outer_block":
+        return f"[ceil_div({count}, {format.nesting.block_size})]"
+    if plane.per == "block" and blocks.rows > 1:
+        return f"[..., ceil_div(N, {blocks.rows}), {count}]"
+    per = blocks.size if plane.per == "block" and blocks.size in ("row", "tensor") else plane.per
+    elems = f"{count} * {blocks.size}" if blocks.tail == "padded" else elems
+    shapes = {"element": leading + elems, "block": leading + count, "row": "..., N"}
+    return f"[{(shapes | {'column': 'K', 'tensor': '1'})[str(per)]}]"
 
 
 def _compared(format: spec.Format, names: list[str]) -> list[str]:

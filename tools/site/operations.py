@@ -66,6 +66,8 @@ def _table(header: list[str], rows: Any) -> str:
 def _call(operation: spec.Operation) -> list[str]:
     if operation.function is None:
         return ["It has no public function. Other operations ask a backend for it."]
+    if operation.function.rpartition(".")[2] != operation.name:
+        return [f"It shares the function [`{_qualified(operation)}`]({operation.function}.md)."]
     function = operator.attrgetter(operation.function)(sb)
     heading = markup.fenced(f"{_qualified(operation)}{_signature(function)}", "python")
     return [heading, inspect.getdoc(function) or ""]

@@ -153,11 +153,15 @@ def _whole_text(name: str) -> str:
 
 
 def particular(operation: str, format: str) -> list[str]:
-    """The operation's rules that its cases check on this format, but not on all."""
+    """The operation's rules that its cases check on this format, but not on all.
+
+    Those of the operation's own file come first.
+    """
     everyone = _formats_checked_by(f"{operation}:*:tail:*")
+    loaded = spec.load()
     return [
         name
-        for name, rule in spec.load().rules.items()
+        for name, rule in ({**loaded.operations[operation].rules} | loaded.rules).items()
         if name.startswith(f"{operation}.")
         and format in (checked := _formats_checked_by(*rule.cases))
         and not checked >= everyone

@@ -26,6 +26,31 @@ _SHOWN = 8
 _LONGEST_ARRAY = 256
 _LONGEST_LINE = 80
 _FLOATS = "x = np.array([[0.5, -1.25, 2.0, 0.1]], np.float32)\n"
+_FOLDED = """\
+w = sb.quantize(np.array([[0.5, -1.25, 2.0, 0.1, 0.3, -0.2]], np.float32), "int4_group")
+x = np.array([[4, -1, 0.7, 2, 0, -3]], np.float32)
+
+packed, dw = w.planes["codes"][0], np.float32(w.planes["scales"][0, 0])
+qw = np.stack([packed & 15, packed >> 4], axis=1).ravel().astype(int) - w.planes["zeros"][0, 0]
+A = np.abs(qw.astype(np.float32) * dw).max()
+F, Dw = np.float32(127 * 256) / A, A / np.float32(127)
+r = int(np.rint(dw * F))
+w8 = (qw * r + 128) >> 8
+print("qw", qw, "dw", dw, "A", A)
+print("F", F, "r", r, "w8", w8, "Dw", Dw)
+
+planes = sb.fold_activations(x).planes
+qx, m, Dx = planes["codes"][0, :6], planes["multipliers"][0, 0], planes["steps"][0]
+S = m * (w8 @ qx)
+y = np.float32(S) * (Dx * Dw)
+print("qx", qx, "m", m, "Dx", Dx)
+print("S", S, "y", y, "matmul", sb.matmul(x, sb.prepare(w, fold=True))[0, 0])"""
+_NESTED = """\
+x = np.repeat(np.array([1.0, 2.5, 0.75], np.float32), 64)
+w = sb.quantize(x, "{}", nested=True)
+for name in ("absmax", "nested_absmax", "nested_offset"):
+    print(name, w.planes[name])
+print("decoded", sb.dequantize(w, "float32")[::64])"""
 _PRINTING = {
     "quantize": _FLOATS
     + 'w = sb.quantize(x, "int8_rowwise")\n'
@@ -39,10 +64,7 @@ _PRINTING = {
     + "x[[0, 1, 129]] = 4, -1, 1\n"
     + "planes = sb.fold_activations(x).planes\n"
     + 'print(planes["codes"][[0, 1, 129]], planes["multipliers"], planes["steps"])',
-    "folded_matmul": _FLOATS
-    + 'w = sb.quantize(x, "nf4")\n'
-    + 'print(w.planes["codes"], w.planes["absmax"])\n'
-    + "print(sb.matmul(x, sb.prepare(w, fold=True)))",
+    "folded_matmul": _FOLDED,
     "prepare": _FLOATS
     + 'w = sb.quantize(x, "nf4")\n'
     + 'print(w.planes["codes"], sb.unprepare(sb.prepare(w)).planes["codes"])',
@@ -101,7 +123,36 @@ def of_format(encoding: Encoding) -> str:
         markup.table(["i", *columns], elements),
         "The bytes of `w.planes`:",
         markup.fenced(dumps),
+        *(["With nested scales:", _run(_NESTED.format(format.name))[1]] if format.nesting else []),
     )
+
+
+def special_blocks(encoding: Encoding) -> str:
+    """What each field holds for a block of zeros, and for one of NaNs."""
+    if encoding.format.encoder is None:
+        return ""
+
+    def stored(value: float) -> dict[str, str]:
+        x = np.full((1, encoding.block_elems or 1), value, np.float32)
+        w = sb.quantize(x, encoding.format.name, backend="reference")
+        return {
+            name: _field(each.flat[0]) for name, each in fields.unpack(w.layout, w.planes).items()
+        }
+
+    zeros, nans = stored(0), stored(np.nan)
+    rows = ([f"`{name}`", zeros[name], nans[name]] for name in zeros)
+    return markup.join(
+        "### Special blocks { data-search-exclude }",
+        "The rules above give these fields to a tensor of one block, if that is all +0 or holds a "
+        "NaN. The bits of a float are in parentheses.",
+        markup.table(["Field", "A block of +0", "A block that is not finite"], rows),
+    )
+
+
+def _field(value: Any) -> str:
+    if isinstance(value, np.integer):
+        return str(value)
+    return f"{markup.number(value)} (`0x{value.tobytes()[::-1].hex()}`)"
 
 
 def of_operation(name: str) -> str:

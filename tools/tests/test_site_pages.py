@@ -12,7 +12,9 @@ from mkdocs.exceptions import PluginError
 import samebits as sb
 from samebits import spec
 from samebits.formats.encoding import Encoding
+from samebits.formats.layout import Layout
 from samebits.reference import fields
+from samebits.spec import expressions
 from samebits_conformance.cases import building
 from samebits_conformance.source import Source
 from tools.site import ROOT, bits, constants, drawing, formats, markup, operations, rules, search
@@ -109,9 +111,9 @@ def test_a_name_that_the_page_cannot_show_fails_the_build(format, text, unknown)
 
 def test_a_page_shows_the_shared_constants_that_it_uses_and_links_to_their_definitions(pages):
     table = pages["formats/q4_k.md"].partition("## Constants")[2]
-    assert "(../operations/shared.md#search_floor)</code> | 2<sup>-40</sup> |" in table
+    assert "(../operations/shared.md#search_floor)</code> | 2^-40 |" in table
     assert "reciprocal" not in table
-    assert "{ #search_floor } | 2<sup>-40</sup> |" in pages["operations/shared.md"]
+    assert "{ #search_floor } | 2^-40 |" in pages["operations/shared.md"]
 
 
 def test_a_rule_names_constants_where_the_build_checks_them_and_names_no_source_file():
@@ -158,6 +160,33 @@ def test_a_worked_example_shows_the_bytes_of_its_code():
     # amax is 15/8, and x[0] is -13/8.
     assert shown[:3] == np.float16(15 / 8 / 127).tobytes() + np.int8(-110).tobytes()
     assert "| 0 | -1.625 | -110 |" in page
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_formulas_for_the_shapes_of_planes_give_the_layout_s(name):
+    format = FORMATS[name]
+    optional = frozenset(plane for plane, each in format.planes.items() if each.optional)
+    encoding = Encoding.of(name, {"nested": True} if format.nesting else {}, optional)
+    k = 768 if format.blocks.tail == "refused" else 333
+    sizes = {"E": 3, "N": 131, "K": k, "size": 3 * 131 * k, **encoding.params}
+    for plane, extent in Layout.of(encoding, (3, 131, k)).planes.items():
+        formula = formats.plane_shape(format, plane).replace("...", "E")
+        assert tuple(expressions.evaluate(formula, sizes)) == extent.shape, plane
+
+
+def test_a_page_gives_the_fields_of_its_special_blocks(pages):
+    assert "| `code` | 7 | 0 |" in pages["formats/nf4.md"]
+    assert "| `minimum` | 0.0 (`0x0000`) | nan (`0x7e00`) |" in pages["formats/q4_k.md"]
+
+
+def test_the_folded_example_s_steps_end_in_the_matmul_s_result(pages):
+    variables = {}
+    exec(
+        re.findall(r"```python\n(.*?)```", pages["operations/folded_matmul.md"], re.S)[-1],
+        variables,
+    )
+    result = sb.matmul(variables["x"], sb.prepare(variables["w"], fold=True))
+    assert variables["y"].tobytes() == result.tobytes()
 
 
 def test_a_rule_s_formulas_are_not_taken_for_markup():
