@@ -4,6 +4,10 @@
 
 DEVICE float floored(float factor, float floor) { return fabsf(factor) < floor ? 0.0f : factor; }
 
+template <class T> DEVICE float linear_factor(const u8* array, i64 index) {
+    return floored(upcast<T>(load_bits<T>(array, index)), LINEAR_FACTOR_FLOOR);
+}
+
 template <class... Rest> DEVICE float horner(float x, float total, Rest... rest) {
     ((total = total * x + rest), ...);
     return total;

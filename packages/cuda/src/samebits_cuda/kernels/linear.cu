@@ -1,5 +1,5 @@
-// linear. SHARING neighbouring threads take TILE x TILE results, and divide their partial sums
-// among them: a whole warp for long rows, and a thread alone for short ones.
+// linear, for long rows such as those of LoRA's A. A warp takes TILE x TILE results, and each of
+// its threads has one partial sum of each.
 #include "functions.cuh"
 
 struct Arguments {
@@ -8,50 +8,42 @@ struct Arguments {
     i64 m, n, k;
 };
 
-constexpr int OWN = LINEAR_LANES / SHARING;
-
-// Rows past the last repeat it.
-template <class T> DEVICE float factor(const u8* matrix, i64 row, i64 rows, i64 k, int column) {
-    if (column >= k) return 0.0f;
-    return floored(upcast<T>(load_bits<T>(matrix, smaller(row, rows - 1) * k + column)),
-                   LINEAR_FACTOR_FLOOR);
-}
+static_assert(LINEAR_LANES == WARP);
+// There are few warps, so each hides the latency of its loads by itself.
+constexpr int UNROLLED = TILE == 1 ? 16 : 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS) linear(const Arguments a) {
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const i64 job = thread_index() / SHARING, across = ceil_div(a.n, TILE),
+    const i64 job = thread_index() / WARP, across = ceil_div(a.n, TILE),
               down = quotient(job, across);
     const i64 token = down * TILE, row = (job - down * across) * TILE;
     if (token >= a.m) return;
-    float sums[TILE * TILE][OWN] = {};
-    for (int first = 0; first < a.k; first += LINEAR_LANES) {
+    const int lane = threadIdx.x % WARP;
+    const u8 *xs[TILE], *weights[TILE];
 #pragma unroll
-        for (int j = 0; j < OWN; ++j) {
-            const int column = first + j * SHARING + threadIdx.x % SHARING;
-            float x[TILE], w[TILE];
+    for (int i = 0; i < TILE; ++i) {  // Rows past the last repeat it.
+        xs[i] = a.x + smaller(token + i, a.m - 1) * a.k * sizeof(X);
+        weights[i] = a.weight + smaller(row + i, a.n - 1) * a.k * sizeof(Weight);
+    }
+    float sums[TILE * TILE] = {};
+#pragma unroll UNROLLED
+    for (int column = lane; column < int(a.k); column += WARP) {
+        float x[TILE], w[TILE];
 #pragma unroll
-            for (int i = 0; i < TILE; ++i) {
-                x[i] = factor<X>(a.x, token + i, a.m, a.k, column);
-                w[i] = factor<Weight>(a.weight, row + i, a.n, a.k, column);
-            }
-#pragma unroll
-            for (int i = 0; i < TILE * TILE; ++i) sums[i][j] += x[i / TILE] * w[i % TILE];
+        for (int i = 0; i < TILE; ++i) {
+            x[i] = linear_factor<X>(xs[i], column);
+            w[i] = linear_factor<Weight>(weights[i], column);
         }
+#pragma unroll
+        for (int i = 0; i < TILE * TILE; ++i) sums[i] += x[i / TILE] * w[i % TILE];
     }
 #pragma unroll
     for (int i = 0; i < TILE * TILE; ++i) {
-        // linear.order: the halves meet within the thread first, and then between threads.
 #pragma unroll
-        for (int half = OWN / 2; half > 0; half /= 2) {
-#pragma unroll
-            for (int j = 0; j < half; ++j) sums[i][j] += sums[i][j + half];
-        }
-#pragma unroll
-        for (int half = SHARING / 2; half > 0; half /= 2)
-            sums[i][0] += __shfl_xor_sync(ALL_LANES, sums[i][0], half);
-        if (threadIdx.x % SHARING == i % SHARING && token + i / TILE < a.m && row + i % TILE < a.n)
-            store_bits<X>(a.out, (token + i / TILE) * a.n + row + i % TILE,
-                          downcast<X>(sums[i][0]));
+        for (int half = WARP / 2; half > 0; half /= 2)  // linear.order
+            sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], half);
+        if (lane == i % WARP && token + i / TILE < a.m && row + i % TILE < a.n)
+            store_bits<X>(a.out, (token + i / TILE) * a.n + row + i % TILE, downcast<X>(sums[i]));
     }
 }

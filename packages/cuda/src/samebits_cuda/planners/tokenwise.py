@@ -17,6 +17,7 @@ _POINTWISE_THREADS, _GATED_RUNS, _MANY_ELEMS = 128, 4, 1 << 21
 _LOGIT_RUN, _MOST_KEPT_BYTES = 4, 128
 # Up to here, a thread of linear has a whole row of the weight.
 _LONGEST_SHORT_ROW = 64
+_LINEAR_THREADS, _MOST_SHARED_TOKENS = 128, 128
 
 
 def _per_thread(kernel: Kernel, count: int, *arguments: int) -> list[Launch]:
@@ -91,18 +92,20 @@ def rotary(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
 def linear(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
     x, weight, _ = buffers = [request.buffers[name] for name in ("x", "weight", "out")]
     m, (n, k) = request.tokens, weight.shape
-    by_warp = request.path == "warp" if request.path else k > _LONGEST_SHORT_ROW
-    sharing, tile = (sizes.WARP, 4 if m >= 4 else 1) if by_warp else (1, 2)
-    kernel = Kernel.of(
-        "linear",
-        None,
-        X=cpp_type(x.dtype),
-        Weight=cpp_type(weight.dtype),
-        SHARING=sharing,
-        TILE=tile,
-    )
-    count = ceil_div(m, tile) * ceil_div(n, tile) * sharing
-    return _per_thread(kernel, count, *map(pointer, buffers), m, n, k)
+    types = {"X": cpp_type(x.dtype), "Weight": cpp_type(weight.dtype)}
+    arguments = *map(pointer, buffers), m, n, k
+    if k > _LONGEST_SHORT_ROW or request.path == "warp":
+        tile = 4 if request.path or m >= 32 else 1
+        kernel = Kernel.of("linear", None, **types, TILE=tile, THREADS=_LINEAR_THREADS)
+        return _per_thread(kernel, ceil_div(m, tile) * ceil_div(n, tile) * sizes.WARP, *arguments)
+    columns = tuning.power_of_two(k, 8)
+    rows = min(_LONGEST_SHORT_ROW // columns, 2)
+    across = ceil_div(n, _LINEAR_THREADS * rows)
+    # The more tokens share a block's loads of the weight the better, once the GPU is full.
+    tokens = min(ceil_div(m * across, 4 * gpu.multiprocessors), _MOST_SHARED_TOKENS)
+    shape = {"COLUMNS": columns, "ROWS": rows, "MOST_TOKENS": _MOST_SHARED_TOKENS}
+    kernel = Kernel.of("linear_short", None, **types, **shape, THREADS=_LINEAR_THREADS)
+    return [Launch(kernel, ceil_div(m, tokens) * across, (*arguments, tokens), dependent=True)]
 
 
 def _logit_cluster(request: Request, gpu: Gpu, rows: int) -> int:
