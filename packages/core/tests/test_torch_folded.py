@@ -15,7 +15,16 @@ from packages.core.tests.causal_models import TOKENS, random_model
 from samebits import spec
 from samebits.folding import weight as host_folding
 from samebits.ops.fold import FoldedWeight
-from samebits.torch import Linear, held, load_model, product, quantize_model, steps, unfolding
+from samebits.torch import (
+    Linear,
+    eager,
+    held,
+    load_model,
+    product,
+    quantize_model,
+    steps,
+    unfolding,
+)
 from samebits.torch.experts import Experts
 
 WEIGHTS = [(name, {}) for name, format in spec.load().formats.items() if format.folds]
@@ -127,6 +136,18 @@ def test_torch_unfolds_tiles_to_the_stored_weight(format, params):
     blocks = spec.load().formats[format].blocks
     for n, k in [(21, 512), (0, 256), (3, 0), *[(5, 173)] * (blocks.tail != "refused")]:
         assert unfolds_as_stored(weight(format, n, k, **params)), (n, k)
+
+
+def test_a_remembered_plan_takes_new_values_and_gives_the_same_bits():
+    for seed in (0, 1):
+        x = torch.randn(3, 128, generator=torch.Generator().manual_seed(seed))
+        w = sb.quantize(x, "nf4", nested=True, backend="reference")
+        layer = Linear.from_quantized(w, backend="triton", fold=True)
+        assert torch.equal(layer._floats(torch.float32), sb.dequantize(w, backend="reference"))
+        for eps in (0.5, 1.0):
+            found = torch.ops.samebits.rms_norm(x, x[0], eps, "triton")
+            assert torch.equal(found, sb.nn.rms_norm(x, x[0], eps, backend="reference"))
+    assert {key[0] for key, plan in eager._known.items() if plan} >= {"dequantize", "rms_norm"}
 
 
 def test_torch_unfolds_columns_to_their_stored_order():

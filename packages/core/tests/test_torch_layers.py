@@ -95,8 +95,10 @@ def test_the_operator_is_skipped_unless_something_has_to_see_it():
     layer, x = Linear(64, 8, False, format="nf4"), torch.randn(3, 64)
     with mock.patch.object(product, "linear", wraps=product.linear) as operator:
         y = layer(x)
-        assert not operator.called
         assert same(layer(x.clone().requires_grad_()), y)
+        assert not operator.called
+        with torch.device("cpu"):  # A mode.
+            assert same(layer(x), y)
         assert operator.called
     other = torch.randn(3, 64)
     assert same(make_fx(layer)(other)(x), y)

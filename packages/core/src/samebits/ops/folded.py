@@ -89,7 +89,7 @@ def matmul(
     call.require(request)
     if key is not None and (known := shortcuts.make(call, request, x, w, bias)):
         shortcuts.keep(w, key, known)
-        return known(x, bias)
+        return known(operands.present(x=x, bias=bias))
     return product.run(request, w._buffers)
 
 
@@ -123,8 +123,8 @@ def grouped_matmul(
     w: PreparedWeight,
     experts: Any,
     bias: Any = None,
-    *,
     dtype: Any = None,
+    *,
     backend: _Backend = None,
     out: Any = None,
 ) -> Array:

@@ -37,7 +37,7 @@ def matmul(
     """
     key = shortcuts.key(x, bias, dtype, backend) if out is None else None
     if isinstance(w, PreparedWeight) and (known := w._shortcuts.get(key)):
-        return known(x, bias)
+        return known(operands.present(x=x, bias=bias))
     if isinstance(w, FoldedWeight):
         return folded.matmul(x, w, bias, dtype, backend, out, key)
     if isinstance(x, FoldedActivations):
@@ -73,7 +73,7 @@ def matmul(
     prepared = w if isinstance(w, PreparedWeight) else prepare_on(call, w, share=True)
     if key is not None and (known := shortcuts.make(call, request, x, prepared, bias)):
         shortcuts.keep(prepared, key, known)
-        return known(x, bias)
+        return known(operands.present(x=x, bias=bias))
     planes = quantize_x(call, quantize, x, prepared) if quantize else call.dense_all(x.planes)
     bias = None if bias is None else call.dense(bias)
     inputs = {**operands.prefixed("x", planes), **operands.present(bias=bias)}

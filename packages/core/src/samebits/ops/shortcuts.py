@@ -5,7 +5,7 @@ from typing import Any
 
 from samebits import arrays
 from samebits.arrays import Array
-from samebits.backend import Request
+from samebits.backend import Buffers, Request
 from samebits.backend.slots import Slot
 from samebits.ops import operands, recording
 from samebits.ops.call import Call
@@ -14,7 +14,7 @@ from samebits.ops.tensor import PreparedWeight
 # Every length of prompt makes a new shortcut, so a weight's cache of them needs a bound.
 _MOST_KEPT = 64
 
-Shortcut = Callable[[Array, Array | None], Array]
+Shortcut = Callable[[Buffers], Array]
 
 
 def key(x: Any, bias: Any, dtype: Any, backend: Any) -> Hashable | None:
@@ -30,18 +30,26 @@ def key(x: Any, bias: Any, dtype: Any, backend: Any) -> Hashable | None:
 def make(call: Call, request: Request, x: Array, w: PreparedWeight, bias: Array) -> Shortcut | None:
     """The shortcut for operands that have a key, if the backend has a plan that takes floats."""
     moves_columns = w._groups is not None and w._groups.moves_columns
-    in_place = all(arrays.place(each) == call.place for each in (x, bias) if each is not None)
-    if moves_columns or not in_place or len(w.shape) > 2 or 0 in (*x.shape, *w.shape):
+    if moves_columns or len(w.shape) > 2 or 0 in w.shape:
         return None
-    weight, out = w._parts[0], request.operands["out"]
-    inputs = {**weight, **operands.present(x=x, bias=bias)}
-    if (plan := call.table.plan(request, inputs, {"out": Slot.dense("out", out)})) is None:
+    return planned(call, request, operands.present(x=x, bias=bias), w._parts[0])
+
+
+def planned(
+    call: Call, request: Request, inputs: Buffers, fixed: Buffers | None = None
+) -> Shortcut | None:
+    """Runs a request on arrays of the same kinds as `inputs`, if those need no moving."""
+    if any(arrays.place(each) != call.place or 0 in each.shape for each in inputs.values()):
+        return None
+    fixed, out = fixed or {}, request.operands["out"]
+    plan = call.table.plan(request, {**fixed, **inputs}, {"out": Slot.dense("out", out)})
+    if plan is None:
         return None
     alloc, place, run = call.backend.alloc, call.place, plan.run
     allocated = tuple({"out": out, **plan.workspace}.items())
 
-    def shortcut(x: Array, bias: Array | None) -> Array:
-        buffers = {**weight, "x": x} if bias is None else {**weight, "x": x, "bias": bias}
+    def shortcut(inputs: Buffers) -> Array:
+        buffers = {**fixed, **inputs}
         for name, extent in allocated:
             buffers[name] = alloc(extent, place)
         run(buffers)

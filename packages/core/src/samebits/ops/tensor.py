@@ -175,7 +175,7 @@ class PreparedWeight(_Quantized):
         self._backend = backend
         self._parts = parts
         self._repacked = repacked
-        self._shortcuts: dict[Hashable, Callable[[Any, Any], Array]] = {}
+        self._shortcuts: dict[Hashable, Callable[[Any], Array]] = {}
         self._entries: dict[int, PreparedWeight] = {}
         # On the host, results keep the library that the weight came in, whatever the backend's.
         here, source = (arrays.place(next(iter(b.values()))) for b in (parts[0], weight.planes))

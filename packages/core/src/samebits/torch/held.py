@@ -18,12 +18,13 @@ from torch import Tensor
 
 import samebits as sb
 from samebits import arrays
+from samebits.arrays import dtypes
 from samebits.backend import registry
 from samebits.formats.slicing import Cut
 from samebits.ops.call import Call
 from samebits.ops.fold import FoldedActivations, FoldedWeight
 from samebits.ops.folded import integer_sums
-from samebits.torch import folding, unfolding
+from samebits.torch import eager, folding, unfolding
 from samebits.torch.folding import Fold
 
 _Prepare = Callable[[str | None, torch.device], sb.PreparedWeight]
@@ -53,8 +54,12 @@ class Weight:
 
     def floats(self, dtype: torch.dtype) -> Tensor:
         w: Any = self.prepared
-        stored = w if self._kept is None else unfolding.unfold(w, self._kept)
-        return as_tensor(sb.dequantize(stored, dtype, backend=w._backend)).to(self.device)
+        if self._kept is None:
+            return as_tensor(sb.dequantize(w, dtype, backend=w._backend)).to(self.device)
+        stored, name = unfolding.unfold(w, self._kept), dtypes.name_of(dtype)
+        checked = functools.partial(sb.dequantize, stored, name, backend=w._backend)
+        floats = eager.run(checked, "dequantize", w._backend, stored.planes, w.layout, dtype=name)
+        return floats.to(self.device)
 
     def linear(self, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
         self.check_device(x)

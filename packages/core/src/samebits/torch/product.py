@@ -12,8 +12,10 @@ from samebits.torch.held import Held
 
 def multiply(x: Tensor, weight: Held, bias: Tensor | None, features: int, exact: bool) -> Tensor:
     """An operator's dispatch takes longer than a decode kernel, so it is only used when needed."""
-    if _needs_operator(x, bias):
+    if needs_operator(x, bias):
         return linear(x, bias, weight.buffers, weight.kind, features, exact)
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Linear.apply(x, bias, weight, exact)  # type: ignore[no-untyped-call]
     return weight.linear(x, bias, exact)
 
 
@@ -21,12 +23,12 @@ def multiply_grouped(
     x: Tensor, stack: Held, experts: Tensor, bias: Tensor | None, features: int
 ) -> Tensor:
     """`samebits.grouped_matmul`, for a call that needs no gradient."""
-    if _needs_operator(x, bias):
+    if needs_operator(x, bias):
         return grouped(x, experts, bias, stack.buffers, stack.kind, features)
     return stack.grouped(x, experts, bias)
 
 
-def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
+def needs_operator(x: Tensor, bias: Tensor | None = None) -> bool:
     if torch.compiler.is_compiling():
         return True
     if torch.autograd.forward_ad._current_level >= 0:
@@ -35,11 +37,9 @@ def _needs_operator(x: Tensor, bias: Tensor | None) -> bool:
 
 
 def _is_observed(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether autograd, a tracer, a mode or a subclass has to see the call."""
-    needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
+    """Whether a tracer, a mode or a subclass has to see the call."""
     return bool(
-        (needs_grad and torch.is_grad_enabled())
-        or type(x) is not Tensor
+        type(x) is not Tensor
         or torch.overrides.has_torch_function_variadic(x, bias)
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
@@ -90,7 +90,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     of_x, of_bias = ctx.needs_input_grad[:2]
     return (
-        linear_input_grad(grad, ctx.buffers, ctx.kind, ctx.features) if of_x else None,
+        input_grad(grad, ctx.buffers, ctx.kind, ctx.features) if of_x else None,
         ops.as_rows(grad).sum(0).to(ctx.bias_dtype) if of_bias else None,
         [None] * len(ctx.buffers),
         *(None,) * 3,
@@ -98,6 +98,26 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 linear.register_autograd(_backward, setup_context=_remember)
+
+
+def input_grad(grad: Tensor, buffers: list[Tensor], kind: int, features: int) -> Tensor:
+    if needs_operator(grad) or torch.is_grad_enabled():
+        return linear_input_grad(grad, buffers, kind, features)
+    return held.find(buffers, kind).input_grad(grad)
+
+
+class _Linear(torch.autograd.Function):
+    """`linear` without the dispatch, for which the GPU would wait even in a step of training."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Held, exact: bool) -> Tensor:
+        y = weight.linear(x, bias, exact)
+        _remember(ctx, (x, bias, weight.buffers, weight.kind), y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *_backward(ctx, grad)[:2], None, None
 
 
 @torch.library.custom_op("samebits::_grouped", mutates_args=())

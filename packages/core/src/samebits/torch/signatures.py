@@ -1,7 +1,9 @@
 """Each operation on plain arrays as `torch.ops.samebits.<name>`, from its signature."""
 
+import functools
 import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +13,11 @@ from samebits import DeviceError, spec
 from samebits.arrays import Extent, dtypes
 from samebits.backend import signatures
 from samebits.ops.apply import apply
+from samebits.torch import eager
 
 _TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "dtype": "ScalarType"}
+RUNNERS: dict[str, Callable[..., Any]] = {}
+"""What each operator calls, for a caller that can do without its dispatch."""
 
 
 def register(operation: spec.Operation) -> None:
@@ -20,8 +25,14 @@ def register(operation: spec.Operation) -> None:
     defaults = _defaults(operation)
     names = [*operation.operands, *operation.attributes, "backend"]
 
-    def run(*values: Any) -> Any:
-        return apply(operation.name, **defaults | dict(zip(names, values, strict=False)))
+    def run(*values: Any, **named: Any) -> Any:
+        given = defaults | dict(zip(names, values, strict=False)) | named
+        checked = functools.partial(apply, operation.name, **given)
+        if operation.mutates:
+            return checked()
+        tensors = {name: given[name] for name in operation.operands if given[name] is not None}
+        attributes = {name: given[name] for name in operation.attributes}
+        return eager.run(checked, operation.name, given["backend"], tensors, **attributes)
 
     def fake(*values: Any) -> Any:
         given = defaults | dict(zip(names, values, strict=False))
@@ -37,6 +48,7 @@ def register(operation: spec.Operation) -> None:
         out = signatures.bind(operation, operands, attributes).results.get("out")
         return out and first.new_empty(out.shape, dtype=getattr(torch, out.dtype))
 
+    RUNNERS[operation.name] = run
     torch.library.custom_op(
         f"samebits::{operation.name}", run, mutates_args=operation.mutates, schema=schema(operation)
     ).register_fake(fake)

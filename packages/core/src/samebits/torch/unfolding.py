@@ -4,6 +4,7 @@
 CUDA graph can hold. These are its steps on bytes. docs/backends.md has the layout of the tiles.
 """
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -21,15 +22,15 @@ def unfold(w: FoldedWeight, kept: Mapping[str, Tensor]) -> sb.QuantizedTensor:
     """`kept` has the planes that the tiles do not hold. Codes past the end of a line are zeros."""
     layout, (n, k), tiles = w.layout, w.shape, w._buffers["tiles"]
     tiling, fields, planes = Tiling.of(layout), layout.encoding.fields, dict(kept)
-    codes = _codes(tiling, tiles)[:n, :k]
-    if fields["code"].dtype == "int8":
-        codes = codes ^ 0x80
-    if w._groups is not None:
-        codes = torch.empty_like(codes).index_copy_(1, w._buffers["columns"].long(), codes)
-    codes = codes.reshape(layout.lines, layout.line_elems)
-    if padding := layout.line_values("code") - layout.line_elems:
-        codes = pad(codes, (0, padding))
-    _pack(fields["code"], codes[..., None], planes)
+    code = fields["code"]
+    is_unpadded = k == len(tiles) * COLUMNS and layout.line_values("code") == layout.line_elems
+    if tiling.table and code.record_values == 2 and is_unpadded:
+        # QLoRA's formats. Their bytes hold the tiles' own pairs, which need not be taken apart.
+        pairs = _part(tiles, 0, 4)[:n]
+        low_first = code.pieces[0].lanes[0] == 0
+        planes[code.plane] = pairs if low_first else (pairs >> 4).add_(pairs, alpha=16)
+    else:
+        _pack(code, _stored_codes(w, tiling)[..., None], planes)
     for name in fields.keys() & tiling.fields.keys():
         elems = fields[name].elems or 1
         values = _field(tiling.fields[name], tiles)[:n, :: ceil_div(elems, COLUMNS)]
@@ -39,14 +40,30 @@ def unfold(w: FoldedWeight, kept: Mapping[str, Tensor]) -> sb.QuantizedTensor:
     return sb.QuantizedTensor(layout, w.dtype, planes, w._groups)
 
 
+def _stored_codes(w: FoldedWeight, tiling: Tiling) -> Tensor:
+    """A byte for each, in the lines of the stored weight."""
+    layout, (n, k) = w.layout, w.shape
+    codes = _codes(tiling, w._buffers["tiles"])[:n, :k]
+    if layout.encoding.fields["code"].dtype == "int8":
+        codes = codes ^ 0x80
+    if w._groups is not None:
+        codes = torch.empty_like(codes).index_copy_(1, w._buffers["columns"].long(), codes)
+    codes = codes.reshape(layout.lines, layout.line_elems)
+    padding = layout.line_values("code") - layout.line_elems
+    return pad(codes, (0, padding)) if padding else codes
+
+
+def _part(tiles: Tensor, start: int, bits: int) -> Tensor:
+    """So many bits of each code, as rows, runs and bytes. torch copies words faster than bytes."""
+    words = tiles[..., start : start + ROWS * COLUMNS * bits // 8].view(torch.int64)
+    rows = torch.unflatten(words, 2, (ROWS, -1)).permute(1, 2, 0, 3).contiguous()
+    shape = ROWS * tiles.shape[1], len(tiles) * COLUMNS // RUN, RUN * bits // 8
+    return rows.view(torch.uint8).view(shape)
+
+
 def _codes(tiling: Tiling, tiles: Tensor) -> Tensor:
     """A byte for each, as rows by columns."""
-
-    def part(start: int, bits: int) -> Tensor:
-        """As rows, runs and bytes."""
-        own = torch.unflatten(tiles[..., start : start + ROWS * COLUMNS * bits // 8], 2, (ROWS, -1))
-        shape = ROWS * tiles.shape[1], len(tiles) * COLUMNS // RUN, RUN * bits // 8
-        return own.permute(1, 2, 0, 3).reshape(shape)
+    part = functools.partial(_part, tiles)
 
     def nibbles(packed: Tensor, together: int) -> Tensor:
         """Each so many bytes give their low nibbles, and then their high ones."""
