@@ -25,9 +25,9 @@ def folder(tmp_path_factory):
     words = {f"w{index}": index for index in range(32)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
-        folder / "model"
-    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="w0"
+    ).save_pretrained(folder / "model")
     (folder / "text").write_text("w3 w4 w5 w6 w7 " * 50)
     return folder
 
@@ -54,6 +54,14 @@ def test_a_key_bias_harms_bf16_attention_more_than_ours(example):
     rows = table(example("attention_quality", "--text TEXT --length 40 --key-bias 0 4000"))
     (plain, _), (bf16, ours) = (map(float, rows[bias]) for bias in ("0", "4000"))
     assert abs(plain) < bf16 > 10 * abs(ours)
+
+
+def test_reinforce_has_no_gap_unless_the_model_is_stock(example):
+    def gaps(words):
+        return [float(line.split()[-1]) for line in example("reinforce", f"--steps 2 {words}")]
+
+    assert gaps("--tokens 3 --group 2") == [0, 0, 0]
+    assert gaps("--tokens 3 --group 2 --stock")[-1] > 0
 
 
 def test_generate_takes_a_float_or_an_nf4_folder(example, folder, tmp_path):

@@ -81,10 +81,7 @@ class Config:
 def read(checkpoint: Checkpoint, ignored: Collection[str]) -> Config:
     is_gguf = checkpoint.layout == GGUF
     given = gguf_config.of(checkpoint) if is_gguf else checkpoint.metadata
-    if not isinstance(family := given.get("model_type"), str) or family not in _FAMILIES:
-        found = f"its model_type is {family!r}" if family else "it has no config with a model_type"
-        raise ArgumentError(f"{found}; Model runs {', '.join(_FAMILIES)}")
-    defaults = _SHARED | _FAMILIES[family]
+    defaults, family = _defaults(given), given["model_type"]
     unread = gguf_config.unread_keys(checkpoint) if is_gguf else _unread(given, defaults)
     for key in (key for key in unread if key not in ignored):
         raise ArgumentError(
@@ -92,8 +89,27 @@ def read(checkpoint: Checkpoint, ignored: Collection[str]) -> Config:
             "follow here; if that changes nothing, name the key in ignore_keys, or --ignore-key"
         )
     consistency.check_config(checkpoint)
+    return _checked(defaults | dict(given), checkpoint if is_gguf else None)
+
+
+def of_transformers(given: Mapping[str, Any]) -> Config:
+    """For a model that transformers has built, which has ignored the keys that it does not know."""
+    defaults = _defaults(given)
+    for key in (key for key in _unread(given, defaults) if key in _NEUTRAL):
+        raise ArgumentError(f"its config has {key} = {given[key]!r:.60}")
+    return _checked(defaults | dict(given), None)
+
+
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(family := given.get("model_type"), str) or family not in _FAMILIES:
+        found = f"its model_type is {family!r}" if family else "it has no config with a model_type"
+        raise ArgumentError(f"{found}; Model runs {', '.join(_FAMILIES)}")
+    return _SHARED | _FAMILIES[family]
+
+
+def _checked(keys: Mapping[str, Any], gguf: Checkpoint | None) -> Config:
     try:
-        config = _config(defaults | dict(given), checkpoint)
+        config = _config(keys, gguf)
         rotary_table(1, config.head_size, config.theta, config.scaling)
     except ArgumentError:
         raise
@@ -117,8 +133,8 @@ def _count(keys: Mapping[str, Any], key: str, default: int | None = None) -> int
     return value
 
 
-def _config(keys: Mapping[str, Any], checkpoint: Checkpoint) -> Config:
-    family, is_gguf = keys["model_type"], checkpoint.layout == GGUF
+def _config(keys: Mapping[str, Any], gguf: Checkpoint | None) -> Config:
+    family = keys["model_type"]
     vocabulary, hidden, inner, heads = (_count(keys, key) for key in _SIZES)
     key_heads = _count(keys, "num_key_value_heads", heads)
     head_size = _count(keys, "head_dim", hidden // heads)
@@ -134,8 +150,8 @@ def _config(keys: Mapping[str, Any], checkpoint: Checkpoint) -> Config:
     own = {key: keys[key] for key in _FAMILIES[family]}
     biased = (*_QKV, "attn_output") if own.get("attention_bias") else _QKV * (family == "qwen2")
     biased += _MLP * bool(own.get("mlp_bias"))
-    if is_gguf:
-        biased = tuple(n for n in (*_QKV, "attn_output", *_MLP) if f"blk.0.{n}.bias" in checkpoint)
+    if gguf is not None:
+        biased = tuple(n for n in (*_QKV, "attn_output", *_MLP) if f"blk.0.{n}.bias" in gguf)
     return Config(
         family=family,
         vocabulary=vocabulary,
@@ -148,7 +164,7 @@ def _config(keys: Mapping[str, Any], checkpoint: Checkpoint) -> Config:
         eps=eps,
         theta=theta,
         scaling=scaling,
-        interleaved=is_gguf and family == "llama",
+        interleaved=gguf is not None and family == "llama",
         biased=biased,
         tied=bool(keys["tie_word_embeddings"]),
         context=min(max(context, reach), spec.load().constants("attention").max_keys),

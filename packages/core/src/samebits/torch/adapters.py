@@ -4,14 +4,25 @@ peft has a fixed list of quantized layers and tells no other that it was wrapped
 through the hook that it calls whenever a module gets a child. peft's classes are left as they are.
 """
 
+import contextlib
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from samebits.torch import sizes
-from samebits.torch.decoding import QUANTIZED, decoded, has_quantized, is_transposed, linear_of
+from samebits.torch import reproducible, sizes
+from samebits.torch.decoding import (
+    QUANTIZED,
+    decoded,
+    has_adapters,
+    has_quantized,
+    is_transposed,
+    linear_of,
+)
+from samebits.torch.experts import Experts
 
 PACKED = "_packed_base_layer"
 """Where a wrapper keeps its quantized layer while an adapter is merged."""
@@ -26,6 +37,9 @@ def on_new_child(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Mod
         if type(child) is nn.ModuleDict and original is not None and has_quantized(original):
             return _FloatCopies(dict(child.items()))
     elif name == "base_layer":
+        reproducible.adapt(owner, child)
+        if getattr(child, "folded", False) and reproducible.is_lora(owner):
+            vars(owner)["_cast_input_dtype"] = functools.partial(_cast_input, owner)
         if hasattr(type(owner), "unmerge") and has_quantized(child):
             for method in ("merge", "unmerge"):
                 vars(owner)[method] = functools.partial(_on_floats, owner, method)
@@ -35,11 +49,34 @@ def on_new_child(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Mod
     return None
 
 
+def _cast_input(wrapper: Any, x: Tensor, dtype: torch.dtype) -> Any:
+    """Autocast would only cast it back, and the two casts take a seventh of a training step."""
+    if torch.is_autocast_enabled(kind := x.device.type) and x.dtype == torch.get_autocast_dtype(
+        kind
+    ):
+        return x
+    return type(wrapper)._cast_input_dtype(wrapper, x, dtype)
+
+
 class _FloatCopies(nn.ModuleDict):
     """For each adapter, the copy that it trains of a module in `modules_to_save`."""
 
     def __setitem__(self, key: str, module: nn.Module) -> None:
         super().__setitem__(key, decoded(module))
+
+
+@contextlib.contextmanager
+def _experts_apart(model: Any, adapter_name: str) -> Iterator[None]:
+    """By the model's type, peft would stack the adapters of single experts, and so lose them."""
+    is_new = adapter_name not in model.peft_config
+    if not any(isinstance(m, Experts) and (is_new or has_adapters(m)) for m in model.modules()):
+        yield
+        return
+    family, model.config.model_type = model.config.model_type, ""
+    try:
+        yield
+    finally:
+        model.config.model_type = family
 
 
 def _load_adapter(
@@ -52,7 +89,11 @@ def _load_adapter(
 ) -> Any:
     """The first release's adapters have packed copies, where peft would look for float ones."""
     given = model, model_id, adapter_name, is_trainable, *args
-    load = functools.partial(type(model).load_adapter, *given, **more)
+
+    def load() -> Any:
+        with _experts_apart(model, adapter_name):
+            return type(model).load_adapter(*given, **more)
+
     try:
         return load()
     except KeyError:

@@ -1,5 +1,6 @@
 """Quantized layers as the float layers that they stand for."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from samebits.torch.experts import Experts
 from samebits.torch.held import as_tensor
 from samebits.torch.linear import Linear
 from samebits.torch.parallel import ParallelLinear
+from samebits.torch.reproducible import MARK
 
 QUANTIZED = (Linear, Embedding)
 _HOOKS = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
@@ -65,6 +67,10 @@ def linear_of(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
 
 def _float_layer(old: Linear | Embedding, dtype: torch.dtype | None) -> nn.Module:
     """It shares the old layer's bias and hooks."""
+    if MARK in vars(old):
+        warnings.warn(
+            "a float layer has torch's matmul, so the model is no longer reproducible", stacklevel=2
+        )
     like, peer = old.weight, vars(old).get("_peer")
     if dtype is None:
         dtype = like.dtype if peer is None else torch.promote_types(like.dtype, peer.dtype)

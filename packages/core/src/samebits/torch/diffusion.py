@@ -99,7 +99,7 @@ def _empty_model(path: Any, settings: dict[str, Any], options: dict[str, Any]) -
         raise sb.ArgumentError(f"{name} is no setting of diffusers' {kind.__name__}")
     try:
         with accelerate.init_empty_weights(include_buffers=False):
-            model = kind.from_config(settings | options)
+            model = kind.from_config(settings | options)  # type: ignore[attr-defined,unused-ignore]
     except Exception as error:  # Its checks of a config raise many kinds.
         cause = f"diffusers has no model for its config: {str(error)[:120]}"
         raise sb.FileError(path, None, cause) from error

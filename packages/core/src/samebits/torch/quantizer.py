@@ -56,6 +56,10 @@ class SamebitsConfig(QuantizationConfigMixin):  # type: ignore[misc]
         check_arithmetic(exact, fold)
         if reproducible not in (False, True):
             raise sb.ArgumentError(f"reproducible is {reproducible!r}; expected True or False")
+        if reproducible and (include or exclude):
+            raise sb.ArgumentError(
+                "reproducible=True quantizes every layer, so it takes no include or exclude"
+            )
         if reproducible and not exact:
             raise sb.ArgumentError("reproducible=True needs an exact matmul, so not exact=False")
         if format is not None:

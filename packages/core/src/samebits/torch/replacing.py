@@ -20,7 +20,8 @@ from samebits.files.gguf.mix import MIXES
 from samebits.files.schemes.gpt_oss import GptOss
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
-from samebits.torch import experts, mixes, models, renaming
+from samebits.model.tensors import USUAL_FORMAT
+from samebits.torch import experts, mixes, models, renaming, reproducible
 from samebits.torch.builder import Builder
 from samebits.torch.decoding import QUANTIZED, is_transposed, linear_of
 from samebits.torch.embedding import Embedding
@@ -83,7 +84,9 @@ class Replacements:
         model, config = self._model, self._config
         format, patterns = config.format, (config.include, config.exclude)
         if self._source is not None and self._source.is_quantized:
-            return {}
+            left = reproducible.float_layers(model) if config.reproducible else ()
+            usual = Encoding.of(USUAL_FORMAT, {})
+            return {name: usual for name in left if f"{name}.weight" not in self._packed}
         if config.reproducible or format in MIXES:
             return mixes.as_in_model(model, config, files)
         if format is None:

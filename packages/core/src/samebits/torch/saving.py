@@ -1,4 +1,4 @@
-"""A transformers model with quantized layers, as a folder in another ecosystem's layout."""
+"""A model with quantized layers, as a folder in another ecosystem's layout."""
 
 import json
 import os
@@ -15,10 +15,12 @@ from samebits.files.output.staging import Output
 from samebits.files.safetensors import shards
 from samebits.files.save import in_layout, write_folder
 from samebits.files.schemes.base import Floats
+from samebits.model.tensors import USUAL_FORMAT
 from samebits.torch.decoding import QUANTIZED, has_adapters
 from samebits.torch.experts import Experts
 from samebits.torch.held import with_tensors
 from samebits.torch.parallel import ParallelLinear
+from samebits.torch.reproducible import MARK
 
 ORIGIN = "_samebits_layout"
 """Where a loaded model has the layout of its checkpoint."""
@@ -32,8 +34,10 @@ def save_model(
     max_shard_size: int | str | None = None,
 ) -> None:
     """Like `save_pretrained`, it replaces a folder's weights and configs, and leaves the rest."""
-    if not hasattr(model, "can_generate"):
-        raise sb.ArgumentError(f"model is a {type(model).__name__}; expected one of transformers")
+    diffusers = hasattr(model, "to_json_string")  # Its models are their own configs.
+    if not (diffusers or hasattr(model, "can_generate")):
+        kind = type(model).__name__
+        raise sb.ArgumentError(f"model is a {kind}; expected one of transformers or diffusers")
     if has_adapters(model):
         raise sb.UnsupportedError("the model has adapters; save them through peft's model")
     if any(isinstance(module, ParallelLinear) for module in model.modules()):
@@ -44,10 +48,12 @@ def save_model(
             "a GGUF is no transformers folder; save the model as floats, and use the command "
             "`samebits quantize` on those"
         )
-    config = json.loads(model.config.to_json_string())
-    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[-1]}
+    config = json.loads((model if diffusers else model.config).to_json_string())
+    if not diffusers:
+        config["architectures"] = [type(model).__name__]
+        config["dtype"] = str(model.dtype).split(".")[-1]
     limit = None if max_shard_size is None else shards.parse_size(max_shard_size)
-    companions = [Path(GENERATION_CONFIG)] * model.can_generate()
+    companions = [Path(GENERATION_CONFIG)] * (not diffusers and model.can_generate())
     output = Output(path, folder=True, overwrite=True, companions=companions)
     source = schemes.as_checkpoint(tensors)
     layout = layout or _fitting_layout(source, config, vars(model).get(ORIGIN))
@@ -117,7 +123,10 @@ def _tensors(model: torch.nn.Module) -> dict[str, Any]:
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QUANTIZED):
             w = getattr(module, "_original", None) or module.quantized_weight()
-            tensors[f"{prefix}.weight"] = with_tensors(w, torch.device("cpu"))
+            w = with_tensors(w, torch.device("cpu"))
+            # No folder holds q8_0. Its f32 values give the same codes when they are loaded again.
+            is_added = MARK in vars(module) and w.format == USUAL_FORMAT
+            tensors[f"{prefix}.weight"] = sb.dequantize(w, "float32") if is_added else w
             tensors |= {name: bias.detach() for name, bias in module.named_parameters(prefix)}
     for prefix, module in model.named_modules():
         if isinstance(module, QUANTIZED):

@@ -1,0 +1,184 @@
+"""The forward passes that take the place of transformers' and peft's. They follow model.block."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import samebits as sb
+from samebits.model.config import Config
+from samebits.torch import product
+from samebits.torch.reproducible import functions
+from samebits.torch.reproducible.sequences import Attention, Rows
+
+
+class Pass(NamedTuple):
+    """What the blocks of one forward pass share."""
+
+    attentions: list[Attention]
+    windows: tuple[int | None, ...]
+    rotary_table: Tensor
+
+
+class Planner:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._tables: dict[tuple[int, torch.device], Tensor] = {}
+        """None is ever dropped, since a CUDA graph may still read it."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, x: Tensor, mask: Any, positions: Tensor | None, cache: Any) -> Pass:
+        config, (rows, new) = self._config, x.shape[:2]
+        if not rows * new:
+            raise sb.ShapeError(f"the input has {rows} rows of {new} tokens; expected a token")
+        past = 0 if cache is None else cache.get_seq_length()
+        spans = [
+            (new, 0) if cache is None else cache.get_mask_sizes(new, block)
+            for block in range(len(config.windows))
+        ]
+        width = max(map(sum, spans))
+        if mask is not None and (getattr(mask, "ndim", 0) != 2 or len(mask) != rows):
+            raise sb.ArgumentError(
+                "with reproducible=True, attention_mask must be [batch, tokens], and position_ids "
+                "of 0 mark where packed sequences begin"
+            )
+        if mask is not None and isinstance(past, int) and mask.shape[1] < past + new:
+            raise sb.ShapeError(
+                f"attention_mask covers {mask.shape[1]} tokens; expected the {past} of the cache "
+                f"and the {new} new ones"
+            )
+        found = Rows(x, mask, positions, past, width)
+        by_span = {span: Attention.of(found, span[1], span[0]) for span in dict.fromkeys(spans)}
+        return Pass([by_span[span] for span in spans], config.windows, self._table(width, x.device))
+
+    def _table(self, width: int, device: torch.device) -> Tensor:
+        """Only as long as it must be, since one for a whole long context takes seconds."""
+        config, length = self._config, 1 << (width - 1).bit_length()
+        if (length, device) not in self._tables:
+            table = sb.nn.rotary_table(length, config.head_size, config.theta, config.scaling)
+            with torch.inference_mode(False):  # A later pass may have to save it for its gradient.
+                self._tables[length, device] = torch.from_numpy(table).to(device)
+        return self._tables[length, device]
+
+
+def slot(module: Any) -> str:
+    """Where a module has its own forward pass. A device_map's hook stays around that."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def body(
+    model: Any,
+    planner: Planner,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    inputs_embeds: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    if (input_ids is None) == (inputs_embeds is None):
+        raise sb.ArgumentError("give either input_ids or inputs_embeds")
+    if not isinstance(vars(model.norm).get(slot(model.norm)), functools.partial):
+        raise sb.UnsupportedError(
+            "something has replaced the norms of a reproducible model; leave use_kernels off"
+        )
+    x = model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    # Trainers turn autocast on and widen the float parameters. A sampler does neither, so the
+    # dtype is that of the quantized layers alone.
+    x = x.to(model.layers[0].mlp.down_proj.weight.dtype)
+    kwargs["samebits_pass"] = planner(x, attention_mask, position_ids, _cache(kwargs))
+    # transformers builds no mask where it is given one of four dimensions.
+    kwargs |= {"attention_mask": x.new_empty(0, 0, 0, 0), "position_ids": position_ids}
+    with torch.autocast(x.device.type, enabled=False):
+        return type(model).forward(model, inputs_embeds=x, **kwargs)
+
+
+def _cache(kwargs: dict[str, Any]) -> Any:
+    """transformers has had two names for it."""
+    cache = kwargs.get("cache")
+    return kwargs.get("past_key_values") if cache is None else cache
+
+
+def same_mask(attention_mask: Tensor | None, **_: Any) -> Tensor | None:
+    """For a static cache, `generate` would otherwise turn it into one of four dimensions."""
+    return attention_mask
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """In the place of transformers' cosines and sines."""
+
+
+def attention(
+    layer: Any, backend: str | None, hidden_states: Tensor, samebits_pass: Pass, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if layer.training and layer.attention_dropout:
+        raise sb.UnsupportedError("reproducible=True has no attention_dropout; set it to 0")
+    attend = samebits_pass.attentions[layer.layer_idx]
+    q, k, v = (
+        each(hidden_states).unflatten(-1, (-1, layer.head_dim))
+        for each in (layer.q_proj, layer.k_proj, layer.v_proj)
+    )
+    if hasattr(layer, "q_norm"):
+        q, k = layer.q_norm(q), layer.k_norm(k)
+    where = attend.rows.positions.to(q.device), samebits_pass.rotary_table.to(q.device)
+    q, k = (functions.rotary(each, *where, backend) for each in (q, k))
+    if (cache := _cache(kwargs)) is not None:
+        both = cache.update(k.transpose(1, 2), v.transpose(1, 2), layer.layer_idx)
+        k, v = (each.transpose(1, 2) for each in both)
+    y = attend(q, k, v, samebits_pass.windows[layer.layer_idx], backend)
+    return layer.o_proj(y.flatten(2)), None
+
+
+def norm(layer: Any, backend: str | None, x: Tensor) -> Tensor:
+    return functions.rms_norm(x, layer.weight.to(x.dtype), layer.variance_epsilon, backend)
+
+
+def mlp(layer: Any, backend: str | None, x: Tensor) -> Tensor:
+    y: Tensor = layer.down_proj(functions.silu_mul(layer.gate_proj(x), layer.up_proj(x), backend))
+    return y
+
+
+class _Logits(torch.autograd.Function):
+    """They are f32, but a gradient in f32 would decode the whole head to f32, and be slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, head: Any) -> Tensor:
+        ctx.weight, ctx.dtype, ctx.features = head._held, x.dtype, x.shape[-1]
+        return product.multiply(x.float(), head._held, None, head.out_features, True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        weight = ctx.weight.buffers, ctx.weight.kind, ctx.features
+        return product.input_grad(grad.to(ctx.dtype), *weight), None
+
+
+def head(layer: Any, x: Tensor) -> Tensor:
+    return _Logits.apply(x, layer)  # type: ignore[no-untyped-call]
+
+
+def float_head(layer: Any, backend: str | None, x: Tensor) -> Tensor:
+    """A classifier's, which stays float so that it can train."""
+    y = functions.linear(x.float(), layer.weight, backend)
+    return y if layer.bias is None else y + layer.bias
+
+
+def lora(layer: Any, backend: str | None, x: Tensor, **kwargs: Any) -> Tensor:
+    """The spec's rule model.adapter."""
+    if layer.merged:
+        merged: Tensor = type(layer).forward(layer, x, **kwargs)
+        return merged
+    active = [] if layer.disable_adapters else [n for n in layer.active_adapters if n in layer.r]
+    if kwargs.get("adapter_names") is not None or any(
+        name in layer.lora_variant or layer.lora_B[name].bias is not None for name in active
+    ):
+        raise sb.UnsupportedError(
+            "reproducible=True takes plain LoRA, without a variant such as DoRA, lora_bias or "
+            "adapter_names"
+        )
+    y: Tensor = layer.base_layer(x)
+    for name in active:
+        a, b = layer.lora_A[name].weight, layer.lora_B[name].weight.float() * layer.scaling[name]
+        low_rank = functions.linear(layer.lora_dropout[name](x), a, backend)
+        y = y + functions.linear(low_rank, b, backend)
+    return y
