@@ -1,36 +1,33 @@
-"""Tokens per second and peak memory of a Llama of Llama-3-8B's shape, decoding under CUDA graphs.
+"""A transformers Llama of Llama-3-8B's shape in nested NF4: decoding under CUDA graphs, and QLoRA.
 
 Each contender has a process, so that its memory and its faults are its own. They all build and
-compile at once, which takes about 45 GB of the GPU, and are then timed one at a time.
+compile at once, which takes about 100 GB of the GPU, and are then timed one at a time.
 """
 
 import argparse
-import contextlib
 import json
 import multiprocessing
-import os
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-CONTENDERS = ("bitsandbytes", "nf4:cuda", "nf4:triton", "int4_group:cuda", "bf16")
-REST = ("stock", "fused")
-Row = dict[str, Any]
+from results import today
+
+CONTENDERS = ("bitsandbytes", "cuda", "cuda reproducible", "triton", "bf16")
 
 
 def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--contenders", nargs="+", default=CONTENDERS, help="bf16, bitsandbytes or FORMAT:BACKEND")
-    add("--rest", nargs="+", default=REST, choices=REST, help="norms, rotary and attention")
+    add("--contenders", nargs="+", default=CONTENDERS, help=f"as in {CONTENDERS}")
     add("--batches", nargs="+", type=int, default=(1, 16))
-    add("--tokens", type=int, default=32, help="steps in a timed round")
+    add("--tokens", type=int, default=32, help="steps in a timed round of decoding")
     add("--cache", type=int, default=256, help="positions in the static KV cache")
-    add("--patience", type=float, default=180, help="seconds to wait for a contender")
+    add("--train-tokens", type=int, default=4096, help="tokens in a step of QLoRA")
+    add("--patience", type=float, default=300, help="seconds to wait for a contender")
     add("--tiny", action="store_true", help="a tiny model on the CPU, without graphs")
-    add("--output", type=Path, help="write the rows as JSON, after each")
+    add("--output", type=Path, help="write the results as JSON, after each contender")
     options = parser.parse_args(arguments)
     if min(options.tokens, *options.batches) < 1 or options.cache < max(options.tokens, 8):
         parser.error("--tokens and --batches must be positive, and --cache at least --tokens and 8")
@@ -38,8 +35,6 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _serve(contender: str, options: argparse.Namespace, parent: Connection) -> None:
-    # A pool of compilers in each process would take longer to start than their few kernels do.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import decode_worker
 
     decode_worker.serve(contender, options, parent)
@@ -53,72 +48,41 @@ class _Worker:
         self._process.daemon = True
         self._process.start()
         theirs.close()
-        self._contender, self._options = contender, options
-        self._fault: str | None = None
+        self._contender, self._patience = contender, options.patience
 
-    def receive(self, seconds: float) -> Row:
+    def receive(self) -> dict[str, Any]:
         """Nothing, if the process has ended or hangs."""
-        if self._fault is None:
-            try:
-                if self._pipe.poll(max(seconds, 0)):
-                    return self._pipe.recv()
-                self._fault = "it took longer than --patience"
-            except (EOFError, OSError):
-                self._fault = "its process ended early; see its output"
-            self.end()
+        try:
+            if self._pipe.poll(self._patience):
+                return self._pipe.recv()
+            print(f"{self._contender} took longer than --patience")
+        except EOFError:
+            print(f"{self._contender} ended early; see its output")
+        self._process.kill()
         return {}
 
-    def end(self) -> None:
-        self._process.kill()
+    def rows(self) -> list[dict[str, Any]]:
+        self._pipe.send("go")
+        rows = self.receive().get("rows", [])
         self._process.join()
-
-    def rows(self) -> Iterator[Row]:
-        with contextlib.suppress(OSError):  # receive finds out why.
-            self._pipe.send("go")
-        for _ in range(len(self._options.rest) * len(self._options.batches)):
-            yield self.receive(self._options.patience) or {
-                "by": self._contender,
-                "error": self._fault,
-            }
-            if self._fault:
-                return
-
-
-def _line(row: Row, rows: list[Row]) -> str:
-    words = [f"{row['by']:16}"]
-    if "rest" in row:
-        words.append(f"{row['rest']}  batch {row['batch']:2}")
-    if rate := row.get("tokens_per_second"):
-        words.append(f"{rate:7.1f} tokens/s  logits {row['logits']}")
-        if row["peak_bytes"]:
-            words.append(f"{row['peak_bytes'] / 2**20:8.1f} MiB")
-        words += [
-            f"{rate / peer['tokens_per_second']:.2f}x bitsandbytes"
-            for peer in rows
-            if peer["by"] == "bitsandbytes" and "tokens_per_second" in peer
-            if (peer["rest"], peer["batch"]) == (row["rest"], row["batch"])
-        ]
-    return "  ".join(words + ([f"FAILED: {row['error']}"] if "error" in row else []))
+        return rows
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options, start = _options(arguments), time.monotonic()
-    if options.output:
-        options.output.parent.mkdir(parents=True, exist_ok=True)
+    options = _options(arguments)
     workers = [_Worker(contender, options) for contender in options.contenders]
-    header = {"cache": options.cache, "tokens": options.tokens}
-    for worker in workers:
-        header |= worker.receive(start + options.patience - time.monotonic())
-    print(f"{header}, ready after {time.monotonic() - start:.0f} s", flush=True)
-    rows: list[Row] = []
-    for worker in workers:
+    results: dict[str, Any] = {"date": today(), "versions": {}, "rows": []}
+    results |= {name: getattr(options, name) for name in ("cache", "tokens", "train_tokens")}
+    ready = [(worker, header) for worker in workers if (header := worker.receive())]
+    for worker, header in ready:
+        results |= header | {"versions": results["versions"] | header["versions"]}
         for row in worker.rows():
-            rows.append(row)
-            print(_line(row, rows), flush=True)
-            if options.output:
-                options.output.write_text(json.dumps({**header, "rows": rows}, indent=1) + "\n")
-        worker.end()
-    return int(any("error" in row for row in rows))
+            results["rows"].append(row)
+            print(row, flush=True)
+        if options.output:
+            options.output.parent.mkdir(parents=True, exist_ok=True)
+            options.output.write_text(json.dumps(results, indent=1) + "\n")
+    return int({row["by"] for row in results["rows"]} != set(options.contenders))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,8 @@ import argparse
 import gc
 import hashlib
 import importlib.metadata
-import itertools
 import statistics
 import time
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,67 +14,83 @@ import torch
 
 import decode_model
 import samebits as sb
+from results import Row
 
 _CHECKED_STEPS = 3
-_ROUNDS = 3
+_ROUNDS = 5
 
 
-@torch.no_grad()
 def serve(contender: str, options: argparse.Namespace, parent: Connection) -> None:
-    """Builds and compiles, says where it runs, waits for its turn, and sends a row per case."""
+    """Builds and compiles, says where it runs, waits for its turn, and sends its rows."""
     device = torch.device("cpu" if options.tiny else "cuda")
     sizes = decode_model.TINY if options.tiny else decode_model.LLAMA_3_8B
     model = decode_model.build(contender, sizes, device)
-    cases = list(itertools.product(options.rest, options.batches))
-    for rest, batch in cases:
-        try:
-            decode_model.DECODERS[rest](model, batch, options.cache).step().cpu()
-        except Exception:  # It fails again in its turn, and is recorded then.
-            traceback.print_exc()
-    libraries = ["torch", "transformers", *{contender} & {"bitsandbytes"}]
-    name = "cpu" if options.tiny else torch.cuda.get_device_name()
-    parent.send({"device": name, **{each: importlib.metadata.version(each) for each in libraries}})
+    for batch in options.batches:
+        decode_model.Decoder(model, batch, options.cache).step()
+    trainer = decode_model.Trainer(model, options.train_tokens)
+    trainer.step()
+    trainer.end()
+    del trainer
+    libraries = ["torch", "transformers", "peft", *{contender} & {"bitsandbytes"}]
+    parent.send(
+        {
+            "device": "cpu" if options.tiny else torch.cuda.get_device_name(),
+            "versions": {each: importlib.metadata.version(each) for each in libraries},
+        }
+    )
     parent.recv()
-    for rest, batch in cases:
-        try:
-            row = _measure(model, rest, batch, options)
-        except Exception as error:
-            traceback.print_exc()
-            row = {"error": repr(error)[:300]}
-        parent.send({"by": contender, "rest": rest, "batch": batch, **row})
+    rows = [_decode(model, batch, options) for batch in options.batches]
+    parent.send({"rows": [{"by": contender, **row} for row in (*rows, _train(model, options))]})
 
 
-def _measure(model: Any, rest: str, batch: int, options: argparse.Namespace) -> dict[str, Any]:
-    on_gpu = not options.tiny
-    if on_gpu:
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-    decoder = decode_model.DECODERS[rest](model, batch, options.cache)
+def _decode(model: Any, batch: int, options: argparse.Namespace) -> Row:
+    _forget_peak()
+    decoder = decode_model.Decoder(model, batch, options.cache)
     eager = _digest(decoder.step)
-    step = captured(decoder.step) if on_gpu else decoder.step
+    step = decoder.step if options.tiny else captured(decoder.step)
     decoder.restart()
-    repeats = _digest(step) == eager
-    rates = []
-    for _ in range(_ROUNDS):
+    if _digest(step) != eager:
+        raise RuntimeError("the timed steps' logits differ from those without a graph")
+
+    def run() -> None:
         decoder.restart()
-        torch.get_device_module(model.device).synchronize()
-        start = time.perf_counter()
         for _ in range(options.tokens):
             step()
-        torch.get_device_module(model.device).synchronize()
-        rates.append(round(batch * options.tokens / (time.perf_counter() - start), 1))
-    row = {
-        "tokens_per_second": statistics.median(rates),
+
+    return {"work": "decode", "batch": batch, "logits": eager} | _timed(run, batch * options.tokens)
+
+
+def _train(model: Any, options: argparse.Namespace) -> Row:
+    _forget_peak()
+    trainer = decode_model.Trainer(model, options.train_tokens)
+    losses = [trainer.step()]
+    row = _timed(lambda: losses.append(trainer.step()), options.train_tokens)
+    if not losses[-1] < losses[0]:
+        raise RuntimeError(f"the loss did not fall: {losses}")
+    return {"work": "qlora", "batch": 1, "losses": [round(float(x), 4) for x in losses]} | row
+
+
+def _forget_peak() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _timed(run: Callable[[], object], tokens: int) -> Row:
+    device, rates = torch.get_device_module(), []
+    for _ in range(_ROUNDS):
+        device.synchronize()
+        start = time.perf_counter()
+        run()
+        device.synchronize()
+        rates.append(round(tokens / (time.perf_counter() - start), 1))
+    return {
+        "tokens_per_s": statistics.median(rates),
         "low": min(rates),
         "high": max(rates),
-        "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-        # Without what the allocator adds when it does not split a free block.
-        "requested_bytes": torch.cuda.memory_stats()["requested_bytes.all.peak"]
-        if on_gpu
-        else None,
-        "logits": eager,
+        "peak_mib": round(torch.cuda.max_memory_allocated() / 2**20, 1),
     }
-    return row if repeats else row | {"error": "the timed steps' logits differ from eager's"}
 
 
 def _digest(step: Callable[[], torch.Tensor]) -> str:
