@@ -87,7 +87,10 @@ rules:
       - >-
         Each element whose qw is not 0 gives `least_level * |dw|`, if the format has a
         `least_level`.
-    cases: ["folded_matmul:*:absent_levels:*", "folded_matmul:*:exact:*"]
+    cases:
+      - "folded_matmul:*:absent_levels:*"
+      - "folded_matmul:*:cancelling:*"
+      - "folded_matmul:*:exact:*"
   fold.codes:
     text: >-
       These steps fold a row whose levels are integers. With them, a row of int8 codes folds to
@@ -127,6 +130,9 @@ rules:
       If any of the values of fold.amax is a NaN or an infinity, the row has `Dw = NaN`. That
       includes a NaN scale under levels that are all 0. Any other row with `A < amax_floor` has
       `Dw = 0`. In both cases, `F = 0` and every w8 of the row is 0.
+
+      So the floors of dequantize.nested change no folded result. A block's scale that depends on
+      them is below 2^-78, which gives `r = 0` in every row that has an F.
     cases: ["folded_matmul:*:extremes:*"]
   fold.outliers:
     text: >-

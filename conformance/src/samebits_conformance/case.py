@@ -13,7 +13,7 @@ from samebits.backend import Backend, Cut, Encoding
 from samebits_conformance.source import Source
 
 _ON_EVERY_VARIANT = (
-    *("shape", "tail", "extremes", "empty", "huge"),
+    *("shape", "tail", "extremes", "empty", "huge", "cancelling"),
     *("slices", "slice_sums", "groups", "large_sums", "mixes", "pages", "window"),
 )
 

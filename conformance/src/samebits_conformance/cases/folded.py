@@ -48,7 +48,12 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(_OP, usual, "groups", _groups, shape=(3, 5, 263), order=order)
     yield case(_OP, usual, "edges", _random, shape=shape(35, 70, 640), dtype="bfloat16", bias=True)
     yield case(_OP, usual, "extremes", _special_rows)
+    for encoding in nested:
+        for offset in ("0", "-1", "3e38", "inf"):
+            yield case(_OP, encoding, "extremes", _special_nested_scales, offset=offset)
     yield case(_OP, usual, "absent_levels", _absent_levels)
+    for m in (3, 40) if "minimum" in format.fields else ():
+        yield case(_OP, usual, "cancelling", _cancelling, shape=(m, 24, 512))
     yield case("folded_sums", usual, "sums", _sums, shape=shape(3, 19, 300))
     yield case(_GROUPED, usual, "routed", _grouped, routes=(5, 2), w=(3, 19, b.width(usual, 174)))
     yield _refusal(usual, "outlier", sb.OutlierError, "row 3", _outlier)
@@ -64,6 +69,7 @@ def _whatever_the_format(usual: Encoding) -> Iterator[Case]:
     # Past the edges of tiles of 8 to 256 tokens and features.
     for i, sizes in enumerate(((1, 1, 1), (17, 65, 96), (65, 130, 1152), (259, 264, 384))):
         yield case(_OP, usual, "shape", _random, shape=sizes, dtype=b.dtype_in_turn(i), bias=i != 2)
+    yield case(_OP, usual, "shape", _one_axis, w=(19, 300))
     for k in AWKWARD_WIDTHS:
         yield case(_OP, usual, "widths", _random, shape=(1, 3, k), dtype="float32")
     for m in (2, 17, 257):
@@ -136,6 +142,14 @@ def _random(
     return _problem(_OP, x, w, bias=source.floats((n,), dtype) if bias else None, view=view)
 
 
+def _one_axis(source: Source, encoding: Encoding, w: Shape) -> Problem:
+    """x is [K], and the result is [N]."""
+    x, weight, bias = uneven(source, w[1:]), _finite(source, encoding, w), source.floats(w[:1])
+    return _problem(
+        _OP, x, weight, bias=bias, known={"out": _on_reference(x[None], weight, bias)[0]}
+    )
+
+
 def _round_trip(source: Source, encoding: Encoding, shape: Shape, sized: bool = False) -> Problem:
     w = b.with_nan_scales(source, encoding, shape)
     return Problem("prepare", w=w, folded=True, size_limited=sized)
@@ -174,6 +188,42 @@ def _special_rows(source: Source, encoding: Encoding) -> Problem:
     return _problem(
         _OP, uneven(source, (2, k)), _finite(source, encoding, (2 * n, k), **fields), bias=bias
     )
+
+
+def _special_nested_scales(source: Source, encoding: Encoding, offset: str) -> Problem:
+    """Each special scale has an outer block, and some rows lie in two of them."""
+    nested = encoding.nested
+    assert nested is not None
+    floors = (*b.around(nested.scale_floor), *b.around(spec.load().fold.amax_floor))
+    special = cast([*floors, 1, 0, -1, 1e-38, -3e38, np.inf, 1, np.nan], "float32")
+    k = 6 * b.block_of(encoding)
+    n = len(special) * b.block_of(nested) * b.block_of(encoding) // k
+    fields = {"nested_scale": special, "nested_offset": cast(float(offset), "float32")}
+    codes = source.permutation(nested.largest_code + 1)
+    w = b.random_tensor(source, encoding, (n, k), scale=codes, **fields)
+    return _problem(_OP, uneven(source, (2, k)), w)
+
+
+def _cancelling(source: Source, encoding: Encoding, shape: Shape) -> Problem:
+    """Each qw * dw nearly equals its mw. In most rows, minimum_share then decides A."""
+    m, n, k = shape
+    blocks = (n, k // b.block_of(encoding))
+    codes, scale = (
+        source.integers(blocks, encoding.largest_code) + 1,
+        source.scales(blocks, "float16"),
+    )
+    # A row's weights reach from twice that share of their minimums down to a sixteenth of it.
+    reach = spec.load().fold.minimum_share * 2.0 ** (1 - np.arange(n)[:, None] % 6)
+    minimum = codes * scale.astype(np.float64) * (1 + reach * (source.integers(blocks, 17) / 8 - 1))
+    multiples = source.integers((61,), 16)
+    fields = {
+        "code": codes.repeat(b.block_of(encoding), axis=1),
+        "scale": scale,
+        "minimum": -minimum if encoding.adds_minimum else minimum,
+        "sub_scale": multiples,
+        "sub_minimum": multiples,
+    }
+    return _problem(_OP, uneven(source, (m, k)), b.tensor_of(encoding, (n, k), fields))
 
 
 def _absent_levels(source: Source, encoding: Encoding) -> Problem:
