@@ -16,7 +16,7 @@ F = np.float32
 FOLDING = [name for name, format in spec.load().formats.items() if format.folds and format.encoder]
 WITH_MATRICES = [
     name
-    for family in ("shape", "widths", "groups", "absent_levels")
+    for family in ("shape", "widths", "groups", "absent_levels", "cancelling")
     for name in fnmatch.filter(all_cases(), f"folded_matmul:*:{family}:*")
 ]
 
@@ -64,7 +64,7 @@ def by_the_rules(w):
 @pytest.mark.parametrize("name", WITH_MATRICES)
 def test_the_tiles_fold_as_the_rules_say(name):
     problem = all_cases()[name].build()
-    w, x = problem.w, problem.x.astype(F)
+    w, x = problem.w, np.atleast_2d(problem.x).astype(F)
     w8, row_steps = by_the_rules(w)
     assert np.abs(w8).max() <= 127
     planes = sb.fold_activations(x if w._groups is None else x[:, w._groups.columns]).planes
