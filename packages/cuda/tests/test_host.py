@@ -60,7 +60,14 @@ def test_every_tile_fits_the_card_and_the_weight(gpu):
 def test_every_folded_tile_fits_the_card_and_the_weight(gpu):
     encodings = [*WEIGHTS, Encoding.of("fp8_block", {})]
     sizes = {Tiling.of(Layout.of(encoding, (1, 256))).tile_bytes for encoding in encodings}
-    shapes = ((1, 1, 1), (9, 3, 5), (16, 1792, 64), (64, 256, 112), (4096, 896, 1024))
+    shapes = (
+        (1, 1, 1),
+        (9, 3, 5),
+        (16, 1792, 64),
+        (64, 256, 112),
+        (512, 256, 32),
+        (4096, 896, 1024),
+    )
     paths = (None, *folded_tuning.paths(gpu))
     for size, shape, experts, path in itertools.product(sizes, shapes, (None, 8, 4000), paths):
         tile = folded_tuning.choose(folded_tuning.Problem(*shape, size, experts), gpu, path)
@@ -70,6 +77,18 @@ def test_every_folded_tile_fits_the_card_and_the_weight(gpu):
         else:
             assert tile.constants["SHARED_BYTES"] <= gpu.shared_bytes
             assert tile.constants["STAGES"] >= 2
+
+
+@pytest.mark.parametrize("gpu", CARDS[2:], ids=lambda gpu: f"sm_{gpu.capability}")
+@pytest.mark.parametrize(("m", "expands"), [(255, False), (2048, True)])
+def test_only_many_tokens_expand_the_weight_and_after_x_is_folded(gpu, m, expands):
+    backend = PlanningBackend(gpu)
+    w = sb.prepare(building.ones(Encoding.of("q4_k", {}), (4096, 256)), backend=backend, fold=True)
+    sb.matmul(np.zeros((m, 256), np.float16), w)
+    first, second = (launch.kernel for launch in backend.launches[:2])
+    # expand_tiles writes the workspace without waiting, which only such a first kernel makes safe.
+    assert (first.name, dict(first.constants)["EXPANDED"]) == ("fold_activations", expands)
+    assert (second.name == "expand_tiles") == expands
 
 
 def test_no_matmul_follows_the_kernel_that_wrote_its_weight():

@@ -55,6 +55,7 @@ def kernels_for(capability):
             if format.name == "nf4":
                 sb.matmul(x, stack[0], backend=backend.forcing("mma-split", "folded_matmul"))
                 sb.matmul(x, stack[0], backend=backend.forcing("mma", "folded_matmul"))
+                sb.matmul(np.zeros((2048, 2048), x.dtype), stack[0])
                 sb.grouped_matmul(x, stack, np.zeros((40, 2), np.int32))
     for case in select(["*:known:*", *ONCE]):
         problem = case.build()
@@ -92,17 +93,17 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability):
     kernels = kernels_for(capability)
     names = {path.stem for path in compiler.KERNELS.glob("*.cu")}
     hoppers = set() if capability == 90 else {"matmul_prefill", "make_x_tiles", "expand_codes"}
-    hoppers |= set() if capability == 90 else {"folded_wgmma", "attention_wgmma"}
+    hoppers |= set() if capability == 90 else {"folded_wgmma", "expanded_wgmma", "attention_wgmma"}
     amperes = set() if capability >= 80 else {"folded_mma", "add_splits", "sort_pairs"}
-    amperes |= amperes and {"expand_tiles"}
+    amperes |= amperes and {"expand_tiles", "expanded_mma"}
     assert {kernel.name for kernel in kernels} == names - hoppers - amperes
     for kernel in kernels:
         ptx = cached_ptx(kernel, capability)
         assert f".target {compiler.architecture(capability)}" in ptx
         assert not re.search(FORBIDDEN, re.sub(VOUCHED, "", ptx)), kernel
-        if kernel.name in ("matmul_decode", "folded_decode", "folded_mma"):
+        if kernel.name in ("matmul_decode", "folded_decode", "folded_mma", "expanded_mma"):
             assert ("mma.sync" if capability >= 80 else "dp4a") in ptx, kernel
-        if kernel.name in ("matmul_prefill", "folded_wgmma", "attention_wgmma"):
+        if kernel.name == "matmul_prefill" or kernel.name.endswith("wgmma"):
             assert "wgmma.mma_async" in ptx, kernel
 
     if folder := os.environ.get("SAMEBITS_COMPILE_REPORT"):

@@ -1,5 +1,6 @@
 """The folded matmul's launch geometry, chosen on an H200. Nothing here can change a bit."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from samebits.folding.tiling import COLUMNS, ROWS
@@ -26,12 +27,27 @@ _DECODE_DEPTHS = {8: (4, 6), 16: (2, 4)}
 # Of a thread, in a decode kernel that folds its one token itself.
 _MOST_FUSED_RUNS = 4
 _MOST_STAGES = 8
-_MANY_TOKENS, _MANY_RUNS, _MOST_CLUSTERED_TOKENS = 1024, 2, 4
+_MOST_CLUSTERED_TOKENS = 4
+# Of a multiprocessor. With more to fold than these take at once, each takes several runs.
+_BUSY_THREADS = 1024
+_MOST_RUNS, _MOST_GATED_RUNS = 4, 2
 _MOST_SPLITS, _LEAST_SPLIT_K_TILES = 8, 4
-# From so many tokens on, folding once beats folding for each tile of them.
-_LEAST_EXPANDING_TOKENS = 2048
-# By tokens and warpgroups, the µs that a job of the wgmma kernel takes for a K tile.
-_STEP_US = {(32, 2): 0.39, (64, 2): 0.45, (64, 4): 0.85, (128, 2): 0.62, (256, 2): 0.92}
+# By tokens and warpgroups, the µs that a job of folded_wgmma takes for a K tile.
+_STEP_US = {
+    (32, 2): 0.44,
+    (64, 2): 0.51,
+    (64, 4): 0.85,
+    (128, 2): 0.79,
+    (128, 3): 0.89,
+    (256, 2): 1.14,
+}
+# The same for expanded_wgmma, by its tiles of rows.
+_EXPANDED_STEP_US = {4: 0.27, 8: 0.385, 14: 0.65, 16: 0.73}
+_EXPANDED_TOKENS = 128
+_EXPANDED_BYTES_PER_US = 4.1e6
+# Below the first, a call takes no workspace for the weight. From the second on, expanding it once
+# always beats folding it for each tile of tokens.
+_LEAST_EXPANDING_TOKENS, _ALWAYS_EXPANDING_TOKENS = 256, 2048
 
 
 class Problem(NamedTuple):
@@ -67,8 +83,11 @@ class Prefill(NamedTuple):
     kernel: str
     tokens: int
     split_k_tiles: int
-    expanded: bool
     constants: dict[str, int]
+
+    @property
+    def expanded(self) -> bool:
+        return self.kernel.startswith("expanded")
 
     def x_tiles(self, problem: Problem) -> int:
         """For a grouped matmul, the most that any routing needs."""
@@ -100,8 +119,12 @@ def folding(tokens: int, k_tiles: int, gated: bool, tiled: bool, gpu: Gpu) -> Fo
         else 1
     )
     # Few tokens wait for one thread's work. With many, what each thread repeats counts for more.
-    each = _MANY_RUNS if tokens >= _MANY_TOKENS else 1
-    threads = power_of_two(ceil_div(runs, each * blocks), sizes.WARP, 1024)
+    turns = ceil_div(tokens * runs, gpu.multiprocessors * _BUSY_THREADS)
+    each = power_of_two(turns, 1, _MOST_GATED_RUNS if gated else _MOST_RUNS)
+    threads = ceil_div(runs, each * blocks * sizes.WARP) * sizes.WARP
+    # The reductions take any number of warps up to eight.
+    if each == 1 or threads > 8 * sizes.WARP:
+        threads = power_of_two(threads, sizes.WARP, 1024)
     return Folding(blocks, threads, power_of_two(ceil_div(runs, threads * blocks)))
 
 
@@ -155,14 +178,13 @@ def decode_tile(
     )
     other_bytes = 16 * rows + 4 * tokens + 17 * runs * threads + 64
     # A little is left for the kernel's own variables.
-    room = (gpu.shared_bytes - other_bytes - 1024) // (warps * problem.tile_bytes)
+    # A stage may start anywhere in a line of 128 bytes.
+    tile_bytes = (ceil_div(problem.tile_bytes, 128) + 1) * 128
+    room = (gpu.shared_bytes - other_bytes - 1024) // (warps * tile_bytes)
     depth = min(_DECODE_DEPTHS[warps][row_tiles > 7], room)
     stage_tiles = 2 if row_tiles % 2 == 0 else 1
     stages = max(depth // stage_tiles, 1)
-    used = (
-        warps * max(stages * stage_tiles * problem.tile_bytes, tokens * (rows + 4) * 4)
-        + other_bytes
-    )
+    used = warps * max(stages * stage_tiles * tile_bytes, tokens * (rows + 4) * 4) + other_bytes
     tile = Decode(row_tiles, tokens, stage_tiles, stages, tensor_cores, runs, threads, used)
     # Blocks that start early go wherever there is room, and two on one multiprocessor would leave
     # another idle. Asking for over half of its shared memory prevents that.
@@ -175,33 +197,57 @@ def _prefill(problem: Problem, gpu: Gpu, path: str | None) -> Prefill:
     build, dense = wgmma_tile if wgmma else mma_tile, problem.experts is None
     if path is not None and path.endswith("split"):
         return build(problem, gpu, 32, 3 if dense else 1)
-    if path is not None or (dense and problem.m >= _LEAST_EXPANDING_TOKENS):
-        return build(problem, gpu, 256 if wgmma else 128, 1, expanded=dense)
+    if dense and not wgmma and (path is not None or problem.m >= _ALWAYS_EXPANDING_TOKENS):
+        return expanded_mma_tile(problem, gpu)
+    if dense and path is not None:
+        return expanded_wgmma_tile(problem, gpu, max(_EXPANDED_STEP_US))
+    if path is not None:
+        return build(problem, gpu, 256 if wgmma else 128, 1)
     if problem.experts is not None:
         share = problem.m // max(problem.experts, 1)
-        return build(problem, gpu, 32 if share <= 24 else 64 if share <= 96 else 128, 1)
+        tokens = 32 if share <= 24 else 64 if share <= 96 else 128
+        if wgmma and tokens == 128:
+            return wgmma_tile(problem, gpu, tokens, 1, warpgroups=3)
+        return build(problem, gpu, tokens, 1)
+    tiles = _wgmma_tiles(problem, gpu) if wgmma else _mma_tiles(problem, gpu)
+    return min(tiles, key=lambda tile: _cost(tile, problem, gpu))
 
-    def cost(tile: Prefill) -> float:
-        """In µs of the busiest multiprocessor."""
-        step = (
-            _STEP_US[tile.tokens, tile.constants["ROW_TILES"] // 4]
-            if wgmma
-            else 0.8 + tile.tokens / 100
+
+def _splits(problem: Problem) -> range:
+    return range(1, max(min(problem.k_tiles // _LEAST_SPLIT_K_TILES, _MOST_SPLITS), 1) + 1)
+
+
+def _mma_tiles(problem: Problem, gpu: Gpu) -> Iterator[Prefill]:
+    return (mma_tile(problem, gpu, t, s) for t in (32, 64, 128) for s in _splits(problem))
+
+
+def _wgmma_tiles(problem: Problem, gpu: Gpu) -> Iterator[Prefill]:
+    if problem.m < _ALWAYS_EXPANDING_TOKENS:
+        yield from (
+            wgmma_tile(problem, gpu, t, s, w) for t, w in _STEP_US for s in _splits(problem)
         )
-        job = tile.split_k_tiles * step + 0.5 + tile.tokens / 250
-        sums = tile.splits(problem) * problem.m * problem.row_tiles * ROWS
-        adding = 1.7 + 1.3e-6 * sums if tile.splits(problem) > 1 else 0
-        return ceil_div(tile.jobs(problem), gpu.multiprocessors) * job + adding
+    if problem.m >= _LEAST_EXPANDING_TOKENS:
+        yield from (expanded_wgmma_tile(problem, gpu, rows) for rows in _EXPANDED_STEP_US)
 
-    splits = range(1, max(min(problem.k_tiles // _LEAST_SPLIT_K_TILES, _MOST_SPLITS), 1) + 1)
-    if wgmma:
-        tiles = [wgmma_tile(problem, gpu, t, s, warpgroups=w) for t, w in _STEP_US for s in splits]
+
+def _cost(tile: Prefill, problem: Problem, gpu: Gpu) -> float:
+    """In µs of the busiest multiprocessor."""
+    row_tiles, splits, other = tile.constants["ROW_TILES"], tile.splits(problem), 0.0
+    if tile.expanded:
+        job = problem.k_tiles * _EXPANDED_STEP_US[row_tiles] + row_tiles / 10
+        moved = problem.row_tiles * problem.k_tiles * (problem.tile_bytes + ROWS * COLUMNS)
+        other = moved / _EXPANDED_BYTES_PER_US
+    elif tile.kernel == "folded_wgmma":
+        step = _STEP_US[tile.tokens, row_tiles // 4]
+        job = tile.split_k_tiles * step + 0.7 + tile.tokens * row_tiles / 1200
     else:
-        tiles = [mma_tile(problem, gpu, t, s) for t in (32, 64, 128) for s in splits]
-    return min(tiles, key=cost)
+        job = tile.split_k_tiles * (0.8 + tile.tokens / 100) + 0.5 + tile.tokens / 250
+    if splits > 1:
+        other = 3.5 + 1.2e-6 * splits * problem.m * problem.row_tiles * ROWS
+    return ceil_div(tile.jobs(problem), gpu.multiprocessors) * job + other
 
 
-def _stage_bytes(problem: Problem, row_tiles: int, tokens: int, expanded: bool) -> int:
+def _stage_bytes(problem: Problem, row_tiles: int, tokens: int, expanded: bool = False) -> int:
     weights = row_tiles * (ROWS * COLUMNS if expanded else problem.tile_bytes)
     return ceil_div(sizes.folded_x_tile_bytes(tokens) + weights, 1024) * 1024
 
@@ -212,15 +258,10 @@ def _stores_bytes(row_tiles: int, tokens: int) -> int:
 
 
 def wgmma_tile(
-    problem: Problem,
-    gpu: Gpu,
-    tokens: int,
-    splits: int,
-    expanded: bool = False,
-    warpgroups: int = 2,
+    problem: Problem, gpu: Gpu, tokens: int, splits: int, warpgroups: int = 2
 ) -> Prefill:
     row_tiles = 4 * warpgroups
-    stage_bytes = _stage_bytes(problem, row_tiles, tokens, expanded)
+    stage_bytes = _stage_bytes(problem, row_tiles, tokens)
     other_bytes = _stores_bytes(row_tiles, tokens) + 256
     stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_STAGES)
     constants = {
@@ -233,15 +274,13 @@ def wgmma_tile(
         "FILLING_REGISTERS": 40 if warpgroups == 2 else 32,
         "WORKING_REGISTERS": {2: 232, 3: 160, 4: 112}[warpgroups],
     }
-    return Prefill("folded_wgmma", tokens, ceil_div(problem.k_tiles, splits), expanded, constants)
+    return Prefill("folded_wgmma", tokens, ceil_div(problem.k_tiles, splits), constants)
 
 
-def mma_tile(
-    problem: Problem, gpu: Gpu, tokens: int, splits: int, expanded: bool = False
-) -> Prefill:
+def mma_tile(problem: Problem, gpu: Gpu, tokens: int, splits: int) -> Prefill:
     # Half as many rows, where two stages would not fit.
-    row_tiles = 16 if 2 * _stage_bytes(problem, 16, tokens, expanded) <= gpu.shared_bytes else 8
-    stage_bytes = _stage_bytes(problem, row_tiles, tokens, expanded)
+    row_tiles = 16 if 2 * _stage_bytes(problem, 16, tokens) <= gpu.shared_bytes else 8
+    stage_bytes = _stage_bytes(problem, row_tiles, tokens)
     stages = min(gpu.shared_bytes // stage_bytes, 4)
     shared_bytes = max(stages * stage_bytes, _stores_bytes(row_tiles, tokens))
     constants = {
@@ -250,4 +289,35 @@ def mma_tile(
         "STAGES": stages,
         "SHARED_BYTES": shared_bytes,
     }
-    return Prefill("folded_mma", tokens, ceil_div(problem.k_tiles, splits), expanded, constants)
+    return Prefill("folded_mma", tokens, ceil_div(problem.k_tiles, splits), constants)
+
+
+def expanded_wgmma_tile(problem: Problem, gpu: Gpu, row_tiles: int) -> Prefill:
+    stage_bytes = _stage_bytes(problem, row_tiles, _EXPANDED_TOKENS, expanded=True)
+    # Each of two warpgroups has three floats for a row.
+    other_bytes = 2 * 12 * row_tiles * ROWS + 256
+    stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_STAGES)
+    constants = {
+        "ROW_TILES": row_tiles,
+        "THREADS": 384,
+        "STAGES": stages,
+        "SHARED_BYTES": stages * stage_bytes + other_bytes,
+    }
+    return Prefill("expanded_wgmma", _EXPANDED_TOKENS, problem.k_tiles, constants)
+
+
+def expanded_mma_tile(problem: Problem, gpu: Gpu) -> Prefill:
+    # Two small blocks fill each other's waits, where a multiprocessor has room for both.
+    blocks = (
+        2 if 4 * _stage_bytes(problem, 8, _EXPANDED_TOKENS, expanded=True) < gpu.shared_bytes else 1
+    )
+    row_tiles = 16 // blocks
+    stage_bytes = _stage_bytes(problem, row_tiles, _EXPANDED_TOKENS, expanded=True)
+    stages = min(max(gpu.shared_bytes // (blocks * stage_bytes), 2), 4)
+    constants = {
+        "ROW_TILES": row_tiles,
+        "THREADS": row_tiles * ROWS,
+        "STAGES": stages,
+        "SHARED_BYTES": stages * stage_bytes,
+    }
+    return Prefill("expanded_mma", _EXPANDED_TOKENS, problem.k_tiles, constants)

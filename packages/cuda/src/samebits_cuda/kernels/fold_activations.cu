@@ -1,9 +1,13 @@
 // fold_activations. A thread block or a cluster takes one token. If TILED, the result goes into x
-// tiles. If X is Absent, x is folded already, and is only moved there.
+// tiles, in the order of columns that a packed or an EXPANDED weight has. If X is Absent, x is
+// folded already, and is only moved there.
+#include "expanded_tiles.cuh"
 #include "folded_token.cuh"
 #include "folded_x_tiles.cuh"
 
 static_assert(CLUSTER == 1 || !TILED, "a ratio needs the next block's multiplier");
+
+constexpr bool INTERLEAVED = TILED && !EXPANDED;
 
 struct Planes {
     u8* codes;
@@ -21,15 +25,17 @@ struct Arguments {
 };
 
 DEVICE void read(Token& token, const Arguments& a, Absent) {
+    const u32 own = threadIdx.x % SHARING;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         const i64 block = blockIdx.x * a.blocks + smaller(i64(block_of(run)), a.blocks - 1);
         const u32* words = (const u32*)a.from.codes + block * (FOLD_BLOCK_ELEMS / 4);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            token.codes[run].word[i] = words[SHARING * i + threadIdx.x % SHARING];
-        token.multipliers[run] = a.from.multipliers[block];
+            token.codes[run].word[i] = words[INTERLEAVED ? SHARING * i + own : 4 * own + i];
     }
+    token.multiplier =
+        a.from.multipliers[blockIdx.x * a.blocks + smaller(i64(own_block()), a.blocks - 1)];
     token.step = a.from.steps[blockIdx.x];
 }
 
@@ -43,42 +49,40 @@ DEVICE u32 inverse(u32 odd) {
 
 DEVICE void write_tiles(Token& token, const Arguments& a) {
     __shared__ u32 multipliers[RUNS * THREADS / SHARING + 1];
-    const bool leads = threadIdx.x % SHARING == 0;
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run)
-        if (leads) multipliers[block_of(run)] = token.multipliers[run];
+    const u32 own = threadIdx.x % SHARING, chunk = EXPANDED ? place_of_chunk(own) : own;
+    const u32 blocks = a.blocks, next = own_block() + 1;
+    if (leads_block(blocks)) multipliers[own_block()] = token.multiplier;
     __syncthreads();
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-        const u32 next = block_of(run) + 1;
-        if (next < a.blocks && next % u32(a.split_blocks))
-            token.multipliers[run] *= inverse(multipliers[next]);
-    }
+    u32 ratio = token.multiplier;
+    if (next < blocks && (EXPANDED || next % u32(a.split_blocks)))
+        ratio *= inverse(multipliers[next]);
     for (u32 copy = 0; copy < a.copies; ++copy) {
         const u32 slot = a.slots ? a.slots[blockIdx.x * a.copies + copy] : blockIdx.x;
         if (threadIdx.x == 0) a.to.steps[slot] = token.step;
         if (threadIdx.x == 0 && a.slots) a.pairs[slot] = blockIdx.x * a.copies + copy;
+        u8* tiles = a.to.codes + slot / TOKENS * a.blocks * X_TILE_BYTES;
 #pragma unroll
         for (int run = 0; run < RUNS; ++run) {
-            if (block_of(run) >= a.blocks) break;
-            u8* tile = a.to.codes + (slot / TOKENS * a.blocks + block_of(run)) * X_TILE_BYTES;
-            *(Chunk<X_RUN>*)(tile + chunk_start(slot % TOKENS, threadIdx.x % SHARING)) =
-                token.codes[run];
-            if (leads)
-                ((u32*)(tile + RATIOS_START))[ratio_index(slot % TOKENS)] = token.multipliers[run];
+            u8* tile = tiles + block_of(run) * X_TILE_BYTES;
+            if (block_of(run) < blocks)
+                *(Chunk<X_RUN>*)(tile + chunk_start(slot % TOKENS, chunk)) = token.codes[run];
         }
+        u32* ratios = (u32*)(tiles + own_block() * X_TILE_BYTES + RATIOS_START);
+        if (leads_block(blocks)) ratios[ratio_index(slot % TOKENS)] = ratio;
     }
 }
 
 template <class T> DEVICE void read(Token& token, const Arguments& a, T) {
-    fold_token<T, TILED ? 4 : 1>(token, a.source, own_row(), a.k, a.blocks);
+    fold_token<T, INTERLEAVED ? 4 : 1>(token, a.source, own_row(), a.k, a.blocks);
 }
 
 extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS)
     fold_activations(const Arguments a) {
-    let_next_kernel_start();
+    if (!EXPANDED) let_next_kernel_start();
     prefetch_norm<X>(a.source, a.k);
     wait_for_previous_kernel();
+    // expand_tiles runs beside this kernel, and relies on that wait.
+    if (EXPANDED) let_next_kernel_start();
     Token token;
     read(token, a, X{});
     if constexpr (TILED) return write_tiles(token, a);

@@ -10,6 +10,12 @@
 
 constexpr int WARPS = THREADS / WARP, ROWS = ROW_TILES * TILE_ROWS;
 constexpr int STAGE_BYTES = STAGE_TILES * TILE_BYTES, TURN_STAGES = ROW_TILES / STAGE_TILES;
+// Copies are quickest by whole lines of the cache. So a stage starts as far into a line of shared
+// memory as it does into one of the weight.
+constexpr int LINE = 128, MOST_SKEW = LINE - smaller(TILE_BYTES & -TILE_BYTES, LINE);
+constexpr int STAGE_PITCH = ceil_div(STAGE_BYTES + MOST_SKEW, LINE) * LINE;
+static_assert(WARPS * TILE_BYTES % LINE == 0, "the skew is the same in every turn");
+
 // A lane loads x for one token of each 8 on tensor cores, and for every token with dp4a.
 constexpr int LOADED = TENSOR_CORES ? TOKENS / TILE_TOKENS : TOKENS;
 constexpr int SUMMED = TENSOR_CORES ? 2 * LOADED : LOADED;
@@ -79,7 +85,7 @@ struct Products {
 
 struct Shared {
     union {
-        u8 rings[WARPS][STAGES][STAGE_BYTES];
+        u8 rings[WARPS][STAGES][STAGE_PITCH];
         int sums[WARPS][TOKENS][ROWS + 4];  // The padding spreads a warp's stores over all banks.
     };
     RowTerms rows[ROWS];
@@ -87,7 +93,7 @@ struct Shared {
     Chunk<X_RUN> codes[same<X, Absent> ? 1 : RUNS * THREADS];
     int multipliers[same<X, Absent> ? 1 : RUNS * THREADS / SHARING];
 };
-extern __shared__ __align__(16) u8 shared[];
+extern __shared__ __align__(128) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared) && ROWS <= THREADS);
 
 // If X is a type, x is one token of floats. Each thread block then folds it into shared memory,
@@ -123,14 +129,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(Arguments
     const u32 k_tiles = GROUPED && expert >= a.expert_count ? 0 : a.k_tiles;
     const u64 turn_bytes = u64(a.row_tiles()) * (WARPS * TILE_BYTES);
     const u8* source = a.tile(expert, warp, first_tile) + 16 * lane;
+    const u32 first_start = (warp * a.row_tiles() + first_tile) * TILE_BYTES;
+    const auto skew_of = [&](int ahead) {
+        return (first_start + ahead % TURN_STAGES * STAGE_BYTES) & MOST_SKEW;
+    };
     // The warp's `ahead`-th stage from the start of this K tile's turn.
     const auto fetch = [&](u8* stage, u32 k_tile, int ahead) {
+        // For a lane before the stage's start, `own` wraps around.
+        const u32 skew = skew_of(ahead), own = 16 * lane - skew;
         const u8* from =
-            source + ahead / TURN_STAGES * turn_bytes + ahead % TURN_STAGES * STAGE_BYTES;
+            source + ahead / TURN_STAGES * turn_bytes + ahead % TURN_STAGES * STAGE_BYTES - skew;
         if (k_tile + ahead / TURN_STAGES * WARPS < k_tiles) {
 #pragma unroll
-            for (int at = 0; at < STAGE_BYTES; at += 16 * WARP)
-                if (at + 16 * WARP <= STAGE_BYTES || 16 * lane < STAGE_BYTES - at)
+            for (int at = 0; at < STAGE_BYTES + MOST_SKEW; at += 16 * WARP)
+                if ((at > 0 && at + 16 * WARP <= STAGE_BYTES) || own + at < STAGE_BYTES)
                     start_copy(stage + 16 * lane + at, from + at);
         }
         close_copy_group();
@@ -154,12 +166,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(Arguments
         for (int i = 0; i < STAGE_TILES; ++i) {
             const RowTerms* rows =
                 memory.rows + (ahead % TURN_STAGES * STAGE_TILES + i) * TILE_ROWS + lane / 4;
-            PackedTile(stage + i * TILE_BYTES)
+            PackedTile(stage + skew_of(ahead) + i * TILE_BYTES)
                 .fold(ready[i], {rows[0].factors.factor, rows[8].factors.factor});
         }
         __syncwarp();
         fetch(stage, k_tile, ahead + STAGES);
-        stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+        stage = stage == ring + (STAGES - 1) * STAGE_PITCH ? ring : stage + STAGE_PITCH;
     };
     fold_stage(warp, 0);
 

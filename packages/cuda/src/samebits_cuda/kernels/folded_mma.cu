@@ -1,4 +1,4 @@
-// The folded matmul, for many tokens on cards that have int8 tensor cores and no wgmma.
+// The folded matmul of a packed weight, on cards that have int8 tensor cores and no wgmma.
 //
 // A thread block has one job. Each warp takes WARP_TILES tiles of rows by all its slots, so a
 // weight is folded once, and a fragment of x serves that many MMAs.
@@ -13,23 +13,14 @@ union Shared {
 extern __shared__ __align__(1024) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
 
-// By the whole thread block.
-template <int MOST> DEVICE void start_copies(u8* to, const u8* from, u32 bytes) {
-#pragma unroll
-    for (int first = 0; first < MOST; first += 16 * THREADS) {
-        const u32 at = first + 16 * threadIdx.x;
-        if (at < bytes) start_copy(to + at, from + at);
-    }
-}
-
 DEVICE void add_stage(Sums (&sums)[WARP_TILES], const u8* stage, int warp, const JobTerms& terms) {
     const int lane = threadIdx.x % WARP;
     FoldedCodes codes[WARP_TILES];
 #pragma unroll
     for (int i = 0; i < WARP_TILES; ++i) {
         const u8* tile = stage + X_TILE_BYTES + (warp * WARP_TILES + i) * TILE_BYTES;
-        EXPANDED ? load_expanded(codes[i], tile) : terms.fold(codes[i], tile, i);
-        if (!EXPANDED) to_signed(codes[i], codes[i]);
+        terms.fold(codes[i], tile, i);
+        to_signed(codes[i], codes[i]);
     }
     // Sixteen slots at a time make enough independent sums to cover an MMA's latency.
 #pragma unroll

@@ -1,5 +1,5 @@
-// From a prefill kernel's sums to memory. A team of four warps turns its results in shared memory,
-// some tokens at a time, so that its stores fill whole cache lines.
+// From the sums of a packed weight to memory. A team of four warps turns its results in shared
+// memory, some tokens at a time, so that its stores fill whole cache lines.
 #pragma once
 #include "folded_jobs.cuh"
 
@@ -7,6 +7,20 @@ constexpr int TEAM = 4 * WARP, TEAMS = ROW_TILES / (4 * WARP_TILES);
 constexpr int RESULT_BYTES = SPLIT ? 4 : sizeof(Out),
               LINE_BYTES = 4 * WARP_TILES * TILE_ROWS * RESULT_BYTES;
 constexpr int PASS_TOKENS = smaller(TOKENS, 128 / RESULT_BYTES);
+
+// A thread's sums for one tile of rows: [8 slots][row half][slot 2t or 2t + 1].
+using Sums = int[TOKENS / 2];
+
+// The lane's, for a group of 16 slots.
+DEVICE Chunk<16> ratios_of(const u8* stage, int group) {
+    return ((const Chunk<16>*)(stage + RATIOS_START))[4 * group + threadIdx.x % 4];
+}
+
+// Once a block is added: a group's sums, from units of its multiplier to those of the next.
+DEVICE void rescale(Sums& sums, int group, const Chunk<16>& ratios) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[8 * group + i] *= ratios.word[i / 4 * 2 + i % 2];
+}
 
 struct TeamMemory {
     Chunk<16> results[PASS_TOKENS][LINE_BYTES / 16];  // Chunk c of token t is at c ^ t % 8.
@@ -38,23 +52,25 @@ struct JobTerms {
     }
 };
 
-// The bits of one row's results for two tokens.
-DEVICE void two_results(u32 (&bits)[2], const int* sums, float2 dx, RowTerms row) {
+// A warp's results for 8 tokens by 8 rows, into one chunk of each token's line, or two.
+DEVICE void stage_results(Chunk<16> (*lines)[LINE_BYTES / 16], u32 chunk, const int* sums,
+                          float2 dx, RowTerms row) {
+    const u32 g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     if constexpr (RESULT_BYTES == 2) {
-        // Rounding makes a NaN 0x7fff, and a signed minimum makes that, and nothing else, the
-        // spec's.
-        const u32 rounded = round_pair<Out>(scaled(sums[0], dx.x, row), scaled(sums[1], dx.y, row));
-        bits[0] = __vmins2(rounded, NAN_BITS<Out> * 0x10001), bits[1] = bits[0] >> 16;
+        const float y[2] = {scaled(sums[0], dx.x, row), scaled(sums[1], dx.y, row)};
+        lines[g][chunk ^ g].word[t] = transposed(downcast_all<Out, 2>(y).word[0]);
     } else {
-        bits[0] = SPLIT ? sums[0] : result(sums[0], dx.x, row);
-        bits[1] = SPLIT ? sums[1] : result(sums[1], dx.y, row);
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+            lines[2 * t + i][(chunk + g / 4) ^ (2 * t + i)].word[g % 4] =
+                SPLIT ? sums[i] : result(sums[i], i ? dx.y : dx.x, row);
     }
 }
 
 DEVICE void store_job(const Sums (&sums)[WARP_TILES], const JobTerms& terms, TeamMemory& memory,
                       const Arguments& a, const Job& job, int warp) {
     constexpr int CHUNKS = LINE_BYTES / 16, CHUNK_ROWS = 16 / RESULT_BYTES;
-    const u32 own = threadIdx.x % TEAM, g = own % WARP / 4, t = own % 4;
+    const u32 own = threadIdx.x % TEAM;
     const auto wait_for_team = [&] { named_barrier<TEAM>(1 + warp / 4); };
     wait_for_team();
 #pragma unroll
@@ -72,22 +88,19 @@ DEVICE void store_job(const Sums (&sums)[WARP_TILES], const JobTerms& terms, Tea
 #pragma unroll
     for (int first = 0; first < TOKENS; first += PASS_TOKENS) {
         if (first > 0 || !SPLIT) wait_for_team();
+        // These come first: the compiler would not move one past a store.
+        float2 steps[PASS_TOKENS / 8];
+#pragma unroll
+        for (int group = 0; group < PASS_TOKENS / 8; ++group)
+            steps[group] = memory.steps[first / 2 + 4 * group + own % 4];
 #pragma unroll
         for (int turn = 0; turn < PASS_TOKENS / 8 * WARP_TILES * 2; ++turn) {
             const int group = turn / (2 * WARP_TILES), tile = turn / 2 % WARP_TILES,
                       half = turn % 2;
-            const u32 byte =
-                ((warp % 4 * WARP_TILES + tile) * TILE_ROWS + 8 * half + g) * RESULT_BYTES;
-            u32 bits[2];
-            two_results(bits, &sums[tile][first / 2 + 4 * group + 2 * half],
-                        memory.steps[first / 2 + 4 * group + t], terms.rows[tile][half]);
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                u8* at = (u8*)&memory.results[8 * group + 2 * t + i][byte / 16 ^ (2 * t + i)] +
-                         byte % 16;
-                RESULT_BYTES == 2 ? store_bits<u16>(at, 0, bits[i])
-                                  : store_bits<u32>(at, 0, bits[i]);
-            }
+            stage_results(memory.results + 8 * group,
+                          ((warp % 4 * WARP_TILES + tile) * TILE_ROWS + 8 * half) / CHUNK_ROWS,
+                          &sums[tile][first / 2 + 4 * group + 2 * half], steps[group],
+                          terms.rows[tile][half]);
         }
         wait_for_team();
 #pragma unroll

@@ -2,59 +2,78 @@
 #pragma once
 #include "folded_source.cuh"
 
+// The threads that share RUNS blocks take one each, for the steps that a block needs only once.
+static_assert(RUNS <= SHARING);
+DEVICE u32 own_block() { return block_of(threadIdx.x % RUNS); }
+DEVICE bool leads_block(u32 blocks) { return threadIdx.x % SHARING < RUNS && own_block() < blocks; }
+
+DEVICE float of_run(float own, int run) {
+    return RUNS == 1 ? own : __shfl_sync(ALL_LANES, own, run, SHARING);
+}
+
+// From a value for each of the thread's runs, to that of all of its own block.
+template <class T, class Combine> DEVICE T reduce_blocks(T (&values)[RUNS], Combine combine) {
+#pragma unroll
+    for (int step = 1; step < SHARING; step *= 2) {
+        const bool upper = step < RUNS && threadIdx.x & step;
+#pragma unroll
+        for (int run = 0; run < RUNS; run += 2 * step) {
+            const T low = values[run], high = values[(run + step) % RUNS];
+            values[run] =
+                combine(upper ? high : low, __shfl_xor_sync(ALL_LANES, upper ? low : high, step));
+        }
+    }
+    return values[0];
+}
+
 struct Token {
     Chunk<X_RUN> codes[RUNS];
-    u32 multipliers[RUNS];
+    u32 multiplier;  // Of the thread's own block.
     float step;
 };
 
 // fold_activations.heights. Adding 2^23 toward zero leaves the integer part in the low bits.
-template <class Floats> DEVICE u32 height(const Floats& x, float amax) {
-    const float scale = float(FOLD_LIMIT) / fmaxf(amax, BLOCK_FLOOR);
-    u32 sum = 0;
+template <class Floats> DEVICE u32 height(const Floats (&x)[RUNS], float amax) {
+    const float own_scale = float(FOLD_LIMIT) / fmaxf(amax, BLOCK_FLOOR);
+    u32 sums[RUNS] = {};
 #pragma unroll
-    for (int i = 0; i < X_RUN; ++i) sum += __float_as_uint(__fadd_rz(fabsf(x[i]) * scale, 0x1p23f));
-    sum = reduce<SHARING>(sum, Plus{}) % (1 << 23) / FOLD_BLOCK_ELEMS + FOLD_HEIGHT_MARGIN;
-    return smaller(larger(sum, u32(FOLD_LEAST_HEIGHT)), u32(FOLD_LIMIT));
+    for (int run = 0; run < RUNS; ++run) {
+        const float scale = of_run(own_scale, run);
+#pragma unroll
+        for (int i = 0; i < X_RUN; ++i)
+            sums[run] += __float_as_uint(__fadd_rz(fabsf(x[run][i]) * scale, 0x1p23f));
+    }
+    const u32 mean = reduce_blocks(sums, Plus{}) % (1 << 23) / FOLD_BLOCK_ELEMS;
+    return smaller(larger(mean + FOLD_HEIGHT_MARGIN, u32(FOLD_LEAST_HEIGHT)), u32(FOLD_LIMIT));
 }
 
 template <class T, int PIECES>
 DEVICE void fold_token(Token& token, const Source& from, i64 row, int k, u32 blocks) {
     Run<T, PIECES> x[RUNS];
     load_token(x, from, row, k);
-    float amax[RUNS] = {}, top = 0.0f;
-    u32 h[RUNS], t[RUNS];
+    float largest[RUNS] = {};
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-#pragma unroll
-        for (int i = 0; i < X_RUN; ++i) amax[run] = larger_or_nan(amax[run], fabsf(x[run][i]));
-        amax[run] = reduce_amax<SHARING>(amax[run]);
-        top = larger_or_nan(top, amax[run]);
-        h[run] = height(x[run], amax[run]);
-    }
-    top = reduce_row(top, LargestOrNan{});
+    for (int i = 0; i < RUNS * X_RUN; ++i)
+        largest[i / X_RUN] = larger_or_nan(largest[i / X_RUN], fabsf(x[i / X_RUN][i % X_RUN]));
+    const float amax = reduce_blocks(largest, LargestOrNan{});
+    const u32 h = height(x, amax);
+    const float top = __uint_as_float(reduce_row(magnitude_bits(amax), Largest{}));
 
     // fold_activations.multipliers, with T and H in the halves of one sum.
-    const float per_tick = float(FOLD_TICKS) / top;
-    u64 both = 0;
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-        t[run] = __float2uint_rz(amax[run] * per_tick) + 1;
-        if (block_of(run) < blocks && threadIdx.x % SHARING == 0)
-            both += u64(h[run]) << 32 | t[run] * h[run];
-    }
-    both = reduce_row(both, Plus{});
+    const u32 t = __float2uint_rz(amax * (float(FOLD_TICKS) / top)) + 1;
+    const u64 both = reduce_row(leads_block(blocks) ? u64(h) << 32 | t * h : 0, Plus{});
     const int heights = both >> 32;
     const u32 weighted = both,
               budget = larger(FOLD_BUDGET - 2 * heights, (FOLD_BUDGET - heights) >> 1);
     const float step = top * (float(weighted) / (float(FOLD_TICKS) * float(FOLD_LIMIT * budget)));
     const bool zeros = top < FOLD_AMAX_FLOOR, usable = !zeros && step < FOLD_STEP_CEILING;
     token.step = usable ? step : zeros ? 0.0f : __uint_as_float(NAN_F32);
+    token.multiplier = usable ? (t * budget + weighted - 1) / weighted | 1 : 1;
 
+    const float own_scale = 1.0f / (step * float(token.multiplier));
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-        token.multipliers[run] = usable ? (t[run] * budget + weighted - 1) / weighted | 1 : 1;
-        const float scale = 1.0f / (step * float(token.multipliers[run]));
+        const float scale = of_run(own_scale, run);
 #pragma unroll
         for (int word = 0; word < X_RUN / 4; ++word) {
             u32 rounded[4];
@@ -72,6 +91,6 @@ DEVICE void write_planes(const Token& token, u8* codes, int* multipliers, u32 bl
     for (int run = 0; run < RUNS; ++run) {
         if (block_of(run) >= blocks) break;
         ((Chunk<X_RUN>*)codes)[run * CLUSTER_THREADS + thread_in_row()] = token.codes[run];
-        if (threadIdx.x % SHARING == 0) multipliers[block_of(run)] = token.multipliers[run];
     }
+    if (leads_block(blocks)) multipliers[own_block()] = token.multiplier;
 }

@@ -1,4 +1,4 @@
-// The folded matmul, for many tokens on Hopper.
+// The folded matmul of a packed weight, on Hopper.
 //
 // A thread block stays for many jobs. One thread fills a ring of stages, and each other warpgroup
 // multiplies 64 rows. It folds the next K tile while its MMAs run, and rescales its sums while
@@ -29,7 +29,7 @@ DEVICE void fetch_weights(Shared& memory, u32 stage, const Arguments& a, const J
 DEVICE void fill_stages(Shared& memory, const Arguments& a) {
     // Packed weights do not come from the kernel that folds x, so they can start before it ends.
     u32 early = 0;
-    if constexpr (!GROUPED && !EXPANDED) {
+    if constexpr (!GROUPED) {
         const Job first(a, blockIdx.x);
 #pragma unroll 1
         for (; early < smaller(first.k_tiles, u32(STAGES)); ++early)
@@ -54,7 +54,9 @@ DEVICE void fill_stages(Shared& memory, const Arguments& a) {
 
 // Loads are slow while another warpgroup's MMAs read shared memory. So as many ratios as there are
 // registers for are asked for before they are needed.
-constexpr int GROUPS = TOKENS / 16, EARLY_GROUPS = EXPANDED ? GROUPS : smaller(GROUPS, 8);
+constexpr int GROUPS = TOKENS / 16, EARLY_GROUPS = smaller(GROUPS, TEAMS == 3 ? 2 : 8);
+// Four warpgroups cover one another's MMAs, and are quicker if each keeps to one K tile.
+constexpr bool AHEAD = TEAMS < 4;
 
 DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& terms, u32 k_tiles,
                      int tile) {
@@ -63,11 +65,12 @@ DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& ter
         memory.filled[turn.stage].wait(turn.parity);
         return memory.stages[turn.stage] + X_TILE_BYTES + tile * TILE_BYTES;
     };
-    if (k_tiles) EXPANDED ? load_expanded(codes, weights()) : terms.fold(next, weights(), 0);
+    if (AHEAD && k_tiles) terms.fold(next, weights(), 0);
 #pragma unroll 1
     for (u32 left = k_tiles; left > 0; --left) {
         const u32 own = turn.stage;
-        if (!EXPANDED) to_signed(codes, next);
+        if (!AHEAD) terms.fold(next, weights(), 0);
+        to_signed(codes, next);
 #pragma unroll
         for (int dot = 0; dot < DOTS; ++dot) pin(codes[dot]);
         pin(sums);
@@ -82,19 +85,16 @@ DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& ter
 #pragma unroll
         for (int group = 0; group < EARLY_GROUPS; ++group)
             ratios[group] = ratios_of(memory.stages[own], group);
-        if (!EXPANDED && left > 1) terms.fold(next, weights(), 0);
+        if (AHEAD && left > 1) terms.fold(next, weights(), 0);
 #pragma unroll
         for (int group = 0; group < EARLY_GROUPS; ++group) pin(ratios[group].word);
 #pragma unroll
-        for (int dot = 0; dot < DOTS && !EXPANDED; ++dot) pin(next[dot]);
+        for (int dot = 0; dot < DOTS && AHEAD; ++dot) pin(next[dot]);
         wait_for_mmas<0>();
         pin(sums);
 #pragma unroll
         for (int group = EARLY_GROUPS; group < GROUPS; ++group)
             ratios[group] = ratios_of(memory.stages[own], group);
-        // After the last K tile, this only reads that one's weights again.
-        if (EXPANDED)
-            load_expanded(codes, left > 1 ? weights() : memory.stages[own] + X_TILE_BYTES);
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) rescale(sums, group, ratios[group]);
         memory.emptied[own].arrive();

@@ -9,8 +9,9 @@
 
 constexpr int RATIOS_START = TOKENS * FOLD_BLOCK_ELEMS, X_TILE_BYTES = RATIOS_START + 4 * TOKENS;
 
-// Chunk j has word j of each of the four runs, which is the order of FoldedCodes. The swizzle is
-// the one that wgmma knows, and it keeps ldmatrix free of bank conflicts too.
+// For a packed weight, chunk j has word j of each of the four runs, which is the order of
+// FoldedCodes. The swizzle is the one that wgmma knows, and it keeps ldmatrix free of bank
+// conflicts too.
 DEVICE int chunk_start(int slot, int j) { return slot * FOLD_BLOCK_ELEMS + (j ^ slot % 8) * 16; }
 
 // Lane 4g + t needs slots 2t and 2t + 1 of each 8. In this order, one load brings it four.

@@ -118,7 +118,8 @@ template <class T, int COUNT> DEVICE void pin(T (&registers)[COUNT]) {
 #define NAMES_10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
 #define NAMES_30 NAMES_10 TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
-#define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
+#define NAMES_110 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10)
+#define NAMES_120 NAMES_110 TEN(11)
 #define MMA_TEXT(tokens, left, names, operands, adds_name)                                    \
     "{.reg .pred adds; setp.ne.b32 adds, " adds_name                                          \
     ", 0;"                                                                                    \
@@ -147,10 +148,22 @@ DEVICE void start_mma(int (&sums)[COUNT], const u32 (&a)[4], u64 b, bool adds) {
 }
 
 // The same, with `a` in shared memory too.
-DEVICE void start_mma(int (&sums)[64], u64 a, u64 b, bool adds) {
-    asm volatile(MMA_TEXT(128, s8, NAMES_60 ", %60, %61, %62, %63", "%64, %65", "%66")
-                 : SUMS_64(0)
-                 : "l"(a), "l"(b), "r"(int(adds)));
+#define SHARED_MMA(tokens, names, operands, adds_name, ...)       \
+    asm volatile(MMA_TEXT(tokens, s8, names, operands, adds_name) \
+                 : __VA_ARGS__                                    \
+                 : "l"(a), "l"(b), "r"(int(adds)))
+
+template <int COUNT> DEVICE void start_mma(int (&sums)[COUNT], u64 a, u64 b, bool adds) {
+    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 112 || COUNT == 128);
+    if constexpr (COUNT == 32) SHARED_MMA(64, NAMES_30 ", %30, %31", "%32, %33", "%34", SUMS_32(0));
+    if constexpr (COUNT == 64)
+        SHARED_MMA(128, NAMES_60 ", %60, %61, %62, %63", "%64, %65", "%66", SUMS_64(0));
+    if constexpr (COUNT == 112)
+        SHARED_MMA(224, NAMES_110 ", %110, %111", "%112, %113", "%114", SUMS_64(0), SUMS_32(64),
+                   SUMS_16(96));
+    if constexpr (COUNT == 128)
+        SHARED_MMA(256, NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127", "%128, %129",
+                   "%130", SUMS_64(0), SUMS_64(64));
 }
 
 // With unsigned bytes in `a`.

@@ -124,6 +124,12 @@ DEVICE void load_matrices(u32 (&b)[2], u32 (&next_b)[2], const u8* row) {
                  : "memory");
 }
 
+// Of an 8 x 8 matrix of 16-bit items, in which lane 4g + t has items 2t and 2t + 1 of row g.
+DEVICE u32 transposed(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
 // Two E4M3 codes as f16. Exact, but a NaN may come out as anything.
 DEVICE u32 e4m3_to_f16_pair(u16 codes) {
     u32 pair;

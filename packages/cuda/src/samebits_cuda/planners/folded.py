@@ -54,9 +54,8 @@ def _fold(
     k, (source, own) = request.sizes["K"], _source(request)
     folding = folded_tuning.folding(request.tokens, k_tiles(k), own["GATED"], tile is not None, gpu)
     own |= {name.upper(): value for name, value in folding._asdict().items()}
-    kernel = Kernel.of(
-        "fold_activations", None, TILED=tile is not None, TOKENS=tile.tokens if tile else 1, **own
-    )
+    own |= {"TOKENS": tile.tokens if tile else 1, "EXPANDED": tile is not None and tile.expanded}
+    kernel = Kernel.of("fold_activations", None, TILED=tile is not None, **own)
     planes = [None if "x" in request.buffers else request.buffers[name] for name in _X_PLANES]
     copies = 1 if slots is None else slots.shape[0] // request.tokens
     sizing = k, k_tiles(k), tile.split_k_tiles if tile else 0
@@ -118,12 +117,6 @@ def _prefill(
         buffers = request.buffers["experts"], own["slots"], own["pairs"], own["experts"]
         arguments = [*map(pointer, buffers), problem.m, problem.experts]
         launches.append(Launch(kernel, 1, arguments, dependent=True))
-    if tile.expanded:
-        blocks = ceil_div(problem.k_tiles * problem.row_tiles * sizes.WARP, tuning.THREADS)
-        launches.append(
-            _launch("expand_tiles", blocks, request.with_buffers({"out": own["tiles"]}), problem)
-        )
-        tiling = EXPANDED
     launches.append(
         _fold(
             request,
@@ -134,9 +127,15 @@ def _prefill(
             own.get("pairs"),
         )
     )
+    if tile.expanded:
+        blocks = ceil_div(problem.k_tiles * problem.row_tiles * sizes.WARP, tuning.THREADS)
+        launches.append(
+            _launch("expand_tiles", blocks, request.with_buffers({"out": own["tiles"]}), problem)
+        )
+        tiling = EXPANDED
 
     request, jobs, split = request.with_buffers(own), tile.jobs(problem), tile.splits(problem) > 1
-    blocks = min(jobs, gpu.multiprocessors) if tile.kernel == "folded_wgmma" else jobs
+    blocks = min(jobs, gpu.multiprocessors) if tile.kernel.endswith("wgmma") else jobs
     aligned = pointer(request.buffers["out"]) % arrays.ALIGNMENT == request.sizes["N"] % 8 == 0
     geometry: dict[str, Any] = {"TOKENS": tile.tokens, "SPLIT": split, "EXPANDED": tile.expanded}
     launch = functools.partial(
@@ -157,7 +156,8 @@ def _workspace(problem: Problem, tile: Prefill) -> dict[str, Extent]:
         "x.steps": Extent((x_tiles * tile.tokens,), "float32"),
     }
     if tile.expanded:
-        extents["tiles"] = Extent((problem.k_tiles, problem.row_tiles, ROWS * COLUMNS), "uint8")
+        row_tiles = problem.row_tiles + problem.row_tiles % 2
+        extents["tiles"] = Extent((problem.k_tiles, row_tiles, ROWS * COLUMNS), "uint8")
     if (splits := tile.splits(problem)) > 1:
         extents["partial_sums"] = Extent((splits, problem.m, problem.row_tiles * ROWS), "int32")
     if problem.experts is not None:
