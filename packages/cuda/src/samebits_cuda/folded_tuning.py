@@ -239,7 +239,8 @@ def _cost(tile: Prefill, problem: Problem, gpu: Gpu) -> float:
         other = moved / _EXPANDED_BYTES_PER_US
     elif tile.kernel == "folded_wgmma":
         step = _STEP_US[tile.tokens, row_tiles // 4]
-        job = tile.split_k_tiles * step + 0.7 + tile.tokens * row_tiles / 1200
+        stored_bytes = tile.tokens * row_tiles * ROWS * (4 if splits > 1 else 2)
+        job = tile.split_k_tiles * step + 0.7 + stored_bytes / 38e3
     else:
         job = tile.split_k_tiles * (0.8 + tile.tokens / 100) + 0.5 + tile.tokens / 250
     if splits > 1:
