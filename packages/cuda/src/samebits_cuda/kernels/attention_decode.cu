@@ -244,11 +244,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
             const bool has_room = row < rows.count() && own < a.stored_tiles;
             return has_room ? a.stored + rows.index(row) * a.stored_tiles + own : nullptr;
         };
-        if (tile < end) {
-            const TilePages next(rows, tile + step, tile + step < end);
+        // A team without a tile goes through the same barriers: racecheck reports a race if it
+        // waits at the block's while the other passes barriers of its own.
+        const bool has_tile = TEAMS == 1 || tile < end;
+        const TilePages next(rows, tile + step, tile + step < end);
+        if (has_tile) {
             share.multiply_keys(memory.dots[team], memory.q);
             share.fetch_keys(next);
-            named_barrier<TEAM>(1 + team);
+        }
+        __syncthreads();
+        if (has_tile) {
 #pragma unroll
             for (int group = 0; group < ROWS; group += 4) {
                 const u32 row = group + warp % 4;
@@ -260,7 +265,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                                                : lane() == 1 ? terms.l
                                                              : terms.top;
             }
-            named_barrier<TEAM>(1 + team);
+        }
+        __syncthreads();
+        if (has_tile) {
 #pragma unroll
             for (int group = 0; group < ROWS; group += 4)
                 share.multiply_values(terms_of(group + lane() % 4), memory.weights[team], group);
