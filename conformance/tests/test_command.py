@@ -228,3 +228,16 @@ def test_an_export_holds_all_that_another_language_needs(tmp_path, capsys):
 
     assert cli.main(["--export", str(folder), "*:int4_group:*"]) == 2
     assert "not an empty folder" in capsys.readouterr().err
+
+
+def test_an_export_says_what_it_left_out(tmp_path, capsys):
+    families = "cancelling:shape=3x*", "round_trip:shape=32x*", "refused:*"
+    patterns = [f"folded_matmul:q4_1:{each}" for each in families]
+    assert cli.main(["--export", str(tmp_path), *patterns, "folded_matmul:nf4:stream:*"]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        f"wrote 1 cases to {tmp_path}",
+        "left out 6 of the 7 selected:",
+        "  cases that need a GPU: 4",
+        "  cases that test a round trip through prepare: 1",
+        "  cases that test a refusal of bad input: 1",
+    ]

@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.list:
             print("\n".join(case.name for case in cases))
         elif options.export:
-            print(f"wrote {export.export(cases, options.export)} cases to {options.export}")
+            _export(cases, options.export)
         elif options.freeze:
             print(f"added {_freeze(cases)} digests to {digests.FILE}")
         else:
@@ -86,6 +86,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"samebits-conformance: {error}", file=sys.stderr)
         return 2
     return 0
+
+
+def _export(cases: Sequence[Case], folder: Path) -> None:
+    reasons: list[str] = []
+    print(f"wrote {export.export(cases, folder, on_skip=reasons.append)} cases to {folder}")
+    if reasons:
+        print(f"left out {len(reasons)} of the {len(cases)} selected:")
+    for reason, count in collections.Counter(reasons).most_common():
+        print(f"  {reason}: {count}")
 
 
 def _freeze(cases: Sequence[Case]) -> int:

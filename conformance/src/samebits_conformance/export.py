@@ -1,8 +1,8 @@
-"""Writes cases as plain files, for kernels in other languages. See docs/conformance.md."""
+"""Writes cases as plain files, for kernels in other languages. See docs/vectors.md."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +10,25 @@ import samebits as sb
 from samebits import arrays, spec
 from samebits.arrays import HostArray
 from samebits_conformance import digests, execute, rules, runner
-from samebits_conformance.case import Case, Problem
+from samebits_conformance.case import Case, Problem, Program, Refusal
 
 EXPORT_VERSION = 1
 
 
-def export(cases: Sequence[Case], folder: Path) -> int:
-    """Gives the number of cases written. The index comes last, so it marks a complete export."""
+def export(
+    cases: Sequence[Case], folder: Path, *, on_skip: Callable[[str], object] = lambda _: None
+) -> int:
+    """Gives the number of cases written. The index comes last, so it marks a complete export.
+
+    `on_skip` takes the reason for each case that is left out.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise sb.ArgumentError(f"{folder} exists and is not an empty folder; nothing was written")
     folder.mkdir(parents=True, exist_ok=True)
     entries = []
     for case in cases:
-        problem = case.build()
-        # The others are about this library's own interface, not about bytes.
-        if not isinstance(problem, Problem) or problem.op == "prepare" or case.needs_gpu:
+        if isinstance(problem := _problem_or_reason(case), str):
+            on_skip(problem)
             continue
         expected = execute.expected(problem)
         if fault := runner.check_reference(case, problem, expected):
@@ -43,6 +47,21 @@ def export(cases: Sequence[Case], folder: Path) -> int:
     index = {"export_version": EXPORT_VERSION, "spec_hash": spec.load().digest, "cases": entries}
     (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
     return len(entries)
+
+
+def _problem_or_reason(case: Case) -> Problem | str:
+    """Only a case that is about the bytes of one call has a vector."""
+    if case.needs_gpu:
+        return "cases that need a GPU"
+    match case.build():
+        case Refusal():
+            return "cases that test a refusal of bad input"
+        case Program():
+            return "cases that run a whole model"
+        case Problem(op="prepare"):
+            return "cases that test a round trip through prepare"
+        case problem:
+            return problem
 
 
 def _describe(problem: Problem) -> dict[str, Any]:
