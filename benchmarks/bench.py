@@ -84,11 +84,10 @@ def main() -> None:
     if any(n % 128 or k % 256 for n, k in shapes):
         parser.error("N must be a multiple of 128, and K of 256")
     backends = options.backend or list(BACKENDS)
-    of_released = sweep.jobs(backends, shapes, options.tokens or sweep.TOKENS)
     jobs = [
         job
         for job in (
-            *of_released,
+            *sweep.jobs(backends, shapes, options.tokens or sweep.TOKENS),
             *folded.jobs(backends, shapes, options.tokens),
             *model_ops.jobs(backends),
         )

@@ -7,7 +7,6 @@ The two sides take turns, each in a fresh process, so that a busy neighbour slow
 """
 
 import argparse
-import datetime
 import itertools
 import json
 import os
@@ -26,6 +25,8 @@ import ml_dtypes
 import numpy as np
 
 import samebits as sb
+from llamas import LLAMAS
+from results import Row, today
 from samebits.cli.demo import MODEL
 
 FORMATS, THREADS, PROMPT = ("q4_k_m", "q8_0"), (1, 2), 512
@@ -33,14 +34,9 @@ DECODED = {"smollm2": 64, "1b": 16}
 _LLAMA_1B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
+    **LLAMAS["1B"],
     "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5,
-    "vocab_size": 128256,
     "tie_word_embeddings": True,
 }
 _TOKENIZER = {
@@ -54,7 +50,6 @@ _LAYER = {
     "mlp.down_proj": (2048, 8192),
     **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (2048,)),
 }
-Row = dict[str, Any]
 
 
 def _samebits(*words: object, **variables: object) -> float:
@@ -212,8 +207,8 @@ def main() -> None:
         print(describe(row), flush=True)
         rows.append(row)
     if options.output:
-        (device,), date = sb.backends()["cpu"].devices, datetime.date.today().isoformat()
-        run = {"date": date, "device": device.name, "driver": device.driver, "start": start}
+        (device,) = sb.backends()["cpu"].devices
+        run = {"date": today(), "device": device.name, "driver": device.driver, "start": start}
         options.output.write_text(json.dumps(run | {"rows": rows}, indent=1) + "\n")
 
 

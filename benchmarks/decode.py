@@ -72,6 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _options(arguments)
     workers = [_Worker(contender, options) for contender in options.contenders]
     results: dict[str, Any] = {"date": today(), "versions": {}, "rows": []}
+    results["shape"] = "tiny" if options.tiny else "8B"
     results |= {name: getattr(options, name) for name in ("cache", "tokens", "train_tokens")}
     ready = [(worker, header) for worker in workers if (header := worker.receive())]
     for worker, header in ready:

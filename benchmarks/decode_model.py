@@ -9,15 +9,6 @@ from torch import Tensor, nn
 
 from samebits.torch import Linear, reproducible
 
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-TINY = dict(zip(LLAMA_3_8B, (64, 128, 256, 2, 4, 2), strict=True))
 DTYPE = torch.bfloat16
 # A 4-bit weight's own error is about a tenth.
 _LARGEST_ERROR = 0.2

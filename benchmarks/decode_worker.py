@@ -14,6 +14,7 @@ import torch
 
 import decode_model
 import samebits as sb
+from llamas import LLAMAS
 from results import Row
 
 _CHECKED_STEPS = 3
@@ -23,7 +24,7 @@ _ROUNDS = 5
 def serve(contender: str, options: argparse.Namespace, parent: Connection) -> None:
     """Builds and compiles, says where it runs, waits for its turn, and sends its rows."""
     device = torch.device("cpu" if options.tiny else "cuda")
-    sizes = decode_model.TINY if options.tiny else decode_model.LLAMA_3_8B
+    sizes = LLAMAS["tiny" if options.tiny else "8B"]
     model = decode_model.build(contender, sizes, device)
     for batch in options.batches:
         decode_model.Decoder(model, batch, options.cache).step()

@@ -20,26 +20,21 @@ from xml.etree import ElementTree
 import numpy as np
 
 import samebits as sb
-from results import BACKENDS, LONG_PROMPT, Row, today
+from llamas import LLAMAS
+from results import BACKENDS, DECODED, LONG_PROMPT, SHORT_PROMPT, Row, today
 from samebits.backend import registry
 from samebits.files import quantize
 from samebits.files.checkpoint import Entry
 from samebits.formats.encoding import Encoding
 from samebits.model import config, tensors
 
-# Blocks, the hidden and the inner size, heads, key heads, and the vocabulary.
-SHAPES = {
-    "8B": (32, 4096, 14336, 32, 8, 128256),
-    "1B": (16, 2048, 8192, 32, 8, 128256),
-    "tiny": (2, 256, 512, 4, 2, 512),
-}
-ROUNDS, BATCHES, DECODED, SHORT_PROMPT = 3, (1, 16, 64), 128, 128
+ROUNDS, BATCHES = 3, (1, 16, 64)
 _DISTINCT_ROWS = 512
 
 
 def checkpoint(shape: str, backend: str) -> sb.Checkpoint:
     """All blocks have equal weights, which a model cannot know, and so copies for each."""
-    blocks, hidden, inner, heads, key_heads, vocabulary = SHAPES[shape]
+    blocks, hidden, inner, heads, key_heads, vocabulary = LLAMAS[shape].values()
     sizes = {
         "block_count": blocks,
         "embedding_length": hidden,
@@ -82,7 +77,7 @@ def rounds(run: Callable[[], tuple[float, str]]) -> list[tuple[float, str]]:
 
 
 def _row(by: str, work: str, batch: int, run: Callable[[], tuple[float, str]]) -> Row:
-    """`run` gives tokens per second, and a digest. Its first turn compiles."""
+    """`run` gives tokens per second, and a digest. Its first call compiles."""
     _, digest = run()
     rates, digests = zip(*rounds(run), strict=True)
     if {*digests} != {digest}:
@@ -134,11 +129,10 @@ def _bf16(options: argparse.Namespace) -> Iterator[Row]:
     import decode_worker
 
     torch.set_grad_enabled(False)
-    model = decode_model.build("bf16", decode_model.LLAMA_3_8B, torch.device("cuda"))
+    model = decode_model.build("bf16", LLAMAS[options.shape], torch.device("cuda"))
     ids = torch.randint(model.config.vocab_size, (1, options.prompt), device="cuda")
 
-    def rate(tokens: int, step: Callable[[], Any], count: int, before: Any) -> tuple[float, str]:
-        before()
+    def rate(tokens: int, step: Callable[[], Any], count: int) -> tuple[float, str]:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(count):
@@ -146,22 +140,24 @@ def _bf16(options: argparse.Namespace) -> Iterator[Row]:
         torch.cuda.synchronize()
         return tokens * count / (time.perf_counter() - start), ""
 
+    def decode(decoder: decode_model.Decoder, step: Any, batch: int) -> tuple[float, str]:
+        decoder.restart()
+        return rate(batch, step, 32)
+
     whole = functools.partial(model, ids, logits_to_keep=1)
-    yield _row("bf16", "prompt", 1, functools.partial(rate, options.prompt, whole, 1, list))
+    yield _row("bf16", "prompt", 1, functools.partial(rate, options.prompt, whole, 1))
     for batch in options.batches:
         decoder = decode_model.Decoder(model, batch, SHORT_PROMPT + options.decoded)
         decoder.step()
         step = decode_worker.captured(decoder.step)
-        yield _row(
-            "bf16", "decode", batch, functools.partial(rate, batch, step, 32, decoder.restart)
-        )
+        yield _row("bf16", "decode", batch, functools.partial(decode, decoder, step, batch))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--by", nargs="+", default=[*BACKENDS, "bf16"], help="backends, and bf16 for transformers")
-    add("--shape", choices=SHAPES, default="8B")
+    add("--shape", choices=LLAMAS, default="8B")
     add("--batches", nargs="+", type=int, default=BATCHES)
     add("--prompt", type=int, default=LONG_PROMPT, metavar="TOKENS")
     add("--decoded", type=int, default=DECODED, metavar="TOKENS")
@@ -169,7 +165,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
-    header = {"date": today(), "shape": options.shape}
+    header = {"date": today()} | {key: vars(options)[key] for key in ("shape", "prompt", "decoded")}
     for by in options.by:
         for row in _bf16(options) if by == "bf16" else _ours(by, options):
             print(row, flush=True)

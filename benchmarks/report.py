@@ -226,13 +226,13 @@ def _runs(results: Results) -> str:
     return _table(("Raw results", "Date", "Device and software"), rows, texts=3)
 
 
-def _plain(results: Results, ending: str, columns: dict[str, str], texts: int) -> str:
-    """The rows of a run as they are."""
-    runs = (run for name, run in results.runs.items() if name.endswith(ending))
+def _plain(results: Results, columns: dict[str, str], texts: int) -> str:
+    """The rows that have these columns, as they are."""
     rows = (
         [run["date"], *(name_of(str(row[key])) for key in columns)]
-        for run in runs
+        for run in results.runs.values()
         for row in run["rows"]
+        if columns.keys() <= row.keys()
     )
     return _table(["Date", *columns.values()], rows, texts)
 
@@ -265,8 +265,8 @@ _PARTS: dict[str, Callable[..., str]] = {
     "runs": _runs,
     "by tokens": _by_tokens,
     "call memory": _call_memory,
-    "first call": lambda results: _plain(results, "first-call", _FIRST_CALL, 3),
-    "vulkan memory": lambda results: _plain(results, "memory", _VULKAN_MEMORY, 1),
+    "first call": lambda results: _plain(results, _FIRST_CALL, 3),
+    "vulkan memory": lambda results: _plain(results, _VULKAN_MEMORY, 1),
 }
 
 

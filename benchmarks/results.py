@@ -23,10 +23,13 @@ OTHER_FORMATS = (
 FOLDED_PEERS = {"Humming": "int4_group", "bitsandbytes": "nf4"}
 LONG_PROMPT = 4096
 """The tokens of a whole model's prompt, and of a training step."""
+SHORT_PROMPT, DECODED = 128, 128
+"""The tokens of a sequence before it decodes, and those that it decodes."""
 
 _KEYS = ("work", "by", "format", "shape", "m")
-# Of the model that model.py runs: a token's share of the cache, and a decoded sequence's tokens.
-_CACHE_MIB, _SEQUENCE = 98 / 1024, 256
+# The pages describe only whole models that ran with these options.
+_OPTIONS = {"shape": "8B", "prompt": LONG_PROMPT, "train_tokens": LONG_PROMPT, "decoded": DECODED}
+_CACHE_MIB = 98 / 1024  # For each token of that model.
 
 
 def today() -> str:
@@ -45,19 +48,25 @@ def step_name(work: str, m: int) -> str:
     return f"{'Prompt of' if work == 'generate' else 'QLoRA step on'} {m:,} tokens"
 
 
-def _uniform(name: str, row: Row) -> Row:
+def _uniform(row: Row) -> Row:
     """Gives every row all of `_KEYS`, where `m` is the tokens at once, and a `speed`."""
-    if not name.endswith(("model", "decode")):
+    if "batch" not in row:  # Only a whole model has one.
         speed = 1 / row["us"] if "us" in row else None
         return {"m": None} | row | {"shape": tuple(row["shape"]), "speed": speed}
     decodes = row["work"] == "decode"
     row = row | {"format": "", "shape": (), "m": row["batch"] if decodes else LONG_PROMPT}
-    if name.endswith("decode"):
+    if "tokens_per_second" not in row:  # decode.py spells it otherwise than model.py.
         return row | {"work": "transformers", "speed": row.get("tokens_per_s")}
     if "running_mib" in row:  # The prompt runs first, and the cache never shrinks.
-        cache = _CACHE_MIB * max(LONG_PROMPT, _SEQUENCE * row["batch"])
+        cache = _CACHE_MIB * max(LONG_PROMPT, (SHORT_PROMPT + DECODED) * row["batch"])
         row["working_mib"] = row["running_mib"] - row["loaded_mib"] - cache
     return row | {"work": "generate", "speed": row["tokens_per_second"]}
+
+
+def _check_options(path: Path, run: Row) -> None:
+    for key, usual in _OPTIONS.items():
+        if run.get(key, usual) != usual:
+            raise SystemExit(f'{path} has "{key}": {run[key]}, and the pages describe only {usual}')
 
 
 class Results:
@@ -72,7 +81,9 @@ class Results:
             raise SystemExit(f'{folder / undated[0]}.json has no "date"')
         self._rows: dict[tuple[Any, ...], Row] = {}
         for name, run in sorted(self.runs.items(), key=lambda each: each[1]["date"]):
-            rows = [_uniform(name, row) for row in run["rows"] if "work" in row]
+            if any("batch" in row for row in run["rows"]):
+                _check_options(folder / f"{name}.json", run)
+            rows = [_uniform(row) for row in run["rows"] if "work" in row]
             copy = next((row["bytes"] / row["us"] for row in rows if row["work"] == "copy"), None)
             self._add(rows, run=name, copy=copy)
         self.borrowed = [by for by in FOLDED_PEERS if not self.rows("folded", by=by)]

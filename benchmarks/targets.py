@@ -33,13 +33,11 @@ def _on(*wanted: float) -> dict[str, float]:
     return dict(zip(BACKENDS, wanted, strict=False))
 
 
-def _each(
-    work: str, tokens: tuple[int, ...], against: str, wanted: dict[str, float], *more: Any
-) -> Iterator[Target]:
-    return (Target(work, m, against, wanted, *more) for m in tokens)
+def _each(work: str, tokens: tuple[int, ...], *fields: Any, **named: Any) -> Iterator[Target]:
+    return (Target(work, m, *fields, **named) for m in tokens)
 
 
-_INT4, _FOUR_BITS = ("int4_group",), FOLDED_FORMATS[:5]
+_INT4, _FOUR_BITS = ("int4_group",), ("int4_group", "nf4", "nf4 nested", "mxfp4", "q4_k")
 # Arithmetic bounds a search for scales, so a copy is no measure of it.
 _SEARCHED = [n for n, f in spec.load().formats.items() if isinstance(f.encoder, spec.Searching)]
 
@@ -54,29 +52,29 @@ TARGETS = (
     Target("transformers", 4096, "bitsandbytes", _on(1.1, 1.1)),
     *_each("transformers", (1, 16, 4096), "bitsandbytes", {"cuda reproducible": 1}),
     *_each("transformers", (1, 16, 4096), MORE_MEMORY, _on(1, 1)),
-    *_each("folded", (1, 16), "Humming", _on(1.25, 0.9, 0.8), _INT4, 4),
-    Target("folded", 64, "Humming", _on(1.15, 0.8, 0.65), _INT4, 4),
-    *_each("folded", (1, 16), "cuBLAS", _on(2.1, 1.5, 1.3), _FOUR_BITS, 4),
-    *_each("folded", (128, 256), "cuBLAS", _on(1, 0.7, 0.45), FOLDED_FORMATS, 4),
-    Target("folded", 512, "cuBLAS", _on(1.1, 0.85, 0.45), FOLDED_FORMATS, 4),
-    Target("folded", 4096, "cuBLAS", _on(1.35, 1.25, 0.45), FOLDED_FORMATS, 4),
-    Target("folded", 4096, "cuBLAS", {ON_MMA: 0.8}, FOLDED_FORMATS, 4),
+    *_each("folded", (1, 16), "Humming", _on(1.25, 0.9, 0.8), _INT4, shapes=4),
+    Target("folded", 64, "Humming", _on(1.15, 0.8, 0.65), _INT4, shapes=4),
+    *_each("folded", (1, 16), "cuBLAS", _on(2.1, 1.5, 1.3), _FOUR_BITS, shapes=4),
+    *_each("folded", (128, 256), "cuBLAS", _on(1, 0.7, 0.45), FOLDED_FORMATS, shapes=4),
+    Target("folded", 512, "cuBLAS", _on(1.1, 0.85, 0.45), FOLDED_FORMATS, shapes=4),
+    Target("folded", 4096, "cuBLAS", _on(1.35, 1.25, 0.45), FOLDED_FORMATS, shapes=4),
+    Target("folded", 4096, "cuBLAS", {ON_MMA: 0.8}, FOLDED_FORMATS, shapes=4),
     *_each("formats", (1, 16), "q8_0", _on(1), (*OTHER_FORMATS, "fp8_block")),
-    Target("formats", 4096, "cuBLAS", _on(1.35), OTHER_FORMATS, 4),
+    Target("formats", 4096, "cuBLAS", _on(1.35), OTHER_FORMATS, shapes=4),
     *_each("grouped", (1, 16), "torch", _on(2, 1.3), _INT4),
     Target("grouped", 4096, "torch", _on(1, 0.9), _INT4),
-    *_each("matmul", (1, 4, 16), "Humming", _on(1.15), _INT4, 4),
-    *_each("matmul", (1, 4, 16), "Humming", _on(1), _INT4, 4, True),
-    Target("matmul", 64, "Humming", _on(1), _INT4, 4),
-    Target("matmul", 4096, "cuBLAS", _on(0.9), _INT4, 4),
-    Target("matmul", 1, "GemLite", {"triton": 1}, _INT4, 4),
-    *_each("matmul", (16, 512), "GemLite", {"triton": 1.5}, _INT4, 4),
-    Target("matmul", 1, "bitsandbytes", _on(2), ("nf4",), 4),
-    Target("matmul", 16, "bitsandbytes", _on(4), ("nf4",), 4),
-    Target("matmul", 1, "ggml", _on(1.25), ("q4_k",), 4),
-    Target("matmul", 16, "ggml", _on(2), ("q4_k",), 4),
-    Target("matmul", 4096, "ggml", _on(1.2), ("q4_k",), 4),
-    Target("matmul", 4096, "cuBLAS", _on(1.5, 1.5), ("int8_rowwise",), 4),
+    *_each("matmul", (1, 4, 16), "Humming", _on(1.15), _INT4, shapes=4),
+    *_each("matmul", (1, 4, 16), "Humming", _on(1), _INT4, shapes=4, on_worst_shape=True),
+    Target("matmul", 64, "Humming", _on(1), _INT4, shapes=4),
+    Target("matmul", 4096, "cuBLAS", _on(0.9), _INT4, shapes=4),
+    Target("matmul", 1, "GemLite", {"triton": 1}, _INT4, shapes=4),
+    *_each("matmul", (16, 512), "GemLite", {"triton": 1.5}, _INT4, shapes=4),
+    Target("matmul", 1, "bitsandbytes", _on(2), ("nf4",), shapes=4),
+    Target("matmul", 16, "bitsandbytes", _on(4), ("nf4",), shapes=4),
+    Target("matmul", 1, "ggml", _on(1.25), ("q4_k",), shapes=4),
+    Target("matmul", 16, "ggml", _on(2), ("q4_k",), shapes=4),
+    Target("matmul", 4096, "ggml", _on(1.2), ("q4_k",), shapes=4),
+    Target("matmul", 4096, "cuBLAS", _on(1.5, 1.5), ("int8_rowwise",), shapes=4),
     *_each("matmul", (1, 4, 16, 64, 512, 4096), "cuda", {"vulkan": 1 / 1.5}),
     Target("host", 1, "bitsandbytes", _on(1, 1), ("nf4",)),
     Target("attention", None, TIME, _on(400, 560, 2000), ("causal, 4,096 tokens",)),

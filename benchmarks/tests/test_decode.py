@@ -7,11 +7,12 @@ import torch
 
 import decode
 import decode_model
+from llamas import LLAMAS
 
 
 @torch.no_grad()
 def test_the_steps_are_those_of_the_whole_sequence():
-    model = decode_model.build("cpu reproducible", decode_model.TINY, torch.device("cpu"))
+    model = decode_model.build("cpu reproducible", LLAMAS["tiny"], torch.device("cpu"))
     decoder = decode_model.Decoder(model, 3, 8)
     decoder.step()
     decoder.restart()

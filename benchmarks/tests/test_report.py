@@ -91,6 +91,26 @@ def test_the_pages_are_written_from_a_part_of_the_results(tmp_path):
     assert "These figures are from 2026-01-02." in page
 
 
+def test_a_run_may_have_any_name(tmp_path):
+    for name, published in (
+        ("one", "h200-model"),
+        ("two", "h200-decode"),
+        ("3", "h200-first-call"),
+    ):
+        shutil.copy(PUBLISHED / f"{published}.json", tmp_path / f"{name}.json")
+    for part in ("model memory", "layers' memory", "first call"):
+        page = f"<!-- report: {part} -->\n<!-- end -->"
+        assert report.filled(page, Results(tmp_path)) == report.filled(page, Results())
+
+
+@pytest.mark.parametrize("option", [{"shape": "1B"}, {"prompt": 512}, {"train_tokens": 16}])
+def test_a_model_of_another_size_is_not_shown_as_the_usual_one(tmp_path, option):
+    run = {"date": "2026-01-02", "rows": [layers("cuda", "qlora", 1, 1)]}
+    (tmp_path / "run.json").write_text(json.dumps(run | option))
+    with pytest.raises(SystemExit, match=f'"{next(iter(option))}".* the pages describe only'):
+        Results(tmp_path)
+
+
 def test_a_run_needs_its_date(tmp_path):
     (tmp_path / "run.json").write_text('{"rows": []}')
     with pytest.raises(SystemExit, match=r'run\.json has no "date"'):
