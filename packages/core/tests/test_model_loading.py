@@ -214,3 +214,8 @@ def test_a_key_of_a_gguf_that_would_be_ignored_is_refused(tiny, tmp_path):
 def test_a_bad_option_is_refused(tiny, options, cause):
     with pytest.raises(sb.ArgumentError, match=cause):
         sb.Model.load(tiny(), **options)
+
+
+def test_an_open_checkpoint_takes_no_revision(tiny):
+    with pytest.raises(sb.ArgumentError, match="revision is 'main'"):
+        sb.Model.load(sb.load(tiny()), revision="main")

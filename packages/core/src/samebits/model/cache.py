@@ -16,14 +16,14 @@ from samebits.ops.call import Call
 _MOST_SPARE_BYTES = 128 << 20
 
 
-class Span:
+class SequencePages:
     """One sequence's part of the cache. Its pages are free again once it is dropped."""
 
     def __init__(self, cache: "Cache") -> None:
         self.pages: list[int] = []
         self.length = 0
         self.clear = weakref.finalize(self, cache.free.extend, self.pages)
-        """Frees them now. The span cannot be used again."""
+        """Frees the pages now. The sequence cannot be fed again."""
 
 
 class Cache:
@@ -38,19 +38,21 @@ class Cache:
         self.blocks: list[Array] = [None] * len(config.windows)
         self.free: list[int] = []
 
-    def reserve(self, wanted: list[tuple[Span, int]], before_moving: Callable[[], None]) -> None:
-        """Gives each span room for so many more tokens, for which `blocks` may get new arrays."""
+    def reserve(
+        self, wanted: list[tuple[SequencePages, int]], before_moving: Callable[[], None]
+    ) -> None:
+        """Gives each sequence room for its count of new tokens, so `blocks` may get new arrays."""
         lacking = [
-            span
-            for span, count in wanted
-            if span.length + count > len(span.pages) * self.page_size
-            for _ in range(ceil_div(span.length + count, self.page_size) - len(span.pages))
+            sequence
+            for sequence, count in wanted
+            if sequence.length + count > len(sequence.pages) * self.page_size
+            for _ in range(ceil_div(sequence.length + count, self.page_size) - len(sequence.pages))
         ]
         if len(lacking) > len(self.free):
             before_moving()
             self._grow(self._pages + len(lacking) - len(self.free))
-        for span in lacking:
-            span.pages.append(self.free.pop())
+        for sequence in lacking:
+            sequence.pages.append(self.free.pop())
 
     def _grow(self, needed: int) -> None:
         pages = needed + min(needed, _MOST_SPARE_BYTES // self._page_bytes)

@@ -146,7 +146,11 @@ def _config(keys: Mapping[str, Any], gguf: Checkpoint | None) -> Config:
     if not 0 <= (eps := float(keys["rms_norm_eps"])) <= 1:
         raise ArgumentError(f"its config's rms_norm_eps is {eps}; expected 0 to 1")
     context = _count(keys, "max_position_embeddings")
-    theta, scaling, reach = _rotary(keys, context)
+    scaling = consistency.rope_parameters(keys)
+    theta = scaling.pop("rope_theta")
+    if scaling["rope_type"] == "yarn":
+        reach = scaling["original_max_position_embeddings"] * scaling.get("factor", 1)
+        context = max(context, int(reach))
     own = {key: keys[key] for key in _FAMILIES[family]}
     biased = (*_QKV, "attn_output") if own.get("attention_bias") else _QKV * (family == "qwen2")
     biased += _MLP * bool(own.get("mlp_bias"))
@@ -167,20 +171,8 @@ def _config(keys: Mapping[str, Any], gguf: Checkpoint | None) -> Config:
         interleaved=gguf is not None and family == "llama",
         biased=biased,
         tied=bool(keys["tie_word_embeddings"]),
-        context=min(max(context, reach), spec.load().constants("attention").max_keys),
+        context=min(context, spec.load().constants("attention").max_keys),
     )
-
-
-def _rotary(keys: Mapping[str, Any], context: int) -> tuple[float, dict[str, Any], int]:
-    """Theta, the scaling, and the positions that the scaling reaches."""
-    scaling = dict(keys["rope_scaling"] or keys["rope_parameters"] or {})
-    theta = scaling.pop("rope_theta", None) or keys["rope_theta"]
-    if scaling.get("partial_rotary_factor") == 1:
-        del scaling["partial_rotary_factor"]
-    kind = scaling.get("rope_type") or scaling.get("type")
-    if kind in ("llama3", "yarn"):
-        context = scaling.setdefault("original_max_position_embeddings", context)
-    return theta, scaling, int(context * scaling.get("factor", 1)) if kind == "yarn" else 0
 
 
 def _windows(own: Mapping[str, Any], blocks: int) -> tuple[int | None, ...]:

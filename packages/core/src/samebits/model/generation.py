@@ -10,13 +10,13 @@ import numpy as np
 
 from samebits.arrays import HostArray
 from samebits.errors import Error
-from samebits.model.cache import Span
-from samebits.model.runner import Runner, Sampling
+from samebits.model.cache import SequencePages
+from samebits.model.runner import Runner, SamplingOptions
 from samebits.model.text import Text
 
 
 def digest(tokens: Sequence[int] | HostArray, logprobs: HostArray) -> str:
-    """model.digest."""
+    """The rule model.digest of the spec."""
     parts = np.asarray(tokens, "<i4"), np.asarray(logprobs, "<f4")
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
@@ -26,11 +26,11 @@ class Generation:
     """What `Model.generate` gives for one prompt."""
 
     tokens: list[int]
-    """The new ones, with any that stopped it."""
+    """The new tokens, including any that stopped generation."""
     text: str | None
-    """Without special tokens, and up to any stop string. None if there is no tokenizer."""
+    """The new text without special tokens, up to any stop string. None without a tokenizer."""
     logprobs: HostArray
-    """Of each token, in f32, before the temperature and the filters."""
+    """The log-probability of each token, in f32, before the temperature and the filters."""
     finish_reason: str
     """Either "stop" or "length"."""
 
@@ -40,17 +40,17 @@ class Generation:
 
 
 class Stops(NamedTuple):
-    most: int
+    max_tokens: int
     ids: frozenset[int]
     strings: Sequence[str]
 
 
 @dataclass
-class _Run:
+class _Completion:
     index: int
     prompt: HostArray
     seed: int
-    span: Span
+    sequence: SequencePages
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -60,12 +60,12 @@ class _Run:
     def result(self, text: Text, stops: Stops) -> Generation | None:
         """None while it goes on."""
         stopped = bool(self.tokens) and self.tokens[-1] in stops.ids
-        if not (stopped or stops.strings or len(self.tokens) == stops.most):
+        if not (stopped or stops.strings or len(self.tokens) == stops.max_tokens):
             return None
         written = text.after(self.prompt[-1:].tolist(), self.tokens)
         if written and (found := [written.find(s) for s in stops.strings if s in written]):
             written, stopped = written[: min(found)], True
-        if not stopped and len(self.tokens) < stops.most:
+        if not stopped and len(self.tokens) < stops.max_tokens:
             return None
         logprobs = np.array(self.logprobs, np.float32)
         return Generation(self.tokens, written, logprobs, "stop" if stopped else "length")
@@ -75,48 +75,49 @@ def generate(
     runner: Runner,
     text: Text,
     prompts: Sequence[tuple[HostArray, int]],
-    sampling: Sampling,
+    sampling: SamplingOptions,
     stops: Stops,
     on_token: Callable[[int, int], object] | None,
 ) -> list[Generation]:
     """Each prompt comes with its seed."""
     waiting = collections.deque(
-        _Run(i, *each, Span(runner.cache)) for i, each in enumerate(prompts)
+        _Completion(i, *each, SequencePages(runner.cache)) for i, each in enumerate(prompts)
     )
-    running: list[_Run] = []
+    running: list[_Completion] = []
     results: dict[int, Generation] = {}
     while waiting or running:
         entering = [
             waiting.popleft() for _ in range(min(runner.batch - len(running), len(waiting)))
         ]
         running += entering
-        if stops.most:
+        if stops.max_tokens:
             # A prompt's last token goes through a step, so that only steps sample.
-            runner.feed([(run.span, run.prompt[:-1]) for run in entering])
+            runner.feed([(each.sequence, each.prompt[:-1]) for each in entering])
             _extend(runner, running, sampling, on_token)
-        for run in running:
-            if (result := run.result(text, stops)) is not None:
-                results[run.index] = result
-                run.span.clear()
-        running = [run for run in running if run.index not in results]
+        for each in running:
+            if (result := each.result(text, stops)) is not None:
+                results[each.index] = result
+                each.sequence.clear()
+        running = [each for each in running if each.index not in results]
     return [results[index] for index in range(len(prompts))]
 
 
 def _extend(
     runner: Runner,
-    runs: Sequence[_Run],
-    sampling: Sampling,
+    running: Sequence[_Completion],
+    sampling: SamplingOptions,
     on_token: Callable[[int, int], object] | None,
 ) -> None:
-    pieces, seeds = [(run.span, run.last()) for run in runs], [run.seed for run in runs]
-    tokens, logprobs = (each.tolist() for each in runner.sample(pieces, seeds, sampling))
-    for run, token, logprob in zip(runs, tokens, logprobs, strict=True):
+    pieces = [(each.sequence, each.last()) for each in running]
+    seeds = [each.seed for each in running]
+    tokens, logprobs = (drawn.tolist() for drawn in runner.sample(pieces, seeds, sampling))
+    for each, token, logprob in zip(running, tokens, logprobs, strict=True):
         if token < 0:
             raise Error(
-                f"the logits of prompt {run.index} are not finite at position {run.span.length}; "
-                "a weight is damaged, or the model overflows its dtype"
+                f"the logits of prompt {each.index} are not finite at position "
+                f"{each.sequence.length}; a weight is damaged, or the model overflows its dtype"
             )
-        run.tokens.append(token)
-        run.logprobs.append(logprob)
+        each.tokens.append(token)
+        each.logprobs.append(logprob)
         if on_token is not None:
-            on_token(run.index, token)
+            on_token(each.index, token)

@@ -116,16 +116,16 @@ class Loader:
         return layers.Embeddings(table, self._dtype)
 
     def _linears(self, *names: str, dtype: str) -> layers.Linears:
-        runs: list[list[_Layer]] = []
+        groups: list[list[_Layer]] = []
         for layer in map(self._layer, names):
-            if runs and runs[-1][-1].can_precede(layer):
-                runs[-1].append(layer)
+            if groups and groups[-1][-1].can_precede(layer):
+                groups[-1].append(layer)
             else:
-                runs.append([layer])
-        return layers.Linears([self._product(run) for run in runs], self._call, dtype)
+                groups.append([layer])
+        return layers.Linears([self._product(group) for group in groups], self._call, dtype)
 
     def _layer(self, name: str) -> _Layer:
-        """model.folding."""
+        """Reads a layer, and folds it as the rule model.folding says."""
         entry, w, tiles = self._entries[f"{name}.weight"], self._read(f"{name}.weight"), None
         has_matmul = w.layout.encoding.format.matmul is not None
         with blame(entry.file, entry.former_name):
@@ -140,13 +140,13 @@ class Loader:
                 w = chunks.encode(floats, Encoding.of(tensors.USUAL_FORMAT, {}), self._call.backend)
         return _Layer(w, tiles, self._floats(f"{name}.bias"), self._adapters.get(f"{name}.weight"))
 
-    def _product(self, run: list[_Layer]) -> layers.Product:
-        first, widths = run[0], [each.w.shape[0] for each in run]
-        if tiles := [each.tiles for each in run if each.tiles is not None]:
+    def _product(self, group: list[_Layer]) -> layers.Product:
+        first, widths = group[0], [each.w.shape[0] for each in group]
+        if tiles := [each.tiles for each in group if each.tiles is not None]:
             weight: Any = fold.join(self._call, first.w, sum(widths), tiles)
         else:
             weight = prepare_on(self._call, first.w, share=False)
-        biases = [each.bias for each in run if each.bias is not None]
+        biases = [each.bias for each in group if each.bias is not None]
         bias = self._on_device(np.concatenate(biases) if biases else None)
         lora = first.lora and (self._on_device(first.lora.a), self._on_device(first.lora.b))
         return layers.Product(weight, widths, bias, lora)

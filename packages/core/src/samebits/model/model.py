@@ -19,7 +19,7 @@ from samebits.files.gguf import foreign
 from samebits.model import adapter as adapters
 from samebits.model import config as configs
 from samebits.model import generation, tensors
-from samebits.model.cache import Cache, Span
+from samebits.model.cache import Cache, SequencePages
 from samebits.model.generation import Generation, Stops
 from samebits.model.loading import Loader
 from samebits.model.runner import Runner
@@ -81,6 +81,8 @@ class Model:
             raise ArgumentError(f"page_size is {page_size}; expected a multiple of 16")
         if max_cache_bytes is not None:
             max_cache_bytes = _integer("max_cache_bytes", max_cache_bytes, 1)
+        if revision is not None and isinstance(path, Checkpoint):
+            raise ArgumentError(f"revision is {revision!r}; a Checkpoint is open and takes none")
         call = Call(registry.fastest(device) if backend is None else backend, {}, device)
         checkpoint = path if isinstance(path, Checkpoint) else files.load(path, revision=revision)
         with blame(checkpoint._path):
@@ -117,7 +119,7 @@ class Model:
         return self._text.encode(self._text.chat(listed, **variables), special=False)
 
     def sequence(self) -> "TokenSequence":
-        """An empty one, which holds its part of the cache until it is dropped."""
+        """An empty sequence, which holds its part of the cache until it is dropped."""
         return TokenSequence(self)
 
     def logits(self, ids: Any) -> HostArray:
@@ -134,7 +136,7 @@ class Model:
         every, runner = self._each(sequences, "sequences", 0), self._runner
         targets = np.concatenate([np.empty(0, np.int32), *(ids[1:] for ids in every)])
         found, done = np.empty(len(targets), np.float32), 0
-        for logits in runner.logits((Span(runner.cache), ids[:-1]) for ids in every):
+        for logits in runner.logits((SequencePages(runner.cache), ids[:-1]) for ids in every):
             rows = slice(done, done + logits.shape[0])
             found[rows], done = runner.logprobs(logits, targets[rows]), rows.stop
             if progress is not None:
@@ -170,7 +172,7 @@ class Model:
         seeded, stops = list(zip(every, seeds, strict=True)), self._stops(stop, max_tokens)
         return generation.generate(self._runner, self._text, seeded, sampling, stops, on_token)
 
-    def _stops(self, stop: Any, most: int) -> Stops:
+    def _stops(self, stop: Any, max_tokens: int) -> Stops:
         is_list = isinstance(stop, Iterable) and not isinstance(stop, str)
         listed = list(stop) if is_list else [] if stop is None else [stop]
         strings = [each for each in listed if isinstance(each, str)]
@@ -180,7 +182,7 @@ class Model:
         if strings:
             _ = self.tokenizer  # It raises if there is none.
         ends = self._text.end_tokens if listed or stop is None else ()
-        return Stops(most, frozenset([*ids, *ends]), strings)
+        return Stops(max_tokens, frozenset([*ids, *ends]), strings)
 
     def _each(self, sequences: Any, name: str, more: int) -> list[HostArray]:
         if isinstance(sequences, str | bytes) or not isinstance(sequences, Iterable):
@@ -217,11 +219,11 @@ class TokenSequence:
     """The tokens that a model has seen so far. Made by `Model.sequence`."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._span = model, Span(model._runner.cache)
+        self._model, self._pages = model, SequencePages(model._runner.cache)
 
     @property
     def length(self) -> int:
-        return self._span.length
+        return self._pages.length
 
     def feed(self, ids: Any) -> HostArray:
         """Adds tokens, and gives their rows of `Model.logits`. If it raises, it has added none."""
@@ -233,12 +235,12 @@ class TokenSequence:
         rows, done = np.empty((len(ids), model.vocabulary_size), np.float32), 0
         try:
             if len(ids) == 1:
-                return runner.step((self._span, ids))
-            for logits in runner.logits([(self._span, ids)]):
+                return runner.step((self._pages, ids))
+            for logits in runner.logits([(self._pages, ids)]):
                 rows[done:][: logits.shape[0]] = runner.download(logits)
                 done += logits.shape[0]
         except BaseException:
-            self._span.length = before
+            self._pages.length = before
             raise
         return rows
 

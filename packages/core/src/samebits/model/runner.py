@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import arrays, nn
 from samebits.arrays import Array, Extent, HostArray, striding
-from samebits.model.cache import Cache, Span
+from samebits.model.cache import Cache, SequencePages
 from samebits.model.inputs import Inputs
 from samebits.model.transformer import Batch, Transformer
 from samebits.ops.call import Call
@@ -19,11 +19,11 @@ from samebits.ops.recording import Recording
 _STEPS_KEPT = 8
 _LOGIT_BYTES = 128 << 20
 
-Piece = tuple[Span, HostArray | list[int]]
+Piece = tuple[SequencePages, HostArray | list[int]]
 """A sequence, and its next tokens."""
 
 
-class Sampling(NamedTuple):
+class SamplingOptions(NamedTuple):
     temperature: float
     top_k: int | None
     top_p: float | None
@@ -57,10 +57,10 @@ class Runner:
         while waiting:
             taken, room = list[Piece](), self.chunk
             while waiting and room and len(taken) < self.batch:
-                span, ids = waiting.popleft()
+                sequence, ids = waiting.popleft()
                 if len(ids) > room:
-                    waiting.appendleft((span, ids[room:]))
-                taken.append((span, ids[:room]))
+                    waiting.appendleft((sequence, ids[room:]))
+                taken.append((sequence, ids[:room]))
                 room -= len(taken[-1][1])
             with self._lock, self.call.backend.batch():
                 given = {n: self.call.clone(each) for n, each in self._describe(taken, 0).items()}
@@ -78,7 +78,7 @@ class Runner:
                 yield self.model.logits(part)
 
     def logprobs(self, logits: Array, ids: HostArray) -> HostArray:
-        """That of one id in each row."""
+        """The log-probability of one id in each row."""
         square = self.call.alloc(Extent((len(ids), len(ids)), "int32"))
         self._columns(logits, self.call.clone(ids), square)
         return _diagonal(self.call.backend.download(square))
@@ -88,7 +88,7 @@ class Runner:
         with self._lock, self.call.backend.batch():
             return self.download(self._step([piece], None, None).logits)
 
-    def sampling(self, temperature: Any, top_k: Any, top_p: Any) -> Sampling:
+    def sampling(self, temperature: Any, top_k: Any, top_p: Any) -> SamplingOptions:
         """Checks the options of `sample`, before any work."""
         shapes = {
             "logits": ((1, 1), "float32"),
@@ -97,10 +97,10 @@ class Runner:
         }
         operands = {name: Extent(*each) for name, each in shapes.items()}
         self.call.request("sample", operands, temperature=temperature, top_k=top_k, top_p=top_p)
-        return Sampling(temperature, top_k, top_p)
+        return SamplingOptions(temperature, top_k, top_p)
 
     def sample(
-        self, pieces: Sequence[Piece], seeds: Sequence[int], sampling: Sampling
+        self, pieces: Sequence[Piece], seeds: Sequence[int], sampling: SamplingOptions
     ) -> tuple[HostArray, HostArray]:
         """Feeds each sequence one token, and gives the next with its log-probability."""
         with self._lock, self.call.backend.batch():
@@ -112,12 +112,12 @@ class Runner:
         return np.array(self.call.backend.download(array))
 
     def _columns(self, logits: Array, ids: Array, square: Array) -> None:
-        """Every backend can gather columns, and the diagonal of those is what is wanted."""
+        """Gathers the columns `ids` of the log-probabilities, whose diagonal is each row's own."""
         logprobs = nn.log_softmax(logits, backend=self.call.backend)
         self.call.copy(arrays.as_integers(logprobs), square, ids)
 
     def _step(
-        self, pieces: Sequence[Piece], seeds: Sequence[int] | None, sampling: Sampling | None
+        self, pieces: Sequence[Piece], seeds: Sequence[int] | None, sampling: SamplingOptions | None
     ) -> _Step:
         # Sizes are rounded up to two leading bits, so that a few recordings serve every batch.
         unit = 1 << max(len(pieces).bit_length() - 2, 0)
@@ -136,7 +136,7 @@ class Runner:
         _advance(pieces)
         return step
 
-    def _record(self, values: Mapping[str, HostArray], sampling: Sampling | None) -> _Step:
+    def _record(self, values: Mapping[str, HostArray], sampling: SamplingOptions | None) -> _Step:
         backend, inputs = self.call.backend, Inputs(self.call, values)
         given, recording = inputs.arrays, Recording(backend)
         count, drawn = len(values["positions"]), None
@@ -155,18 +155,21 @@ class Runner:
 
     def _describe(self, pieces: Sequence[Piece], padding: int) -> dict[str, HostArray]:
         """Takes the pages that they need. `padding` more tokens follow, of no sequence."""
-        self.cache.reserve([(span, len(ids)) for span, ids in pieces], self._steps.clear)
+        self.cache.reserve([(sequence, len(ids)) for sequence, ids in pieces], self._steps.clear)
         # The device waits for this before each step, and for so few numbers lists beat NumPy.
         size, none = self.cache.page_size, [0] * padding
-        width = 1 << (max(len(span.pages) for span, _ in pieces) - 1).bit_length()
-        spans = [(span.pages, range(span.length, span.length + len(ids))) for span, ids in pieces]
+        width = 1 << (max(len(sequence.pages) for sequence, _ in pieces) - 1).bit_length()
+        added = [
+            (sequence.pages, range(sequence.length, sequence.length + len(ids)))
+            for sequence, ids in pieces
+        ]
         integers = {
-            "positions": [position for _, new in spans for position in new] + none,
-            "slots": [pages[at // size] * size + at % size for pages, new in spans for at in new]
+            "positions": [position for _, new in added for position in new] + none,
+            "slots": [pages[at // size] * size + at % size for pages, new in added for at in new]
             + [-1] * padding,
-            "q_lengths": [len(new) for _, new in spans] + none,
-            "k_lengths": [new.stop for _, new in spans] + none,
-            "page_table": [pages + [0] * (width - len(pages)) for pages, _ in spans]
+            "q_lengths": [len(new) for _, new in added] + none,
+            "k_lengths": [new.stop for _, new in added] + none,
+            "page_table": [pages + [0] * (width - len(pages)) for pages, _ in added]
             + [[0] * width] * padding,
         }
         ids = np.array([each for _, ids in pieces for each in ids] + none, np.intp)
@@ -192,5 +195,5 @@ def _diagonal(square: HostArray) -> HostArray:
 
 
 def _advance(pieces: Sequence[Piece]) -> None:
-    for span, ids in pieces:
-        span.length += len(ids)
+    for sequence, ids in pieces:
+        sequence.length += len(ids)

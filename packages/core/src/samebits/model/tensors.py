@@ -32,7 +32,7 @@ _NAME = re.compile(r"(?:model\.)?(?:layers\.([0-9]+)\.)?(.*)\.(weight|bias)")
 
 
 def renamed(name: str) -> str:
-    """Itself, unless it is one of transformers' names for these families."""
+    """llama.cpp's name for a tensor of transformers. Any other name stays."""
     if (match := _NAME.fullmatch(name)) is None or match[2] not in _NAMES:
         return name
     return f"{f'blk.{match[1]}.' if match[1] else ''}{_NAMES[match[2]]}.{match[3]}"
@@ -129,5 +129,6 @@ def quantized(
 
 
 def _encoded(entry: Entry, encoding: Encoding, backend: Backend) -> Entry:
+    # No file is written, and GGUF is the layout for which no scale or zero point is adjusted.
     made = quantize.quantized(entry, encoding, GGUF, backend)
     return dataclasses.replace(made, former_name=entry.former_name)

@@ -13,7 +13,7 @@ from samebits.files.faults import blame, need
 from samebits.files.gguf import tokenizer as gguf_tokenizer
 from samebits.files.schemes import GGUF
 
-_MARKS = ("bos", "eos", "unk", "pad")
+_SPECIAL_TOKENS = ("bos", "eos", "unk", "pad")
 
 
 class Text:
@@ -103,12 +103,15 @@ class Text:
     def _template(self) -> tuple[Any, dict[str, Any]]:
         """With the special tokens that it may name."""
         if self._is_gguf:
-            ids = {name: self._metadata.get(f"tokenizer.ggml.{name}_token_id") for name in _MARKS}
+            ids = {
+                name: self._metadata.get(f"tokenizer.ggml.{name}_token_id")
+                for name in _SPECIAL_TOKENS
+            }
             name_of = self.tokenizer.id_to_token
             marks = {f"{name}_token": name_of(int(i)) for name, i in ids.items() if i is not None}
             return self._metadata.get("tokenizer.chat_template"), marks
         settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
-        given = {f"{name}_token": settings.get(f"{name}_token") for name in _MARKS}
+        given = {f"{name}_token": settings.get(f"{name}_token") for name in _SPECIAL_TOKENS}
         marks = {n: t.get("content") if isinstance(t, dict) else t for n, t in given.items() if t}
         template = settings.get("chat_template")
         if isinstance(template, list):

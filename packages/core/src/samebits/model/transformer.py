@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 class Block(NamedTuple):
     attention_norm: Norm
     qkv: Linears
-    """It may give q and k as one array, which is then turned in one call."""
+    """It may give q and k as one array, which is then rotated in one call."""
     head_norms: tuple[Norm, Norm] | None
     window: int | None
     output: Linears
@@ -71,8 +71,8 @@ class Transformer:
         if block.head_norms is not None:
             pairs = zip(qk, block.head_norms, strict=True)
             qk = [nn.rms_norm(each, *norm, backend=self.backend) for each, norm in pairs]
-        turn = batch.positions, batch.rotary_table, self.config.interleaved
-        qk = [nn.rotary(each, *turn, backend=self.backend) for each in qk]
+        rotary = batch.positions, batch.rotary_table, self.config.interleaved
+        qk = [nn.rotary(each, *rotary, backend=self.backend) for each in qk]
         q, k = qk if len(qk) == 2 else split(qk[0], (self.config.heads, self.config.key_heads))
         nn.write_cache(cache, k, v, batch.slots, backend=self.backend)
         return x, q
