@@ -160,7 +160,7 @@ def section(constants: list[Constant], page: str) -> str:
         if _is_list(each.value) and own:
             lists.append(_list(each))
         rows.append([name, _cell(each, own), markup.escape(each.meaning)])
-    table = markup.table(["Constant", "Value", "Meaning"], rows) if rows else ""
+    table = markup.table(["Constant", "Value", "Meaning"], rows)
     return markup.section("Constants", table, *lists)
 
 

@@ -59,10 +59,6 @@ def page(operation: spec.Operation) -> str:
     )
 
 
-def _table(header: list[str], rows: Any) -> str:
-    return markup.table(header, rows) if (rows := list(rows)) else ""
-
-
 def _call(operation: spec.Operation) -> list[str]:
     if operation.function is None:
         return ["It has no public function. Other operations ask a backend for it."]
@@ -95,7 +91,7 @@ def _signature_tables(operation: spec.Operation) -> list[str]:
         "[format](../formats.md), and a prepared weight is a backend's own copy of those. "
         f"No load or store may leave a buffer's extent ({rules.link('memory.extent')}).",
         markup.table(["Buffer", "Shape", "Holds", "A masked load gives"], buffers),
-        _table(["Attribute", "Values"], attributes),
+        markup.table(["Attribute", "Values"], attributes),
         *(f"A call is refused unless `{each.test}`." for each in operation.requires),
     ]
 

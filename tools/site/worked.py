@@ -157,7 +157,7 @@ def _field(value: Any) -> str:
 
 def of_operation(name: str) -> str:
     if spec.load().operations[name].namespace and name not in attention.OPERATIONS:
-        return _known(spec.load().operations[name])
+        return _from_known_case(spec.load().operations[name])
     if name == "matmul":
         return _matmul()
     return _run(_PRINTING[name])[1] if name in _PRINTING else ""
@@ -189,7 +189,7 @@ def _matmul() -> str:
     )
 
 
-def _known(operation: spec.Operation) -> str:
+def _from_known_case(operation: spec.Operation) -> str:
     """From the first of the suite's cases with a known answer."""
     problem = select([f"{operation.namespace}:{operation.name}:known:*"])[0].build()
     assert isinstance(problem, Problem)
