@@ -65,7 +65,11 @@ def _command(commands: Any, run: Any, text: str) -> Any:
     parser.set_defaults(run=run)
     add = parser.add_argument_group("common options").add_argument
     add("--revision", help="a branch, tag or commit of a Hub name (default: main)")
-    add("--backend", metavar="NAME", help="where to compute (default: reference)")
+    add(
+        "--backend",
+        metavar="NAME",
+        help="where to compute (default: cpu if installed, or reference)",
+    )
     add("--overwrite", action="store_true", help="replace existing output")
     add("-q", "--quiet", action="store_true", help="show no progress")
     return parser.add_argument

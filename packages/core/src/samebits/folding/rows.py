@@ -19,10 +19,10 @@ def over_runs(combine: Callable[..., HostArray], values: HostArray, run: int) ->
     return values
 
 
-def peaks(
+def amaxes(
     encoding: Encoding, tiling: Tiling, codes: HostArray, terms: dict[str, HostArray]
 ) -> tuple[HostArray, HostArray]:
-    """fold.amax: the largest magnitude of each run of fold.outliers, and each row's A.
+    """fold.amax: the amax of each run of fold.outliers, and each row's A.
 
     `terms` has dw, and maybe mw and zero_point, for equal pieces of the rows. A magnitude is
     largest at the lowest or the highest level of its piece.
@@ -67,12 +67,12 @@ def float_factor(dw: HostArray, factor: HostArray) -> HostArray:
     return np.where(factor == 0, floats.ZERO, np.clip(dw * factor, -most, most)).astype(np.float16)
 
 
-def check_outliers(run_peaks: HostArray, name: str) -> None:
+def check_outliers(run_amax: HostArray, name: str) -> None:
     """fold.outliers, for one matrix."""
     # As bits, since a CPU in a flush mode would take a subnormal for 0.
-    bits = run_peaks.view(np.uint32)
-    bits = np.where(np.isfinite(run_peaks) & (bits >> 23 > 0), bits, 0)
-    most = spec.load().fold.outlier_ratio
+    bits = run_amax.view(np.uint32)
+    bits = np.where(np.isfinite(run_amax) & (bits >> 23 > 0), bits, 0)
+    most, run = spec.load().fold.outlier_ratio, spec.load().fold.outlier_run
     if not bits.any():
         return
     usual, largest = _lower_median(bits), bits.max(axis=1).view(np.float32).astype(np.float64)
@@ -80,8 +80,9 @@ def check_outliers(run_peaks: HostArray, name: str) -> None:
         if largest[row] > most * (median := max(usual, _lower_median(bits[row]))):
             raise OutlierError(
                 f"{name} cannot be folded: row {row} has a weight of {largest[row]:.3g}, which is "
-                f"{largest[row] / median:.0f} times the usual peak. Beyond {most} times, the rest "
-                "of such a row loses too many bits; leave it unfolded"
+                f"{largest[row] / median:.0f} times the median amax of {run} "
+                f"consecutive weights. Beyond {most} times, the rest of such a row loses too many "
+                "bits; leave it unfolded"
             )
 
 

@@ -73,18 +73,18 @@ def _measure(
     """Gives each row's A. `visit` gets each chunk with its codes, while they are in the cache."""
     (n, k), count = layout.shape[-2:], math.prod(layout.shape[:-2])
     amax = np.zeros((count, n), np.float32)
-    run_peaks = np.zeros((count, n, ceil_div(k, spec.load().fold.outlier_run)), np.float32)
+    run_amax = np.zeros((count, n, ceil_div(k, spec.load().fold.outlier_run)), np.float32)
 
     def measure_chunk(matrix: int, chunk: slice) -> None:
         span = range(matrix * n + chunk.start, matrix * n + chunk.stop)
         codes = stored.codes(span)
-        found, largest = rows.peaks(layout.encoding, stored.tiling, codes, stored.terms(span))
-        run_peaks[matrix, chunk], amax[matrix, chunk] = found[:, : run_peaks.shape[2]], largest
+        found, largest = rows.amaxes(layout.encoding, stored.tiling, codes, stored.terms(span))
+        run_amax[matrix, chunk], amax[matrix, chunk] = found[:, : run_amax.shape[2]], largest
         visit(matrix, chunk, codes, largest)
 
     _each_chunk(layout, measure_chunk)
     for matrix in range(count if check else 0):
-        rows.check_outliers(run_peaks[matrix], f"matrix {matrix} of w" if count > 1 else "w")
+        rows.check_outliers(run_amax[matrix], f"matrix {matrix} of w" if count > 1 else "w")
     return amax.reshape(layout.shape[:-1])
 
 
@@ -215,7 +215,7 @@ class _Stored:
         return values[line.ravel() % len(values)].take(columns // (elems or self._k), axis=1)
 
     def terms(self, span: range) -> dict[str, HostArray]:
-        """For `rows.peaks`, by the longest pieces that lie in one run and one sub-block."""
+        """For `rows.amaxes`, by the longest pieces that lie in one run and one sub-block."""
         piece = 1 if self._layout.blocks_cross_rows else min(self.tiling.sub_block_elems, RUN)
         columns, elems = np.arange(0, self._padded_k, piece), self._layout.encoding.sub_block_elems
         return {name: self._at(each, elems, span, columns) for name, each in self._terms.items()}

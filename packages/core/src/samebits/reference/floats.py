@@ -55,7 +55,7 @@ def to_ue8m0(scale: HostArray) -> HostArray:
 
 
 def floored(values: HostArray, floor: float) -> HostArray:
-    """The F() of several rules: +0 for a magnitude below `floor`."""
+    """The spec's floored(): +0 for a magnitude below `floor`."""
     return np.where(np.abs(values) < np.float32(floor), ZERO, values)
 
 

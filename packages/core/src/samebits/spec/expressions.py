@@ -29,7 +29,7 @@ def as_expression(message: str) -> str:
 
 
 def names(expression: str | int) -> set[str]:
-    """The values that it needs. It raises SyntaxError for anything but arithmetic on those."""
+    """The values that it needs. It raises SyntaxError for an attribute, subscript or lambda."""
     nodes = list(ast.walk(ast.parse(str(expression), mode="eval")))
     if any(isinstance(node, ast.Attribute | ast.Lambda | ast.Subscript) for node in nodes):
         raise SyntaxError("only arithmetic is allowed")

@@ -145,6 +145,7 @@ class Spec:
         """What a masked load gives: of an operand, a plane such as `x.codes`, or the workspace."""
         if buffer == "workspace":
             return self.arithmetic.workspace_fill
+        # Backends also name the buffers of w by what they hold.
         operand = "w" if buffer in ("weight", "planes", "tiles") else buffer.partition(".")[0]
         return self.operations[operation].operands[operand].fill
 

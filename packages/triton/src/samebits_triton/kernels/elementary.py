@@ -1,4 +1,4 @@
-"""The spec's own exponential and logarithm (arithmetic.exp2, arithmetic.log), and its F()."""
+"""The spec's exponential and logarithm (arithmetic.exp2, arithmetic.log), and its floored()."""
 
 import triton
 import triton.language as tl
