@@ -54,7 +54,7 @@ def flags() -> dict[str, list[str]]:
 
 def _public() -> Iterator[tuple[str, Any]]:
     for module in map(importlib.import_module, filter(importlib.util.find_spec, _MODULES)):
-        for name in module.__all__:
+        for name in (*module.__all__, *vars(module).get("_LAZY", ())):
             yield (path := f"{module.__name__}:{name}"), (value := getattr(module, name))
             for owner in value.__mro__ if inspect.isclass(value) else ():
                 if owner.__module__.startswith("samebits"):

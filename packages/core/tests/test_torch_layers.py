@@ -296,7 +296,7 @@ def test_a_graphs_numbers_do_not_depend_on_the_order_of_building():
         return Linear(k, 8, format=format, backend="triton")._held.kind
 
     kinds = [kind("nf4"), kind("fp4"), kind("nf4", 64)]
-    with mock.patch.dict(held._shells, clear=True):
+    with mock.patch.dict(held._templates, clear=True):
         assert [kind("nf4", 64), kind("fp4"), kind("nf4")] == kinds[::-1]
     assert len(set(kinds)) == 3
     Linear(128, 8, format="nf4", backend="reference")
@@ -308,3 +308,9 @@ def test_a_tangent_is_refused_and_not_dropped():
     x, layer = torch.ones(1, 64), Linear(64, 8, format="nf4")
     with pytest.raises(sb.UnsupportedError, match="forward-mode"):
         torch.func.jvp(layer, (x,), (x,))
+
+
+def test_the_result_of_an_inexact_layer_can_change_in_place():
+    layer, x = Linear(64, 8, format="nf4", exact=False), torch.randn(2, 3, 64, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(x).relu().sum(), x)
+    assert torch.equal(*torch.autograd.grad(layer(x).relu_().sum(), x), expected)

@@ -170,6 +170,7 @@ def test_load_model_passes_on_what_is_not_a_parameter_of_a_format(tmp_path):
         ({"variant": "fp16"}, "no variant"),
         ({"device": "meta", "device_map": "auto"}, "not both"),
         ({"reproducible": True, "exact": False}, "exact"),
+        ({"fold": True, "exact": False}, "only one"),
     ],
 )
 def test_load_model_refuses_a_wrong_keyword(options, message, llama):
@@ -271,6 +272,13 @@ def test_adapters_on_single_experts_load_again(tmp_path):
     assert again.config.model_type == "mixtral"
 
 
+def test_a_dict_will_do_and_inexact_layers_need_no_word_on_folding(tmp_path):
+    expected = logits(quantize_model(saved(tmp_path), "nf4", exact=False))
+    config = {"quant_method": "samebits", "format": "nf4", "exact": False}
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    assert torch.equal(logits(model), expected)
+
+
 def test_dequantize_leaves_an_ordinary_model(tmp_path):
     saved(tmp_path)
     model = loaded(tmp_path)
@@ -287,7 +295,7 @@ def test_dequantize_leaves_an_ordinary_model(tmp_path):
     ("format", "tied", "dtype"),
     [
         ("q4_k_m", True, torch.float32),
-        ("q4_k", False, torch.float32),
+        pytest.param("q4_k", False, torch.float32, marks=pytest.mark.slow),
         ("nf4", True, torch.float32),
         ("int4_group", False, torch.bfloat16),
     ],

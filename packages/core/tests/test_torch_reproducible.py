@@ -27,6 +27,7 @@ TEXTS = [
     torch.randint(1, 96, (n,), generator=torch.Generator().manual_seed(n)).tolist()
     for n in (131, 9, 30)
 ]
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
@@ -94,7 +95,8 @@ def with_lora(model, **settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), zip(FAMILIES, ("bfloat16", "float16", "float32", "bfloat16"), strict=True)
+    ("family", "dtype"),
+    [*zip(FAMILIES, ("bfloat16", "float16", "float32", "bfloat16"), strict=True)],
 )
 @torch.no_grad()
 def test_padding_and_packing_change_no_bit(folder, device, family, dtype):
@@ -107,7 +109,7 @@ def test_padding_and_packing_change_no_bit(folder, device, family, dtype):
         assert_same_bits(model(**packed(TEXTS, device), use_cache=use_cache).logits[0], expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", [slow("llama"), "qwen2"])
 @pytest.mark.parametrize("cache", ["dynamic", "static", None])
 def test_generate_gives_the_samplers_logits(folder, device, family, cache):
     prompts, oracle = [TEXTS[0][:126], *TEXTS[1:]], sampler(folder(family))
@@ -153,7 +155,9 @@ def test_load_model_takes_a_quantized_folder_and_saves_it(folder, device, fold, 
         assert_same_bits(model(**packed(TEXTS[1:], device)).logits[0], expected)
 
 
-@pytest.mark.parametrize("settings", [{}, {"use_rslora": True, "rank_pattern": {"v_proj": 40}}])
+@pytest.mark.parametrize(
+    "settings", [slow({}), {"use_rslora": True, "rank_pattern": {"v_proj": 40}}]
+)
 def test_the_trainer_agrees_with_both_samplers(folder, device, settings, tmp_path):
     model = peft.prepare_model_for_kbit_training(load(folder("qwen3"), device))
     model = with_lora(model, **settings)
@@ -182,8 +186,13 @@ def test_the_trainer_agrees_with_both_samplers(folder, device, settings, tmp_pat
     assert_same_bits(plain, logits_of(sampler(folder("qwen3")), texts))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-@pytest.mark.parametrize("layout", ["plain", "left", "packed"])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *(("qwen3", "plain"), ("qwen2", "left"), ("qwen2", "packed")),
+        *(slow("qwen2", "plain"), slow("qwen3", "left"), slow("qwen3", "packed")),
+    ],
+)
 def test_the_gradients_are_those_of_the_float_model(folder, device, family, layout):
     def gradients(model, batches):
         model = with_lora(model).train()
@@ -207,6 +216,69 @@ def test_the_gradients_are_those_of_the_float_model(folder, device, family, layo
         assert (found[name] - each).norm() < 0.15 * each.norm(), name
 
 
+@pytest.mark.parametrize(("family", "format"), [("llama", "q4_0"), ("qwen2", "q8_0")])
+@torch.no_grad()
+def test_a_gguf_gives_the_samplers_logits(device, family, format, tmp_path):
+    from packages.core.tests.test_torch_loading import write_gguf  # Only this test needs gguf.
+
+    floats = random_model(family, SIZES | {"num_hidden_layers": 1, "tie_word_embeddings": True})
+    path = write_gguf(tmp_path / "model.gguf", floats, format)
+    model = sbt.load_model(path, device=device, dtype="bfloat16", fold=True, reproducible=True)
+    expected = logits_of(sampler(path, None), TEXTS[1:])
+    assert_same_bits(model(**packed(TEXTS[1:], device)).logits[0], expected)
+
+
+@pytest.mark.parametrize("marks", ["return_flash_attn_kwargs", "return_seq_idx"])
+@torch.no_grad()
+def test_sequences_that_only_other_kernels_could_tell_apart_are_refused(folder, marks):
+    collate = transformers.DataCollatorWithFlattening(**{marks: True})
+    model, batch = load(folder("llama"), "cpu"), collate([{"input_ids": t} for t in TEXTS[1:]])
+    if (ends := batch.get("cu_seq_lens_q")) is not None:
+        batch["cu_seq_lens_q"] = ends[[0, 1, 2, 2]]  # As TRL pads them.
+    assert_same_bits(model(**batch).logits[0], logits_of(sampler(folder("llama")), TEXTS[1:]))
+    del batch["position_ids"]
+    with pytest.raises(sb.UnsupportedError, match="pass position_ids"):
+        model(**batch)
+
+
+@torch.no_grad()
+def test_transformers_loads_an_adapter_without_rounding_it(folder, device, tmp_path):
+    with_lora(load(folder("llama"), device)).save_pretrained(tmp_path)
+    (model := load(folder("llama"), device)).load_adapter(str(tmp_path))
+    expected = logits_of(sampler(folder("llama"), adapter=tmp_path), TEXTS[1:])
+    assert_same_bits(model(**packed(TEXTS[1:], device)).logits[0], expected)
+
+
+def test_the_sampler_refuses_an_adapter_on_the_head(folder, tmp_path):
+    model = with_lora(load(folder("mistral"), "cpu"), target_modules=["lm_head"])
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(sb.FileError, match=r"lm_head\.lora_A.* in one of this model's blocks"):
+        sampler(folder("mistral"), adapter=tmp_path)
+
+
+def test_a_norm_trains_beside_an_adapter(folder):
+    model = with_lora(load(folder("llama"), "cpu", "float32"), modules_to_save=["model.norm"])
+    model(**packed(TEXTS[1:2], "cpu")).logits.sum().backward()
+    assert model.get_base_model().model.norm.modules_to_save.default.weight.grad.any()
+
+
+def test_a_tied_head_counts_once_and_its_rows_are_read_with_a_warning(folder):
+    model = load(folder("llama"), "cpu", "float32")
+    floats = random_model("llama", SIZES | FAMILIES["llama"])
+    assert model.num_parameters() == floats.num_parameters()
+    with pytest.warns(UserWarning, match="not reproducible"):
+        rows = model.lm_head.weight[3:9]
+    assert torch.equal(rows, sb.dequantize(model.lm_head.quantized_weight())[3:9])
+    with pytest.raises(sb.UnsupportedError, match="is quantized"):
+        model.lm_head.weight[3:9] = 0
+
+
+def test_a_model_with_another_prefix_gets_the_format(tmp_path):
+    kind = transformers.AutoModelForQuestionAnswering
+    random_model("llama", SIZES, kind).save_pretrained(tmp_path)
+    assert load(tmp_path, "cpu", kind=kind).base_model.layers[1].mlp.up_proj.format == "nf4"
+
+
 def test_a_classifier_has_a_float_head_that_trains_and_ignores_the_batch(folder, device):
     kind = transformers.AutoModelForSequenceClassification
     model = load(folder("llama"), device, kind=kind, num_labels=3)
@@ -214,6 +286,8 @@ def test_a_classifier_has_a_float_head_that_trains_and_ignores_the_batch(folder,
     assert_same_bits(together[1:2], model(**packed(TEXTS[1:2], device)).logits.detach().cpu())
     together.sum().backward()
     assert model.score.weight.grad.any()
+    with pytest.raises(sb.UnsupportedError, match="and not loha"):
+        peft.get_peft_model(model, peft.LoHaConfig(target_modules=["score"]))
 
 
 @pytest.mark.parametrize(
@@ -246,6 +320,14 @@ def test_what_would_not_be_reproducible_is_refused(folder):
         peft.get_peft_model(model, peft.LoHaConfig(target_modules=["q_proj"]))
     with pytest.raises(sb.UnsupportedError, match="plain LoRA"):
         with_lora(load(folder("llama"), "cpu"), lora_bias=True)(input_ids=ids)
-    del model.model.norm.forward
-    with pytest.raises(sb.UnsupportedError, match="replaced the norms"):
+    with pytest.raises(sb.UnsupportedError, match="only causal"):
+        model(ids, is_causal=False)
+    with pytest.raises(sb.UnsupportedError, match="no quantized cache"):
+        model(ids, past_key_values=object.__new__(transformers.QuantizedCache))
+    with pytest.raises(sb.UnsupportedError, match="on the embeddings"):
+        with_lora(load(folder("mistral"), "cpu"), target_modules=["embed_tokens"])(input_ids=ids)
+    with pytest.raises(sb.UnsupportedError, match="2 blocks, and now has 3"):
+        with_lora(load(folder("llama"), "cpu"), layer_replication=[(0, 2), (1, 2)])(input_ids=ids)
+    del model.model.layers[1].mlp.forward
+    with pytest.raises(sb.UnsupportedError, match="forward pass of a LlamaMLP"):
         model(ids)

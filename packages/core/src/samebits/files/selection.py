@@ -8,8 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from samebits.errors import ArgumentError, FileError
 from samebits.files.checkpoint import Checkpoint
 from samebits.files.faults import blame
-from samebits.files.loaders.names import is_diffusers
-from samebits.files.loaders.names import is_linear_weight as is_linear_weight
+from samebits.files.loaders.names import is_diffusers, is_linear_weight
 from samebits.files.schemes import GGUF
 from samebits.files.schemes.base import is_stack
 from samebits.files.schemes.gpt_oss import GptOss

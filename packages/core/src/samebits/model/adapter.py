@@ -54,8 +54,10 @@ def read(path: str | os.PathLike[str] | Checkpoint, config: Config) -> dict[str,
     for name, entry in stored._entries.items():
         match = _NAME.fullmatch(name)
         weight = tensors.renamed(f"{match[1]}.weight") if match else ""
-        if not (match and entry.is_float and len(shapes.get(weight, ())) == 2):
-            raise FileError(entry.file, name, "it is not LoRA's A or B for a layer of this model")
+        is_layer = weight.startswith("blk.") and len(shapes.get(weight, ())) == 2
+        if not (match and entry.is_float and is_layer):
+            cause = "it is not LoRA's A or B for a layer in one of this model's blocks"
+            raise FileError(entry.file, name, cause)
         modules[weight] = match[1]
     if not modules:
         raise FileError(place, None, "it holds no tensor")

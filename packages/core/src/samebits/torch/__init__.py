@@ -26,14 +26,15 @@ __all__ = [
     "quantize_model",
     "save_model",
 ]
+_LAZY = ("SamebitsConfig",)
+"""Public too. They need transformers, which takes seconds to import and may be absent."""
 
 _register(adapters.on_new_child)  # type: ignore[arg-type]
 
 
 def __getattr__(name: str) -> Any:
-    """SamebitsConfig needs transformers, which takes seconds to import and may be absent."""
-    if name != "SamebitsConfig":
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from samebits.torch.quantizer import SamebitsConfig
+    from samebits.torch import quantizer
 
-    return SamebitsConfig
+    return getattr(quantizer, name)

@@ -103,6 +103,8 @@ def _load_adapter(
             if isinstance(copies := each._modules.get("modules_to_save"), _FloatCopies)
             and adapter_name in copies
         ]
+        if not wrappers:
+            raise
         for each in wrappers:  # Assigning an item would decode the copy again.
             each.modules_to_save.add_module(adapter_name, copy.deepcopy(each.original_module))
         result = load()
@@ -126,13 +128,13 @@ def _on_floats(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:
     if isinstance(layer, QUANTIZED):
         vars(inner)[PACKED], layer = layer, decoded(layer)
     # The adapter was made for a weight of outputs by inputs.
-    turned = is_transposed(layer)
-    rows = linear_of(nn.Parameter(layer.weight.data.T), layer.bias) if turned else layer
+    transposed = is_transposed(layer)
+    rows = linear_of(nn.Parameter(layer.weight.data.T), layer.bias) if transposed else layer
     inner._modules["base_layer"] = rows
     try:
         getattr(type(wrapper), method)(wrapper, *args, **kwargs)
     finally:
-        if turned:
+        if transposed:
             layer.weight.data = rows.weight.data.T.contiguous()
         if PACKED in vars(inner) and not any(each.merged for each in chain):
             layer = vars(inner).pop(PACKED).to(layer.weight).train(layer.training)

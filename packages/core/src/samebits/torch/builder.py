@@ -9,7 +9,8 @@ import samebits as sb
 from samebits.formats.encoding import Encoding
 from samebits.torch import caller
 from samebits.torch.folding import Fold
-from samebits.torch.linear import Linear, check_arithmetic, check_operands
+from samebits.torch.linear import Linear
+from samebits.torch.operands import check_arithmetic, check_operands
 
 _MOST_NAMED = 4
 
@@ -34,9 +35,8 @@ class Builder:
                 w, bias, backend=self._backend, device=device, exact=self._exact
             )
         check_operands(w, bias, exact=False, fold=False)
-        layer = Linear.__new__(Linear)
         try:
-            layer._begin(w, bias, self._backend, device, True, Fold(if_possible=True))
+            layer = Linear._of(w, bias, self._backend, device, True, Fold(if_possible=True))
         except sb.ShapeError as error:
             raise sb.ShapeError(f"layer {name}: {error}") from None
         if layer._unfolded_because:

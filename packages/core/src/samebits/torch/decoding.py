@@ -9,10 +9,9 @@ from torch import Tensor, nn
 import samebits as sb
 from samebits.torch.embedding import Embedding
 from samebits.torch.experts import Experts
-from samebits.torch.held import as_tensor
 from samebits.torch.linear import Linear
 from samebits.torch.parallel import ParallelLinear
-from samebits.torch.reproducible import MARK
+from samebits.torch.placeholder import MARK
 
 QUANTIZED = (Linear, Embedding)
 _HOOKS = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
@@ -77,8 +76,7 @@ def _float_layer(old: Linear | Embedding, dtype: torch.dtype | None) -> nn.Modul
     trains = peer is None or peer.requires_grad
     new: Any
     if isinstance(old, Embedding):
-        table = as_tensor(sb.dequantize(old.quantized_weight(), dtype))
-        new = nn.Embedding.from_pretrained(table, not trains, old.padding_idx)  # type: ignore[no-untyped-call]
+        new = nn.Embedding.from_pretrained(old._floats(dtype), not trains, old.padding_idx)  # type: ignore[no-untyped-call]
     else:
         rows = old._floats(dtype)
         if old._was_transposed:

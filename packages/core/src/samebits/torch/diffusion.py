@@ -15,7 +15,7 @@ from samebits.files.folders.settings import without_config
 from samebits.files.loaders.names import is_diffusers
 from samebits.torch import flux, methods, models, renaming, source
 from samebits.torch.builder import Builder
-from samebits.torch.linear import quantize_weight
+from samebits.torch.operands import quantize_weight
 
 if TYPE_CHECKING:
     from samebits.torch.quantizer import SamebitsConfig

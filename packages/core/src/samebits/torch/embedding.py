@@ -23,7 +23,7 @@ class Embedding(nn.Embedding):
 
     _like: Tensor
     _tied_to: str | None = None
-    """The name of the checkpoint's tensor, if a loader gave another layer a copy of it too."""
+    """As for `Linear`."""
     padding_idx = max_norm = None
     norm_type, scale_grad_by_freq, sparse = 2.0, False, False
 
@@ -52,6 +52,9 @@ class Embedding(nn.Embedding):
         planes = {name: self.get_buffer(key).clone() for name, key in self._planes.items()}
         shape, params = (self.num_embeddings, self.embedding_dim), json.loads(self._params)
         return sb.QuantizedTensor.from_planes(self.format, shape, planes, **params)
+
+    def _floats(self, dtype: torch.dtype) -> Tensor:
+        return as_tensor(sb.dequantize(self.quantized_weight(), dtype))
 
     def forward(self, input: Tensor) -> Tensor:
         planes = [

@@ -162,8 +162,10 @@ class Experts(nn.Module):
                 names = [f"{prefix}.{index}.{stack}.{leaf}" for index in range(self.num_experts)]
                 if names[0] in tensors:
                     whole = _stacked(f"{prefix}.{stack}", [tensors.pop(name) for name in names])
-                    turned = self._is_transposed and leaf == "weight" and isinstance(whole, Tensor)
-                    tensors[f"{prefix}.{stack}{suffix}"] = whole.mT if turned else whole
+                    transposed = (
+                        self._is_transposed and leaf == "weight" and isinstance(whole, Tensor)
+                    )
+                    tensors[f"{prefix}.{stack}{suffix}"] = whole.mT if transposed else whole
 
 
 def _stacked(stack: str, parts: Sequence[Any]) -> Any:

@@ -31,9 +31,10 @@ _Prepare = Callable[[str | None, torch.device], sb.PreparedWeight]
 _TICKETED = 0
 # A graph may be saved, and in another process its numbers must not name some other weight.
 _tickets = itertools.count(secrets.randbits(62))
-_shells: dict[int, sb.PreparedWeight] = {}
-"""For each kind, a weight whose buffers have only names."""
-_living: "weakref.WeakValueDictionary[Hashable, Weight]" = weakref.WeakValueDictionary()
+_templates: dict[int, sb.PreparedWeight] = {}
+"""For each kind, a weight whose buffers have only names, for `find` to fill in."""
+_in_use: "weakref.WeakValueDictionary[Hashable, Weight]" = weakref.WeakValueDictionary()
+"""The weights that some layer or backward pass still holds, by their buffers."""
 
 
 class Weight:
@@ -66,7 +67,8 @@ class Weight:
         if not exact:
             bias = bias if bias is None else bias.to(x.dtype)
             with _without_autocast(x):
-                return torch.nn.functional.linear(x, self.floats(x.dtype), bias)
+                y = torch.nn.functional.linear(x, self.floats(x.dtype), bias)
+            return y.detach()  # It may be a view, which autograd would not let change in place.
         if self._direct:
             return sb.matmul(x, self.prepared, bias)
         return sb.matmul(x.cpu(), self.prepared, bias if bias is None else bias.cpu()).to(x.device)
@@ -120,13 +122,13 @@ class Held(Weight):
             isinstance(each, Tensor) and each.device == device for each in self.buffers
         ):
             self.kind = _kind(prepared)
-            _living[_key(self.buffers, self.kind)] = self
+            _in_use[_key(self.buffers, self.kind)] = self
         else:
             ticket = torch.tensor([next(_tickets)], device="cpu")
             self.kind, self.buffers = _TICKETED, [ticket]
             # A backward pass may outlive the layer, and has only the ticket.
             own = vars(ticket)["weight"] = Weight(prepared, device, direct, kept)
-            _living[_key(self.buffers, self.kind)] = own
+            _in_use[_key(self.buffers, self.kind)] = own
 
 
 def hold(
@@ -154,17 +156,17 @@ def moved(weight: Weight, backend: str | None, device: torch.device) -> Held:
 
 def find(buffers: Sequence[Tensor], kind: int) -> Weight:
     """The layer's own if these are its buffers, since that has its calls planned already."""
-    if (weight := _living.get(_key(buffers, kind))) is not None:
+    if (weight := _in_use.get(_key(buffers, kind))) is not None:
         return weight
-    if kind not in _shells:
+    if kind not in _templates:
         raise sb.ArgumentError(
             "the layer of this graph was moved, loaded or deleted, or is in another process"
         )
-    shell, kept = _shells[kind], None
-    count = len(shell._parts[0])
-    if isinstance(shell, FoldedWeight):
-        kept = dict(zip(shell._kept, buffers[count:], strict=True))
-    return Weight(_with_buffers(shell, buffers[:count]), buffers[0].device, True, kept)
+    template, kept = _templates[kind], None
+    count = len(template._parts[0])
+    if isinstance(template, FoldedWeight):
+        kept = dict(zip(template._kept, buffers[count:], strict=True))
+    return Weight(_with_buffers(template, buffers[:count]), buffers[0].device, True, kept)
 
 
 def _prepare(w: sb.QuantizedTensor, backend: str | None, device: torch.device) -> sb.PreparedWeight:
@@ -185,7 +187,7 @@ def _kind(prepared: sb.PreparedWeight) -> int:
     facts = sb.__version__, prepared.backend, prepared.device, prepared.layout.encoding
     text = " ".join(map(str, (*facts, prepared.shape))) + " folded" * prepared.folded
     kind = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7]) + 1
-    _shells.setdefault(kind, _with_buffers(prepared, [None] * len(prepared._parts[0])))
+    _templates.setdefault(kind, _with_buffers(prepared, [None] * len(prepared._parts[0])))
     return kind
 
 

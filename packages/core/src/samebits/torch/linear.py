@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
-from samebits.folding.tiling import check_folds
-from samebits.formats.encoding import Encoding
 from samebits.torch import fallback, held, ops, placeholder, product
 from samebits.torch.folding import Fold
+from samebits.torch.operands import check_encoding, check_operands, device_of, quantize_weight
 
 
 class Linear(nn.Linear):
@@ -84,8 +83,14 @@ class Linear(nn.Linear):
     ) -> Self:
         """`device` defaults to that of w's planes if they are torch's, or else to the CPU."""
         check_operands(w, bias, exact, fold)
-        layer, how = cls.__new__(cls), Fold(check_outliers) if fold else None
-        layer._begin(w, bias, backend, device_of(w, device), exact, how)
+        how = Fold(check_outliers) if fold else None
+        return cls._of(w, bias, backend, device_of(w, device), exact, how)
+
+    @classmethod
+    def _of(cls, *arguments: Any) -> Self:
+        """A layer from the arguments of `_begin`, without the random weight of `__init__`."""
+        layer = cls.__new__(cls)
+        layer._begin(*arguments)
         return layer
 
     def _begin(
@@ -208,43 +213,6 @@ class Linear(nn.Linear):
         self._hold(w, next(iter(planes.values())).device)
 
 
-def check_operands(w: Any, bias: Tensor | None, exact: bool, fold: bool) -> None:
-    if not isinstance(w, sb.QuantizedTensor):
-        raise sb.DTypeError(f"w is a {type(w).__name__}; expected a QuantizedTensor")
-    if len(w.shape) != 2:
-        raise sb.ShapeError(f"w has shape {w.shape}; expected a matrix")
-    if bias is not None and bias.shape != w.shape[:1]:
-        raise sb.ShapeError(f"bias has shape {tuple(bias.shape)}; expected {w.shape[:1]}")
-    check_encoding(w.layout.encoding, exact, fold)
-
-
-def device_of(w: sb.QuantizedTensor, named: Any) -> torch.device:
-    plane = next(iter(w.planes.values()))
-    own = plane.device if isinstance(plane, Tensor) else "cpu"
-    return torch.device(own if named is None else named)
-
-
-def check_arithmetic(exact: bool, fold: bool) -> None:
-    if fold not in (False, True):
-        raise sb.ArgumentError(f"fold is {fold!r}; expected True or False")
-    if fold and not exact:
-        raise sb.ArgumentError(
-            "fold=True is an exact matmul, and exact=False is torch's; give only one of them"
-        )
-
-
-def check_encoding(encoding: Encoding, exact: bool, fold: bool) -> None:
-    check_arithmetic(exact, fold)
-    if fold:
-        check_folds(encoding)
-    elif exact and not encoding.format.matmul:
-        unless = " unless fold=True" * encoding.format.folds
-        raise sb.UnsupportedError(
-            f"{encoding.format.name} has no matmul{unless}; exact=False decodes it at each call "
-            "instead"
-        )
-
-
 def _refuse_transformers_saving() -> None:
     """transformers would write the planes under names that no loader knows, and later load such
     layers with random weights. A layer has no link to its model, so only its caller can tell.
@@ -257,13 +225,3 @@ def _refuse_transformers_saving() -> None:
         raise sb.UnsupportedError(
             "transformers cannot save quantized layers; use samebits.torch.save_model"
         )
-
-
-def quantize_weight(
-    weight: Tensor, format: str, backend: str | None, params: dict[str, Any]
-) -> sb.QuantizedTensor:
-    if weight.is_meta:
-        raise sb.DeviceError("the weight is on the meta device, and has no values to quantize")
-    floats = weight.detach()
-    floats = floats if held.runs_on(backend, floats.device) else floats.cpu()
-    return sb.quantize(floats, format, backend=backend, **params)

@@ -18,6 +18,7 @@ from samebits.files.folders.settings import without_config
 from samebits.files.gguf import config as gguf_config
 from samebits.files.gguf import foreign
 from samebits.torch import diffusion, methods
+from samebits.torch.operands import check_arithmetic
 from samebits.torch.saving import ORIGIN
 from samebits.torch.source import Source
 
@@ -58,6 +59,7 @@ def load_model(
     of_formats = {name for each in spec.load().formats.values() for name in each.params}
     options = {name: params.pop(name) for name in list(params) if name not in of_formats}
     patterns: Any = {"include": include, "exclude": exclude}
+    check_arithmetic(exact, fold)
     how = SamebitsConfig(
         format, fold, reproducible, backend=backend, exact=exact, **patterns, **params
     )
@@ -112,6 +114,8 @@ def _from_pretrained(
     settings = without_config(checkpoint.metadata)
     if checkpoint.layout == schemes.GGUF:
         settings = gguf_config.of(checkpoint)
+        if settings["model_type"] == "qwen2":
+            del settings["attention_bias"]  # It always has those biases, and no such setting.
     if "model_type" not in settings:
         raise sb.FileError(path, None, "it has no config.json that names a model_type")
     if auto_class is None and "num_labels" in options and not _classifies(settings):

@@ -12,7 +12,7 @@ from samebits.files.schemes.base import Floats
 from samebits.formats.encoding import Encoding
 from samebits.model import config as configs
 from samebits.model import tensors
-from samebits.torch import models
+from samebits.torch import models, ties
 
 if TYPE_CHECKING:
     from samebits.torch.quantizer import SamebitsConfig
@@ -26,7 +26,13 @@ def as_in_model(model: Any, config: "SamebitsConfig", files: Sequence[str]) -> d
         raise sb.ArgumentError(
             f"{config.format} is a mix for the models that Model runs: {error}"
         ) from None
-    stored, usual = _stored_dtypes(config, files), dtypes.name_of(model.dtype)
+
+    def renamed(name: str) -> str:
+        """A model for answering questions has a prefix of its own."""
+        return tensors.renamed(name.removeprefix(f"{model.base_model_prefix}."))
+
+    stored = {renamed(name): dtype for name, dtype in _stored_dtypes(config, files).items()}
+    usual = dtypes.name_of(model.dtype)
     entries = {
         name: Entry(shape, stored.get(name, usual), tuple)
         for name, shape in tensors.shapes(own).items()
@@ -35,19 +41,19 @@ def as_in_model(model: Any, config: "SamebitsConfig", files: Sequence[str]) -> d
     layout = Floats.name if config._source is None else config._source.checkpoint.layout
     described, backend = sb.Checkpoint(entries, layout, {}), registry.get_backend("reference")
     entries = tensors.quantized(described, own, config.format, config.params, backend)
-    layers = models.select(model, config.include, config.exclude, models.tied_families(model))
+    tied = {name for group in ties.groups(model) for name in group}
+    layers = models.select(model, config.include, config.exclude, tied)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     layers |= {n: each for n, each in model.named_modules() if config.reproducible and each in ends}
-    found = {name: entries.get(tensors.renamed(f"{name}.weight")) for name in layers}
+    found = {name: entries.get(renamed(f"{name}.weight")) for name in layers}
     return {name: entry.encoding for name, entry in found.items() if entry and entry.encoding}
 
 
 def _stored_dtypes(config: "SamebitsConfig", files: Sequence[str]) -> dict[str, str]:
-    """By llama.cpp's names. Nothing is known of a state dict before it is read."""
+    """Nothing is known of a state dict before it is read."""
     from transformers.modeling_utils import load_state_dict
 
-    headers = (load_state_dict(file, map_location="meta").items() for file in files)
-    found = {name: dtypes.name_of(each.dtype) for name, each in itertools.chain(*headers)}
     if config._source is not None:
-        found = {name: entry.dtype for name, entry in config._source.checkpoint._entries.items()}
-    return {tensors.renamed(name): dtype for name, dtype in found.items()}
+        return {name: entry.dtype for name, entry in config._source.checkpoint._entries.items()}
+    headers = (load_state_dict(file, map_location="meta").items() for file in files)
+    return {name: dtypes.name_of(each.dtype) for name, each in itertools.chain(*headers)}

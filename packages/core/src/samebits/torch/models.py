@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import samebits as sb
 from samebits.arrays import dtypes
 from samebits.files import selection
+from samebits.files.loaders.names import is_linear_weight
 from samebits.files.schemes import int4
 from samebits.files.schemes.base import is_stack
 from samebits.formats.encoding import Encoding
@@ -16,13 +17,13 @@ from samebits.formats.layout import Layout
 from samebits.torch import caller, methods
 from samebits.torch.builder import Builder, folds
 from samebits.torch.decoding import has_adapters, is_transposed
-from samebits.torch.linear import check_encoding, quantize_weight
+from samebits.torch.operands import check_encoding, quantize_weight
 
-Model = TypeVar("Model", bound=nn.Module)
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def quantize_model(
-    model: Model,
+    model: ModuleT,
     format: str,
     backend: str | None = None,
     *,
@@ -31,7 +32,7 @@ def quantize_model(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     **params: Any,
-) -> Model:
+) -> ModuleT:
     """Swaps a model's linear layers in place, and returns it. Heads and tied weights stay float.
 
     With `fold`, a weight that cannot be folded is left unfolded, with a warning.
@@ -50,7 +51,7 @@ def quantize_model(
         # Each float layer is let go as soon as it is swapped.
         for name in list(layers):
             old = layers.pop(name)
-            w = quantize_weight(as_rows(old, old.weight), format, backend, params)
+            w = quantize_weight(outputs_by_inputs(old, old.weight), format, backend, params)
             new = builder.linear(name, w, old.bias, old.weight.device)
             new._was_transposed = is_transposed(old)
             model.set_submodule(name, new.train(old.training))
@@ -78,13 +79,13 @@ def choose(
     chosen = select(model, include, exclude, tied)
     for name, layer in chosen.items():
         try:
-            Layout.of(encoding, tuple(as_rows(layer, layer.weight).shape))
+            Layout.of(encoding, tuple(outputs_by_inputs(layer, layer.weight).shape))
         except (sb.ShapeError, sb.UnsupportedError) as error:
             raise type(error)(f"layer {name}: {error}") from None
     if stack := next((n for n, p in model.named_parameters() if is_stack(n, p.shape)), None):
         caller.warn(f"stacked experts, such as {stack}, stay float")
     if format == int4.FORMAT and params.get("block_size") is None:
-        widths = (as_rows(layer, layer.weight).shape[1] for layer in chosen.values())
+        widths = (outputs_by_inputs(layer, layer.weight).shape[1] for layer in chosen.values())
         params = {**params, "block_size": int4.fitting_block(widths)}
     return chosen, params
 
@@ -100,28 +101,16 @@ def select(
         f"{name}.weight": layer
         for name, layer in model.named_modules()
         if name and is_linear(layer) and owners[id(layer.weight)] == 1
-        if selection.is_linear_weight(f"{name}.weight", diffusers=diffusers)
+        if is_linear_weight(f"{name}.weight", diffusers=diffusers)
         if f"{name}.weight" not in tied
     }
     names = selection.narrow(candidates, parameters, include, exclude)
     if not names:
-        raise sb.ArgumentError("the model has no float linear layer to quantize")
+        raise sb.ArgumentError(
+            "the model has no float linear layer to quantize; heads, tied weights and subclasses "
+            "of nn.Linear stay float"
+        )
     return {name.removesuffix(".weight"): candidates[name] for name in names}
-
-
-def tied_families(model: Any) -> dict[str, list[str]]:
-    """For each tied weight of a model of transformers, all of its names."""
-    families: dict[str, list[str]] = {}
-    for name, source in model.all_tied_weights_keys.items():
-        families[name] = families.setdefault(source, [source])
-        families[name].append(name)
-    return families
-
-
-def untie(model: Any, names: Sequence[str]) -> None:
-    model.config.tie_word_embeddings = False
-    for name in names:
-        model.all_tied_weights_keys.pop(name, None)
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -129,8 +118,7 @@ def is_linear(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear or is_transposed(layer)
 
 
-def as_rows(layer: nn.Module | None, weight: Tensor) -> Tensor:
-    """The layer's float weight as outputs by inputs."""
+def outputs_by_inputs(layer: nn.Module | None, weight: Tensor) -> Tensor:
     return weight.T if is_transposed(layer) else weight
 
 

@@ -22,7 +22,8 @@ from samebits.ops import cutting
 from samebits.ops.fold import FoldedActivations
 from samebits.torch import collectives, folding, ops, steps
 from samebits.torch.collectives import Group
-from samebits.torch.linear import Linear, check_operands, device_of
+from samebits.torch.linear import Linear
+from samebits.torch.operands import check_operands, device_of
 from samebits.torch.shard import FoldedColumns
 
 
@@ -199,7 +200,7 @@ class RowParallelLinear(ParallelLinear):
         return collectives.gathered(y, shares, self._group)
 
     def _add_integers(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """folded_sums.value."""
+        """The spec's rule folded_sums.value."""
         assert isinstance(self.shard, FoldedColumns)
         weight, own = self.shard._held, self._blocks[self._rank]
         dtype = dtypes.float_name(x.dtype, "the dtype of x")

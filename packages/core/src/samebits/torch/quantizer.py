@@ -15,9 +15,9 @@ import samebits as sb
 from samebits.backend import registry
 from samebits.files.gguf.mix import MIXES
 from samebits.formats.encoding import Encoding
-from samebits.torch import methods
+from samebits.torch import methods, reproducible
 from samebits.torch.builder import folds
-from samebits.torch.linear import check_arithmetic, check_encoding
+from samebits.torch.operands import check_arithmetic, check_encoding
 from samebits.torch.replacing import Replacements
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ class SamebitsConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     `format` may also be a mix of llama.cpp's, such as "q4_k_m", and `params` are the format's.
     With `fold`, a weight that cannot be folded is left unfolded, with a warning. `reproducible`
-    gives the model the weights and the logits of `samebits.Model`.
+    gives the model the weights and the logits of `samebits.Model`. With `exact=False` the layers
+    use torch's matmul, and `fold` has no effect.
     """
 
     _source: "Source | None" = None
@@ -53,6 +54,8 @@ class SamebitsConfig(QuantizationConfigMixin):  # type: ignore[misc]
             raise sb.ArgumentError(f"{[*params, 'include or exclude'][0]} needs a format")
         if backend is not None:
             registry.get_backend(backend)
+        if fold is True and not exact:
+            fold = False  # It is the default, so the caller need not have asked for it.
         check_arithmetic(exact, fold)
         if reproducible not in (False, True):
             raise sb.ArgumentError(f"reproducible is {reproducible!r}; expected True or False")
@@ -124,8 +127,6 @@ class SamebitsQuantizer(HfQuantizer):  # type: ignore[misc]
                 "ColumnParallelLinear and RowParallelLinear for that"
             )
         if config.reproducible:
-            from samebits.torch import reproducible
-
             reproducible.check(model.config)
         self._replacements = Replacements(model, config, checkpoint_files or ())
         # A weight that was cast to the model's dtype first would be rounded twice.
@@ -151,11 +152,9 @@ class SamebitsQuantizer(HfQuantizer):  # type: ignore[misc]
         assert replacements is not None
         del self._replacements, model._get_dtype_plan
         replacements.swap()
-        methods.update(model)
         if config.reproducible:
-            from samebits.torch import reproducible
-
             reproducible.swap(model, config.backend, config.fold)
+        methods.update(model)
         return model
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

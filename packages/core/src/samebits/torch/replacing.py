@@ -21,11 +21,11 @@ from samebits.files.schemes.gpt_oss import GptOss
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout
 from samebits.model.tensors import USUAL_FORMAT
-from samebits.torch import experts, mixes, models, renaming, reproducible
+from samebits.torch import experts, mixes, models, renaming, reproducible, ties
 from samebits.torch.builder import Builder
 from samebits.torch.decoding import QUANTIZED, is_transposed, linear_of
 from samebits.torch.embedding import Embedding
-from samebits.torch.linear import quantize_weight
+from samebits.torch.operands import quantize_weight
 
 if TYPE_CHECKING:
     from samebits.torch.quantizer import SamebitsConfig
@@ -40,9 +40,10 @@ class Replacements:
     def __init__(self, model: Any, config: "SamebitsConfig", files: Sequence[str]) -> None:
         self._model, self._config, self._source = model, config, config._source
         self._builder = Builder(config.backend, config.exact, config.fold)
-        self._families = models.tied_families(model)
-        self._slots: dict[str, Tensor] = model.state_dict()
-        self._wider = model._get_dtype_plan(model.dtype)
+        self._groups = ties.groups(model)  # Before `match` unties any.
+        self._tied = {name: group for group in self._groups for name in group}
+        self._meta_tensors: dict[str, Tensor] = model.state_dict()
+        self._dtype_plan = model._get_dtype_plan(model.dtype)
         self._made: dict[str, nn.Module] = {}
         self._error: Exception | None = None
         self._packed = {} if self._source is None else self._source.match(model)
@@ -60,9 +61,11 @@ class Replacements:
             layers = (name for stack in module._leaves for name in self._layers(prefix, stack))
             if self._source is None and self._encodings.keys().isdisjoint(layers):
                 del self._experts[prefix]
-        self.sizes = {name: self._size(name) for name in self._slots if self._is_replaced(name)}
+        self.sizes = {
+            name: self._size(name) for name in self._meta_tensors if self._is_replaced(name)
+        }
         """The bytes that each parameter will take, of those that are replaced."""
-        self.wanted = {twin for name in self.sizes for twin in self._twins(name)}
+        self.wanted = {alias for name in self.sizes for alias in self._aliases(name)}
         """The parameters that `take` must be given."""
 
     def _usual_leaves(self) -> dict[str, dict[str, list[str]]]:
@@ -93,7 +96,7 @@ class Replacements:
             return {}
         arithmetic = config.exact, config.fold
         chosen, params = models.choose(
-            model, format, config.params, *arithmetic, *patterns, tied=self._families
+            model, format, config.params, *arithmetic, *patterns, tied=self._tied
         )
         return dict.fromkeys(chosen, Encoding.of(format, params))
 
@@ -101,11 +104,11 @@ class Replacements:
         """Those whose weights make up a parameter of the float model."""
         if prefix in self._experts:
             return [f"{prefix}.{name}" for name in self._experts[prefix].names(leaf)]
-        return [prefix] * (leaf == "weight")
+        return [prefix] if leaf == "weight" else []
 
-    def _twins(self, name: str) -> list[str]:
-        """With the name itself. A checkpoint may have a tied weight under any of its names."""
-        return [name] if name in self._packed else self._families.get(name, [name])
+    def _aliases(self, name: str) -> list[str]:
+        """All the names of a parameter. A checkpoint may have a tied one under any of them."""
+        return [name] if name in self._packed else self._tied.get(name, [name])
 
     def _is_replaced(self, name: str) -> bool:
         prefix, _, leaf = name.rpartition(".")
@@ -115,22 +118,23 @@ class Replacements:
     def _size(self, name: str) -> int:
         if name in self._packed:
             return sum(entry.nbytes for entry in self._packed[name])
-        total = 0
-        for layer in self._layers(*name.rpartition(".")[::2]):
-            rows = models.as_rows(self._old[layer], self._old[layer].weight)
+        (prefix, _, leaf), total = name.rpartition("."), 0
+        for layer in self._layers(prefix, leaf):
+            rows = models.outputs_by_inputs(self._old[layer], self._old[layer].weight)
             encoding = self._encodings.get(layer)
             total += (rows if encoding is None else Layout.of(encoding, tuple(rows.shape))).nbytes
         return total
 
     def _dtype(self, name: str) -> torch.dtype:
         """Some models keep a few modules in float32."""
-        found = (to for key, to in self._wider.items() if re.search(key.replace("*", ".*"), name))
-        return next(found, self._slots[name].dtype)
+        plan = self._dtype_plan.items()
+        found = (to for key, to in plan if re.search(key.replace("*", ".*"), name))
+        return next(found, self._meta_tensors[name].dtype)
 
     def take(self, name: str, value: Tensor, devices: _Devices) -> Tensor:
         """Makes the layers of a parameter, and returns what the float model is to hold."""
-        slot, dtype, twins = self._slots[name], self._dtype(name), self._twins(name)
-        if name not in self._packed and value.shape != slot.shape:
+        meta, dtype, aliases = self._meta_tensors[name], self._dtype(name), self._aliases(name)
+        if name not in self._packed and value.shape != meta.shape:
             self.wanted.discard(name)  # transformers refuses it, or starts it afresh if told to.
         if name not in self.wanted:
             return value.to(dtype)
@@ -140,9 +144,9 @@ class Replacements:
                 self._make(name, value, devices)
             except Exception as error:
                 self._error = error
-        if not all(twin in self.sizes for twin in twins):
+        if not all(alias in self.sizes for alias in aliases):
             return value.to(dtype)
-        return torch.empty((*slot.shape[:-1], 0), dtype=dtype, device=devices(name))
+        return torch.empty((*meta.shape[:-1], 0), dtype=dtype, device=devices(name))
 
     def _make(self, name: str, value: Tensor, devices: _Devices) -> None:
         config = self._config
@@ -152,23 +156,23 @@ class Replacements:
             params = dict(encoding.params)
             return quantize_weight(floats, encoding.format.name, config.backend, params)
 
-        for twin in (each for each in self._twins(name) if each in self.sizes):
-            prefix, _, leaf = twin.rpartition(".")
-            if twin != name and prefix in self._made:
+        for alias in (each for each in self._aliases(name) if each in self.sizes):
+            prefix, _, leaf = alias.rpartition(".")
+            if alias != name and prefix in self._made:
                 continue
             parts: Iterable[Any]
             if self._source is not None and name in self._packed:
                 parts = self._source.matrices(name)
             elif prefix in self._experts:
-                parts = self._experts[prefix].matrices(leaf, value.to(devices(twin)))
+                parts = self._experts[prefix].matrices(leaf, value.to(devices(alias)))
             else:
-                parts = [models.as_rows(self._old[prefix], value.to(devices(twin)))]
+                parts = [models.outputs_by_inputs(self._old[prefix], value.to(devices(alias)))]
             with contextlib.nullcontext() if self._source is None else self._source.blame(name):
                 for layer, w in zip(self._layers(prefix, leaf), parts, strict=True):
                     if layer in self._encodings:
                         models.check_weight(layer, w)
                         w = quantized(w, self._encodings[layer])
-                    self._made[layer] = self._layer(layer, w, self._dtype(twin), devices(twin))
+                    self._made[layer] = self._layer(layer, w, self._dtype(alias), devices(alias))
 
     def _layer(self, name: str, w: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
         """It gets its bias later."""
@@ -190,7 +194,7 @@ class Replacements:
         for name in sorted(self.wanted & self.sizes.keys()):
             (prefix, _, leaf), value = name.rpartition("."), model.get_parameter(name)
             # transformers asks only about the first of the weights that it cuts from one tensor.
-            is_loaded = getattr(value, "_is_hf_initialized", False) and name not in self._families
+            is_loaded = getattr(value, "_is_hf_initialized", False) and name not in self._tied
             if self._layers(prefix, leaf)[0] not in self._made and (is_loaded or leaf != "weight"):
                 self._make(name, value, lambda each: model.get_parameter(each).device)
         for prefix, module in self._experts.items():
@@ -208,10 +212,10 @@ class Replacements:
 
     def _untie(self) -> None:
         """Layers cannot share a quantized weight, so each has a copy."""
-        for names in dict.fromkeys(map(tuple, self._families.values())):
+        for names in self._groups:
             layers = [self._made.get(name.removesuffix(".weight")) for name in names]
             if any(layers):
-                models.untie(self._model, names)
+                ties.untie(self._model, names)
             for name, layer in zip(names, layers, strict=True):
                 is_copy = self._source is None or name in self._source.shared
                 if is_copy and isinstance(layer, QUANTIZED):
@@ -220,7 +224,7 @@ class Replacements:
     def _check_shapes(self) -> None:
         """Under a quantizer, older versions of transformers take a tensor of any shape."""
         for name, value in self._model.named_parameters():
-            if value.shape != (shape := self._slots.get(name, value).shape):
+            if value.shape != (shape := self._meta_tensors.get(name, value).shape):
                 raise sb.ShapeError(
                     f"the checkpoint's {name} has shape {tuple(value.shape)}, and the config needs "
                     f"{tuple(shape)}"

@@ -20,7 +20,7 @@ from samebits.torch.decoding import QUANTIZED, has_adapters
 from samebits.torch.experts import Experts
 from samebits.torch.held import with_tensors
 from samebits.torch.parallel import ParallelLinear
-from samebits.torch.reproducible import MARK
+from samebits.torch.placeholder import MARK
 
 ORIGIN = "_samebits_layout"
 """Where a loaded model has the layout of its checkpoint."""

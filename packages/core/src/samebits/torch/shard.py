@@ -26,9 +26,7 @@ class FoldedColumns(Linear):
     def of(
         cls, w: sb.QuantizedTensor, amax: HostArray, backend: str | None, device: torch.device
     ) -> Self:
-        layer = cls.__new__(cls)
-        layer._begin(w, None, backend, device, True, Fold(check_outliers=False, amax=amax))
-        return layer
+        return cls._of(w, None, backend, device, True, Fold(check_outliers=False, amax=amax))
 
     def row_steps(self) -> Tensor:
         """Each row's Dw. A rank without columns needs it too, and has none in its tiles."""

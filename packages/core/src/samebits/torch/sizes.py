@@ -13,8 +13,10 @@ def packed_elems(model: nn.Module, exclude_embeddings: bool = False) -> int:
     """Copies of a weight that the checkpoint has tied count once."""
     layers = [layer for layer in model.modules() if isinstance(layer, QUANTIZED)]
     elems = {layer._tied_to or id(layer): layer.weight.numel() for layer in layers}
+    floats = [name for name, _ in model.named_parameters()]  # peft puts a prefix before each.
     for layer in layers:
-        if exclude_embeddings and isinstance(layer, Embedding):
+        is_counted = layer._tied_to and any(name.endswith(layer._tied_to) for name in floats)
+        if is_counted or (exclude_embeddings and isinstance(layer, Embedding)):
             elems.pop(layer._tied_to or id(layer), None)
     return sum(elems.values())
 

@@ -14,7 +14,7 @@ from samebits.files import faults, schemes, selection
 from samebits.files.checkpoint import Entry
 from samebits.formats.layout import Layout
 from samebits.formats.slicing import has_byte_rows
-from samebits.torch import caller, experts, from_gguf, models, renaming, unused
+from samebits.torch import caller, experts, from_gguf, models, renaming, ties, unused
 from samebits.torch.held import as_tensor
 from samebits.torch.renaming import Entries, Group
 
@@ -96,7 +96,7 @@ class Source:
             key_mapping = self._options.get("key_mapping")
             entries, groups = renaming.for_model(model, self.checkpoint, key_mapping)
         keys = {name: name if is_gguf else entry.former_name for name, entry in entries.items()}
-        self._entries, slots = entries, model.state_dict()
+        self._entries, meta_tensors = entries, model.state_dict()
         for prefix, module in model.named_modules():
             self._match_experts(prefix, module, groups)
         converted = Entries()
@@ -107,9 +107,13 @@ class Source:
         for name, layer in model.named_modules():
             if (entry := entries.get(f"{name}.weight")) and _can_stay_packed(layer, entry):
                 self._packed[f"{name}.weight"] = [entry]
-        others = {name: each for name, each in entries.items() if name not in slots}
+        others = {name: each for name, each in entries.items() if name not in meta_tensors}
         unused.check(model, others, self._new_head)
-        names = [name for name in slots if name not in absent and self._fits(model, name, slots)]
+        names = [
+            name
+            for name in meta_tensors
+            if name not in absent and self._fits(model, name, meta_tensors)
+        ]
         unpacked = {
             str(keys.get(name, name)): entries[name]
             for name in names
@@ -118,7 +122,7 @@ class Source:
         unpacked |= {str(each.former_name): each for g in groups.values() for each in g.entries}
         self.state_dict |= {key: _Unread(entry) for key, entry in unpacked.items()}
         for name in self._packed:
-            empty = torch.empty((0,) * slots[name].ndim, device="cpu")
+            empty = torch.empty((0,) * meta_tensors[name].ndim, device="cpu")
             self.state_dict[str(keys.get(name, name))] = empty
         warn_of_decoding(unpacked.values())
         return self._packed
@@ -175,38 +179,38 @@ class Source:
                 del entries[each]
 
     def _tie(self, model: Any) -> set[str]:
-        """The tied weights that transformers will give their twin's floats.
+        """The tied weights that transformers will give the floats of another name.
 
         Layers cannot share a quantized tensor, so each gets an entry, and the model is not tied.
         """
         entries, absent = self._entries, set[str]()
-        for names in dict.fromkeys(map(tuple, models.tied_families(model).values())):
-            if (twin := next((entries[name] for name in names if name in entries), None)) is None:
+        for names in ties.groups(model):
+            if (stored := next((entries[name] for name in names if name in entries), None)) is None:
                 continue
             lacking = [name for name in names if name not in entries]
-            if twin.encoding is None:
+            if stored.encoding is None:
                 absent.update(lacking)
             else:
-                entries |= dict.fromkeys(lacking, twin)
+                entries |= dict.fromkeys(lacking, stored)
             if lacking:
-                self.shared.update(name for name in names if entries.get(name, twin) is twin)
+                self.shared.update(name for name in names if entries.get(name, stored) is stored)
             if any(name in entries and entries[name].encoding for name in names):
-                models.untie(model, names)
+                ties.untie(model, names)
         return absent
 
-    def _fits(self, model: Any, name: str, slots: Mapping[str, Tensor]) -> bool:
+    def _fits(self, model: Any, name: str, meta_tensors: Mapping[str, Tensor]) -> bool:
         """False for a tensor that transformers is to start afresh. It raises for other misfits."""
         prefix, entry = name.rpartition(".")[0], self._entries.get(name)
         if name in self._packed and prefix in self.leaves:
             return True
         layer = model.get_submodule(prefix) if name in self._packed else None
-        shape = tuple(models.as_rows(layer, slots[name]).shape)
+        shape = tuple(models.outputs_by_inputs(layer, meta_tensors[name]).shape)
         if entry is None and self._new_head and _is_of_head(model, name):
             return False
         if entry and entry.shape != shape and self._options.get("ignore_mismatched_sizes"):
             self._packed.pop(name, None)
             return False
-        check(self._path, name, entry, shape, slots[name].is_floating_point())
+        check(self._path, name, entry, shape, meta_tensors[name].is_floating_point())
         return True
 
 

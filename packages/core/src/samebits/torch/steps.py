@@ -19,7 +19,7 @@ def as_blocks(x: Tensor, count: int) -> Tensor:
 
 
 def measure(blocks: Tensor) -> Tensor:
-    """fold_activations.heights: the bits of each block's amax, and its height, as two matrices."""
+    """The bits of each block's amax, and its height, by the rule fold_activations.heights."""
     constants, magnitudes = spec.load().fold, blocks.abs()
     amax = magnitudes.amax(2, keepdim=True)
     scale = _over(constants.limit, amax.clamp(min=spec.load().arithmetic.block_floor))
@@ -51,12 +51,12 @@ def fold_blocks(blocks: Tensor, measures: Tensor, own: range) -> dict[str, Tenso
 
 
 def scale_sums(sums: Tensor, dx: Tensor, dw: Tensor) -> Tensor:
-    """folded_matmul.output, up to the bias."""
+    """The spec's rule folded_matmul.output, up to the bias."""
     return sums.float() * (dx[:, None] * dw)
 
 
 def add_slices(sums: Tensor) -> Tensor:
-    """matmul.order, up to the bias. A `sum` would choose its own order."""
+    """The spec's rule matmul.order, up to the bias. A `sum` would choose its own order."""
     total = sums[0]
     for each in sums[1:]:
         total = total + each
@@ -83,5 +83,5 @@ def _truncated(values: Tensor, usable: Tensor) -> Tensor:
 
 
 def _flush(values: Tensor) -> Tensor:
-    """arithmetic.subnormals. The product keeps the sign."""
+    """The spec's rule arithmetic.subnormals. The product keeps the sign."""
     return torch.where(values.abs() < torch.finfo(values.dtype).tiny, values * 0, values)

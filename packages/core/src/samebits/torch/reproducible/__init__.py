@@ -14,11 +14,10 @@ import samebits as sb
 from samebits.model import config as configs
 from samebits.model.tensors import USUAL_FORMAT
 from samebits.torch.builder import Builder
-from samebits.torch.linear import Linear, quantize_weight
+from samebits.torch.linear import Linear
+from samebits.torch.operands import quantize_weight
+from samebits.torch.placeholder import MARK
 from samebits.torch.reproducible import forwards
-
-MARK = "_reproducible_backend"
-"""What each quantized layer of such a model has."""
 
 
 def check(config: Any) -> configs.Config:
@@ -39,7 +38,6 @@ def swap(model: Any, backend: str | None, fold: bool) -> None:
     """Any of `float_layers` that is left becomes q8_0 first."""
     model.use_kernels = False  # Or transformers would swap the norms again at each `train()`.
     body, head = model.base_model, model.get_output_embeddings()
-    _set_forward(body, forwards.body, forwards.Planner(check(model.config)))
     _set_forward(body.rotary_emb, forwards.nothing)
     vars(model)["create_masks_for_generate"] = forwards.same_mask
     builder = Builder(backend, True, fold)
@@ -48,15 +46,20 @@ def swap(model: Any, backend: str | None, fold: bool) -> None:
         model.set_submodule(name, builder.linear(name, w, old.bias, old.weight.device))
     builder.warn()
     for layer in model.modules():
-        if isinstance(layer, Linear):
+        if isinstance(layer, nn.Linear):
             vars(layer)[MARK] = backend
-        elif isinstance(layer, nn.Linear):
-            _set_forward(layer, forwards.float_head, backend)
-        elif type(layer) is type(body.norm):
-            _set_forward(layer, forwards.norm, backend)
-    for block in body.layers:
-        _set_forward(block.self_attn, forwards.attention, backend)
-        _set_forward(block.mlp, forwards.mlp, backend)
+            if not isinstance(layer, Linear):
+                _set_forward(layer, forwards.float_head, backend)
+    first = body.layers[0]
+    by_class: dict[type, Callable[..., Any]] = {
+        type(body.norm): forwards.norm,
+        type(first.self_attn): forwards.attention,
+        type(first.mlp): forwards.mlp,
+    }
+    swapped = [each for each in body.modules() if type(each) in by_class]
+    for each in swapped:
+        _set_forward(each, by_class[type(each)], backend)
+    _set_forward(body, forwards.body, forwards.Planner(check(model.config)), swapped)
     if head is not None:
         _set_forward(model.get_output_embeddings(), forwards.head)
 
@@ -74,6 +77,17 @@ def adapt(wrapper: nn.Module, layer: nn.Module) -> None:
         method = type(wrapper).__module__.removesuffix(".layer").rpartition(".")[2]
         raise sb.UnsupportedError(f"reproducible=True takes LoRA adapters, and not {method}")
     _set_forward(wrapper, forwards.lora, vars(layer)[MARK])
+    vars(wrapper)["_move_adapter_to_device_of_base_layer"] = functools.partial(_place, wrapper)
+
+
+def _place(wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """transformers' `load_adapter` would round an adapter to the model's dtype, unless it is f32
+    before it is loaded.
+    """
+    type(wrapper)._move_adapter_to_device_of_base_layer(wrapper, adapter_name, *args, **kwargs)
+    for matrices in (wrapper.lora_A, wrapper.lora_B):
+        if adapter_name in matrices:
+            matrices[adapter_name].float()
 
 
 def _set_forward(module: nn.Module, forward: Callable[..., Any], *bound: Any) -> None:

@@ -1,10 +1,10 @@
 """The forward passes that take the place of transformers' and peft's. They follow model.block."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import samebits as sb
 from samebits.model.config import Config
@@ -27,9 +27,15 @@ class Planner:
         self._tables: dict[tuple[int, torch.device], Tensor] = {}
         """None is ever dropped, since a CUDA graph may still read it."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, x: Tensor, mask: Any, positions: Tensor | None, cache: Any) -> Pass:
-        config, (rows, new) = self._config, x.shape[:2]
+    def __call__(
+        self, x: Tensor, mask: Any, positions: Tensor | None, options: dict[str, Any]
+    ) -> Pass:
+        """`options` are the other arguments of the model's forward pass."""
+        config, (rows, new), cache = self._config, x.shape[:2], _cache(options)
+        if "Quantized" in type(cache).__name__:
+            raise sb.UnsupportedError("reproducible=True takes no quantized cache")
+        if options.get("is_causal") is False:
+            raise sb.UnsupportedError("reproducible=True has only causal attention")
         if not rows * new:
             raise sb.ShapeError(f"the input has {rows} rows of {new} tokens; expected a token")
         past = 0 if cache is None else cache.get_seq_length()
@@ -49,6 +55,11 @@ class Planner:
                 f"and the {new} new ones"
             )
         found = Rows(x, mask, positions, past, width)
+        if new > 1 and _count_marked(options) > found.count:
+            raise sb.UnsupportedError(
+                "with reproducible=True, cu_seq_lens_q and seq_idx do not mark packed sequences; "
+                "pass position_ids that begin again at 0 for each"
+            )
         by_span = {span: Attention.of(found, span[1], span[0]) for span in dict.fromkeys(spans)}
         return Pass([by_span[span] for span in spans], config.windows, self._table(width, x.device))
 
@@ -62,6 +73,15 @@ class Planner:
         return self._tables[length, device]
 
 
+def _count_marked(options: dict[str, Any]) -> int:
+    """How many sequences the arguments that are meant for other libraries' kernels tell of."""
+    if (ends := options.get("cu_seq_lens_q")) is not None:
+        return int(ends.diff().count_nonzero())  # TRL pads them with empty sequences.
+    if (indices := options.get("seq_idx")) is not None:
+        return len(indices) + int(indices.diff().count_nonzero())
+    return 0
+
+
 def slot(module: Any) -> str:
     """Where a module has its own forward pass. A device_map's hook stays around that."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
@@ -70,6 +90,7 @@ def slot(module: Any) -> str:
 def body(
     model: Any,
     planner: Planner,
+    swapped: Sequence[Any],
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
     position_ids: Tensor | None = None,
@@ -79,19 +100,39 @@ def body(
 ) -> Any:
     if (input_ids is None) == (inputs_embeds is None):
         raise sb.ArgumentError("give either input_ids or inputs_embeds")
-    if not isinstance(vars(model.norm).get(slot(model.norm)), functools.partial):
-        raise sb.UnsupportedError(
-            "something has replaced the norms of a reproducible model; leave use_kernels off"
-        )
     x = model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-    # Trainers turn autocast on and widen the float parameters. A sampler does neither, so the
-    # dtype is that of the quantized layers alone.
-    x = x.to(model.layers[0].mlp.down_proj.weight.dtype)
-    kwargs["samebits_pass"] = planner(x, attention_mask, position_ids, _cache(kwargs))
+    dtype, kwargs["samebits_pass"] = _begin(
+        model, planner, swapped, x, attention_mask, position_ids, kwargs
+    )
     # transformers builds no mask where it is given one of four dimensions.
     kwargs |= {"attention_mask": x.new_empty(0, 0, 0, 0), "position_ids": position_ids}
     with torch.autocast(x.device.type, enabled=False):
-        return type(model).forward(model, inputs_embeds=x, **kwargs)
+        return type(model).forward(model, inputs_embeds=x.to(dtype), **kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _begin(
+    model: Any, planner: Planner, swapped: Sequence[Any], *arguments: Any
+) -> tuple[torch.dtype, Pass]:
+    """Checks that other libraries have left the model reproducible, and plans the pass."""
+    for each in swapped:
+        if getattr(vars(each).get(slot(each)), "func", None) not in (norm, attention, mlp):
+            raise sb.UnsupportedError(
+                f"something has replaced the forward pass of a {type(each).__name__} in a "
+                "reproducible model; leave use_kernels and use_liger_kernel off"
+            )
+    if hasattr(model.embed_tokens, "lora_embedding_A"):
+        raise sb.UnsupportedError("reproducible=True takes no LoRA adapter on the embeddings")
+    plan = planner(*arguments)
+    if len(model.layers) != len(plan.windows):
+        raise sb.UnsupportedError(
+            f"the reproducible model was loaded with {len(plan.windows)} blocks, and now has "
+            f"{len(model.layers)}"
+        )
+    # Trainers turn autocast on and widen the float parameters. A sampler does neither, so the
+    # dtype is that of the quantized layers alone.
+    layer = next(each for each in model.modules() if isinstance(each, nn.Linear))
+    return layer.weight.dtype, plan
 
 
 def _cache(kwargs: dict[str, Any]) -> Any:
