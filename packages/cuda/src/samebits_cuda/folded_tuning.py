@@ -272,8 +272,8 @@ def wgmma_tile(
         "STAGES": stages,
         "SHARED_BYTES": max(stages * stage_bytes + other_bytes, gpu.shared_bytes // 2 + 1024),
         # A multiprocessor has 512 registers for each thread of a warpgroup.
-        "FILLING_REGISTERS": 40 if warpgroups == 2 else 32,
-        "WORKING_REGISTERS": {2: 232, 3: 160, 4: 112}[warpgroups],
+        "PRODUCER_REGISTERS": 40 if warpgroups == 2 else 32,
+        "CONSUMER_REGISTERS": {2: 232, 3: 160, 4: 112}[warpgroups],
     }
     return Prefill("folded_wgmma", tokens, ceil_div(problem.k_tiles, splits), constants)
 

@@ -6,6 +6,7 @@ from samebits.backend import Encoding, Extent, Layout
 from samebits.formats.layout import ceil_div
 
 WARP = 32
+WARPGROUP = 4 * WARP
 TILE_ROWS = 16
 TILE_TOKENS = 8
 OCTET = 8

@@ -89,8 +89,8 @@ class PrefillTile(NamedTuple):
     warpgroups: int = PREFILL_ROWS // 64
     threads: int = 384
     # A multiprocessor has 512 registers for each thread of a warpgroup.
-    filling_registers: int = 24
-    working_registers: int = 240
+    producer_registers: int = 24
+    consumer_registers: int = 240
 
 
 def matmul_paths(gpu: Gpu) -> tuple[str, ...]:

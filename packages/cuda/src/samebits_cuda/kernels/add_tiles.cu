@@ -11,9 +11,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_tiles(const Arguments 
     __shared__ float pv[THREADS][WARP], of_warps[WARPS];
     __shared__ float4 factors[THREADS];
     const u32 row = blockIdx.x / ROW_BLOCKS, first_element = blockIdx.x % ROW_BLOCKS * WARP,
-              query = row / u32(a.key_heads * SHARING), lane = threadIdx.x % WARP;
+              query = row / u32(a.key_heads * GQA_GROUP), lane = threadIdx.x % WARP;
     let_next_kernel_start();
-    const Job job(a, query, SHARING);
+    const Job job(a, query, GQA_GROUP);
     const Span span = Span::of(a, job, query - job.first_query);
     int tiles = span.end_tile() - span.first_tile();
     // With more tiles than that, some key is missing. Adding none then gives NaN.

@@ -1,14 +1,14 @@
 // paged_attention for few queries, where the time is that of reading the cache.
 //
 // The cache is the MMAs' left operand, and goes straight from memory into registers. The right one
-// is the high and the low bytes of four rows, so a lane gets both sums of row t. A team of four
-// warps takes a tile, and asks for its next one as soon as the registers are free.
+// is the high and the low bytes of four rows, so a lane gets both sums of row t. A warpgroup
+// takes a tile, and asks for its next one as soon as the registers are free.
 //
-// A thread block takes one job, and adds its teams' tiles as it goes. If SPLIT, several blocks
+// A thread block takes one job, and adds its warpgroups' tiles as it goes. If SPLIT, several blocks
 // share the job's tiles, and leave their terms to add_tiles.cu.
 #include "attention_terms.cuh"
 
-constexpr int WARPS = THREADS / WARP, TEAM = 4 * WARP, TEAMS = THREADS / TEAM, ROWS = 4 * GROUPS;
+constexpr int WARPS = THREADS / WARP, WARPGROUPS = THREADS / WARPGROUP, ROWS = 4 * GROUPS;
 constexpr int KEY_RUNS = TILE_KEYS / (4 * RUN), VALUE_TILES = ceil_div(HEAD, 4 * TILE_ROWS);
 
 // Lines of high and low bytes. The padding keeps two lines' runs on different banks.
@@ -16,10 +16,10 @@ template <int RUNS> using Operand = Chunk<RUN>[ROWS][2][4 * (RUNS | 1)];
 
 struct Shared {
     Operand<HEAD_RUNS> q;
-    Operand<KEY_RUNS> weights[TEAMS];
-    float dots[TEAMS][ROWS][TILE_KEYS + 8], dq[ROWS];
-    // One turn's are added while the next one's are written.
-    StoredTerms terms[SPLIT ? 1 : 2][SPLIT ? 1 : TEAMS][ROWS];
+    Operand<KEY_RUNS> weights[WARPGROUPS];
+    float dots[WARPGROUPS][ROWS][TILE_KEYS + 8], dq[ROWS];
+    // One iteration's terms are added while the next one's are written.
+    StoredTerms terms[SPLIT ? 1 : 2][SPLIT ? 1 : WARPGROUPS][ROWS];
 };
 extern __shared__ __align__(32) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
@@ -44,9 +44,10 @@ DEVICE void multiply_run(int (&sums)[4], const Chunk<RUN> (&left)[2], const Chun
 struct Share {
     const Rows& rows;
     Span seen;
-    u32 warp;  // Of the team. It has 32 of the keys, and every fourth 16 of the values' elements.
-    Chunk<RUN> keys[2][2][HEAD_RUNS]
-                   [2];  // [run of keys][high or low][part of the head][g or g + 8]
+    // The warp, from 0 to 3, has 32 of the keys, and every fourth 16 of the values' elements.
+    u32 warp;
+    // [run of keys][high or low][part of the head][g or g + 8]
+    Chunk<RUN> keys[2][2][HEAD_RUNS][2];
     Chunk<RUN> values[VALUE_TILES][KEY_RUNS][2];
     Chunk<16> dk, dv;
 
@@ -216,19 +217,18 @@ struct Totals {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     attention_decode(const Arguments a) {
     Shared& memory = *(Shared*)shared;
-    // The shuffle tells the compiler that all lanes of a warp agree.
-    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), team = warp / 4;
-    const u32 parts = SPLIT ? a.parts : 1, step = parts * TEAMS;
+    const u32 warp = uniform_warp(), warpgroup = warp / 4;
+    const u32 parts = SPLIT ? a.parts : 1, step = parts * WARPGROUPS;
     if (!SPLIT) let_next_kernel_start();
     wait_for_previous_kernel();
     if (SPLIT) let_next_kernel_start();  // Only now may add_tiles read the lengths.
     const Rows rows(a, blockIdx.x / parts, ROWS);
     if (rows.job.sequence < 0) return;
     Share share = {rows, rows.any_see(0, ROWS - 1), warp % 4};
-    const int start = share.seen.first_tile() + blockIdx.x % parts * TEAMS,
+    const int start = share.seen.first_tile() + blockIdx.x % parts * WARPGROUPS,
               end = share.seen.end_tile();
     if (SPLIT && start >= end) return;
-    const TilePages pages(rows, start + team, start + team < end);
+    const TilePages pages(rows, start + warpgroup, start + warpgroup < end);
     const QueryRows q(rows, warp);
     share.fetch_keys(pages), share.fetch_values(pages);
     q.quantize(memory, a, warp);
@@ -237,19 +237,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     Totals totals;
 #pragma unroll 1
     for (int first = start, turn = 0; first < end; first += step, turn ^= 1) {
-        const int tile = first + team;
+        const int tile = first + warpgroup;
         const auto terms_of = [&](u32 row) -> StoredTerms* {
-            if (!SPLIT) return &memory.terms[turn][team][row];
+            if (!SPLIT) return &memory.terms[turn][warpgroup][row];
             const u32 own = tile - rows.span(row).first_tile();
             const bool has_room = row < rows.count() && own < a.stored_tiles;
             return has_room ? a.stored + rows.index(row) * a.stored_tiles + own : nullptr;
         };
-        // A team without a tile goes through the same barriers: racecheck reports a race if it
+        // A warpgroup without a tile goes through the same barriers: racecheck reports a race if it
         // waits at the block's while the other passes barriers of its own.
-        const bool has_tile = TEAMS == 1 || tile < end;
+        const bool has_tile = WARPGROUPS == 1 || tile < end;
         const TilePages next(rows, tile + step, tile + step < end);
         if (has_tile) {
-            share.multiply_keys(memory.dots[team], memory.q);
+            share.multiply_keys(memory.dots[warpgroup], memory.q);
             share.fetch_keys(next);
         }
         __syncthreads();
@@ -258,8 +258,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
             for (int group = 0; group < ROWS; group += 4) {
                 const u32 row = group + warp % 4;
                 const TileTerms terms =
-                    share.weigh(memory.weights[team], row, memory.dots[team][row], memory.dq[row],
-                                rows.span(row), tile * TILE_KEYS);
+                    share.weigh(memory.weights[warpgroup], row, memory.dots[warpgroup][row],
+                                memory.dq[row], rows.span(row), tile * TILE_KEYS);
                 if (StoredTerms* into = terms_of(row); into && lane() < 8)
                     (&into->terms.m)[lane()] = lane() == 0   ? terms.m
                                                : lane() == 1 ? terms.l
@@ -270,13 +270,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         if (has_tile) {
 #pragma unroll
             for (int group = 0; group < ROWS; group += 4)
-                share.multiply_values(terms_of(group + lane() % 4), memory.weights[team], group);
+                share.multiply_values(terms_of(group + lane() % 4), memory.weights[warpgroup],
+                                      group);
             share.fetch_values(next);
         }
         if (SPLIT) continue;
         __syncthreads();
 #pragma unroll
-        for (int each = 0; each < TEAMS && first + each < end; ++each)
+        for (int each = 0; each < WARPGROUPS && first + each < end; ++each)
             totals.add(memory.terms[turn][each]);
     }
     if (!SPLIT) totals.store(rows);

@@ -1,4 +1,4 @@
-// paged_attention for many queries, on any card. A thread block takes one job, with 16 rows for
+// paged_attention for many queries, on any GPU. A thread block takes one job, with 16 rows for
 // each warp, and adds their tiles as it goes.
 #include "attention_stages.cuh"
 #include "attention_tile.cuh"

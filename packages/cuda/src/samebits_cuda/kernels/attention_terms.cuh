@@ -76,7 +76,7 @@ template <int COUNT> DEVICE void store_results(u8* to, const float* totals, floa
     store_run<X>(to, y, COUNT);
 }
 
-// The same as mma_16x8x32 on any card. Either side's bytes may be unsigned.
+// The same as mma_16x8x32 on any GPU. Either side's bytes may be unsigned.
 template <class Left, class Right>
 DEVICE void multiply(int (&sums)[4], const u32 (&a)[4], const Chunk<RUN>& run, int dot) {
     const u32 b[2] = {run.word[2 * dot], run.word[2 * dot + 1]};

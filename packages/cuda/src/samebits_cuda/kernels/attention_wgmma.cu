@@ -7,9 +7,9 @@
 #include "attention_tile.cuh"
 #include "hopper.cuh"
 
-constexpr int TEAMS = THREADS / WARPGROUP - 1, TEAM_ROWS = 4 * TILE_ROWS, LINE = 128;
+constexpr int WARPGROUPS = THREADS / WARPGROUP - 1, WARPGROUP_ROWS = 4 * TILE_ROWS, LINE = 128;
 constexpr int DOTS = ceil_div(HEAD, 32), COLUMNS = 64, VALUE_PARTS = ceil_div(HEAD, COLUMNS);
-static_assert(TEAMS == 3 && STAGES == 3 && HEAD <= LINE && TILE_KEYS == LINE);
+static_assert(WARPGROUPS == 3 && STAGES == 3 && HEAD <= LINE && TILE_KEYS == LINE);
 
 // Lines of 128 bytes, as `swizzled_rows` describes them.
 template <int COUNT> struct alignas(1024) Lines {
@@ -29,7 +29,7 @@ struct Stage {
 
 struct Shared {
     Stage stages[STAGES];
-    Lines<TEAM_ROWS> q[TEAMS][2];
+    Lines<WARPGROUP_ROWS> q[WARPGROUPS][2];
     Barrier filled[STAGES], emptied[STAGES];
 };
 extern __shared__ __align__(1024) u8 shared[];
@@ -79,16 +79,17 @@ DEVICE void fill_stages(Shared& memory, const Rows& rows, Span seen) {
     }
 }
 
-DEVICE void stage_queries(Lines<TEAM_ROWS> (&lines)[2], const Queries& q, u32 g) {
+DEVICE void stage_queries(Lines<WARPGROUP_ROWS> (&lines)[2], const Queries& q, u32 g) {
 #pragma unroll
     for (int turn = 0; turn < 4 * HEAD_RUNS; ++turn) {
         const int run = turn / 4, half = turn / 2 % 2;
         const auto* words = (turn % 2 ? q.low : q.high) + 2 * run;
-        *(Chunk<16>*)lines[turn % 2].at(g % TEAM_ROWS + 8 * half, 4 * run + threadIdx.x % 4) = {
+        *(Chunk<16>*)lines[turn % 2].at(g % WARPGROUP_ROWS + 8 * half,
+                                        4 * run + threadIdx.x % 4) = {
             words[0][half], words[0][2 + half], words[1][half], words[1][2 + half]};
     }
     show_stores_to_mmas();
-    named_barrier<WARPGROUP>(1 + g / TEAM_ROWS);
+    named_barrier<WARPGROUP>(1 + g / WARPGROUP_ROWS);
 }
 
 template <int COUNT, class Start> DEVICE void run_mmas(int (&sums)[COUNT], Start start) {
@@ -100,7 +101,7 @@ template <int COUNT, class Start> DEVICE void run_mmas(int (&sums)[COUNT], Start
 }
 
 // Past the head's end, q is zeros, and so the keys may be anything.
-DEVICE void score(Tile<4>& tile, const Stage& stage, const Lines<TEAM_ROWS> (&q)[2],
+DEVICE void score(Tile<4>& tile, const Stage& stage, const Lines<WARPGROUP_ROWS> (&q)[2],
                   const float (&dq)[2]) {
     int sums[TILE_KEYS / 2];
     const auto multiply = [&](int of_q, int of_keys, bool adds) {
@@ -153,13 +154,13 @@ DEVICE void add_values(Totals& totals, const Running (&running)[2], Tile<4>& til
 }
 
 DEVICE void attend(Shared& memory, const Rows& rows, Span seen, int warp) {
-    const u32 team = warp / 4, last_row = (team + 1) * TEAM_ROWS - 1,
+    const u32 warpgroup = warp / 4, last_row = (warpgroup + 1) * WARPGROUP_ROWS - 1,
               g = warp * TILE_ROWS + threadIdx.x % WARP / 4;
     const Queries q(rows.a, rows, g);
-    stage_queries(memory.q[team], q, g);
+    stage_queries(memory.q[warpgroup], q, g);
     const Span spans[2] = {rows.span(g), rows.span(g + 8)},
-               all_see = rows.all_see(team * TEAM_ROWS, last_row);
-    // Later teams may need more tiles, but too few to need this one's stages again.
+               all_see = rows.all_see(warpgroup * WARPGROUP_ROWS, last_row);
+    // Later warpgroups may need more tiles, but too few to need this one's stages again.
     const int end = rows.any_see(0, last_row).end_tile();
     Running running[2];
     Totals totals = {};
@@ -170,7 +171,7 @@ DEVICE void attend(Shared& memory, const Rows& rows, Span seen, int warp) {
         Tile<4> tile = {index++ * TILE_KEYS, masked};
         TileTerms terms[2];
         memory.filled[turn.stage].wait(turn.parity);
-        score(tile, stage, memory.q[team], q.dq);
+        score(tile, stage, memory.q[warpgroup], q.dq);
         tile.weigh(terms, stage.steps[1], q.dq, spans);
         running[0].start_tile(terms[0]), running[1].start_tile(terms[1]);
         add_values(totals, running, tile, stage);
@@ -199,19 +200,18 @@ DEVICE void attend(Shared& memory, const Rows& rows, Span seen, int warp) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_wgmma(const Arguments a) {
     Shared& memory = *(Shared*)shared;
-    // The shuffle tells the compiler that all lanes of a warp agree.
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int warp = uniform_warp();
     if (threadIdx.x < STAGES) {
         memory.filled[threadIdx.x].init(WARPGROUP);
-        memory.emptied[threadIdx.x].init(TEAMS * WARPGROUP);
+        memory.emptied[threadIdx.x].init(WARPGROUPS * WARPGROUP);
     }
     __syncthreads();
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const Rows rows(a, blockIdx.x, TEAMS * TEAM_ROWS);
+    const Rows rows(a, blockIdx.x, WARPGROUPS * WARPGROUP_ROWS);
     if (rows.job.sequence < 0) return;
-    const Span seen = rows.any_see(0, TEAMS * TEAM_ROWS - 1);
-    if (warp >= 4 * TEAMS) {
+    const Span seen = rows.any_see(0, WARPGROUPS * WARPGROUP_ROWS - 1);
+    if (warp >= 4 * WARPGROUPS) {
         give_up_registers<32>();
         fill_stages(memory, rows, seen);
     } else {

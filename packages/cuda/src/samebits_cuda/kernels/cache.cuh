@@ -18,15 +18,15 @@ template <class Byte> struct Page {
     DEVICE Byte* dv(int slot) const { return dk(PAGE + slot); }
 };
 
-// write_cache.codes, for a head whose elements lie with SHARING neighbouring lanes.
+// write_cache.codes, for a head whose elements lie with HEAD_THREADS neighbouring lanes.
 struct Quantizer {
     float amax, step;
 
-    template <int SHARING, int COUNT> DEVICE static Quantizer of(const float (&x)[COUNT]) {
+    template <int HEAD_THREADS, int COUNT> DEVICE static Quantizer of(const float (&x)[COUNT]) {
         float amax = 0.0f;
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) amax = larger_or_nan(amax, fabsf(x[i]));
-        amax = reduce_amax<SHARING>(amax);
+        amax = reduce_amax<HEAD_THREADS>(amax);
         Quantizer made = {amax, 0.0f};
         if (made.counts_as_finite())
             made.step = floored(amax / float(PAGED_ATTENTION_LIMIT), PAGED_ATTENTION_FACTOR_FLOOR);

@@ -5,7 +5,7 @@
 //     sums[0], sums[1]: row g,     tokens 2t and 2t + 1
 //     sums[2], sums[3]: row g + 8, the same tokens
 //
-// Tensor cores take this layout as it is. dp4a gets the same sums by shuffling, on any card.
+// Tensor cores take this layout as it is. dp4a gets the same sums by shuffling, on any GPU.
 #pragma once
 #include "unpacking.cuh"
 

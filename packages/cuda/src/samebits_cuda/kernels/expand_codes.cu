@@ -1,7 +1,7 @@
 // Unpacks a prepared weight's codes to signed bytes, for a prefill matmul of very many tokens.
 //
-// A warp takes 16 rows of one K tile. Each word that its lanes make is 8 rows by 16 codes, which is the
-// unit in which tensor cores read from shared memory:
+// A warp takes 16 rows of one K tile. Each word that its lanes make is 8 rows by 16 codes, which is
+// the unit in which tensor cores read from shared memory:
 //
 //     [K tile][tile][row half][dot][half of the octet][lane][4 codes]
 #include "unpacking.cuh"

@@ -1,5 +1,5 @@
-// What the two kernels for an expanded weight share. A stage has a job's lines, and then its x
-// tile.
+// What the two kernels for an expanded weight share. A stage of shared memory has one K tile of a
+// job's rows, and then that of its x.
 #pragma once
 #include "expanded_tiles.cuh"
 #include "folded_jobs.cuh"
@@ -7,7 +7,7 @@
 constexpr int ROWS = ROW_TILES * TILE_ROWS, X_START = ROW_TILES * TILE_BYTES;
 static_assert(ROWS % LINE_GROUP == 0 && !GROUPED && !SPLIT);
 
-// Of the lane's two slots among the 16 from `first` on.
+// A block's ratios (folded_x_tiles.cuh) for the lane's two slots among the 16 from `first` on.
 struct Ratios {
     u32 of[2];
 
@@ -15,10 +15,10 @@ struct Ratios {
         const u32* all = (const u32*)(stage + X_START + RATIOS_START) + first;
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-            of[half] = all[ratio_index(8 * half + threadIdx.x % WARP / 4)];
+            of[half] = all[place_of_token(8 * half + threadIdx.x % WARP / 4)];
     }
 
-    // Once a block is added: from units of its multiplier to those of the next.
+    // Once a block is added, this takes the sums from units of its multiplier to those of the next.
     template <int COUNT> DEVICE void rescale(int (&sums)[COUNT]) const {
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) sums[i] *= of[i / 2 % 2];
@@ -26,7 +26,7 @@ struct Ratios {
 };
 
 // A job's RowTerms, of which a lane loads only those that its type of result needs.
-struct alignas(16) Rows {
+struct alignas(16) JobRows {
     float factors[ROWS], steps[ROWS], biases[ROWS];
 
     DEVICE void set(int row, RowTerms terms) {
@@ -38,7 +38,7 @@ struct alignas(16) Rows {
 };
 
 // The lane's two tokens among the 16 from a job's slot `first` on.
-struct Tokens {
+struct LaneTokens {
     i64 token;
     float steps[2];
 
@@ -47,9 +47,9 @@ struct Tokens {
         steps[0] = a.steps[token], steps[1] = a.steps[token + 8];
     }
 
-    // Their results for the job's rows from `first` on, straight from the registers.
+    // Stores their results for the job's rows from `first` on, straight from the registers.
     template <int COUNT>
-    DEVICE void store(const int (&sums)[COUNT], const Rows& rows, const Arguments& a,
+    DEVICE void store(const int (&sums)[COUNT], const JobRows& rows, const Arguments& a,
                       const Job& job, int first) const {
         const int own = first + threadIdx.x % 4 * LANE_ROWS;
         const int left = valid_items(job.first_row(0), a.n, ROWS) - own;

@@ -1,25 +1,26 @@
-// The folded matmul of an expanded weight, on cards that have int8 tensor cores and no wgmma.
+// The folded matmul of an expanded weight, on GPUs that have int8 tensor cores and no wgmma.
 //
 // A thread block has one job, and each warp takes 64 tokens by 64 rows.
 #include "expanded_jobs.cuh"
 
-constexpr int SIDE = 64, PARTS_OF_SIDE = SIDE / 16;
+// An MMA takes 16 of the tokens.
+constexpr int SIDE = 64, TOKEN_TILES = SIDE / 16;
 static_assert(THREADS == ROWS && TOKENS == 2 * SIDE);
 
 union Shared {
     u8 stages[STAGES][STAGE_BYTES];
-    Rows rows;
+    JobRows rows;
 };
 extern __shared__ __align__(1024) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
 
-DEVICE void add_stage(int (&sums)[PARTS_OF_SIDE][SIDE / 2], const u8* stage, int slot, int row) {
+DEVICE void add_stage(int (&sums)[TOKEN_TILES][SIDE / 2], const u8* stage, int slot, int row) {
     const int lane = threadIdx.x % WARP;
     const u8 *lines = stage + row * FOLD_BLOCK_ELEMS,
              *slots = stage + X_START + slot * FOLD_BLOCK_ELEMS;
     u32 w[DOTS][SIDE / 8][2];
 #pragma unroll
-    for (int part = 0; part < PARTS_OF_SIDE; ++part) {
+    for (int part = 0; part < TOKEN_TILES; ++part) {
         const Ratios ratios(stage, slot + 16 * part);
 #pragma unroll
         for (int dot = 0; dot < DOTS; ++dot) {
@@ -44,7 +45,7 @@ DEVICE void add_stage(int (&sums)[PARTS_OF_SIDE][SIDE / 2], const u8* stage, int
 extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS)
     expanded_mma(const Arguments a) {
     Shared& memory = *(Shared*)shared;
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int warp = uniform_warp();
     const int slot = warp % 2 * SIDE, row = warp / 2 * SIDE;
     let_next_kernel_start();
     wait_for_previous_kernel();
@@ -61,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS)
     for (int step = 0; step < STAGES - 1; ++step) fetch(step);
     const RowTerms terms = row_terms(a, 0, job.first_row(0) + threadIdx.x);
 
-    int sums[PARTS_OF_SIDE][SIDE / 2] = {};
+    int sums[TOKEN_TILES][SIDE / 2] = {};
 #pragma unroll 1
     for (u32 step = 0; step < job.k_tiles; ++step) {
         // After this, everyone's copies of this stage have arrived, and the last stage is read.
@@ -72,13 +73,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS)
         add_stage(sums, memory.stages[step % STAGES], slot, row);
         if (STAGES > 2) fetch(step + STAGES - 1);
     }
-    Tokens tokens[PARTS_OF_SIDE];
+    LaneTokens tokens[TOKEN_TILES];
 #pragma unroll
-    for (int part = 0; part < PARTS_OF_SIDE; ++part) tokens[part].load(a, job, slot + 16 * part);
+    for (int part = 0; part < TOKEN_TILES; ++part) tokens[part].load(a, job, slot + 16 * part);
     __syncthreads();
     memory.rows.set(threadIdx.x, terms);
     __syncthreads();
 #pragma unroll
-    for (int part = 0; part < PARTS_OF_SIDE; ++part)
+    for (int part = 0; part < TOKEN_TILES; ++part)
         tokens[part].store(sums[part], memory.rows, a, job, row);
 }

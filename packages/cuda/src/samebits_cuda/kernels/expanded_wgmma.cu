@@ -5,12 +5,14 @@
 #include "expanded_jobs.cuh"
 #include "hopper.cuh"
 
-constexpr int TEAMS = 2, WARPS = 4 * TEAMS;
-static_assert(THREADS == (TEAMS + 1) * WARPGROUP && TOKENS == 16 * WARPS);
+constexpr int WARPGROUPS = 2, WARPS = 4 * WARPGROUPS;
+// A multiprocessor has 512 registers for each thread of a warpgroup.
+constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+static_assert(THREADS == (WARPGROUPS + 1) * WARPGROUP && TOKENS == 16 * WARPS);
 
 struct Shared {
     u8 stages[STAGES][STAGE_BYTES];
-    Rows rows[TEAMS];
+    JobRows rows[WARPGROUPS];
     Barrier filled[STAGES], emptied[STAGES];
 };
 extern __shared__ __align__(1024) u8 shared[];
@@ -38,7 +40,8 @@ DEVICE void multiply(int (&sums)[ROWS / 2], Shared& memory, Turn& turn, u32 k_ti
 #pragma unroll 1
     for (u32 step = 0; step < k_tiles; ++step, turn.advance()) {
         const u8* stage = memory.stages[turn.stage];
-        const u32 lines = chunk_of(stage), x = lines + (X_START + warp / 4 * 64 * 128) / 16;
+        const u32 lines = chunk_of(stage),
+                  x = lines + (X_START + warp / 4 * (TOKENS / WARPGROUPS) * FOLD_BLOCK_ELEMS) / 16;
         memory.filled[turn.stage].wait(turn.parity);
         pin(sums);
         open_mma_group();
@@ -64,15 +67,16 @@ DEVICE void take_jobs(Shared& memory, const Arguments& a, int warp) {
 #pragma unroll 1
     for (u32 index = blockIdx.x; index < Job::count(a); index += gridDim.x) {
         const Job job(a, index);
-        // Loaded now, so that the end waits for nothing.
-        Tokens tokens;
+        // These are loaded now, so that the stores at the end wait for nothing.
+        LaneTokens tokens;
         tokens.load(a, job, 16 * warp);
         RowTerms terms[OWN_ROWS];
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i)
             terms[i] = row_terms(a, 0, job.first_row(0) + i * WARPGROUP + own);
         multiply(sums, memory, turn, job.k_tiles, warp);
-        Rows& rows = memory.rows[warp / 4];
+        // The first barrier waits for the last job's stores, which read the same rows.
+        JobRows& rows = memory.rows[warp / 4];
         named_barrier<WARPGROUP>(1 + warp / 4);
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i)
@@ -84,8 +88,7 @@ DEVICE void take_jobs(Shared& memory, const Arguments& a, int warp) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) expanded_wgmma(const Arguments a) {
     Shared& memory = *(Shared*)shared;
-    // The shuffle tells the compiler that all lanes of a warp agree.
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int warp = uniform_warp();
     if (threadIdx.x < STAGES) {
         memory.filled[threadIdx.x].init(1);
         memory.emptied[threadIdx.x].init(WARPS * WARP);
@@ -94,10 +97,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) expanded_wgmma(const Ar
     let_next_kernel_start();
     wait_for_previous_kernel();
     if (warp >= WARPS) {
-        give_up_registers<40>();
+        give_up_registers<PRODUCER_REGISTERS>();
         if (threadIdx.x == WARPS * WARP) fill_stages(memory, a);
     } else {
-        take_registers<232>();
+        take_registers<CONSUMER_REGISTERS>();
         take_jobs(memory, a, warp);
     }
 }

@@ -77,13 +77,13 @@ template <int RUN> DEVICE Chunk<RUN> load_codes(const u8* plane, u64 index, int 
     Code::each_piece([&](auto piece) {
         using P = decltype(piece);
         static_assert(P::count == Code::record_values && (P::run == 1 || P::run % RUN == 0));
-        constexpr int SHARING = neighbours_share<P> ? P::lanes : 1, BYTES = RUN / SHARING;
+        constexpr int BYTE_ITEMS = neighbours_share<P> ? P::lanes : 1, BYTES = RUN / BYTE_ITEMS;
         const u32 position = index % Code::record_values;
         const u8* from = plane + record_offset<Code>(index) + P::byte_of(position);
-        const auto stored = load_chunk<BYTES, STEP_OF<Code, P>>(from, ceil_div(valid, SHARING));
+        const auto stored = load_chunk<BYTES, STEP_OF<Code, P>>(from, ceil_div(valid, BYTE_ITEMS));
 #pragma unroll
         for (int i = 0; i < RUN / 4; ++i) {
-            if constexpr (SHARING == 1)
+            if constexpr (BYTE_ITEMS == 1)
                 codes.word[i] |= (stored.word[i] >> P::bit_of(position) & P::mask * 0x01010101)
                                  << P::shift;
             else

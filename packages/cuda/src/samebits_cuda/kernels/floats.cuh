@@ -19,6 +19,8 @@ constexpr u32 NAN_BITS = same<T, float> ? NAN_F32
                          : same<T, F16> ? NAN_F16
                                         : NAN_BF16;
 
+DEVICE float floored(float value, float floor) { return fabsf(value) < floor ? 0.0f : value; }
+
 // The value of a T whose bits are at the low end of `bits`. Exact.
 template <class T> DEVICE float upcast(u32 bits) {
     if constexpr (same<T, F16>) return f16_to_f32(u16(bits));

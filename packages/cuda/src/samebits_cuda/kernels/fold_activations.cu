@@ -25,14 +25,14 @@ struct Arguments {
 };
 
 DEVICE void read(Token& token, const Arguments& a, Absent) {
-    const u32 own = threadIdx.x % SHARING;
+    const u32 own = threadIdx.x % BLOCK_THREADS;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         const i64 block = blockIdx.x * a.blocks + smaller(i64(block_of(run)), a.blocks - 1);
         const u32* words = (const u32*)a.from.codes + block * (FOLD_BLOCK_ELEMS / 4);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            token.codes[run].word[i] = words[INTERLEAVED ? SHARING * i + own : 4 * own + i];
+            token.codes[run].word[i] = words[INTERLEAVED ? BLOCK_THREADS * i + own : 4 * own + i];
     }
     token.multiplier =
         a.from.multipliers[blockIdx.x * a.blocks + smaller(i64(own_block()), a.blocks - 1)];
@@ -48,8 +48,8 @@ DEVICE u32 inverse(u32 odd) {
 }
 
 DEVICE void write_tiles(Token& token, const Arguments& a) {
-    __shared__ u32 multipliers[RUNS * THREADS / SHARING + 1];
-    const u32 own = threadIdx.x % SHARING, chunk = EXPANDED ? place_of_chunk(own) : own;
+    __shared__ u32 multipliers[RUNS * THREADS / BLOCK_THREADS + 1];
+    const u32 own = threadIdx.x % BLOCK_THREADS, chunk = EXPANDED ? place_of_chunk(own) : own;
     const u32 blocks = a.blocks, next = own_block() + 1;
     if (leads_block(blocks)) multipliers[own_block()] = token.multiplier;
     __syncthreads();
@@ -68,7 +68,7 @@ DEVICE void write_tiles(Token& token, const Arguments& a) {
                 *(Chunk<X_RUN>*)(tile + chunk_start(slot % TOKENS, chunk)) = token.codes[run];
         }
         u32* ratios = (u32*)(tiles + own_block() * X_TILE_BYTES + RATIOS_START);
-        if (leads_block(blocks)) ratios[ratio_index(slot % TOKENS)] = ratio;
+        if (leads_block(blocks)) ratios[place_of_token(slot % TOKENS)] = ratio;
     }
 }
 

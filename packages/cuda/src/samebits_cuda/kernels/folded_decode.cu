@@ -1,4 +1,4 @@
-// The folded matmul, for few tokens, and for any number on cards without int8 tensor cores.
+// The folded matmul, for few tokens, and for any number on GPUs without int8 tensor cores.
 //
 // A thread block takes ROW_TILES tiles of rows and TOKENS tokens or, if GROUPED, one pair of a
 // token and an expert. Its warps take K tiles in turn, and their integer sums meet in shared
@@ -91,7 +91,7 @@ struct Shared {
     RowTerms rows[ROWS];
     float steps[TOKENS];
     Chunk<X_RUN> codes[same<X, Absent> ? 1 : RUNS * THREADS];
-    int multipliers[same<X, Absent> ? 1 : RUNS * THREADS / SHARING];
+    int multipliers[same<X, Absent> ? 1 : RUNS * THREADS / BLOCK_THREADS];
 };
 extern __shared__ __align__(128) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared) && ROWS <= THREADS);
@@ -113,8 +113,7 @@ template <class T> DEVICE float wait_for_x(Arguments& a, Shared& memory, i64 tok
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(Arguments a) {
     Shared& memory = *(Shared*)shared;
-    // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
-    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+    const u32 warp = uniform_warp(), lane = threadIdx.x % WARP;
     // Blocks that share weights are neighbours. The last one moves back to end at the last tile.
     const u32 groups = GROUPED ? a.m : ceil_div(a.m, TOKENS), group = blockIdx.x % groups;
     const u32 first_tile = smaller(blockIdx.x / groups * ROW_TILES, a.row_tiles() - ROW_TILES);

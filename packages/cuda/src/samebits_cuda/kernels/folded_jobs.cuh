@@ -50,7 +50,7 @@ struct Job {
     DEVICE i64 first_row(int tile) const { return i64(first_tile + tile) * TILE_ROWS; }
 };
 
-// By the whole thread block.
+// The whole thread block copies `bytes`, which are at most MOST.
 template <int MOST> DEVICE void start_copies(u8* to, const u8* from, u32 bytes) {
 #pragma unroll
     for (int first = 0; first < MOST; first += 16 * THREADS) {

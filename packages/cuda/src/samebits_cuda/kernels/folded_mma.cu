@@ -1,14 +1,14 @@
-// The folded matmul of a packed weight, on cards that have int8 tensor cores and no wgmma.
+// The folded matmul of a packed weight, on GPUs that have int8 tensor cores and no wgmma.
 //
 // A thread block has one job. Each warp takes WARP_TILES tiles of rows by all its slots, so a
 // weight is folded once, and a fragment of x serves that many MMAs.
 #include "folded_stores.cuh"
 
-static_assert(THREADS == TEAMS * TEAM);
+static_assert(THREADS == WARPGROUPS * WARPGROUP);
 
 union Shared {
     u8 stages[STAGES][STAGE_BYTES];
-    TeamMemory teams[TEAMS];
+    StoreMemory warpgroups[WARPGROUPS];
 };
 extern __shared__ __align__(1024) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
@@ -44,7 +44,7 @@ DEVICE void add_stage(Sums (&sums)[WARP_TILES], const u8* stage, int warp, const
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_mma(const Arguments a) {
     Shared& memory = *(Shared*)shared;
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int warp = uniform_warp();
     let_next_kernel_start();
     wait_for_previous_kernel();
     if (blockIdx.x >= Job::count(a)) return;
@@ -72,5 +72,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_mma(const Argume
         add_stage(sums, memory.stages[step % STAGES], warp, terms);
     }
     __syncthreads();
-    store_job(sums, terms, memory.teams[warp / 4], a, job, warp);
+    store_job(sums, terms, memory.warpgroups[warp / 4], a, job, warp);
 }

@@ -5,9 +5,9 @@
 #pragma once
 #include "norm.cuh"
 
-constexpr int SHARING = FOLD_BLOCK_ELEMS / X_RUN;
+constexpr int BLOCK_THREADS = FOLD_BLOCK_ELEMS / X_RUN;
 
-DEVICE u32 block_of(int run) { return (run * CLUSTER_THREADS + thread_in_row()) / SHARING; }
+DEVICE u32 block_of(int run) { return (run * CLUSTER_THREADS + thread_in_row()) / BLOCK_THREADS; }
 
 // The thread's elements of a block: consecutive ones, or those of one chunk of an x tile.
 template <class T, int PIECES> struct Run {
@@ -15,7 +15,7 @@ template <class T, int PIECES> struct Run {
     Chunk<PIECE * sizeof(T)> pieces[PIECES];
 
     DEVICE static int column(int run, int piece) {
-        return block_of(run) * FOLD_BLOCK_ELEMS + 32 * piece + threadIdx.x % SHARING * PIECE;
+        return block_of(run) * FOLD_BLOCK_ELEMS + 32 * piece + threadIdx.x % BLOCK_THREADS * PIECE;
     }
     DEVICE void load(const u8* row, int run, int k) {
 #pragma unroll

@@ -1,9 +1,9 @@
-// From the sums of a packed weight to memory. A team of four warps turns its results in shared
+// From the sums of a packed weight to memory. A warpgroup transposes its results in shared
 // memory, some tokens at a time, so that its stores fill whole cache lines.
 #pragma once
 #include "folded_jobs.cuh"
 
-constexpr int TEAM = 4 * WARP, TEAMS = ROW_TILES / (4 * WARP_TILES);
+constexpr int WARPGROUPS = ROW_TILES / (4 * WARP_TILES);
 constexpr int RESULT_BYTES = SPLIT ? 4 : sizeof(Out),
               LINE_BYTES = 4 * WARP_TILES * TILE_ROWS * RESULT_BYTES;
 constexpr int PASS_TOKENS = smaller(TOKENS, 128 / RESULT_BYTES);
@@ -22,7 +22,7 @@ DEVICE void rescale(Sums& sums, int group, const Chunk<16>& ratios) {
     for (int i = 0; i < 8; ++i) sums[8 * group + i] *= ratios.word[i / 4 * 2 + i % 2];
 }
 
-struct TeamMemory {
+struct StoreMemory {
     Chunk<16> results[PASS_TOKENS][LINE_BYTES / 16];  // Chunk c of token t is at c ^ t % 8.
     float2 steps[TOKENS / 2];
     int pairs[TOKENS];
@@ -30,7 +30,7 @@ struct TeamMemory {
 
 // What a thread loads at the start of a job, so that the end waits for nothing.
 struct JobTerms {
-    static constexpr int SLOTS = ceil_div(TOKENS, TEAM);
+    static constexpr int SLOTS = ceil_div(TOKENS, WARPGROUP);
     RowTerms rows[WARP_TILES][2];
     float steps[SLOTS];
     int pairs[SLOTS];
@@ -42,7 +42,8 @@ struct JobTerms {
                 a, job.expert, job.first_row(warp * WARP_TILES) + 8 * i + threadIdx.x % WARP / 4);
 #pragma unroll
         for (int i = 0; i < SLOTS && !SPLIT; ++i) {
-            const i64 slot = i64(job.x_tile) * TOKENS + (i * TEAM + threadIdx.x % TEAM) % TOKENS;
+            const i64 slot =
+                i64(job.x_tile) * TOKENS + (i * WARPGROUP + threadIdx.x % WARPGROUP) % TOKENS;
             steps[i] = a.steps[slot], pairs[i] = GROUPED ? a.pairs[slot] : 0;
         }
     }
@@ -67,16 +68,16 @@ DEVICE void stage_results(Chunk<16> (*lines)[LINE_BYTES / 16], u32 chunk, const 
     }
 }
 
-DEVICE void store_job(const Sums (&sums)[WARP_TILES], const JobTerms& terms, TeamMemory& memory,
+DEVICE void store_job(const Sums (&sums)[WARP_TILES], const JobTerms& terms, StoreMemory& memory,
                       const Arguments& a, const Job& job, int warp) {
     constexpr int CHUNKS = LINE_BYTES / 16, CHUNK_ROWS = 16 / RESULT_BYTES;
-    const u32 own = threadIdx.x % TEAM;
-    const auto wait_for_team = [&] { named_barrier<TEAM>(1 + warp / 4); };
-    wait_for_team();
+    const u32 own = threadIdx.x % WARPGROUP;
+    const auto wait_for_warpgroup = [&] { named_barrier<WARPGROUP>(1 + warp / 4); };
+    wait_for_warpgroup();
 #pragma unroll
     for (int i = 0; i < JobTerms::SLOTS && !SPLIT && own < TOKENS; ++i) {
-        ((float*)memory.steps)[i * TEAM + own] = terms.steps[i];
-        if (GROUPED) memory.pairs[i * TEAM + own] = terms.pairs[i];
+        ((float*)memory.steps)[i * WARPGROUP + own] = terms.steps[i];
+        if (GROUPED) memory.pairs[i * WARPGROUP + own] = terms.pairs[i];
     }
     const i64 pitch = SPLIT ? a.row_tiles() * TILE_ROWS : a.n,
               first_slot = i64(job.x_tile) * TOKENS;
@@ -87,7 +88,7 @@ DEVICE void store_job(const Sums (&sums)[WARP_TILES], const JobTerms& terms, Tea
         (SPLIT ? (u8*)(a.partial_sums + job.split * a.m * pitch) : a.out) + row * RESULT_BYTES;
 #pragma unroll
     for (int first = 0; first < TOKENS; first += PASS_TOKENS) {
-        if (first > 0 || !SPLIT) wait_for_team();
+        if (first > 0 || !SPLIT) wait_for_warpgroup();
         // These come first: the compiler would not move one past a store.
         float2 steps[PASS_TOKENS / 8];
 #pragma unroll
@@ -102,10 +103,10 @@ DEVICE void store_job(const Sums (&sums)[WARP_TILES], const JobTerms& terms, Tea
                           &sums[tile][first / 2 + 4 * group + 2 * half], steps[group],
                           terms.rows[tile][half]);
         }
-        wait_for_team();
+        wait_for_warpgroup();
 #pragma unroll
-        for (int turn = 0; turn < PASS_TOKENS * CHUNKS / TEAM; ++turn) {
-            const int token = turn * (TEAM / CHUNKS) + own / CHUNKS, slot = first + token;
+        for (int turn = 0; turn < PASS_TOKENS * CHUNKS / WARPGROUP; ++turn) {
+            const int token = turn * (WARPGROUP / CHUNKS) + own / CHUNKS, slot = first + token;
             const Chunk<16> chunk = memory.results[token][own % CHUNKS ^ token % 8];
             const i64 line = GROUPED ? memory.pairs[slot] : first_slot + slot;
             if (GROUPED ? line >= 0 : slot < slots)

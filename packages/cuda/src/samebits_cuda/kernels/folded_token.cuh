@@ -3,18 +3,20 @@
 #include "folded_source.cuh"
 
 // The threads that share RUNS blocks take one each, for the steps that a block needs only once.
-static_assert(RUNS <= SHARING);
+static_assert(RUNS <= BLOCK_THREADS);
 DEVICE u32 own_block() { return block_of(threadIdx.x % RUNS); }
-DEVICE bool leads_block(u32 blocks) { return threadIdx.x % SHARING < RUNS && own_block() < blocks; }
+DEVICE bool leads_block(u32 blocks) {
+    return threadIdx.x % BLOCK_THREADS < RUNS && own_block() < blocks;
+}
 
 DEVICE float of_run(float own, int run) {
-    return RUNS == 1 ? own : __shfl_sync(ALL_LANES, own, run, SHARING);
+    return RUNS == 1 ? own : __shfl_sync(ALL_LANES, own, run, BLOCK_THREADS);
 }
 
 // From a value for each of the thread's runs, to that of all of its own block.
 template <class T, class Combine> DEVICE T reduce_blocks(T (&values)[RUNS], Combine combine) {
 #pragma unroll
-    for (int step = 1; step < SHARING; step *= 2) {
+    for (int step = 1; step < BLOCK_THREADS; step *= 2) {
         const bool upper = step < RUNS && threadIdx.x & step;
 #pragma unroll
         for (int run = 0; run < RUNS; run += 2 * step) {

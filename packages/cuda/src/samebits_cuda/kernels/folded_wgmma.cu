@@ -6,11 +6,11 @@
 #include "folded_stores.cuh"
 #include "hopper.cuh"
 
-static_assert(WARP_TILES == 1 && THREADS == (TEAMS + 1) * WARPGROUP);
+static_assert(WARP_TILES == 1 && THREADS == (WARPGROUPS + 1) * WARPGROUP);
 
 struct Shared {
     u8 stages[STAGES][STAGE_BYTES];
-    TeamMemory teams[TEAMS];
+    StoreMemory warpgroups[WARPGROUPS];
     Barrier filled[STAGES], emptied[STAGES];
 };
 extern __shared__ __align__(1024) u8 shared[];
@@ -54,9 +54,9 @@ DEVICE void fill_stages(Shared& memory, const Arguments& a) {
 
 // Loads are slow while another warpgroup's MMAs read shared memory. So as many ratios as there are
 // registers for are asked for before they are needed.
-constexpr int GROUPS = TOKENS / 16, EARLY_GROUPS = smaller(GROUPS, TEAMS == 3 ? 2 : 8);
+constexpr int GROUPS = TOKENS / 16, EARLY_GROUPS = smaller(GROUPS, WARPGROUPS == 3 ? 2 : 8);
 // Four warpgroups cover one another's MMAs, and are quicker if each keeps to one K tile.
-constexpr bool AHEAD = TEAMS < 4;
+constexpr bool AHEAD = WARPGROUPS < 4;
 
 DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& terms, u32 k_tiles,
                      int tile) {
@@ -103,8 +103,7 @@ DEVICE void multiply(Sums& sums, Shared& memory, Turn& turn, const JobTerms& ter
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_wgmma(const Arguments a) {
     Shared& memory = *(Shared*)shared;
-    // The shuffle tells the compiler that all lanes of a warp agree.
-    const int tile = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int tile = uniform_warp();
     if (threadIdx.x < STAGES) {
         memory.filled[threadIdx.x].init(1);
         memory.emptied[threadIdx.x].init(ROW_TILES * WARP);
@@ -112,10 +111,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_wgmma(const Argu
     __syncthreads();
     let_next_kernel_start();
     if (tile >= ROW_TILES) {
-        give_up_registers<FILLING_REGISTERS>();
-        if (threadIdx.x == TEAMS * WARPGROUP) fill_stages(memory, a);
+        give_up_registers<PRODUCER_REGISTERS>();
+        if (threadIdx.x == WARPGROUPS * WARPGROUP) fill_stages(memory, a);
     } else {
-        take_registers<WORKING_REGISTERS>();
+        take_registers<CONSUMER_REGISTERS>();
         wait_for_previous_kernel();
         Turn turn;
 #pragma unroll 1
@@ -124,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_wgmma(const Argu
             const JobTerms terms(a, job, tile);
             Sums sums[1] = {};
             multiply(sums[0], memory, turn, terms, job.k_tiles, tile);
-            store_job(sums, terms, memory.teams[tile / 4], a, job, tile);
+            store_job(sums, terms, memory.warpgroups[tile / 4], a, job, tile);
         }
     }
 }

@@ -13,8 +13,3 @@ constexpr int RATIOS_START = TOKENS * FOLD_BLOCK_ELEMS, X_TILE_BYTES = RATIOS_ST
 // FoldedCodes. The swizzle is the one that wgmma knows, and it keeps ldmatrix free of bank
 // conflicts too.
 DEVICE int chunk_start(int slot, int j) { return slot * FOLD_BLOCK_ELEMS + (j ^ slot % 8) * 16; }
-
-// Lane 4g + t needs slots 2t and 2t + 1 of each 8. In this order, one load brings it four.
-DEVICE int ratio_index(int slot) {
-    return slot / 16 * 16 + slot % 8 / 2 * 4 + slot / 8 % 2 * 2 + slot % 2;
-}

@@ -1,8 +1,6 @@
-// The spec's own exp2 and log, and the floor on a factor, for the operations of a model.
+// The spec's own exp2 and log, and the other steps that the operations of a model share.
 #pragma once
 #include "floats.cuh"
-
-DEVICE float floored(float factor, float floor) { return fabsf(factor) < floor ? 0.0f : factor; }
 
 template <class T> DEVICE float linear_factor(const u8* array, i64 index) {
     return floored(upcast<T>(load_bits<T>(array, index)), LINEAR_FACTOR_FLOOR);

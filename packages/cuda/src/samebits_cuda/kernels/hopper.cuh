@@ -1,8 +1,6 @@
 // Hopper's own instructions: barriers in shared memory, bulk copies, and MMAs by a warpgroup.
 #pragma once
 
-constexpr int WARPGROUP = 4 * WARP;
-
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A phase ends once `arrivals` threads have arrived, and all the bytes announced have too.

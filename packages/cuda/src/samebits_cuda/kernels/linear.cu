@@ -9,7 +9,7 @@ struct Arguments {
 };
 
 static_assert(LINEAR_LANES == WARP);
-// There are few warps, so each hides the latency of its loads by itself.
+// There are few warps, so each hides the latency of its loads by unrolling.
 constexpr int UNROLLED = TILE == 1 ? 16 : 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS) linear(const Arguments a) {

@@ -8,8 +8,8 @@ struct Arguments {
     i64 m, n, k, block_tokens;
 };
 
-// A partial sum then has two products at most, which is one more level of the same tree. Those that
-// have none would stay +0, and are left out.
+// Each partial sum of linear.order then has at most two products, and adding those is one more
+// level of the same tree. Partial sums that have none would stay +0, and are left out.
 static_assert(COLUMNS <= 2 * LINEAR_LANES);
 
 // linear.order, for the partial sums FIRST, FIRST + STEP and so on.
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear_short(const Argumen
     for (int t = 0; t < tokens; ++t, out += a.n * sizeof(X)) {
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
-            // To start each sum at +0 only turns a result of -0 into +0, and so does this.
+            // The spec starts each sum at +0. That only turns a result of -0 into +0, as this does.
             if (row + r * THREADS < a.n)
                 store_bits<X>(out, r * THREADS, downcast<X>(sum<0, 1>(x[t], w[r]) + 0.0f));
         }

@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) make_x_tiles(const Argumen
     for (int i = 0; i < X_RUN / 4; ++i)
         *(u32*)(x_tile + x_tile_byte(in_tile, column + 4 * i)) = run.codes.word[i];
     if (X_BLOCK_ELEMS && column % larger(X_BLOCK_ELEMS, 1) == 0) {
-        const int slot = column / larger(X_BLOCK_ELEMS, 1) * TOKENS + factor_slot(in_tile);
+        const int slot = column / larger(X_BLOCK_ELEMS, 1) * TOKENS + place_of_token(in_tile);
         ((float*)(x_tile + DX_AT))[slot] = first < a.k ? read_factor(run.scale) : 0.0f;
         if constexpr (Minimum::present) ((float*)(x_tile + SUMS_AT))[slot] = read_factor(run.sum);
     }

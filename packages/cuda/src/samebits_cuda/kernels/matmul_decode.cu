@@ -115,8 +115,7 @@ template <class T> DEVICE void quantize_x(Arguments& a) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_decode(Arguments a) {
-    // The shuffle tells the compiler that the whole warp takes the same branches and addresses.
-    const int slice = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int slice = uniform_warp();
     const int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     // Blocks that share weights are neighbours, so that those are read from memory once.
     const u32 tiles = ceil_div(a.n, TILE_ROWS);

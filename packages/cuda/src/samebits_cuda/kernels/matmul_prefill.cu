@@ -18,9 +18,6 @@ struct Shared {
 extern __shared__ __align__(1024) u8 shared[];
 static_assert(SHARED_BYTES >= sizeof(Shared));
 
-// The tile of rows that this warp has. The shuffle tells the compiler that all its lanes agree.
-DEVICE int own_tile() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
-
 // A lane stores 8 neighbouring rows of one token at a time.
 DEVICE void store_tile(const Total (&sums)[SUMS], Results& results, const Arguments& a,
                        i64 first_token, i64 first_row, int slice) {
@@ -75,7 +72,7 @@ DEVICE void do_job(Shared& memory, Turn& turn, const Arguments& a, int tile, i64
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_prefill(const Arguments a) {
     Shared& memory = *(Shared*)shared;
-    const int tile = own_tile();
+    const int tile = uniform_warp();
     if (threadIdx.x < STAGES) {
         memory.ring.filled[threadIdx.x].init(1);
         memory.ring.emptied[threadIdx.x].init(ROW_TILES * WARP);
@@ -83,10 +80,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_prefill(const Ar
     __syncthreads();
     let_next_kernel_start();
     if (tile >= ROW_TILES) {
-        give_up_registers<FILLING_REGISTERS>();
+        give_up_registers<PRODUCER_REGISTERS>();
         if (threadIdx.x == WARPGROUPS * WARPGROUP) fill_stages(memory.ring, a);
     } else {
-        take_registers<WORKING_REGISTERS>();
+        take_registers<CONSUMER_REGISTERS>();
         wait_for_previous_kernel();
         Turn turn;
 #pragma unroll 1

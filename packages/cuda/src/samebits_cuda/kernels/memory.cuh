@@ -80,6 +80,10 @@ template <class T> DEVICE void store_bits(u8* array, i64 index, u32 bits) {
 
 DEVICE i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }
 
+// The warp's number in its block. The shuffle tells the compiler that all its lanes agree, so that
+// they share branches and addresses.
+DEVICE u32 uniform_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+
 // For non-negative numbers. A 64-bit division takes several times as long as a 32-bit one.
 DEVICE i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
 

@@ -1,6 +1,8 @@
 // The instructions that are written as PTX. Hopper's own are in hopper.cuh.
 #pragma once
 
+constexpr int WARPGROUP = 4 * WARP;
+
 DEVICE float f16_to_f32(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -116,6 +118,12 @@ DEVICE void mma_16x8x32_by_unsigned(int (&sums)[4], const u32 (&a)[4], const u32
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// Where x tiles keep a token's factor or ratio. With x as `b`, lane 4g + t has the sums of tokens
+// 2t and 2t + 1 of each 8. In this order, one load brings it the values of four.
+DEVICE int place_of_token(int token) {
+    return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
+
 // Lane 8i + g names row g of matrix i, 16 bytes of shared memory. Lane 4g + t gets word t of each.
 DEVICE void load_matrices(u32 (&b)[2], u32 (&next_b)[2], const u8* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -151,7 +159,7 @@ DEVICE u32 fused_f16_pair(u32 a, u32 b, u32 c) {
 }
 
 // sum + a * b, only for a product that needs no rounding: one fused step then gives the bits of the
-// two. The tests refuse any f32 fma whose line lacks this remark.
+// two. The tests refuse any f32 fma whose line lacks this remark, or that of the division below.
 DEVICE float add_exact_product(float sum, float a, float b) {
     asm("fma.rn.f32 %0, %1, %2, %0; // exact" : "+f"(sum) : "f"(a), "f"(b));
     return sum;
@@ -163,9 +171,9 @@ DEVICE float add_exact_product(float sum, float a, float b) {
 DEVICE float divide_in_range(float a, float b) {
     float q;
     asm("{.reg .f32 minus, r, e; neg.f32 minus, %2;\n"
-        "rcp.approx.ftz.f32 r, %2; // exact\n"
-        "fma.rn.f32 e, minus, r, 0f3F800000; fma.rn.f32 r, r, e, r; // exact\n"
-        "mul.rn.f32 %0, %1, r; fma.rn.f32 e, minus, %0, %1; fma.rn.f32 %0, e, r, %0; // exact\n}"
+        "rcp.approx.ftz.f32 r, %2; // division\n"
+        "fma.rn.f32 e, minus, r, 0f3F800000; fma.rn.f32 r, r, e, r; // division\n"
+        "mul.rn.f32 %0, %1, r; fma.rn.f32 e, minus, %0, %1; fma.rn.f32 %0, e, r, %0; // division\n}"
         : "=&f"(q)
         : "f"(a), "f"(b));
     return q;

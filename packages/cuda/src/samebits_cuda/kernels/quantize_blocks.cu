@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
         is_zero = scale == 0.0f;
         zero_block_code = ZERO_BLOCK_CODE;
         zero_point = SYMMETRIC_RANGE ? ZERO_BLOCK_CODE
-                               : smaller(nearest_integer(fabsf(low) / scale), LARGEST_CODE);
+                                     : smaller(nearest_integer(fabsf(low) / scale), LARGEST_CODE);
         encode_range(codes, x, scale, zero_point);
     }
 
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Argu
     if constexpr (Sum::present) {
 #pragma unroll
         for (int i = 0; i < RUN; ++i) sum += codes[i];
-        sum = reduce<BLOCK_THREADS>(sum, [](int p, int q) { return p + q; });
+        sum = reduce<BLOCK_THREADS>(sum, Plus{});
     }
 
     const i64 block = line * a.line_blocks + u64(first) / BLOCK_ELEMS;

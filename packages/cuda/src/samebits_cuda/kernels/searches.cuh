@@ -8,9 +8,7 @@ using SubBlock = float[SUB_BLOCK_ELEMS];
 #define EACH_ELEMENT _Pragma("unroll") for (int i = 0; i < SUB_BLOCK_ELEMS; ++i)
 
 // quantize.search_floors.
-DEVICE float floored(float value, float floor = SEARCH_PRODUCT_FLOOR) {
-    return fabsf(value) < floor ? 0.0f : value;
-}
+DEVICE float floored(float product) { return floored(product, SEARCH_PRODUCT_FLOOR); }
 
 // The round() of quantize.search, as a float.
 DEVICE float rounded(float value, float lowest, float highest) {

@@ -29,7 +29,7 @@ struct Arguments {
 
 DEVICE int count_of(int length) { return u32(length) <= PAGED_ATTENTION_MAX_KEYS ? length : 0; }
 
-// A sequence's rows are its queries, each with the SHARING heads that share one head of the keys.
+// A sequence's rows are its queries, each with the GQA_GROUP heads that share one head of the keys.
 // They are cut into jobs. The rows of q past the last sequence count as one more, which is padding.
 struct Job {
     int sequence = -1, first_query = 0, queries = 0, first_row = 0, start = 0, first_position = 0;
@@ -48,7 +48,7 @@ struct Job {
             const u32 query_end = queries_before + warp_prefix_sum(length),
                       first = query_end - length;
             const u32 present = valid_items(first, a.queries, length),
-                      jobs = ceil_div(present * SHARING, job_rows);
+                      jobs = ceil_div(present * GQA_GROUP, job_rows);
             const u32 job_end = jobs_before + warp_prefix_sum(jobs);
             if (const u32 hits = __ballot_sync(ALL_LANES, index < job_end)) {
                 const int lane = __ffs(hits) - 1;
@@ -94,17 +94,17 @@ struct Rows {
           head(number % u32(a.key_heads)),
           job(a, a.jobs - 1 - number / u32(a.key_heads), job_rows) {}
 
-    DEVICE u32 count() const { return job.queries * SHARING - job.first_row; }
+    DEVICE u32 count() const { return job.queries * GQA_GROUP - job.first_row; }
     DEVICE u32 in_sequence(u32 row) const { return job.first_row + smaller(row, count() - 1); }
-    DEVICE u32 query(u32 row) const { return in_sequence(row) / SHARING; }
-    DEVICE u32 q_head(u32 row) const { return head * SHARING + in_sequence(row) % SHARING; }
+    DEVICE u32 query(u32 row) const { return in_sequence(row) / GQA_GROUP; }
+    DEVICE u32 q_head(u32 row) const { return head * GQA_GROUP + in_sequence(row) % GQA_GROUP; }
     DEVICE const u8* q(u32 row) const {
         return a.q +
                (i64(job.first_query + query(row)) * a.q_stride + q_head(row) * HEAD) * sizeof(X);
     }
     // Among all the heads of all queries.
     DEVICE i64 index(u32 row) const {
-        return i64(job.first_query + query(row)) * a.key_heads * SHARING + q_head(row);
+        return i64(job.first_query + query(row)) * a.key_heads * GQA_GROUP + q_head(row);
     }
     DEVICE u8* out(u32 row) const { return a.out + index(row) * HEAD * sizeof(X); }
 

@@ -60,7 +60,8 @@ struct Field {
 };
 using NoField = Field<Absent, 0, 1, 1, 0>;
 
-// The floats that a folded product starts from. `other` is a change or an up.
+// The floats that a folded product starts from. `other` is the change that a norm adds to x first,
+// or the up projection that a gate multiplies.
 struct Source {
     const u8 *x, *other, *weight;
     u8* sum;

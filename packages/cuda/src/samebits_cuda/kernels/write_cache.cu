@@ -9,10 +9,10 @@ struct Arguments {
     i64 tokens, heads, pages, k_stride, v_stride;
 };
 
-constexpr int SHARING = 8, TOKENS = THREADS / SHARING, RUN = 16,
-              RUNS = ceil_div(HEAD, SHARING* RUN);
+constexpr int HEAD_THREADS = 8, TOKENS = THREADS / HEAD_THREADS, RUN = 16,
+              RUNS = ceil_div(HEAD, HEAD_THREADS* RUN);
 
-DEVICE int column_of(int run) { return (run * SHARING + threadIdx.x % SHARING) * RUN; }
+DEVICE int column_of(int run) { return (run * HEAD_THREADS + threadIdx.x % HEAD_THREADS) * RUN; }
 
 // Or -1.
 DEVICE int slot_of(const Arguments& a, i64 token) {
@@ -25,14 +25,14 @@ DEVICE Quantizer load_head(float (&x)[RUNS * RUN], const u8* head, bool exists) 
     for (int run = 0; run < RUNS; ++run)
         load_run<X>((float (&)[RUN])x[run * RUN], head + column_of(run) * sizeof(X),
                     exists ? HEAD - column_of(run) : 0);
-    return Quantizer::of<SHARING>(x);
+    return Quantizer::of<HEAD_THREADS>(x);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) write_cache(const Arguments a) {
     __shared__ u32 values[TOKENS][HEAD / 4 + 1];
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const u32 head = blockIdx.x % u32(a.heads), own = threadIdx.x / SHARING,
+    const u32 head = blockIdx.x % u32(a.heads), own = threadIdx.x / HEAD_THREADS,
               lane = threadIdx.x % TOKENS;
     const i64 first_token = i64(blockIdx.x / u32(a.heads)) * TOKENS, token = first_token + own;
     float k[RUNS * RUN], v[RUNS * RUN];
@@ -57,13 +57,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) write_cache(const Argument
         *(Chunk<RUN>*)(page.key(0, slot % PAGE) + column_of(run)) = high;
         *(Chunk<RUN>*)(page.key(1, slot % PAGE) + column_of(run)) = low;
     }
-    if (slot >= 0 && threadIdx.x % SHARING == 0) {
+    if (slot >= 0 && threadIdx.x % HEAD_THREADS == 0) {
         *(float*)page.dk(slot % PAGE) = of_k.step;
         *(u32*)page.dv(slot % PAGE) = finite ? __float_as_uint(of_v.step) : NAN_F32;
     }
     __syncthreads();
     const Page<u8> turned(a.cache, turned_slot / PAGE, a.heads, head);
-    for (int word = threadIdx.x / TOKENS; word < HEAD / 4 && turned_slot >= 0; word += SHARING) {
+    for (int word = threadIdx.x / TOKENS; word < HEAD / 4 && turned_slot >= 0;
+         word += HEAD_THREADS) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             *turned.value(4 * word + i, turned_slot % PAGE) = values[lane][word] >> 8 * i;

@@ -21,8 +21,3 @@ DEVICE int x_tile_byte(int token, int column) {
         column / K_TILE_ELEMS * 4 + dot_of(column % K_TILE_ELEMS) * 2 + column / 4 % 2;
     return token * X_TILE_ELEMS + (chunk ^ token % 8) * 16 + quarter_of(column % K_TILE_ELEMS) * 4;
 }
-
-// Lane 4g + t needs tokens 2t and 2t + 1 of each 8. In this order, one load brings it four.
-DEVICE int factor_slot(int token) {
-    return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
-}

@@ -82,7 +82,7 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
     arguments = [*(pointer(buffers.get(name)) for name in names), queries, q_stride, key_heads]
     arguments += [pages, sequences, width, int(given["consecutive"])]
     arguments += [factor, window, stored.shape[2], problem.jobs(tile.rows), tile.parts]
-    common: dict[str, Constant] = {"X": cpp_type(q.dtype), "HEAD": size, "SHARING": problem.sharing}
+    common: dict[str, Constant] = {"X": cpp_type(q.dtype), "HEAD": size, "GQA_GROUP": problem.sharing}
     kernel = Kernel.of(
         tile.kernel,
         None,
