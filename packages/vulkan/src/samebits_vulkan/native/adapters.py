@@ -116,6 +116,8 @@ def _describe(handle: Any, number: int) -> Adapter:
     computing = [
         i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
     ]
+    # On a queue that can also draw, all workgroups on an NVIDIA multiprocessor get 48 KiB together.
+    computing.sort(key=lambda i: families[i].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
     threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     needs = {
         "Vulkan 1.1": version >= _version(1, 1),
