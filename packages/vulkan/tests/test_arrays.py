@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import samebits as sb
 from samebits import arrays
 from samebits.ops.recording import Recording
 from samebits_vulkan import VulkanArray, VulkanBackend, heap
-from samebits_vulkan.native import devices, queue
+from samebits_vulkan.native import devices, pipelines, queue
 
 X = np.random.default_rng(0).standard_normal((6, 256)).astype(np.float32)
 W = sb.quantize(X, "q8_0")
@@ -318,3 +319,21 @@ def test_a_recording_orders_only_what_depends(source, target, barriers, monkeypa
     for read, written in ((0, 1), (source, target)) * 2:
         expected[written] = 2 * expected[read]
     np.testing.assert_array_equal(sb.to_host(rows), expected)
+
+
+def test_a_pipeline_is_freed_once_no_command_needs_it(runtime, monkeypatch):
+    monkeypatch.setattr(pipelines, "MOST_PIPELINES", 1)
+    monkeypatch.setattr(pipelines, "MOST_CPU_PIPELINES", 1)
+    runtime.with_queue(queue.Queue.finish)
+    monkeypatch.setattr(runtime, "queue", own := queue.Queue(runtime.adapter, runtime.device))
+    single, half = on_device(X), on_device(X.astype(np.float16))
+    with (recording := Recording(backend := VulkanBackend())).noting():
+        sb.nn.add(single, single, backend=backend, out=single)
+    recording.replay()
+    sb.nn.add(half, half)
+    used = [weakref.ref(each) for each in own._in_flight[-1].pipelines]
+    for _ in range(3):  # So that each command buffer is used again.
+        sb.to_host(sb.nn.silu_mul(half, half))
+    assert [each() for each in used] == [None]
+    recording.replay()
+    np.testing.assert_array_equal(sb.to_host(single), 8 * X)

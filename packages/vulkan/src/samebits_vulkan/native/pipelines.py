@@ -1,5 +1,7 @@
 """One pipeline per kernel, made on first use. All share one layout."""
 
+import functools
+import weakref
 from typing import Any
 
 from samebits_vulkan import spirv
@@ -11,6 +13,8 @@ from samebits_vulkan.specialization import BINDINGS
 
 # A flag of a shader stage, which the binding does not name.
 _REQUIRE_FULL_SUBGROUPS = 2
+MOST_PIPELINES, MOST_CPU_PIPELINES = 4096, 256
+"""So many of those last used are kept. On a CPU, each takes megabytes."""
 
 
 class Pipelines:
@@ -18,7 +22,8 @@ class Pipelines:
         vk = api.binding()
         self._adapter, self._device = adapter, device
         self._modules: dict[str, Any] = {}
-        self._pipelines: dict[Kernel, Any] = {}
+        most = MOST_CPU_PIPELINES if adapter.capabilities.is_cpu else MOST_PIPELINES
+        self.of = functools.lru_cache(most)(self._create)
         stage, kind = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         bindings = [
             vk.VkDescriptorSetLayoutBinding(slot, kind, 1, stage) for slot in range(BINDINGS)
@@ -31,11 +36,6 @@ class Pipelines:
         )
         self.layout = api.create("PipelineLayout", device, info)
 
-    def of(self, kernel: Kernel) -> Any:
-        if kernel not in self._pipelines:
-            self._pipelines[kernel] = self._create(kernel)
-        return self._pipelines[kernel]
-
     def _module(self, shader: Shader) -> Any:
         if shader.name not in self._modules:
             code = spirv.with_float_modes(shader.binary(), self._adapter.float_modes)
@@ -44,6 +44,7 @@ class Pipelines:
         return self._modules[shader.name]
 
     def _create(self, kernel: Kernel) -> Any:
+        """A pointer to the handle, which is destroyed when nothing holds that pointer."""
         vk, count = api.binding(), len(kernel.constants)
         entries = [vk.VkSpecializationMapEntry(index, 4 * index, 4) for index in range(count)]
         words = vk.ffi.new("uint32_t[]", kernel.constants)
@@ -70,4 +71,6 @@ class Pipelines:
         api.call(
             "vkCreateComputePipelines", self._device, null, 1, api.pointer(info), null, pipeline
         )
-        return pipeline[0]
+        destroy = vk.lib.vkDestroyPipeline
+        weakref.finalize(pipeline, destroy, self._device, pipeline[0], null).atexit = False
+        return pipeline

@@ -75,6 +75,8 @@ class _Submission:
         info = vk.VkDescriptorPoolCreateInfo(maxSets=MOST_DISPATCHES, pPoolSizes=sizes)
         self._descriptors = api.create("DescriptorPool", device, info)
         self._sets: list[Any] = []
+        self.pipelines: list[Any] = []
+        """Those of its commands, which must outlive them."""
         self.dispatches = self.work = 0
         self.ended: list[int] = []
         self.submitted: list[int] = []
@@ -82,6 +84,7 @@ class _Submission:
     def begin(self, info: Any) -> None:
         api.call("vkResetFences", self._device, 1, self.fence)
         api.call("vkResetCommandPool", self._device, self.pool, 0)
+        self.pipelines.clear()
         self.dispatches, self.work, self.ended, self.submitted = 0, 0, [], []
         api.call("vkBeginCommandBuffer", self.commands[0], api.pointer(info))
 
@@ -240,6 +243,7 @@ class Queue:
     def _dispatch_in(self, own: _Submission, launch: Launch) -> None:
         vk, pipeline, layout = self._vk, self.pipelines.of(launch.kernel), self.pipelines.layout
         own.work += launch.work
+        own.pipelines.append(pipeline)
         starts, bound = [], launch.bound()
         for slot, (memory, start, stop) in enumerate(bound):
             first = start // BINDING_ALIGNMENT * BINDING_ALIGNMENT
@@ -251,7 +255,7 @@ class Queue:
         lib, null, point = vk.lib, vk.ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE
         lib.vkUpdateDescriptorSets(self._device, 1, api.pointer(self._write), 0, null)
         words = vk.ffi.new("uint32_t[]", launch.push_words(starts))
-        lib.vkCmdBindPipeline(commands, point, pipeline)
+        lib.vkCmdBindPipeline(commands, point, pipeline[0])
         lib.vkCmdBindDescriptorSets(commands, point, layout, 0, 1, descriptors, 0, null)
         lib.vkCmdPushConstants(
             commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * PUSH_WORDS, words
