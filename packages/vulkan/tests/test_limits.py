@@ -347,8 +347,14 @@ def test_folded_steps_of_half_a_block(path, monkeypatch, launches):
     assert ("folded_prefill", 9) in [each[:2] for each in launches]
 
 
-def test_the_grouped_tiles_of_a_gpu():
-    check(routed((90, 4), (5, 100, 640)), Pretending(is_cpu=False))
+@pytest.mark.parametrize(("tokens", "sorts"), [(2, False), (90, True)])
+def test_the_grouped_tiles_of_a_gpu(tokens, sorts, launches):
+    check(routed((tokens, 4), (5, 100, 640)), Pretending(is_cpu=False))
+    assert ("sort_choices" in [name for name, _, _ in launches]) == sorts
+
+
+def test_sorting_more_choices_than_a_workgroup_loads_at_once():
+    check(routed((1100, 2), (2, 3, 128)), VulkanBackend())
 
 
 def ints(values):

@@ -19,7 +19,7 @@ STALE = "the SPIR-V is stale; run: python3 run.py shaders"
 SHADER_CAPABILITY = 1
 WITHOUT_FLOATS = (
     *("gather", "transpose_u4", "repack_codes", "repack_field"),
-    *("page_keys", "page_slots"),
+    *("page_keys", "page_slots", "sort_choices"),
 )
 
 

@@ -10,16 +10,32 @@ from samebits_vulkan.capabilities import Capabilities, MatrixShape
 
 EXPANDED = "cooperative-expanded"
 """The wide path, on an int8 copy of the weight."""
-EXPAND_TURNS = 2
 TILE_THREADS = 32
 """So many threads take one tile, a pair of runs each."""
 
 _MULTIPROCESSORS = 132
 _ENOUGH_GROUPS = 100
 _MOST_DOT_TOKENS = 2
-_MOST_DECODE_TOKENS = 64
-_LARGE_SHAPE = (4096, 4096)
 _TABLE_BYTES = 1024
+
+
+class Sizes(NamedTuple):
+    m: int
+    n: int
+    k: int
+    experts: int | None = None
+    """Of grouped_matmul, whose M counts the entries of its routing."""
+
+    @property
+    def tokens(self) -> int:
+        """For each matrix, on average."""
+        return self.m // (self.experts or 1)
+
+    def groups(self, rows: int, tokens: int) -> int:
+        return ceil_div(self.n, rows) * ceil_div(self.m, tokens)
+
+
+_LARGE = Sizes(4096, 4096, 4096)
 
 
 class Tile(NamedTuple):
@@ -40,6 +56,8 @@ class Decode(NamedTuple):
     rows: int
     tokens: int
     k_slices: int
+    copies_table: bool = True
+    """If not, more workgroups fit a multiprocessor."""
 
 
 class Prefill(NamedTuple):
@@ -57,8 +75,9 @@ def paths(device: Capabilities) -> tuple[str, ...]:
     return tuple(path for path in found if f"folded {path}" not in device.dropped)
 
 
-def dot_paths(device: Capabilities) -> tuple[str, ...]:
-    return tuple(path for path in paths(device) if path in tuning.DOTS)
+def grouped_paths(device: Capabilities) -> tuple[str, ...]:
+    """A copy of every expert would be too large."""
+    return tuple(path for path in paths(device) if path != EXPANDED)
 
 
 def activation_constants(
@@ -75,107 +94,110 @@ def activation_constants(
     return {"RUNS": run // tuning.RUN_ELEMS, "GROUP_THREADS": threads, "RESIDENT": resident}
 
 
-def product_tile(
-    m: int, n: int, k: int, tiling: Tiling, device: Capabilities, path: str | None
-) -> Tile:
+def product_tile(sizes: Sizes, tiling: Tiling, device: Capabilities, path: str | None) -> Tile:
     usable, shape = paths(device), device.matrices
-    fits = k_tiles(k) * COLUMNS * ceil_div(n, ROWS) * ROWS <= device.window_bytes
-    for each in (path, "cooperative-wide") if path else _preferred_paths(m, n, tiling):
+    copy_bytes = k_tiles(sizes.k) * COLUMNS * ceil_div(sizes.n, ROWS) * ROWS
+    may_expand = sizes.experts is None and copy_bytes <= device.window_bytes
+    for each in (path, "cooperative-wide") if path else _preferred_paths(sizes, tiling):
         if each in tuning.DOTS or shape is None:
             break
-        if each not in usable or (each == EXPANDED and not fits):
+        if each not in usable or (each == EXPANDED and not may_expand):
             continue
         tiles: tuple[Decode | Prefill, ...]
         if each == "cooperative":
-            tiles = (*_decode_tiles(m, n, k, tiling, shape), Decode(ROWS, shape.tokens, 4))
+            tiles = (*_decode_tiles(sizes, tiling, shape), Decode(ROWS, shape.tokens, 4))
         else:
             # A forced path takes a large tile, which no small product would try otherwise.
-            fast = _prefill_tiles(*(_LARGE_SHAPE if path else (m, n)), each == EXPANDED)
+            fast = _prefill_tiles(_LARGE if path else sizes)
             tiles = (*fast, Prefill(4 * shape.rows, 2 * shape.tokens, shape.rows, shape.tokens))
         for tile in tiles[-1:] if device.is_cpu else tiles:
             if found := _by_matrices(tile, None if each == EXPANDED else tiling, device):
                 return found
-    return by_dots(m, n, tiling, device, path)
+    return by_dots(sizes, tiling, device, path)
 
 
-def _preferred_paths(m: int, n: int, tiling: Tiling) -> Iterator[str]:
-    if m <= _MOST_DOT_TOKENS:
+def _preferred_paths(sizes: Sizes, tiling: Tiling) -> Iterator[str]:
+    if sizes.tokens <= (_MOST_DOT_TOKENS if sizes.experts is None else 1):
         return
-    # The more that folding costs, the sooner it pays to do so only once.
-    if m >= (1024 if tiling.float_levels else 4096):
+    # The more that folding costs, the sooner it is worth the memory to do so only once.
+    if sizes.m >= (512 if tiling.table or tiling.float_levels else 4096):
         yield EXPANDED
     # Only the decode shader splits K, which a product of few tiles needs to fill a GPU.
-    if m > _MOST_DECODE_TOKENS and ceil_div(n, 128) * ceil_div(m, 128) >= _ENOUGH_GROUPS:
+    if sizes.tokens > (16 if sizes.experts else 32) and sizes.groups(64, 64) > _MULTIPROCESSORS:
         yield "cooperative-wide"
     yield from ("cooperative", "cooperative-wide")
 
 
-def _dot_tile(m: int, n: int, grouped: bool, device: Capabilities) -> Dots:
-    if m == 1 and tuning.most_threads(device) >= 2 * tuning.THREADS:
+def _dot_tile(sizes: Sizes, device: Capabilities) -> Dots:
+    if sizes.m == 1 and tuning.most_threads(device) >= 2 * tuning.THREADS:
         return Dots(ROWS, 1, 1, 2 * tuning.THREADS, prefetches=False)
-    tokens = 1 if grouped or m <= 1 else 2 if m == 2 else 4
-    tiles = ceil_div(n, ROWS) * ceil_div(m, tokens)
+    tokens = 1 if sizes.tokens <= 1 else 2 if sizes.tokens == 2 else 4
+    tiles = sizes.groups(ROWS, tokens)
     # A multiprocessor holds two workgroups, and tiles are as tall as make one round of those.
     count = next((each for each in (1, 2, 4) if tiles <= 2 * each * _MULTIPROCESSORS), 8)
-    count = 1 if m == 1 else count
+    count = 1 if sizes.m == 1 else count
     return Dots(count * ROWS, tokens, 2 if tokens == 1 else 1)
 
 
-def _decode_tiles(m: int, n: int, k: int, tiling: Tiling, shape: MatrixShape) -> Iterator[Decode]:
+def _decode_tiles(sizes: Sizes, tiling: Tiling, shape: MatrixShape) -> Iterator[Decode]:
     """The fastest first. The slices are as many as keep every workgroup resident at once."""
-    tokens = shape.tokens * (2 if m > shape.tokens else 1)
-    tiles = ceil_div(n, ROWS) * ceil_div(m, tokens)
+    tokens = shape.tokens * (2 if sizes.tokens > shape.tokens else 1)
+    tiles = sizes.groups(ROWS, tokens)
     count = 2 if tiles >= 2 * _ENOUGH_GROUPS else 1
-    subgroups = _MULTIPROCESSORS * (16 if tokens == shape.tokens and tiling.code_bits < 6 else 8)
-    for slices in (16, 8) if count == 1 else (8,):
-        if ceil_div(tiles, count) * slices <= subgroups and slices <= k_tiles(k):
+    is_light = tokens == shape.tokens and tiling.code_bits < 6 and not tiling.table
+    subgroups, groups = _MULTIPROCESSORS * (16 if is_light else 8), ceil_div(tiles, count)
+    for slices in (16, 8) if count == 1 or k_tiles(sizes.k) >= 64 else (8,):
+        if groups * slices <= subgroups and slices <= k_tiles(sizes.k):
             yield Decode(count * ROWS, tokens, slices)
-    yield Decode(count * ROWS, tokens, 4)
+    is_crowded = tokens == shape.tokens and groups > 3 * _MULTIPROCESSORS
+    yield Decode(count * ROWS, tokens, 4, copies_table=not (is_crowded and tiling.table))
 
 
-def _prefill_tiles(m: int, n: int, expanded: bool) -> Iterator[Prefill]:
-    """The fastest first. Large tiles read L2 the least."""
-    if ceil_div(n, 128) * ceil_div(m, 128) > 2 * _MULTIPROCESSORS:
-        yield Prefill(128, 128, 64, 64, 64)
-    for tile in (Prefill(128, 128, 64, 32), Prefill(128, 64, 32, 32)):
-        if ceil_div(n, tile.rows) * ceil_div(m, tile.tokens) >= _ENOUGH_GROUPS:
-            yield tile
+def _prefill_tiles(sizes: Sizes) -> Iterator[Prefill]:
+    """The fastest first. A multiprocessor holds two workgroups, which hide each other's waits."""
+    # Half of the experts have more tokens than the average.
+    if sizes.tokens > (48 if sizes.experts else 64):
+        if sizes.groups(128, 128) > _MULTIPROCESSORS:
+            yield Prefill(128, 128, 64, 64, 64)
+        # Tokens are cheaper than rows, which must be folded.
+        yield Prefill(64, 128, 32, 64)
+    elif sizes.groups(128, 64) > _MULTIPROCESSORS:
+        yield Prefill(128, 64, 64, 32)
     yield Prefill(64, 64, 32, 32)
 
 
 def table_copies(tiling: Tiling | None, device: Capabilities, used_bytes: int) -> int:
-    """As many as fit beside `used_bytes` of shared memory, or 0 if the shader does not fit."""
-    room = device.shared_bytes - used_bytes
+    """The constant of glsl/folding.glsl, for a shader that has `used_bytes` of shared memory."""
     if tiling is None or not (tiling.table or tiling.float_levels):
-        return int(room >= 16)
+        return 0
     most = 1 if device.is_cpu else tuning.MOST_TABLE_COPIES
-    return 1 << min(room // _TABLE_BYTES, most).bit_length() >> 1 if room > 0 else 0
+    if used_bytes + most * _TABLE_BYTES <= device.shared_bytes:
+        return most
+    # Fewer copies wait as much as one, and only a table of 16 levels can do without.
+    return int(tiling.float_levels)
 
 
 def _constants(
     tile: Dots | Decode | Prefill, tiling: Tiling | None, device: Capabilities, own_bytes: int
-) -> dict[str, int]:
+) -> tuple[dict[str, int], int]:
+    """With the bytes of shared memory that the shader then takes."""
     # glsl/folded_product.glsl has three words for each row, and one for each token.
     used_bytes = own_bytes + 12 * tile.rows + 4 * max(tile.tokens, 4)
+    is_lean = isinstance(tile, Decode) and not tile.copies_table
+    copies = 0 if is_lean else table_copies(tiling, device, used_bytes)
     named = {name.upper(): value for name, value in tile._asdict().items()}
-    return named | {"TABLE_COPIES": table_copies(tiling, device, used_bytes)}
+    return named | {"TABLE_COPIES": copies}, used_bytes + max(copies * _TABLE_BYTES, 64)
 
 
-def by_dots(
-    m: int,
-    n: int,
-    tiling: Tiling,
-    device: Capabilities,
-    path: str | None,
-    grouped: bool = False,
-) -> Tile:
-    # On a CPU, all sizes share a pipeline.
-    tile = Dots(ROWS, 1 if grouped else 2, 1, 2 * TILE_THREADS)
-    tile = tile if device.is_cpu else _dot_tile(m, n, grouped, device)
-    constants = _constants(tile, tiling, device, 4 * tile.rows * tile.tokens)
+def by_dots(sizes: Sizes, tiling: Tiling, device: Capabilities, path: str | None) -> Tile:
+    # On a CPU all sizes share a pipeline, but for a routing that is not worth sorting.
+    tile = Dots(ROWS, 1 if sizes.experts and sizes.tokens <= 1 else 2, 1, 2 * TILE_THREADS)
+    tile = tile if device.is_cpu else _dot_tile(sizes, device)
+    constants, _ = _constants(tile, tiling, device, 4 * tile.rows * tile.tokens)
     slices = tile.threads // TILE_THREADS * ROWS // tile.rows
     constants |= {"GROUP_THREADS": tile.threads, "K_SLICES": slices}
-    return Tile("folded_plain" if path == "plain" else f"folded_{dot_paths(device)[0]}", constants)
+    fastest = next(each for each in paths(device) if each in tuning.DOTS)
+    return Tile("folded_plain" if path == "plain" else f"folded_{fastest}", constants)
 
 
 def _by_matrices(
@@ -184,20 +206,24 @@ def _by_matrices(
     """None if the tile does not fit a workgroup. Without a tiling, the weight is expanded."""
     shape = device.matrices
     assert shape is not None
-    cell_elems = min(shape.elems, 16)
+    cell_elems, sum_cells = min(shape.elems, 16), shape.tokens * (tile.rows // 4 + 1)
     if isinstance(tile, Decode):
         shader, subgroups = "folded_decode", tile.k_slices
-        cells = subgroups * ROWS * (COLUMNS // cell_elems + 1)
-        words = (subgroups + tile.rows) * tile.tokens
+        cells = subgroups * max(ROWS * (COLUMNS // cell_elems + 1), sum_cells)
+        words = subgroups * tile.tokens
     else:
         across = tile.tokens // tile.own_tokens
         shader, subgroups = "folded_prefill", tile.rows // tile.own_rows * across
         staged = (tile.rows + tile.tokens) * (tile.step_elems // cell_elems + 1)
-        cells = max(staged, across * shape.tokens * (tile.rows // 4 + 1))
+        cells = max(staged, across * sum_cells)
         words = tile.tokens
     threads = subgroups * shape.subgroup_size
-    constants = _constants(tile, tiling, device, 16 * cells + 4 * words)
-    if not constants["TABLE_COPIES"] or subgroups > shape.most_subgroups or threads < tile.tokens:
+    constants, used_bytes = _constants(tile, tiling, device, 16 * cells + 4 * words)
+    if (
+        used_bytes > device.shared_bytes
+        or subgroups > shape.most_subgroups
+        or threads < tile.tokens
+    ):
         return None
     sizes = {"MMA_ROWS": shape.rows, "MMA_TOKENS": shape.tokens, "MMA_ELEMS": shape.elems}
     return Tile(shader, constants | sizes | {"GROUP_THREADS": threads}, expands=tiling is None)

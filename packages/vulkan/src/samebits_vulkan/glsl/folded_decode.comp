@@ -11,10 +11,10 @@
 #include "types.glsl"
 
 #define STEP_ELEMS FOLD_BLOCK_ELEMS
-#define CELL_COUNT (K_SLICES * TILE_ROWS * PITCH)
+#define SUM_CELLS (MMA_TOKENS * (ROWS / 4u + 1u))
+#define CELL_COUNT (K_SLICES * LARGER(TILE_ROWS * PITCH, SUM_CELLS))
 #define FACTOR_COUNT (K_SLICES * TOKENS)
 #include "folded_matrices.glsl"
-#include "folded_totals.glsl"
 
 const uint LANES = GROUP_THREADS / K_SLICES, TILES = ROWS / TILE_ROWS;
 const uint TILE_MMAS = TILE_ROWS / MMA_ROWS, TOKEN_MMAS = TOKENS / MMA_TOKENS;
@@ -47,8 +47,8 @@ void fetch(uint block) {
     EACH(turn, TOKEN_TURNS) next_multipliers[turn] = load_multiplier(x_row(item(turn)), block);
     EACH(tile, TILES)
         EACH(turn, PAIR_TURNS) {
-            next_pairs[tile][turn] = load_pair(tile_at(block, first_row / TILE_ROWS + tile),
-                                               pair_row(turn), pair_run(turn));
+            next_pairs[tile][turn] =
+                load_pair(own_tile_at(block, tile), pair_row(turn), pair_run(turn));
         }
 }
 
@@ -101,38 +101,37 @@ void add_step(uint block) {
     }
 }
 
-// The slices meet in the cells, where each thread adds a few words of all.
-void add_slices(uint i, uint j) {
-    const uint QUADS = MMA_ROWS / 4u + 1u, WORDS = MMA_ROWS * MMA_TOKENS;
+// The slices meet in the cells, where a thread adds four rows of all.
+void store_tokens(uint which) {
+    const uint QUADS = ROWS / 4u;
     barrier();
-    coopMatStore(sums[i][j], cells, own_line() * PITCH, QUADS, COLUMN_MAJOR);
+    EACH(i, TILES * TILE_MMAS)
+        EACH(j, TOKEN_MMAS) {
+            if (j == which)
+                coopMatStore(sums[i][j], cells, gl_SubgroupID * SUM_CELLS + i * MMA_ROWS / 4u,
+                             QUADS + 1u, COLUMN_MAJOR);
+        }
     barrier();
-    EACH(turn, CEIL_DIV(WORDS, GROUP_THREADS)) {
-        uint word = turn * GROUP_THREADS + gl_LocalInvocationIndex % GROUP_THREADS, sum = 0u;
-        uint token = word / MMA_ROWS, row = word % MMA_ROWS;
-        if (word >= WORDS) continue;
-        uint cell = token * QUADS + row / 4u;
-        EACH(slice, K_SLICES) sum += cells[slice * TILE_ROWS * PITCH + cell][row % 4u];
-        totals[(j * MMA_TOKENS + token) * ROWS + i * MMA_ROWS + row] = sum;
+    [[dont_unroll]] for (uint at = gl_LocalInvocationIndex; at < MMA_TOKENS * QUADS;
+                         at += GROUP_THREADS) {
+        uvec4 sum = uvec4(0u);
+        EACH(slice, K_SLICES) sum += cells[slice * SUM_CELLS + at + at / QUADS];
+        store_results(which * MMA_TOKENS + at / QUADS, at % QUADS * 4u, sum);
     }
 }
 
 void main() {
-    find_tile();
+    if (!find_tile()) return;
     fetch(min(gl_SubgroupID, k_tiles - 1u));
     EACH(tile, TILES)
-        EACH(turn, PAIR_TURNS) {
-            row_factors[tile][turn] =
-                load_pair_factors(0u, first_row / TILE_ROWS + tile, pair_row(turn));
-        }
-    share_factors(0u, true);
+        EACH(turn, PAIR_TURNS) row_factors[tile][turn] = load_own_factors(tile, pair_row(turn));
+    share_factors();
     barrier();
     EACH(i, TILES * TILE_MMAS)
         EACH(j, TOKEN_MMAS) sums[i][j] = Sums(0);
     // All take equally many steps, for the sake of subgroup_barrier.
     [[dont_unroll]] for (uint first = 0u; first < k_tiles; first += K_SLICES)
         add_step(first + gl_SubgroupID);
-    EACH(i, TILES * TILE_MMAS)
-        EACH(j, TOKEN_MMAS) add_slices(i, j);
-    store_totals();
+    [[dont_unroll]] for (uint j = 0u; j < TOKEN_MMAS; ++j)
+        store_tokens(j);
 }

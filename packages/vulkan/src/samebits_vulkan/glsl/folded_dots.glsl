@@ -3,17 +3,18 @@
 // A thread folds a pair of runs in its registers, in each tile of its slice of K, and multiplies it
 // by TOKENS tokens. So 32 neighbours load one whole tile. No subgroup operation is used.
 #include "folded_product.glsl"
-#include "folded_totals.glsl"
 
 // A step has so many tiles. They may be asked for while the last ones are used, which takes
 // registers that could otherwise serve more threads.
 CONSTANT(4) uint STEP_TILES = 1u;
 CONSTANT(5) bool PREFETCHES = true;
 
-// This thread's place in the workgroup's tile, and the workgroup's matrix in the windows.
-uint row_tile, row, run, matrix;
+// This thread's place in the workgroup's tile.
+uint row_tile, row, run;
 Pair next_pairs[STEP_TILES];
 uvec2 sums[TOKENS];
+// Where the slices of K meet. S is an integer, so they may add to it in any order.
+shared uint totals[TOKENS * ROWS];
 
 // A barrier must follow.
 void start_totals() {
@@ -27,11 +28,19 @@ void start_totals() {
 
 void add_to_total(uint token, uint row, uint sum) { atomicAdd(totals[token * ROWS + row], sum); }
 
-void fetch(uint first) {
-    UNROLL for (uint i = 0u; i < STEP_TILES; ++i) {
-        uint tile = tile_at(min(first + i, k_tiles - 1u), first_row / TILE_ROWS + row_tile);
-        next_pairs[i] = load_pair(tile + matrix * (expert_bytes / 16u), row, run);
+// Every thread must call it.
+void store_totals() {
+    barrier();
+    [[dont_unroll]] for (uint at = 4u * gl_LocalInvocationIndex; at < TOKENS * ROWS;
+                         at += 4u * GROUP_THREADS) {
+        store_results(at / ROWS, at % ROWS,
+                      uvec4(totals[at], totals[at + 1u], totals[at + 2u], totals[at + 3u]));
     }
+}
+
+void fetch(uint first) {
+    UNROLL for (uint i = 0u; i < STEP_TILES; ++i)
+        next_pairs[i] = load_pair(own_tile_at(min(first + i, k_tiles - 1u), row_tile), row, run);
 }
 
 int dot16(uvec4 a, uvec4 b, int sum) {
@@ -65,29 +74,22 @@ void add_step(uint first, vec2 row_factors) {
 }
 
 void main() {
-    find_tile();
-    uint expert = GROUPED ? load_word(EXPERTS, first_token) : 0u;
-    matrix = GROUPED ? expert - first_expert : 0u;
-    bool exists = !GROUPED || matrix < own_experts;
-    // grouped_matmul.range: the launch that has expert 0 also writes the NaNs.
-    if (!exists && (expert < experts || first_expert > 0u)) return;
-
+    if (!find_tile()) return;
     uint own = gl_LocalInvocationIndex, team = own / TILE_PAIRS;
     row_tile = team / K_SLICES, row = own % TILE_PAIRS / TILE_RUNS, run = own % TILE_RUNS;
-    uint start = team % K_SLICES * STEP_TILES, end = exists ? k_tiles : 0u;
+    uint start = team % K_SLICES * STEP_TILES;
     vec2 row_factors = vec2(0.0);
-    if (start < end) {
+    if (start < k_tiles) {
         if (PREFETCHES) fetch(start);
-        row_factors =
-            load_pair_factors(matrix * expert_rows, first_row / TILE_ROWS + row_tile, row);
+        row_factors = load_own_factors(row_tile, row);
     }
     start_totals();
-    share_factors(matrix, exists);
+    share_factors();
     if (HAS_TABLE || FLOAT_LEVELS) barrier();
 
     UNROLL for (uint t = 0u; t < TOKENS; ++t)
         sums[t] = uvec2(0u);
-    [[dont_unroll]] for (uint first = start; first < end; first += K_SLICES * STEP_TILES)
+    [[dont_unroll]] for (uint first = start; first < k_tiles; first += K_SLICES * STEP_TILES)
         add_step(first, row_factors);
     barrier();
     UNROLL for (uint t = 0u; t < TOKENS; ++t) {

@@ -56,7 +56,7 @@ uint odd_inverse(uint odd) {
 void fetch(uint block, uint part) {
     uint step = block * BLOCK_STEPS + part;
     EACH(turn, PAIR_TURNS) {
-        uint tile = tile_at(block, first_row / TILE_ROWS + pair_tile(turn));
+        uint tile = own_tile_at(block, pair_tile(turn));
         next_pairs[turn] = load_pair(tile, pair_row(turn), pair_run(turn, part));
     }
     EACH(turn, X_TURNS) {
@@ -116,13 +116,10 @@ void store_tokens(uint which) {
 }
 
 void main() {
-    find_tile();
+    if (!find_tile()) return;
     fetch(0u, 0u);
-    EACH(turn, PAIR_TURNS) {
-        row_factors[turn] =
-            load_pair_factors(0u, first_row / TILE_ROWS + pair_tile(turn), pair_row(turn));
-    }
-    share_factors(0u, true);
+    EACH(turn, PAIR_TURNS) row_factors[turn] = load_own_factors(pair_tile(turn), pair_row(turn));
+    share_factors();
     barrier();
     multiplier = 1u;
     EACH(i, ROW_MMAS)

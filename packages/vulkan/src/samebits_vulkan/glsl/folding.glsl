@@ -21,7 +21,8 @@ TILE_FIELD(1016, SUB_MINIMUM);
 TILE_FIELD(1018, ZERO_POINT);
 TILE_FIELD(1020, FACTOR);
 TILE_FIELD(1022, PHASE);
-// Of the levels in shared memory. With more, fewer lookups wait for each other.
+// Of the levels in shared memory. With more, fewer lookups wait for each other. With none, a table
+// is looked up code by code, which takes twice the lookups and next to no memory.
 CONSTANT(1030) uint TABLE_COPIES = 1u;
 
 const uint FACTOR_DTYPE = FLOAT16, PHASE_DTYPE = UINT8;  // An integer factor is as wide.
@@ -35,7 +36,7 @@ const bool EXPANDED = SCALE_VALUES + FACTOR_VALUES == 0u;
 const uint SIGNS = 0x80808080u, EVEN_BYTES = 0x00ff00ffu, EACH_HALF = 0x10001u;
 
 // By byte: its level as a float, or the levels of its two codes as low + high * 2^16.
-shared uint levels[HAS_TABLE || FLOAT_LEVELS ? 256u * TABLE_COPIES : 4u];
+shared uint levels[LARGER(256u * TABLE_COPIES, 16u)];
 
 uint table_level(uint code) {
     uint word = code < 8u ? (code < 4u ? table_words[0] : table_words[1])
@@ -45,8 +46,12 @@ uint table_level(uint code) {
 
 // Every thread must call it, and a barrier must follow.
 void share_levels(uint threads) {
-    if (!HAS_TABLE && !FLOAT_LEVELS) return;
-    for (uint byte = gl_LocalInvocationIndex; byte < 256u; byte += threads) {
+    uint own = gl_LocalInvocationIndex;
+    if (TABLE_COPIES == 0u) {
+        if (HAS_TABLE && own < 16u) levels[own] = table_level(own);
+        return;
+    }
+    for (uint byte = own; byte < 256u; byte += threads) {
         uint entry = FLOAT_LEVELS ? floatBitsToUint(upcast_e4m3(byte))
                                   : table_level(byte % 16u) + (table_level(byte / 16u) << 16u);
         UNROLL for (uint i = 0u; i < TABLE_COPIES; ++i)
@@ -55,6 +60,8 @@ void share_levels(uint threads) {
 }
 
 uint look_up(uint word, int byte) {
+    if (TABLE_COPIES == 0u)
+        return levels[word >> 8 * byte & 15u] + (levels[word >> 8 * byte + 4 & 15u] << 16u);
     return levels[bitfieldExtract(word, 8 * byte, 8) * TABLE_COPIES +
                   gl_LocalInvocationIndex % TABLE_COPIES];
 }
@@ -186,37 +193,45 @@ uint code_bytes(Pair pair, Quad quad, uint i) {
 }
 
 // The same four columns as two words: 0 and 2 in the halves of one, and 1 and 3 in the other's.
+// A table's levels come as its bytes have their codes: 0 and 1, and then 2 and 3.
 uvec2 spread_codes(Pair pair, Quad quad, uint i) {
-    if (!HAS_TABLE) {
+    if (CODE_BITS != 4u) {
         uint bytes = code_bytes(pair, quad, i);
         return uvec2(bytes, bytes >> 8u) & EVEN_BYTES;
     }
-    // With the middle two of each four nibbles swapped, a byte has the codes of one such word.
     uint word = pair.first_part[quad.lower][2u * quad.right + i / 2u];
-    uint swap = (word ^ word >> 4u) & 0x00f000f0u;
-    word ^= swap ^ swap << 4u;
+    if (!HAS_TABLE) return uvec2(word) >> uvec2(0u, 8u) + i % 2u * 4u & 15u * EACH_HALF;
     return uvec2(look_up(word, int(i % 2u * 2u)), look_up(word, int(i % 2u * 2u + 1u)));
 }
 
-// fold.float_levels. The product is exact, and the sum rounds it and leaves w8 + 128 at the low
-// end.
-uint fold_floats(uint codes, float f) {
-    uint word = 0u;
-    UNROLL for (int byte = 0; byte < 4; ++byte) {
-        float sum = uintBitsToFloat(look_up(codes, byte)) * f + (ROUNDER + 128.0);
-        word += floatBitsToUint(sum) - uint(ROUNDER_BITS) << 8 * byte;
-    }
-    return word ^ SIGNS;
+// A shader that may use 8-bit integers defines BYTE_VECTORS, with which moving bytes takes fewer
+// instructions.
+uint low_bytes(uvec4 words) {
+#ifdef BYTE_VECTORS
+    return pack32(u8vec4(words));
+#else
+    uvec4 placed = (words & 0xffu) << uvec4(0u, 8u, 16u, 24u);
+    return placed.x | placed.y | placed.z | placed.w;
+#endif
 }
 
-// The high byte of each half, from the two words in turn. A shader that may use 8-bit integers
-// defines BYTE_VECTORS, with which it is one instruction and not three.
+// The high byte of each half of what spread_codes gave, in the order of the columns.
 uint high_bytes(uvec2 words) {
 #ifdef BYTE_VECTORS
-    return pack32(u8vec4(unpack8(words.x).yw, unpack8(words.y).yw).xzyw);
+    u8vec4 bytes = u8vec4(unpack8(words.x).yw, unpack8(words.y).yw);
+    return pack32(HAS_TABLE ? bytes : bytes.xzyw);
 #else
+    if (HAS_TABLE) return low_bytes(words.xxyy >> uvec4(8u, 24u, 8u, 24u));
     return words.x >> 8u & EVEN_BYTES | words.y & ~EVEN_BYTES;
 #endif
+}
+
+// fold.float_levels. The product is exact, and the sum rounds it and leaves w8 in its low byte.
+uint fold_floats(uint codes, float f) {
+    uvec4 sums;
+    UNROLL for (int byte = 0; byte < 4; ++byte)
+        sums[byte] = floatBitsToUint(uintBitsToFloat(look_up(codes, byte)) * f + ROUNDER);
+    return low_bytes(sums);
 }
 
 // The two halves of a word take one multiply-add. With 2^15 added to each, neither borrows from the
@@ -236,9 +251,9 @@ uvec4 fold_quad(Pair pair, Quad quad, vec2 row_factors) {
             uvec2 both = spread_codes(pair, quad, i), sums = both * r + c;
             UNROLL for (uint j = 0u; j < 2u; ++j) {
                 if (PHASE_VALUES == 0u) continue;
-                uint low = signed_half(both[j]), column = 4u * i + j;
+                uint low = signed_half(both[j]), column = 4u * i + 2u * j;
                 sums[j] = low * crossing_scale(pair, quad, column) +
-                          (both[j] - low) * crossing_scale(pair, quad, column + 2u) +
+                          (both[j] - low) * crossing_scale(pair, quad, column + 1u) +
                           BIAS * EACH_HALF;
             }
             folded[i] = high_bytes(sums) ^ SIGNS;

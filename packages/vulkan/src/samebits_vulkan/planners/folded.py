@@ -15,7 +15,7 @@ from samebits_vulkan import folded_tuning, mapping, tuning, windows
 from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.folded_tuning import Tile
 from samebits_vulkan.kernel import Kernel, Launch, Window
-from samebits_vulkan.planners import fold_activations
+from samebits_vulkan.planners import fold_activations, sort_choices
 from samebits_vulkan.shaders import COOPERATIVE
 from samebits_vulkan.specialization import LATE_DTYPE, dtype_code
 from samebits_vulkan.splitting import Axis, split
@@ -76,18 +76,15 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
     if launches is None:
         return None
     weight = _Weight(request.tiling, request.buffers["tiles"], request.buffers["rows"])
-    n, k, grouped = request.sizes["N"], request.sizes["K"], "experts" in request.buffers
-    m = math.prod(out.shape[:-1])
-    dots = folded_tuning.by_dots(m, n, weight.tiling, device, request.path, grouped)
-    tile = dots
-    if not grouped:
-        tile = folded_tuning.product_tile(m, n, k, weight.tiling, device, request.path)
+    m, n, k = math.prod(out.shape[:-1]), request.sizes["N"], request.sizes["K"]
+    sizes = folded_tuning.Sizes(m, n, k, request.sizes.get("E"))
+    tile = folded_tuning.product_tile(sizes, weight.tiling, device, request.path)
     if tile.expands:
         (copy,) = work.take({"expanded": EXPANDED.extents((n, k))["tiles"]}).values()
         launches += _expanding(weight, copy, n, device)
         weight = _Weight(EXPANDED, copy, weight.rows)
 
-    product = functools.partial(_product, request, weight, device)
+    product = functools.partial(_product, request, work, weight, device)
     blocks, most = range(k_tiles(k)), max(device.window_bytes // weight.k_tile_bytes, 1)
     if len(blocks) <= most:
         return launches + product(tile, blocks, out)
@@ -95,12 +92,13 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
     sums = out if out.dtype == "int32" else work.take({"sums": Extent(out.shape, "int32")})["sums"]
     for first in blocks[::most]:
         launches += product(tile, blocks[first : first + most], sums)
+    dots = folded_tuning.by_dots(sizes, weight.tiling, device, request.path)
     return launches if sums is out else launches + product(dots, range(0), out, sums)
 
 
-@plans("grouped_matmul", paths=folded_tuning.dot_paths)
+@plans("grouped_matmul", paths=folded_tuning.grouped_paths)
 def plan_grouped(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
-    """Each entry of `experts` is a product of one token, by dots."""
+    """Each entry of `experts` counts as a token."""
     return plan(request, work, device)
 
 
@@ -126,13 +124,10 @@ def _with_folded_x(
 
 
 def _expanding(weight: _Weight, copy: Slot, n: int, device: Capabilities) -> list[Launch]:
-    turns = 1 if device.is_cpu else folded_tuning.EXPAND_TURNS
     copies = folded_tuning.table_copies(weight.tiling, device, 0)
-    kernel = Kernel.of(
-        "fold_weight", None, TURNS=turns, TABLE_COPIES=copies, **_constants(weight.tiling)
-    )
+    kernel = Kernel.of("fold_weight", None, TABLE_COPIES=copies, **_constants(weight.tiling))
     expanded = _Weight(EXPANDED, copy, weight.rows)
-    group_rows = tuning.THREADS // folded_tuning.TILE_THREADS * turns * ROWS
+    group_rows = tuning.THREADS // folded_tuning.TILE_THREADS * ROWS
 
     def part(blocks: range, rows: range) -> Launch:
         bound = weight.windows(range(1), blocks, rows)
@@ -146,6 +141,7 @@ def _expanding(weight: _Weight, copy: Slot, n: int, device: Capabilities) -> lis
 
 def _product(
     request: Request,
+    work: Workspace,
     weight: _Weight,
     device: Capabilities,
     tile: Tile,
@@ -183,6 +179,10 @@ def _product(
         "experts": count,
         "choices": choices,
     }
+    order = None
+    if routes is not None and width > 1:
+        extent = Extent((sort_choices.order_words(m, width, count),), "int32")
+        order = work.take({"order": extent})["order"]
 
     def part(tokens: range, rows: range, experts: range) -> Launch:
         of_x = windows.covering(tokens, choices)
@@ -210,7 +210,15 @@ def _product(
             "own_experts": len(experts),
             "skipped": tokens.start % choices,
         }
-        groups = ceil_div(len(tokens), width) * ceil_div(len(rows), height)
-        return Launch(kernel, groups, bound, common | sizes, group_work)
+        tiles, sorting = ceil_div(len(tokens), width), 0
+        if order is not None:
+            own = len(tokens), width, len(experts)
+            bound["order"] = windows.of_items(order, (range(sort_choices.order_words(*own)), 1))
+            tiles, sorting = sort_choices.tiles(*own), sort_choices.group_work(len(tokens))
+        groups = tiles * ceil_div(len(rows), height)
+        return Launch(kernel, groups, bound, common | sizes, group_work + sorting)
 
-    return split(part, device, Axis(m), Axis(n, ROWS), Axis(count))
+    launches = split(part, device, Axis(m), Axis(n, ROWS), Axis(count))
+    if order is None:
+        return launches
+    return [each for launch in launches for each in sort_choices.before(launch, width, device)]
