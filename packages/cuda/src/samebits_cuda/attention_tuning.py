@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_cuda.kernel import Constant
-from samebits_cuda.tuning import HOPPER, Gpu, power_of_two
+from samebits_cuda.sizes import WARPGROUP
+from samebits_cuda.tuning import HOPPER, Gpu
 
-_TEAM = 128
-_MOST_DECODE_ROWS, _MOST_WGMMA_HEAD, _WGMMA_TEAMS = 16, 128, 3
+_MOST_DECODE_ROWS, _MOST_WGMMA_HEAD, _CONSUMER_WARPGROUPS = 16, 128, 3
 # A block that takes a whole sequence is quickest, but the longest sequence then sets the time.
 _MOST_UNSPLIT_TILES = 32
 _SPLIT_BLOCKS = 8
-"""For each multiprocessor."""
+"""The blocks for each multiprocessor, if the tiles are split."""
 _MOST_STORED_BYTES = 1 << 28
 _MOST_STAGES = 3
 
@@ -20,29 +20,29 @@ class Problem(NamedTuple):
     queries: int
     sequences: int
     key_heads: int
-    sharing: int
-    """The heads of q for each of the keys."""
+    gqa_group: int
+    """The heads of q that share one head of the keys."""
     head_size: int
     tiles: int
-    """That the longest sequence may have. The host does not know the lengths."""
+    """The tiles that the longest sequence may have. The host does not know the lengths."""
     stored_bytes: int
-    """Of the workspace, if the tiles are split."""
+    """The size of the workspace, if the tiles are split."""
 
     @property
     def rows(self) -> int:
-        """For one head of the keys."""
-        return self.queries * self.sharing
+        """The rows of q for one head of the keys."""
+        return self.queries * self.gqa_group
 
     def jobs(self, job_rows: int) -> int:
-        """At most. Each sequence, and the padding, may end in a job that is not full."""
-        by_query = self.queries * ceil_div(self.sharing, job_rows)
+        """The most jobs. Each sequence, and the padding, may end in one that is not full."""
+        by_query = self.queries * ceil_div(self.gqa_group, job_rows)
         return min(self.rows // job_rows + self.sequences + 1, by_query)
 
 
 class Tile(NamedTuple):
     kernel: str
     rows: int
-    """Of a job."""
+    """The rows of one job."""
     blocks: int
     constants: dict[str, Constant]
     parts: int = 0
@@ -79,29 +79,34 @@ def _decode_rows(problem: Problem) -> int:
 def _decode(problem: Problem, gpu: Gpu, split: bool) -> Tile:
     rows, size = _decode_rows(problem), problem.head_size
     jobs = problem.jobs(rows) * problem.key_heads
+    # These are one row's bytes in the members of the kernel's struct `Shared`.
     q, terms = 128 * (ceil_div(size, 64) | 1) + 8, 4 * (size + 8)
-    # By the number of teams, the bytes of the kernel's struct `Shared`.
-    shared = {n: rows * (q + 928 * n + terms * (1 if split else 2 * n)) for n in (1, 2)}
-    # With fewer jobs than multiprocessors, a second team keeps a second tile on its way.
+    weights, dots = 128 * 3, 4 * (128 + 8)
+    # The whole struct, by the number of warpgroups.
+    shared = {
+        n: rows * (q + (weights + dots) * n + terms * (1 if split else 2 * n)) for n in (1, 2)
+    }
+    # With fewer jobs than multiprocessors, a second warpgroup keeps a second tile on its way.
     is_alone = not split and jobs <= gpu.multiprocessors and problem.tiles > 1
-    teams = 2 if is_alone and shared[2] <= gpu.shared_bytes else 1
+    warpgroups = 2 if is_alone and shared[2] <= gpu.shared_bytes else 1
     parts = min(ceil_div(_SPLIT_BLOCKS * gpu.multiprocessors, jobs), problem.tiles or 1) * split
     constants: dict[str, Constant] = {
         "GROUPS": rows // 4,
         "SPLIT": split,
-        "THREADS": teams * _TEAM,
-        # A team's registers hold a whole tile, so a multiprocessor has room for only so many.
-        "RESIDENT": (3 if size <= 128 and rows == 4 else 2) // teams,
-        "SHARED_BYTES": shared[teams],
+        "THREADS": warpgroups * WARPGROUP,
+        # A warpgroup's registers hold a whole tile, so a multiprocessor has room for only so many.
+        "RESIDENT": (3 if size <= 128 and rows == 4 else 2) // warpgroups,
+        "SHARED_BYTES": shared[warpgroups],
     }
     return Tile("attention_decode", rows, jobs * (parts or 1), constants, parts)
 
 
 def _mma(problem: Problem, gpu: Gpu) -> Tile:
+    # The kernel's struct `Stage` has 128 bytes for each element of a head, and 128 steps.
     stage_bytes = ceil_div(problem.head_size, 64) * 8192 + 512
     stages = min(gpu.shared_bytes // stage_bytes, _MOST_STAGES)
     constants: dict[str, Constant] = {
-        "THREADS": _TEAM,
+        "THREADS": WARPGROUP,
         "STAGES": stages,
         "SHARED_BYTES": stages * stage_bytes,
     }
@@ -109,11 +114,13 @@ def _mma(problem: Problem, gpu: Gpu) -> Tile:
 
 
 def _wgmma(problem: Problem) -> Tile:
-    shared_bytes = (49 * _MOST_STAGES + 16 * _WGMMA_TEAMS + 1) << 10
+    # These are the KiB of the members of the kernel's struct `Shared`.
+    keys, values, steps, q, barriers = 32, 16, 1, 16, 1
+    kib = (keys + values + steps) * _MOST_STAGES + q * _CONSUMER_WARPGROUPS + barriers
     constants: dict[str, Constant] = {
-        "THREADS": (_WGMMA_TEAMS + 1) * _TEAM,
+        "THREADS": (_CONSUMER_WARPGROUPS + 1) * WARPGROUP,
         "STAGES": _MOST_STAGES,
-        "SHARED_BYTES": shared_bytes,
+        "SHARED_BYTES": kib << 10,
     }
-    rows = 64 * _WGMMA_TEAMS
+    rows = 64 * _CONSUMER_WARPGROUPS
     return Tile("attention_wgmma", rows, problem.jobs(rows) * problem.key_heads, constants)

@@ -18,10 +18,11 @@ class CudaBackend(CollectedBackend):
     _released_paths = tuning.RELEASED_PATHS
 
     def __init__(self, matmul_path: str | None = None, runtime: Runtime | None = None) -> None:
-        """`matmul_path` forces one of `tuning.MATMUL_PATHS`, whatever the shape and the card."""
+        """`matmul_path` forces one of `tuning.MATMUL_PATHS`, whatever the shape and the GPU."""
         if matmul_path is not None:
-            today = {old: new for new, old in tuning.RELEASED_PATHS.items()}
-            self._forced_paths = dict.fromkeys(PRODUCTS, today.get(matmul_path, matmul_path))
+            by_released_name = {old: new for new, old in tuning.RELEASED_PATHS.items()}
+            path = by_released_name.get(matmul_path, matmul_path)
+            self._forced_paths = dict.fromkeys(PRODUCTS, path)
         self._runtime = runtime or Runtime()
 
     def probe(self) -> Sequence[Device]:

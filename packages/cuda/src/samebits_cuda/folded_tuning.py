@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from samebits.folding.tiling import COLUMNS, ROWS
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_cuda import sizes
 from samebits_cuda.tuning import (
     FIRST_WITH_INT8_MMA,
     HOPPER,
     Gpu,
     cluster,
+    decode_cost,
     has_tensor_cores,
-    power_of_two,
+    least_shared_bytes,
 )
 
 PATHS = ("decode", "decode-large", "dp4a", "mma", "mma-split", "wgmma", "wgmma-split")
@@ -24,11 +25,11 @@ _DECODE_ROW_TILES = (1, 2, 3, 4, 7, 14)
 # By the warps of a block, the tiles that each has on their way. More only delay x, which queues
 # behind them. The second is for a weight so large that only the stream matters.
 _DECODE_DEPTHS = {8: (4, 6), 16: (2, 4)}
-# Of a thread, in a decode kernel that folds its one token itself.
+# The runs of x that a thread takes, in a decode kernel that folds its one token itself.
 _MOST_FUSED_RUNS = 4
 _MOST_STAGES = 8
 _MOST_CLUSTERED_TOKENS = 4
-# Of a multiprocessor. With more to fold than these take at once, each takes several runs.
+# These fill a multiprocessor. With more to fold than they take at once, each takes several runs.
 _BUSY_THREADS = 1024
 _MOST_RUNS, _MOST_GATED_RUNS = 4, 2
 _MOST_SPLITS, _LEAST_SPLIT_K_TILES = 8, 4
@@ -46,7 +47,7 @@ _EXPANDED_STEP_US = {4: 0.27, 8: 0.385, 14: 0.65, 16: 0.73}
 _EXPANDED_TOKENS = 128
 _EXPANDED_BYTES_PER_US = 4.1e6
 # Below the first, a call takes no workspace for the weight. From the second on, expanding it once
-# always beats folding it for each tile of tokens.
+# always beats folding it for each tile of tokens. Between them, `_cost` decides on Hopper.
 _LEAST_EXPANDING_TOKENS, _ALWAYS_EXPANDING_TOKENS = 256, 2048
 
 
@@ -57,7 +58,7 @@ class Problem(NamedTuple):
     k_tiles: int
     tile_bytes: int
     experts: int | None = None
-    """Of a grouped matmul."""
+    """The number of experts, if the matmul is grouped."""
     floats: bool = False
     """Whether x is floats that need only folding. A norm or a gate costs each block too much."""
 
@@ -67,10 +68,10 @@ class Decode(NamedTuple):
     tokens: int
     stage_tiles: int
     stages: int
-    """That a warp holds in shared memory."""
+    """The stages that a warp holds in shared memory."""
     tensor_cores: bool
     runs: int
-    """Of each thread, if the kernel folds x itself. Otherwise 0."""
+    """The runs of x that each thread folds, or 0 if another kernel folds x."""
     threads: int
     shared_bytes: int
 
@@ -104,7 +105,7 @@ class Prefill(NamedTuple):
 
 
 class Folding(NamedTuple):
-    """Of a token, in fold_activations."""
+    """How fold_activations shares out one token."""
 
     cluster: int
     threads: int
@@ -148,66 +149,56 @@ def _decode(problem: Problem, gpu: Gpu, path: str | None) -> Decode:
     few = alone or (problem.m <= sizes.TILE_TOKENS and path != "decode-large") or path == "decode"
     tokens = (8 if few else 16) if tensor_cores else 1 if alone else 4
     choices = _DECODE_ROW_TILES if tensor_cores and dense else (1, 2, 4)
-    tiles = (decode_tile(problem, gpu, rows, tokens, tensor_cores) for rows in choices)
+    tiles = (_decode_tile(problem, gpu, rows, tokens, tensor_cores) for rows in choices)
     fitting = [
         t for t in tiles if t.shared_bytes <= gpu.shared_bytes and t.row_tiles <= problem.row_tiles
     ]
 
-    def cost(tile: Decode) -> int:
-        """The busiest multiprocessor's work. Loading x costs a block about one more tile."""
-        return ceil_div(tile.blocks(problem), gpu.multiprocessors) * (tile.row_tiles + 1)
-
     if path in ("decode", "decode-large"):
         return fitting[0 if path == "decode" else -1]
-    return min(fitting, key=cost)
+    return min(fitting, key=lambda tile: decode_cost(tile.blocks(problem), tile.row_tiles, gpu))
 
 
-def decode_tile(
-    problem: Problem,
-    gpu: Gpu,
-    row_tiles: int,
-    tokens: int,
-    tensor_cores: bool,
+def _decode_tile(
+    problem: Problem, gpu: Gpu, row_tiles: int, tokens: int, tensor_cores: bool
 ) -> Decode:
     # One token needs few registers, and twice the warps then end its product sooner.
     warps = 16 if problem.m == 1 and problem.experts is None and tensor_cores else 8
     rows, threads = row_tiles * ROWS, warps * sizes.WARP
-    runs = 1 << (ceil_div(problem.k_tiles * COLUMNS, threads * sizes.X_RUN) - 1).bit_length()
-    runs *= (
-        problem.floats and problem.m == 1 and problem.experts is None and runs <= _MOST_FUSED_RUNS
-    )
-    other_bytes = 16 * rows + 4 * tokens + 17 * runs * threads + 64
-    # A little is left for the kernel's own variables.
+    runs = power_of_two(ceil_div(problem.k_tiles * COLUMNS, threads * sizes.X_RUN))
+    folds_x = problem.floats and problem.m == 1 and problem.experts is None
+    runs = runs if folds_x and runs <= _MOST_FUSED_RUNS else 0
+    # Beside its rings, the kernel's struct `Shared` has each row's terms, each token's step, and
+    # each run's codes with its share of a multiplier.
+    other_bytes = 16 * rows + 4 * tokens + (sizes.X_RUN + 1) * runs * threads + 64
     # A stage may start anywhere in a line of 128 bytes.
     tile_bytes = (ceil_div(problem.tile_bytes, 128) + 1) * 128
+    # A little is left for the kernel's static variables.
     room = (gpu.shared_bytes - other_bytes - 1024) // (warps * tile_bytes)
     depth = min(_DECODE_DEPTHS[warps][row_tiles > 7], room)
     stage_tiles = 2 if row_tiles % 2 == 0 else 1
     stages = max(depth // stage_tiles, 1)
     used = warps * max(stages * stage_tiles * tile_bytes, tokens * (rows + 4) * 4) + other_bytes
     tile = Decode(row_tiles, tokens, stage_tiles, stages, tensor_cores, runs, threads, used)
-    # Blocks that start early go wherever there is room, and two on one multiprocessor would leave
-    # another idle. Asking for over half of its shared memory prevents that.
-    least = gpu.shared_bytes // 2 + 1024 if tile.blocks(problem) <= gpu.multiprocessors else 0
-    return tile._replace(shared_bytes=max(used, least))
+    return tile._replace(shared_bytes=max(used, least_shared_bytes(tile.blocks(problem), gpu)))
 
 
 def _prefill(problem: Problem, gpu: Gpu, path: str | None) -> Prefill:
     wgmma = path.startswith("wgmma") if path else gpu.capability == HOPPER
-    build, dense = wgmma_tile if wgmma else mma_tile, problem.experts is None
+    build, dense = _wgmma_tile if wgmma else _mma_tile, problem.experts is None
     if path is not None and path.endswith("split"):
         return build(problem, gpu, 32, 3 if dense else 1)
     if dense and not wgmma and (path is not None or problem.m >= _ALWAYS_EXPANDING_TOKENS):
-        return expanded_mma_tile(problem, gpu)
+        return _expanded_mma_tile(problem, gpu)
     if dense and path is not None:
-        return expanded_wgmma_tile(problem, gpu, max(_EXPANDED_STEP_US))
+        return _expanded_wgmma_tile(problem, gpu, max(_EXPANDED_STEP_US))
     if path is not None:
         return build(problem, gpu, 256 if wgmma else 128, 1)
     if problem.experts is not None:
         share = problem.m // max(problem.experts, 1)
         tokens = 32 if share <= 24 else 64 if share <= 96 else 128
         if wgmma and tokens == 128:
-            return wgmma_tile(problem, gpu, tokens, 1, warpgroups=3)
+            return _wgmma_tile(problem, gpu, tokens, 1, warpgroups=3)
         return build(problem, gpu, tokens, 1)
     tiles = _wgmma_tiles(problem, gpu) if wgmma else _mma_tiles(problem, gpu)
     return min(tiles, key=lambda tile: _cost(tile, problem, gpu))
@@ -218,20 +209,20 @@ def _splits(problem: Problem) -> range:
 
 
 def _mma_tiles(problem: Problem, gpu: Gpu) -> Iterator[Prefill]:
-    return (mma_tile(problem, gpu, t, s) for t in (32, 64, 128) for s in _splits(problem))
+    return (_mma_tile(problem, gpu, t, s) for t in (32, 64, 128) for s in _splits(problem))
 
 
 def _wgmma_tiles(problem: Problem, gpu: Gpu) -> Iterator[Prefill]:
     if problem.m < _ALWAYS_EXPANDING_TOKENS:
         yield from (
-            wgmma_tile(problem, gpu, t, s, w) for t, w in _STEP_US for s in _splits(problem)
+            _wgmma_tile(problem, gpu, t, s, w) for t, w in _STEP_US for s in _splits(problem)
         )
     if problem.m >= _LEAST_EXPANDING_TOKENS:
-        yield from (expanded_wgmma_tile(problem, gpu, rows) for rows in _EXPANDED_STEP_US)
+        yield from (_expanded_wgmma_tile(problem, gpu, rows) for rows in _EXPANDED_STEP_US)
 
 
 def _cost(tile: Prefill, problem: Problem, gpu: Gpu) -> float:
-    """In µs of the busiest multiprocessor."""
+    """The time of the busiest multiprocessor and of any extra kernel, in µs."""
     row_tiles, splits, other = tile.constants["ROW_TILES"], tile.splits(problem), 0.0
     if tile.expanded:
         job = problem.k_tiles * _EXPANDED_STEP_US[row_tiles] + row_tiles / 10
@@ -254,11 +245,11 @@ def _stage_bytes(problem: Problem, row_tiles: int, tokens: int, expanded: bool =
 
 
 def _stores_bytes(row_tiles: int, tokens: int) -> int:
-    """The kernels assert at compile time that their shared memory is as large as they need."""
+    """The size of `StoreMemory` in kernels/folded_stores.cuh, for all of a block's warpgroups."""
     return row_tiles * (ROWS * 128 + 2 * tokens)
 
 
-def wgmma_tile(
+def _wgmma_tile(
     problem: Problem, gpu: Gpu, tokens: int, splits: int, warpgroups: int = 2
 ) -> Prefill:
     row_tiles = 4 * warpgroups
@@ -268,9 +259,11 @@ def wgmma_tile(
     constants = {
         "ROW_TILES": row_tiles,
         "WARP_TILES": 1,
-        "THREADS": 128 * (warpgroups + 1),
+        "THREADS": (warpgroups + 1) * sizes.WARPGROUP,
         "STAGES": stages,
-        "SHARED_BYTES": max(stages * stage_bytes + other_bytes, gpu.shared_bytes // 2 + 1024),
+        "SHARED_BYTES": max(
+            stages * stage_bytes + other_bytes, least_shared_bytes(gpu.multiprocessors, gpu)
+        ),
         # A multiprocessor has 512 registers for each thread of a warpgroup.
         "PRODUCER_REGISTERS": 40 if warpgroups == 2 else 32,
         "CONSUMER_REGISTERS": {2: 232, 3: 160, 4: 112}[warpgroups],
@@ -278,7 +271,7 @@ def wgmma_tile(
     return Prefill("folded_wgmma", tokens, ceil_div(problem.k_tiles, splits), constants)
 
 
-def mma_tile(problem: Problem, gpu: Gpu, tokens: int, splits: int) -> Prefill:
+def _mma_tile(problem: Problem, gpu: Gpu, tokens: int, splits: int) -> Prefill:
     # Half as many rows, where two stages would not fit.
     row_tiles = 16 if 2 * _stage_bytes(problem, 16, tokens) <= gpu.shared_bytes else 8
     stage_bytes = _stage_bytes(problem, row_tiles, tokens)
@@ -293,21 +286,21 @@ def mma_tile(problem: Problem, gpu: Gpu, tokens: int, splits: int) -> Prefill:
     return Prefill("folded_mma", tokens, ceil_div(problem.k_tiles, splits), constants)
 
 
-def expanded_wgmma_tile(problem: Problem, gpu: Gpu, row_tiles: int) -> Prefill:
+def _expanded_wgmma_tile(problem: Problem, gpu: Gpu, row_tiles: int) -> Prefill:
     stage_bytes = _stage_bytes(problem, row_tiles, _EXPANDED_TOKENS, expanded=True)
     # Each of two warpgroups has three floats for a row.
     other_bytes = 2 * 12 * row_tiles * ROWS + 256
     stages = min((gpu.shared_bytes - other_bytes) // stage_bytes, _MOST_STAGES)
     constants = {
         "ROW_TILES": row_tiles,
-        "THREADS": 384,
+        "THREADS": 3 * sizes.WARPGROUP,
         "STAGES": stages,
         "SHARED_BYTES": stages * stage_bytes + other_bytes,
     }
     return Prefill("expanded_wgmma", _EXPANDED_TOKENS, problem.k_tiles, constants)
 
 
-def expanded_mma_tile(problem: Problem, gpu: Gpu) -> Prefill:
+def _expanded_mma_tile(problem: Problem, gpu: Gpu) -> Prefill:
     # Two small blocks fill each other's waits, where a multiprocessor has room for both.
     blocks = (
         2 if 4 * _stage_bytes(problem, 8, _EXPANDED_TOKENS, expanded=True) < gpu.shared_bytes else 1

@@ -1,11 +1,10 @@
 """What is launched. Planning a launch needs no device, so that it can be compiled without one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from samebits import arrays
-from samebits.arrays import striding
 from samebits.backend import Array, Buffers, Encoding
 from samebits.spec import FIELD_NAMES
 from samebits_cuda import tuning
@@ -28,7 +27,7 @@ _DEFAULTS: dict[str, Constant] = {"THREADS": tuning.THREADS, "CLUSTER": 1, "ALIG
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    """Of the file in kernels/, and of its function."""
+    """The name of the file in kernels/, and of its function."""
     encoding: Encoding | None
     constants: tuple[tuple[str, Constant], ...]
 
@@ -42,7 +41,7 @@ class Kernel:
 
     @property
     def shared_bytes(self) -> int:
-        """Of dynamic shared memory."""
+        """The size of its dynamic shared memory."""
         return int(dict(self.constants).get("SHARED_BYTES", 0))
 
 
@@ -71,35 +70,23 @@ def pointer(array: Array | None) -> int:
     return 0 if array is None else arrays.address(array)
 
 
-def is_aligned(buffers: Sequence[Array], counts: Sequence[int], run: int) -> bool:
+def is_aligned(buffers: Iterable[Array], counts: Sequence[int], run: int) -> bool:
     """Whether runs of so many elements are whole, and start at multiples of 16 bytes."""
     return not any(
         [*(pointer(each) % arrays.ALIGNMENT for each in buffers), *(n % run for n in counts)]
     )
 
 
-def token_stride(array: Array, dimensions: int) -> int | None:
-    """From one token to the next, if that is always the same, and each one's last so many
-    dimensions are dense."""
-    shape, steps = tuple(array.shape), arrays.strides(array)
-    if not striding.is_dense(arrays.view(array, shape[-dimensions:], steps[-dimensions:])):
-        return None
-    tokens = striding.matrix_view(
-        arrays.view(array, (*shape[:-dimensions], 1), (*steps[:-dimensions], 1))
-    )
-    return None if tokens is None else arrays.strides(tokens)[0] * (tokens.shape[0] > 1)
-
-
-def planes(encoding: Encoding, operands: Buffers, prefix: str = "") -> list[int]:
+def planes(encoding: Encoding, buffers: Buffers, prefix: str = "") -> list[int]:
     fields: list[Any] = [encoding.fields.get(name) for name in FIELD_NAMES]
-    return [pointer(field and operands[prefix + field.plane]) for field in fields]
+    return [pointer(field and buffers[prefix + field.plane]) for field in fields]
 
 
-def weight(encoding: Encoding, operands: Buffers) -> list[int]:
-    """A matmul's: the tiles, and the planes of nested scales as they are stored."""
-    stored = {name: operands.get(field.plane) for name, field in encoding.fields.items()}
-    return [pointer(operands.get(f"tile.{name}", stored.get(name))) for name in FIELD_NAMES]
+def weight(encoding: Encoding, buffers: Buffers) -> list[int]:
+    """The pointers to a matmul's weight: its tiles, and nested scales as they are stored."""
+    stored = {name: buffers.get(field.plane) for name, field in encoding.fields.items()}
+    return [pointer(buffers.get(f"tile.{name}", stored.get(name))) for name in FIELD_NAMES]
 
 
-def tiles(operands: Buffers, names: Sequence[str]) -> list[int]:
-    return [pointer(operands.get(f"tile.{name}")) if name in names else 0 for name in FIELD_NAMES]
+def tiles(buffers: Buffers, names: Sequence[str]) -> list[int]:
+    return [pointer(buffers.get(f"tile.{name}")) if name in names else 0 for name in FIELD_NAMES]

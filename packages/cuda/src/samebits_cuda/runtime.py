@@ -72,7 +72,7 @@ class Runtime:
         if not found:
             raise BackendUnavailableError(
                 f"no GPU here has compute capability 6.1 or later and is known to NVRTC "
-                f"{compiler.version()}; cards before 7.5 need the extra cuda12"
+                f"{compiler.version()}; GPUs before 7.5 need the extra cuda12"
             )
         return found
 

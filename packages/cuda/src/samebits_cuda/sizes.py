@@ -32,7 +32,7 @@ def has_tiled_fields(layout: Layout) -> bool:
 
 
 def k_tile_bytes(encoding: Encoding) -> int:
-    """Of one tile's codes."""
+    """The bytes of one tile's codes."""
     return TILE_ROWS * K_TILE_ELEMS // (2 if encoding.fields["code"].bits <= 4 else 1)
 
 
@@ -43,7 +43,7 @@ def step_elems(encoding: Encoding) -> int:
 
 @functools.cache
 def step_bytes(encoding: Encoding, elems: int | None = None) -> int:
-    """Of one tile's codes and other fields in so many columns, by default those of a step."""
+    """The bytes of one tile's codes and other fields in so many columns, by default a step's."""
     elems = elems or step_elems(encoding)
     total = elems // K_TILE_ELEMS * k_tile_bytes(encoding)
     for field in encoding.repacked_fields.values():
@@ -53,18 +53,18 @@ def step_bytes(encoding: Encoding, elems: int | None = None) -> int:
 
 
 def x_bytes(encoding: Encoding, elems: int) -> int:
-    """Of so many elements of x, with the factors that this weight needs."""
+    """The bytes of so many elements of x, with the factors that this weight needs."""
     block = encoding.activation.block_elems
     return elems + (elems // block * (8 if "minimum" in encoding.fields else 4) if block else 0)
 
 
 def folded_x_tile_bytes(tokens: int) -> int:
-    """Of kernels/folded_x_tiles.cuh: a block's codes and its ratio, for each token."""
+    """A tile of kernels/folded_x_tiles.cuh has a block's codes and its ratio for each token."""
     return tokens * (X_TILE_ELEMS + 4)
 
 
 def tiles(layout: Layout) -> dict[str, Extent]:
-    """By the name of the field."""
+    """The buffers of a prepared weight, by the name of the field."""
     n, k = layout.shape
     tile_count, extents = ceil_div(n, TILE_ROWS), {}
     for name, field in layout.encoding.repacked_fields.items():

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from samebits.backend import Encoding
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_cuda import sizes
 
 THREADS = 256
@@ -29,14 +29,14 @@ HOPPER = 90
 
 class Gpu(NamedTuple):
     capability: int
-    """Such as 90."""
+    """The compute capability, such as 90 for 9.0."""
     multiprocessors: int
     shared_bytes: int
     """The most that one thread block can ask for."""
 
 
 MATMUL_PATHS = ("decode", "decode-large", "dp4a", "prefill", "prefill-large")
-"""What conformance forces: either kernel's smallest tile and its largest, and older cards' way."""
+"""What conformance forces: either kernel's smallest tile and its largest, and older GPUs' way."""
 RELEASED_PATHS = {
     "decode": "narrow",
     "decode-large": "narrow-large",
@@ -70,9 +70,9 @@ _RESULTS_BYTES = 1280
 
 class DecodeTile(NamedTuple):
     row_tiles: int
-    """Of 16 weight rows each."""
+    """The tiles of 16 weight rows that a block takes."""
     token_tiles: int
-    """Of 8 tokens each."""
+    """The tiles of 8 tokens that it takes."""
     turn_steps: int
     stages: int
     """The turns that a warp holds in shared memory."""
@@ -101,9 +101,23 @@ def has_tensor_cores(gpu: Gpu, path: str | None) -> bool:
     return gpu.capability >= FIRST_WITH_INT8_MMA and path != "dp4a"
 
 
+def decode_cost(blocks: int, row_tiles: int, gpu: Gpu) -> int:
+    """The busiest multiprocessor's work. Loading x costs a block about one more tile."""
+    return ceil_div(blocks, gpu.multiprocessors) * (row_tiles + 1)
+
+
+def least_shared_bytes(blocks: int, gpu: Gpu) -> int:
+    """What a kernel asks for so that few blocks each get a multiprocessor of their own.
+
+    Blocks that start early go wherever there is room, and two on one multiprocessor would leave
+    another idle. Asking for over half of its shared memory prevents that.
+    """
+    return gpu.shared_bytes // 2 + 1024 if blocks <= gpu.multiprocessors else 0
+
+
 def fused_elems(m: int, row_elems: int) -> int:
     """The room for x in a decode kernel that quantizes it, or 0. Few sizes, so few kernels."""
-    room = max(1 << (m * row_elems - 1).bit_length(), _LEAST_FUSED_ELEMS)
+    room = power_of_two(m * row_elems, _LEAST_FUSED_ELEMS)
     return room if m <= _MOST_FUSED_TOKENS and room <= _MOST_FUSED_ELEMS else 0
 
 
@@ -140,17 +154,12 @@ def decode_tile(
         room = (gpu.shared_bytes - other_bytes) // stage_bytes
         stages = max(min(wanted, _MOST_STAGES, room), 2)
         sums_bytes = warps * tokens * (rows * sizes.TILE_ROWS + 4) * 4
-        # Blocks that start early go wherever there is room, and two on one multiprocessor would
-        # leave another idle. Asking for over half of its shared memory prevents that.
-        one_each = ceil_div(tiles, rows) * token_groups <= gpu.multiprocessors
-        least = gpu.shared_bytes // 2 + 1024 if one_each else 0
+        least = least_shared_bytes(ceil_div(tiles, rows) * token_groups, gpu)
         shared_bytes = max(stages * stage_bytes + other_bytes, sums_bytes, least)
         return DecodeTile(rows, token_tiles, steps, stages, shared_bytes)
 
     def cost(tile: DecodeTile) -> int:
-        """The busiest multiprocessor's work. Loading x costs a block about one more tile."""
-        blocks = ceil_div(tiles, tile.row_tiles) * token_groups
-        return ceil_div(blocks, gpu.multiprocessors) * (tile.row_tiles + 1)
+        return decode_cost(ceil_div(tiles, tile.row_tiles) * token_groups, tile.row_tiles, gpu)
 
     candidates = (tile(rows) for rows in _ROW_TILES[token_tiles] if rows <= tiles)
     fitting = [each for each in candidates if each.shared_bytes <= gpu.shared_bytes]
@@ -170,12 +179,14 @@ def prefill_tile(m: int, n: int, encoding: Encoding, gpu: Gpu, path: str | None)
         return ceil_div(jobs, gpu.multiprocessors) * (tokens + 64)
 
     tokens = min(choices, key=cost) if path is None else choices[0 if path == "prefill" else -1]
-    # With short terms, unpacking is too small a share to pay for that.
-    dear = (
+    # With short terms, unpacking is too small a share of the time for expanding to pay.
+    unpacks_slowly = (
         encoding.largest_code < 16 and (encoding.activation.block_elems or 0) >= sizes.K_TILE_ELEMS
     )
     expanded = (
-        dear and tokens == choices[-1] and (m >= _LEAST_EXPANDING_TOKENS or path == "prefill-large")
+        unpacks_slowly
+        and tokens == choices[-1]
+        and (m >= _LEAST_EXPANDING_TOKENS or path == "prefill-large")
     )
     weight_bytes = (
         warps * sizes.step_bytes(encoding, sizes.X_TILE_ELEMS)
@@ -190,13 +201,8 @@ def prefill_tile(m: int, n: int, encoding: Encoding, gpu: Gpu, path: str | None)
     return PrefillTile(tokens, expanded, stages, stages * stage_bytes + other_bytes)
 
 
-def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
-    """The first that holds `size`, within the bounds."""
-    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
-
-
 def cluster(gpu: Gpu, rows: int, most: int) -> int:
-    """How many thread blocks share a row, where the rows alone would leave the card idle."""
+    """How many thread blocks share a row, where the rows alone would leave the GPU idle."""
     if gpu.capability < FIRST_WITH_CLUSTERS:
         return 1
     fitting = min(gpu.multiprocessors // rows, most, MOST_CLUSTER_BLOCKS)

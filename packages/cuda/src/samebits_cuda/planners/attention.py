@@ -2,19 +2,12 @@
 
 from samebits import spec
 from samebits.arrays import dtypes
+from samebits.arrays.striding import token_stride
 from samebits.backend import Extent, Request, Workspace, scalars
 from samebits.backend.collected import plans
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_cuda import attention_tuning, sizes, tuning
-from samebits_cuda.kernel import (
-    Constant,
-    Kernel,
-    Launch,
-    cpp_type,
-    is_aligned,
-    pointer,
-    token_stride,
-)
+from samebits_cuda.kernel import Constant, Kernel, Launch, cpp_type, is_aligned, pointer
 from samebits_cuda.tuning import Gpu
 
 _RUN, _TOKEN_THREADS = 16, 8
@@ -82,7 +75,11 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
     arguments = [*(pointer(buffers.get(name)) for name in names), queries, q_stride, key_heads]
     arguments += [pages, sequences, width, int(given["consecutive"])]
     arguments += [factor, window, stored.shape[2], problem.jobs(tile.rows), tile.parts]
-    common: dict[str, Constant] = {"X": cpp_type(q.dtype), "HEAD": size, "GQA_GROUP": problem.sharing}
+    common: dict[str, Constant] = {
+        "X": cpp_type(q.dtype),
+        "HEAD": size,
+        "GQA_GROUP": problem.gqa_group,
+    }
     kernel = Kernel.of(
         tile.kernel,
         None,
@@ -93,7 +90,7 @@ def paged_attention(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]
     )
     launches = [Launch(kernel, tile.blocks, arguments, dependent=True)]
     if tile.parts:
-        threads = tuning.power_of_two(tiles, 2 * sizes.WARP, tuning.THREADS)
+        threads = power_of_two(tiles, 2 * sizes.WARP, tuning.THREADS)
         kernel = Kernel.of(
             "add_tiles", None, PAGE=16, TENSOR_CORES=False, THREADS=threads, **common
         )

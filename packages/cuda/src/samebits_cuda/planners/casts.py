@@ -24,9 +24,9 @@ _WORD_NIBBLES = 8
     "blockscale_to_groupscale",
 )
 def map_items(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    operands = request.buffers
-    first, second, *_ = *(array for name, array in operands.items() if name != "out"), None
-    out = operands["out"]
+    buffers = request.buffers
+    first, second, *_ = *(array for name, array in buffers.items() if name != "out"), None
+    out = buffers["out"]
     sizes = [0 if array is None else arrays.extent(array).nbytes for array in (first, second, out)]
     piece = _VECTOR_BYTES // 2 if request.op == "compact_to_u4" else _VECTOR_BYTES
     blocks = ceil_div(sizes[-1], piece * tuning.CAST_CHUNKS * tuning.THREADS)
@@ -42,29 +42,29 @@ def map_items(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
 
 def _struct(request: Request) -> str:
     """The type in kernels/cast.cu that does the work."""
-    operands = request.buffers
+    buffers = request.buffers
     if request.op == "interleave_output_dims":
-        return f"Interleave<{8 * operands['a'].itemsize}>"
+        return f"Interleave<{8 * buffers['a'].itemsize}>"
     if request.op == "fuse_scales_and_zeros":
-        zeros = arrays.dtype(operands["zeros"]) if "zeros" in operands else "float16"
+        zeros = arrays.dtype(buffers["zeros"]) if "zeros" in buffers else "float16"
         return f"FuseScalesAndZeros<{cpp_type(zeros)}>"
     if request.op == "adjust_ue8m0_scale_for_half":
         constants = spec.load().ue8m0
         return f"AdjustExponents<{constants.bias_difference}, {constants.largest_exponent}>"
     if request.op == "compact_to_u4":
         return "Resize<8, 4>"
-    return f"Resize<{request.attributes.get('bits', 4)}, {8 * operands['out'].itemsize}>"
+    return f"Resize<{request.attributes.get('bits', 4)}, {8 * buffers['out'].itemsize}>"
 
 
 @plans("transpose_u4")
 def transpose(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    operands = request.buffers
+    buffers = request.buffers
     rows, columns, tile = (
         request.attributes["rows"],
         request.attributes["cols"],
         tuning.TRANSPOSE_TILE,
     )
-    source, out = pointer(operands["packed"]), pointer(operands["out"])
+    source, out = pointer(buffers["packed"]), pointer(buffers["out"])
     words = (rows | columns) % _WORD_NIBBLES == 0 and (source | out) % 4 == 0
     if words:
         blocks = ceil_div(rows, tile) * ceil_div(columns, tile)

@@ -11,8 +11,8 @@ from samebits_cuda.tuning import Gpu
 
 @plans("center")
 def plan(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    operands = request.buffers
-    scales, (total,) = pointer(operands["scales"]), request.layout.shape
+    buffers = request.buffers
+    scales, (total,) = pointer(buffers["scales"]), request.layout.shape
     launches, values, count = [], [scales, 0], total
     levels = geometry.sum_levels(total, tuning.THREADS * tuning.SUM_RUN)
     partial = work.take(geometry.sum_workspace(levels))
@@ -23,7 +23,7 @@ def plan(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
         )
         launches.append(Launch(kernel, blocks, [*values, *sums, count], dependent=True))
         values, count = sums, blocks
-    results = [pointer(operands[name]) for name in ("centered", "offset")]
+    results = [pointer(buffers[name]) for name in ("centered", "offset")]
     blocks = max(ceil_div(total, tuning.THREADS), 1)
     return [
         *launches,

@@ -6,6 +6,7 @@ from typing import Any
 
 from samebits import arrays
 from samebits.arrays import dtypes
+from samebits.arrays.striding import token_stride
 from samebits.backend import Extent, Request, Tiling, Workspace
 from samebits.backend.collected import plans
 from samebits.backend.request import FOLDED_PRODUCTS, FUSED_PRODUCTS
@@ -15,7 +16,7 @@ from samebits.formats.layout import ceil_div
 from samebits.ops.fold import PLANES
 from samebits_cuda import folded_tuning, sizes, tuning
 from samebits_cuda.folded_tuning import Decode, Prefill, Problem
-from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, token_stride
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer
 from samebits_cuda.tuning import Gpu
 
 _X_PLANES = tuple(f"x.{name}" for name in PLANES)
@@ -50,7 +51,7 @@ def _fold(
     slots: Any = None,
     pairs: Any = None,
 ) -> Launch:
-    """Of the request's x into planes or, for a prefill kernel, into x tiles."""
+    """The launch that folds the request's x into planes or, for a prefill kernel, into x tiles."""
     k, (source, own) = request.sizes["K"], _source(request)
     folding = folded_tuning.folding(request.tokens, k_tiles(k), own["GATED"], tile is not None, gpu)
     own |= {name.upper(): value for name, value in folding._asdict().items()}
@@ -175,7 +176,7 @@ def _launch(
     tiling: Tiling | None = None,
     **geometry: Any,
 ) -> Launch:
-    """Of a kernel with the arguments of folded_result.cuh."""
+    """The launch of a kernel with the arguments of folded_result.cuh."""
     buffers, tiling = request.buffers, tiling or request.tiling
     bias = buffers.get("bias")
     own: dict[str, Any] = constants.of_tiling(tiling) | geometry

@@ -23,7 +23,7 @@ def plan(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
 
 
 class _Matmul:
-    """One request on one card. `takes_floats` says whether its kernels quantize x."""
+    """One request on one GPU. `takes_floats` says whether its kernels quantize x."""
 
     def __init__(self, request: Request, gpu: Gpu) -> None:
         self._request, self._gpu, self._path = request, gpu, request.path
@@ -35,7 +35,7 @@ class _Matmul:
             request.quantizes_x and by_blocks and not request.layout.blocks_cross_rows
         )
         self._x_bytes = 0
-        """Of shared memory, if the decode kernel quantizes x itself."""
+        """The shared memory for x, if the decode kernel quantizes it."""
         self._tile = None if request.layout.blocks_cross_rows else self._choose_tile()
 
     def _choose_tile(self) -> DecodeTile | PrefillTile | None:
@@ -77,24 +77,24 @@ class _Matmul:
             )
         return found
 
-    def launches(self, operands: Buffers) -> list[Launch]:
-        """`operands` has the floats `x` if this takes them, and otherwise x's planes."""
+    def launches(self, buffers: Buffers) -> list[Launch]:
+        """`buffers` has the floats `x` if this takes them, and otherwise x's planes."""
         if self.takes_floats:
-            x = [pointer(operands["x"] if name == "code" else None) for name in FIELD_NAMES]
+            x = [pointer(buffers["x"] if name == "code" else None) for name in FIELD_NAMES]
         else:
-            x = planes(self._activation.encoding, operands, "x.")
-        x_type = cpp_type(arrays.dtype(operands["x"]) if self.takes_floats else None)
+            x = planes(self._activation.encoding, buffers, "x.")
+        x_type = cpp_type(arrays.dtype(buffers["x"]) if self.takes_floats else None)
         if self._tile is None:
             blocks = ceil_div(self._m * self._n * spec.load().matmul.slices, tuning.THREADS)
-            return [self._product("matmul_crossing", blocks, x, operands)._replace(dependent=False)]
+            return [self._product("matmul_crossing", blocks, x, buffers)._replace(dependent=False)]
         if isinstance(self._tile, PrefillTile):
-            return self._prefill(self._tile, x, x_type, operands)
-        return self._decode(self._tile, x, x_type, operands)
+            return self._prefill(self._tile, x, x_type, buffers)
+        return self._decode(self._tile, x, x_type, buffers)
 
     def _product(
-        self, name: str, blocks: int, x: list[int], operands: Buffers, **constants: Constant
+        self, name: str, blocks: int, x: list[int], buffers: Buffers, **constants: Constant
     ) -> Launch:
-        bias, out = operands.get("bias"), operands["out"]
+        bias, out = buffers.get("bias"), buffers["out"]
         types = {
             "Out": cpp_type(out.dtype),
             "Bias": cpp_type(None if bias is None else arrays.dtype(bias)),
@@ -105,7 +105,7 @@ class _Matmul:
         cut = self._request.cut or Cut.whole(self._k)
         arguments = [
             *x,
-            *weight(self._encoding, operands),
+            *weight(self._encoding, buffers),
             pointer(bias),
             pointer(out),
             self._m,
@@ -127,11 +127,11 @@ class _Matmul:
         )
 
     def _decode(
-        self, tile: DecodeTile, x: list[int], x_type: str, operands: Buffers
+        self, tile: DecodeTile, x: list[int], x_type: str, buffers: Buffers
     ) -> list[Launch]:
         before = []
-        if "laid_out" in operands:
-            fragments = pointer(operands["laid_out"])
+        if "laid_out" in buffers:
+            fragments = pointer(buffers["laid_out"])
             arguments = [x[0], fragments, self._m, self._k, self._padded_x[0]]
             before = [
                 self._lay_out(Kernel.of("make_fragments", self._encoding, X=x_type), arguments)
@@ -148,33 +148,33 @@ class _Matmul:
         blocks = ceil_div(self._n, tile.row_tiles * sizes.TILE_ROWS) * ceil_div(
             self._m, self._tile_tokens
         )
-        return [*before, self._product("matmul_decode", blocks, x, operands, **constants)]
+        return [*before, self._product("matmul_decode", blocks, x, buffers, **constants)]
 
     def _prefill(
-        self, tile: PrefillTile, x: list[int], x_type: str, operands: Buffers
+        self, tile: PrefillTile, x: list[int], x_type: str, buffers: Buffers
     ) -> list[Launch]:
-        x_tiles = pointer(operands["laid_out"])
+        x_tiles = pointer(buffers["laid_out"])
         lay_out = Kernel.of("make_x_tiles", self._encoding, X=x_type, TOKENS=tile.tokens)
         jobs = ceil_div(self._m, tile.tokens) * ceil_div(self._n, tuning.PREFILL_ROWS)
         # A thread stores half a tile's rows at once.
         aligned = (
-            pointer(operands["out"]) % arrays.ALIGNMENT == self._n % (sizes.TILE_ROWS // 2) == 0
+            pointer(buffers["out"]) % arrays.ALIGNMENT == self._n % (sizes.TILE_ROWS // 2) == 0
         )
         blocks = min(jobs, self._gpu.multiprocessors)
         launches = [self._lay_out(lay_out, [*x, x_tiles, self._m, self._k])]
         if tile.expanded:
-            launches.append(self._expand(operands))
-            operands = {**operands, "tile.code": operands["expanded"]}
+            launches.append(self._expand(buffers))
+            buffers = {**buffers, "tile.code": buffers["expanded"]}
         return [
             *launches,
-            self._product("matmul_prefill", blocks, [x_tiles, *x[1:]], operands, ALIGNED=aligned),
+            self._product("matmul_prefill", blocks, [x_tiles, *x[1:]], buffers, ALIGNED=aligned),
         ]
 
-    def _expand(self, operands: Buffers) -> Launch:
-        k_tiles, tiles, _ = operands["expanded"].shape
+    def _expand(self, buffers: Buffers) -> Launch:
+        k_tiles, tiles, _ = buffers["expanded"].shape
         arguments = [
-            *weight(self._encoding, operands),
-            pointer(operands["expanded"]),
+            *weight(self._encoding, buffers),
+            pointer(buffers["expanded"]),
             k_tiles,
             tiles,
         ]

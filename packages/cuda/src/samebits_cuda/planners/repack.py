@@ -18,17 +18,17 @@ def _over(kernel: Kernel, count: int, *arguments: int) -> Launch:
 
 @plans("prepare")
 def prepare(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    operands = request.buffers
+    buffers = request.buffers
     layout, encoding, (n, k) = request.layout, request.layout.encoding, request.layout.shape
     launches = []
     for name, extent in sizes.tiles(layout).items():
         field, count = encoding.fields[name], math.prod(extent.shape)
         (kept,) = work.keep({f"tile.{name}": extent}).values()
-        plane, tile = pointer(operands[field.plane]), pointer(kept)
+        plane, tile = pointer(buffers[field.plane]), pointer(kept)
         if name == "code":
             codes = count // sizes.k_tile_bytes(encoding) * sizes.TILE_ROWS * sizes.K_TILE_ELEMS
             counts = (n, k, layout.row_codes, layout.lines * layout.line_values(name))
-            kernel, columns = Kernel.of("prepare_codes", encoding), pointer(operands.get("columns"))
+            kernel, columns = Kernel.of("prepare_codes", encoding), pointer(buffers.get("columns"))
             launches.append(_over(kernel, codes // sizes.OCTET, plane, columns, tile, *counts))
         else:
             tiled, row_values = sizes.has_tiled_fields(layout), ceil_div(k, field.elems or 1)
@@ -41,12 +41,12 @@ def prepare(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
 
 @plans("unprepare")
 def unprepare(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    operands = request.buffers
+    buffers = request.buffers
     layout, encoding, (n, k) = request.layout, request.layout.encoding, request.layout.shape
     positions, launches = 0, []
     if "group" in encoding.fields:
         (positions,) = map(pointer, work.take({"positions": Extent((k,), "int32")}).values())
-        columns = pointer(operands["columns"])
+        columns = pointer(buffers["columns"])
         launches.append(_over(Kernel.of("invert_columns", None), k, columns, positions, k))
     for plane, extent in layout.planes.items():
         names = [name for name in sizes.tiles(layout) if encoding.fields[name].plane == plane]
@@ -54,6 +54,6 @@ def unprepare(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
             stored, tiled = cpp_type(extent.dtype), sizes.has_tiled_fields(layout)
             kernel = Kernel.of("unprepare", encoding, Stored=stored, TILED_FIELDS=tiled)
             count = math.prod(extent.shape)
-            pointers = (*tiles(operands, names), positions, pointer(operands[plane]))
+            pointers = (*tiles(buffers, names), positions, pointer(buffers[plane]))
             launches.append(_over(kernel, count, *pointers, count, n, k, layout.row_codes))
     return launches

@@ -1,23 +1,18 @@
 """The launches of quantize and dequantize."""
 
 from samebits import arrays, spec
-from samebits.backend import Buffers, Extent, Layout, Request, Workspace
+from samebits.backend import Extent, Layout, Request, Workspace
 from samebits.backend.collected import plans
 from samebits.formats import geometry
 from samebits.formats.geometry import FloatLines
 from samebits.formats.layout import ceil_div
 from samebits_cuda import tuning
-from samebits_cuda.kernel import Kernel, Launch, cpp_type, planes, pointer
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, planes, pointer
 from samebits_cuda.tuning import Gpu
 
 _RUN = tuning.QUANTIZE_RUN_ELEMS
 # A chunk of 16 bytes must lie within a tile's column.
 _LEAST_TRANSPOSED_ROWS = 8
-
-
-def _all_aligned(operands: Buffers, *pitch_bytes: int) -> bool:
-    places = (*pitch_bytes, *(pointer(operand) for operand in operands.values()))
-    return all(place % arrays.ALIGNMENT == 0 for place in places)
 
 
 def _tile_rows(layout: Layout, lines: FloatLines) -> int:
@@ -30,12 +25,12 @@ def _tile_rows(layout: Layout, lines: FloatLines) -> int:
 
 @plans("quantize")
 def quantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    operands = request.buffers
-    layout, encoding, x = request.layout, request.layout.encoding, operands["x"]
+    buffers = request.buffers
+    layout, encoding, x = request.layout, request.layout.encoding, buffers["x"]
     lines = geometry.lines_of(layout, x)
     rows, itemsize = _tile_rows(layout, lines), x.itemsize
     sizes = (lines.number, lines.elems, lines.row_stride, lines.column_stride, lines.wrap or 0)
-    arguments = [pointer(x), *sizes, *planes(encoding, operands)]
+    arguments = [pointer(x), *sizes, *planes(encoding, buffers)]
     # Half the elements, since a byte may hold two codes.
     pitches = [lines.elems % 2 or lines.elems // 2]
     if rows > 1:
@@ -50,12 +45,12 @@ def quantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
             "ROWS": rows,
             "STRIDED": lines.column_stride != 1 or lines.wrap is not None,
             "ONE_LINE": lines.number == 1,
-            "ALIGNED": _all_aligned(operands, *pitches),
+            "ALIGNED": is_aligned(buffers.values(), pitches, arrays.ALIGNMENT),
         }
         return Kernel.of(name, encoding, X=cpp_type(x.dtype), **constants | more)
 
     if encoding.encodes_records:
-        run, records = encoding.sub_block_elems or 1, operands[encoding.fields["code"].plane]
+        run, records = encoding.sub_block_elems or 1, buffers[encoding.fields["code"].plane]
         own = [pointer(x), *sizes, pointer(records), lines.elems // layout.block_elems]
         blocks = ceil_div(lines.number * lines.elems // run, tuning.THREADS)
         searches = isinstance(encoding.format.encoder, spec.Searching)
@@ -100,7 +95,7 @@ def quantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
 
 @plans("dequantize")
 def dequantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
-    operands = request.buffers
+    buffers = request.buffers
     layout, encoding, lines = (
         request.layout,
         request.layout.encoding,
@@ -116,13 +111,13 @@ def dequantize(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
     kernel = Kernel.of(
         "dequantize",
         encoding,
-        Out=cpp_type(operands["out"].dtype),
+        Out=cpp_type(buffers["out"].dtype),
         RUN=run,
         RUNS=runs,
         ONE_LINE=lines.number == 1,
-        ALIGNED=_all_aligned(operands, lines.elems),
+        ALIGNED=is_aligned(buffers.values(), [lines.elems], arrays.ALIGNMENT),
     )
     spans = lines.number * ceil_div(lines.elems, run * runs)
-    arguments = [*planes(encoding, operands), pointer(operands["out"]), *lines]
+    arguments = [*planes(encoding, buffers), pointer(buffers["out"]), *lines]
     arguments += [layout.matrix_rows, layout.matrix_scale_rows, layout.line_elems]
     return [Launch(kernel, ceil_div(spans, tuning.THREADS), arguments)]

@@ -6,9 +6,9 @@ from samebits.arrays import dtypes, striding
 from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
 from samebits.backend.scalars import Sampling
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_cuda import sizes, tuning
-from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer, token_stride
+from samebits_cuda.kernel import Kernel, Launch, cpp_type, is_aligned, pointer
 from samebits_cuda.tuning import Gpu
 
 _RUN, _MOST_THREADS = 8, 1024
@@ -30,7 +30,7 @@ def pointwise(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | Non
     buffers = [request.buffers[name] for name in names]
     (m, k), (first, second) = (
         striding.as_matrix(buffers[0].shape),
-        (token_stride(each, 1) for each in buffers[:2]),
+        (striding.token_stride(each, 1) for each in buffers[:2]),
     )
     if first is None or second is None:
         return None
@@ -39,7 +39,7 @@ def pointwise(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | Non
         m, k = 1, m * k
     # The gate's arithmetic takes about as long as its memory, so a thread shares its own steps.
     runs = _GATED_RUNS if request.op != "add" and m * k >= _MANY_ELEMS else 1
-    threads = tuning.power_of_two(ceil_div(k, _RUN * runs), sizes.WARP, _POINTWISE_THREADS)
+    threads = power_of_two(ceil_div(k, _RUN * runs), sizes.WARP, _POINTWISE_THREADS)
     kernel = Kernel.of(
         "pointwise",
         None,
@@ -59,7 +59,7 @@ def pointwise(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | Non
 def rotary(request: Request, work: Workspace, gpu: Gpu) -> list[Launch] | None:
     x, positions, table, out = (request.buffers[n] for n in ("x", "positions", "table", "out"))
     heads, size, rows, pairs = (request.sizes[name] for name in "HDPR")
-    if (stride := token_stride(x, 2)) is None:
+    if (stride := striding.token_stride(x, 2)) is None:
         return None
     aligned = is_aligned([x, table, out], [size, pairs, stride], _RUN)
     run, tokens = _RUN if aligned else 1, math.prod(positions.shape)
@@ -98,7 +98,7 @@ def linear(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
         tile = 4 if request.path or m >= 32 else 1
         kernel = Kernel.of("linear", None, **types, TILE=tile, THREADS=_LINEAR_THREADS)
         return _per_thread(kernel, ceil_div(m, tile) * ceil_div(n, tile) * sizes.WARP, *arguments)
-    columns = tuning.power_of_two(k, 8)
+    columns = power_of_two(k, 8)
     rows = min(_LONGEST_SHORT_ROW // columns, 2)
     across = ceil_div(n, _LINEAR_THREADS * rows)
     # The more tokens share a block's loads of the weight the better, once the GPU is full.
@@ -122,10 +122,10 @@ def log_softmax(request: Request, work: Workspace, gpu: Gpu) -> list[Launch]:
         _MOST_KEPT_BYTES // (_LOGIT_RUN * x.itemsize),
     )
     block_runs = ceil_div(size, _LOGIT_RUN * cluster)
-    threads = tuning.power_of_two(
+    threads = power_of_two(
         ceil_div(block_runs, 4 if cluster > 1 else most_runs), 128, _MOST_THREADS
     )
-    runs = tuning.power_of_two(ceil_div(block_runs, threads))
+    runs = power_of_two(ceil_div(block_runs, threads))
     kernel = Kernel.of(
         "log_softmax",
         None,
