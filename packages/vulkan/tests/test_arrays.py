@@ -332,8 +332,7 @@ def test_a_pipeline_is_freed_once_no_command_needs_it(runtime, monkeypatch):
     recording.replay()
     sb.nn.add(half, half)
     used = [weakref.ref(each) for each in own._in_flight[-1].pipelines]
-    for _ in range(3):  # So that each command buffer is used again.
-        sb.to_host(sb.nn.silu_mul(half, half))
+    sb.to_host(sb.nn.silu_mul(half, half))
     assert [each() for each in used] == [None]
     recording.replay()
     np.testing.assert_array_equal(sb.to_host(single), 8 * X)

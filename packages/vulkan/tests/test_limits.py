@@ -275,14 +275,14 @@ def routed(routes, shape):
 
 FOLDED = {
     **{
-        f"{name} {n}": lambda name=name, n=n: folded(
-            "folded_matmul", floats((21, 1024)), tensor(name, (n, 1024)), bias=floats((n,))
+        f"{name} {n}": lambda m, name=name, n=n: folded(
+            "folded_matmul", floats((m, 1024)), tensor(name, (n, 1024)), bias=floats((n,))
         )
         for name, n in [("nf4", 37), ("q6_k", 150)]
     },
-    "sums": lambda: folded("folded_sums", floats((21, 1024)), tensor("nf4", (37, 1024))),
-    "many experts": lambda: routed((9, 3), (11, 19, 200)),
-    "large experts": lambda: routed((9, 3), (3, 70, 400)),
+    "sums": lambda m: folded("folded_sums", floats((m, 1024)), tensor("nf4", (37, 1024))),
+    "many experts": lambda m: routed((9, 3), (11, 19, 200)),
+    "large experts": lambda m: routed((9, 3), (3, 70, 400)),
 }
 
 
@@ -290,13 +290,15 @@ FOLDED = {
 @pytest.mark.parametrize("path", [None, "dp4a", "cooperative-expanded"])
 @pytest.mark.parametrize("limit", [{"binding_bytes": 8192}, {"groups": 2}], ids=str)
 def test_lower_limits_change_no_bit_of_a_folded_product(name, path, limit, launches):
-    problem, backend = FOLDED[name](), Pretending(**limit)
+    # On a GPU the expanded path has tiles of 128 tokens, and it takes three to exceed two groups.
+    tokens = 2 * 128 + 5 if path == "cooperative-expanded" and "groups" in limit else 21
+    problem, backend = FOLDED[name](tokens), Pretending(**limit)
     if path not in (None, *VulkanBackend().paths(problem.op)):
         pytest.skip("the device or the operation lacks the path")
     VulkanBackend().notes("vulkan:0")  # It runs the folded self-check.
     launches.clear()
     check(problem, backend.forcing(path, problem.op) if path else backend)
-    own = [each for each in launches if each[0].startswith("fold")]
+    own = [each for each in launches if each[0].startswith(("fold", "sort"))]
     assert sum(name.startswith("folded") for name, _, _ in own) > 1
     assert max(groups for _, groups, _ in own) <= limit.get("groups", 65535)
     assert max(nbytes for _, _, nbytes in own) <= limit.get("binding_bytes", 2**30)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from samebits import spec
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_vulkan.capabilities import Capabilities
 
 DECODE = "-decode"
@@ -19,7 +19,7 @@ _DECODE_GROUPS, _CPU_DECODE_GROUPS = 1024, 32
 _MOST_DECODE_ROWS, _MOST_SERIAL_TILES = 2048, 3
 _DOT_ROWS, _LEAST_ROWS = 16, 4
 _MATRIX_THREADS = 256
-# lavapipe ends all loops after 65,535 turns in total, and a tile of matrices takes up to 1,500.
+# lavapipe ends all loops after 65,535 iterations in all, and a tile of matrices takes up to 1,500.
 _MOST_EMULATED_TILES = 40
 _CPU_ROWS = 8
 
@@ -36,7 +36,7 @@ def paths(device: Capabilities) -> tuple[str, ...]:
     return tuple(p for p, there in has.items() if there and f"attention {p}" not in device.dropped)
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """What a workgroup of glsl/attention_rows.glsl takes."""
 
     shader: str
@@ -52,25 +52,27 @@ def decodes(rows: int, tiles: int) -> bool:
     return rows <= _MOST_DECODE_ROWS and tiles > serial_tiles
 
 
-def block(path: str, rows: int, head_size: int, tiles: int, device: Capabilities) -> Block | None:
+def row_block(
+    path: str, rows: int, head_size: int, tiles: int, device: Capabilities
+) -> RowBlock | None:
     """`rows` are those of an average sequence. None if the path cannot take these sizes."""
     tile = spec.load().constants("attention").tile_keys
     # A CPU has one pipeline for all sizes, since each takes it long to compile.
-    slabs = ceil_div(2 * tile if device.is_cpu else head_size, tile)
-    constants = {"HEAD_SIZE": 0 if device.is_cpu else head_size, "SLABS": slabs}
+    d_tiles = ceil_div(2 * tile if device.is_cpu else head_size, tile)
+    constants = {"HEAD_SIZE": 0 if device.is_cpu else head_size, "D_TILES": d_tiles}
     if path == "cooperative":
         too_long = device.is_cpu and tiles > _MOST_EMULATED_TILES
         return None if too_long else _by_matrices(constants, tile, device)
-    own = min(max(1 << (rows - 1).bit_length(), _LEAST_ROWS), _DOT_ROWS)
+    own = power_of_two(rows, _LEAST_ROWS, _DOT_ROWS)
     own = _CPU_ROWS if device.is_cpu else own
     # The shared memory of glsl/attention_dots.glsl.
-    while (own * (6 + 2 * slabs) + 16) * tile > device.shared_bytes:
+    while (own * (6 + 2 * d_tiles) + 16) * tile > device.shared_bytes:
         own //= 2
     constants |= {"ROWS": own, "GROUP_THREADS": tile, "DECODE": path.endswith(DECODE)}
-    return Block(f"attention_{path.removesuffix(DECODE)}", own, constants, path.endswith(DECODE))
+    return RowBlock(f"attention_{path.removesuffix(DECODE)}", own, constants, path.endswith(DECODE))
 
 
-def _by_matrices(constants: Mapping[str, int], tile: int, device: Capabilities) -> Block | None:
+def _by_matrices(constants: Mapping[str, int], tile: int, device: Capabilities) -> RowBlock | None:
     shape = device.matrices
     assert shape is not None
     most = min(_MATRIX_THREADS, tile // shape.rows * shape.subgroup_size)
@@ -79,13 +81,12 @@ def _by_matrices(constants: Mapping[str, int], tile: int, device: Capabilities) 
     shared_bytes = tile * (tile + 26) + 4 * (rows * (shape.tokens + 5) + threads)
     if threads < tile or shape.subgroup_size < shape.rows or shared_bytes > device.shared_bytes:
         return None
-    sizes = {"MMA_ROWS": shape.rows, "MMA_TOKENS": shape.tokens, "MMA_ELEMS": shape.elems}
     own = {"ROWS": rows, "GROUP_THREADS": threads}
-    return Block("attention_matrices", rows, {**constants, **sizes, **own})
+    return RowBlock("attention_matrices", rows, {**constants, **shape.constants, **own})
 
 
 def sum_threads(tiles: int, device: Capabilities) -> int:
-    """Of glsl/attention_sum.comp, where a thread takes a tile."""
+    """The workgroup size of glsl/attention_sum.comp, where a thread takes a tile."""
     return 32 if tiles <= 33 or device.is_cpu else 128
 
 

@@ -15,7 +15,7 @@ MOST_WORK, MOST_INTEGRATED_WORK = 2**38, 2**35
 
 
 class MatrixShape(NamedTuple):
-    """Of an int8 cooperative product, and the subgroup size that it runs with."""
+    """The shape of an int8 cooperative product, and the subgroup size that it runs with."""
 
     rows: int
     tokens: int
@@ -23,6 +23,10 @@ class MatrixShape(NamedTuple):
     subgroup_size: int
     most_subgroups: int
     """In a workgroup."""
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"MMA_ROWS": self.rows, "MMA_TOKENS": self.tokens, "MMA_ELEMS": self.elems}
 
 
 class Capabilities(NamedTuple):

@@ -7,16 +7,14 @@ from samebits.folding.tiling import COLUMNS, ROWS, Tiling, k_tiles
 from samebits.formats.layout import ceil_div
 from samebits_vulkan import tuning
 from samebits_vulkan.capabilities import Capabilities, MatrixShape
+from samebits_vulkan.tuning import ENOUGH_GROUPS, LARGE_SHAPE, MULTIPROCESSORS, TABLE_BYTES
 
 EXPANDED = "cooperative-expanded"
 """The wide path, on an int8 copy of the weight."""
 TILE_THREADS = 32
-"""So many threads take one tile, a pair of runs each."""
+"""The threads that take one tile, a pair of runs each."""
 
-_MULTIPROCESSORS = 132
-_ENOUGH_GROUPS = 100
 _MOST_DOT_TOKENS = 2
-_TABLE_BYTES = 1024
 
 
 class Sizes(NamedTuple):
@@ -24,18 +22,18 @@ class Sizes(NamedTuple):
     n: int
     k: int
     experts: int | None = None
-    """Of grouped_matmul, whose M counts the entries of its routing."""
+    """Only grouped_matmul has them. Its M counts the entries of its routing."""
 
     @property
     def tokens(self) -> int:
-        """For each matrix, on average."""
+        """The tokens that a matrix has on average."""
         return self.m // (self.experts or 1)
 
     def groups(self, rows: int, tokens: int) -> int:
         return ceil_div(self.n, rows) * ceil_div(self.m, tokens)
 
 
-_LARGE = Sizes(4096, 4096, 4096)
+_LARGE = Sizes(*LARGE_SHAPE, k=4096)
 
 
 class Tile(NamedTuple):
@@ -45,6 +43,8 @@ class Tile(NamedTuple):
 
 
 class Dots(NamedTuple):
+    """The constants of glsl/folded_dots.glsl."""
+
     rows: int
     tokens: int
     step_tiles: int
@@ -53,14 +53,18 @@ class Dots(NamedTuple):
 
 
 class Decode(NamedTuple):
+    """The constants of glsl/folded_decode.comp."""
+
     rows: int
     tokens: int
     k_slices: int
     copies_table: bool = True
-    """If not, more workgroups fit a multiprocessor."""
+    """Without copies of a table in shared memory, more workgroups fit a multiprocessor."""
 
 
 class Prefill(NamedTuple):
+    """The constants of glsl/folded_prefill.comp."""
+
     rows: int
     tokens: int
     own_rows: int
@@ -76,16 +80,16 @@ def paths(device: Capabilities) -> tuple[str, ...]:
 
 
 def grouped_paths(device: Capabilities) -> tuple[str, ...]:
-    """A copy of every expert would be too large."""
+    """All but the expanded one, since a copy of every expert would be too large."""
     return tuple(path for path in paths(device) if path != EXPANDED)
 
 
 def activation_constants(
     m: int, k: int, device: Capabilities, streamed: bool, normed: bool
 ) -> dict[str, int]:
-    """Of glsl/fold_activations.comp. Few tokens wait for one thread's work, so runs are short."""
+    """For glsl/fold_activations.comp. Few tokens wait for one thread, so their runs are short."""
     elems, most = k_tiles(k) * COLUMNS, tuning.most_threads(device)
-    shortest = 32 if m > _MULTIPROCESSORS else 8 if normed else 16
+    shortest = 32 if m > MULTIPROCESSORS else 8 if normed else 16
     fitting = (each for each in (8, 16) if each >= shortest and elems <= each * most)
     run = 16 if device.is_cpu else next(fitting, 32)
     # Similar sizes share a pipeline.
@@ -123,7 +127,7 @@ def _preferred_paths(sizes: Sizes, tiling: Tiling) -> Iterator[str]:
     if sizes.m >= (512 if tiling.table or tiling.float_levels else 4096):
         yield EXPANDED
     # Only the decode shader splits K, which a product of few tiles needs to fill a GPU.
-    if sizes.tokens > (16 if sizes.experts else 32) and sizes.groups(64, 64) > _MULTIPROCESSORS:
+    if sizes.tokens > (16 if sizes.experts else 32) and sizes.groups(64, 64) > MULTIPROCESSORS:
         yield "cooperative-wide"
     yield from ("cooperative", "cooperative-wide")
 
@@ -134,7 +138,7 @@ def _dot_tile(sizes: Sizes, device: Capabilities) -> Dots:
     tokens = 1 if sizes.tokens <= 1 else 2 if sizes.tokens == 2 else 4
     tiles = sizes.groups(ROWS, tokens)
     # A multiprocessor holds two workgroups, and tiles are as tall as make one round of those.
-    count = next((each for each in (1, 2, 4) if tiles <= 2 * each * _MULTIPROCESSORS), 8)
+    count = next((each for each in (1, 2, 4) if tiles <= 2 * each * MULTIPROCESSORS), 8)
     count = 1 if sizes.m == 1 else count
     return Dots(count * ROWS, tokens, 2 if tokens == 1 else 1)
 
@@ -143,13 +147,14 @@ def _decode_tiles(sizes: Sizes, tiling: Tiling, shape: MatrixShape) -> Iterator[
     """The fastest first. The slices are as many as keep every workgroup resident at once."""
     tokens = shape.tokens * (2 if sizes.tokens > shape.tokens else 1)
     tiles = sizes.groups(ROWS, tokens)
-    count = 2 if tiles >= 2 * _ENOUGH_GROUPS else 1
-    is_light = tokens == shape.tokens and tiling.code_bits < 6 and not tiling.table
-    subgroups, groups = _MULTIPROCESSORS * (16 if is_light else 8), ceil_div(tiles, count)
+    count = 2 if tiles >= 2 * ENOUGH_GROUPS else 1
+    # Few tokens and narrow codes take so few registers that twice the subgroups are resident.
+    few_registers = tokens == shape.tokens and tiling.code_bits < 6 and not tiling.table
+    subgroups, groups = MULTIPROCESSORS * (16 if few_registers else 8), ceil_div(tiles, count)
     for slices in (16, 8) if count == 1 or k_tiles(sizes.k) >= 64 else (8,):
         if groups * slices <= subgroups and slices <= k_tiles(sizes.k):
             yield Decode(count * ROWS, tokens, slices)
-    is_crowded = tokens == shape.tokens and groups > 3 * _MULTIPROCESSORS
+    is_crowded = tokens == shape.tokens and groups > 3 * MULTIPROCESSORS
     yield Decode(count * ROWS, tokens, 4, copies_table=not (is_crowded and tiling.table))
 
 
@@ -157,21 +162,21 @@ def _prefill_tiles(sizes: Sizes) -> Iterator[Prefill]:
     """The fastest first. A multiprocessor holds two workgroups, which hide each other's waits."""
     # Half of the experts have more tokens than the average.
     if sizes.tokens > (48 if sizes.experts else 64):
-        if sizes.groups(128, 128) > _MULTIPROCESSORS:
+        if sizes.groups(128, 128) > MULTIPROCESSORS:
             yield Prefill(128, 128, 64, 64, 64)
         # Tokens are cheaper than rows, which must be folded.
         yield Prefill(64, 128, 32, 64)
-    elif sizes.groups(128, 64) > _MULTIPROCESSORS:
+    elif sizes.groups(128, 64) > MULTIPROCESSORS:
         yield Prefill(128, 64, 64, 32)
     yield Prefill(64, 64, 32, 32)
 
 
 def table_copies(tiling: Tiling | None, device: Capabilities, used_bytes: int) -> int:
-    """The constant of glsl/folding.glsl, for a shader that has `used_bytes` of shared memory."""
+    """TABLE_COPIES of glsl/folding.glsl, beside `used_bytes` of other shared memory."""
     if tiling is None or not (tiling.table or tiling.float_levels):
         return 0
-    most = 1 if device.is_cpu else tuning.MOST_TABLE_COPIES
-    if used_bytes + most * _TABLE_BYTES <= device.shared_bytes:
+    most = tuning.most_table_copies(device)
+    if used_bytes + most * TABLE_BYTES <= device.shared_bytes:
         return most
     # Fewer copies wait as much as one, and only a table of 16 levels can do without.
     return int(tiling.float_levels)
@@ -180,13 +185,13 @@ def table_copies(tiling: Tiling | None, device: Capabilities, used_bytes: int) -
 def _constants(
     tile: Dots | Decode | Prefill, tiling: Tiling | None, device: Capabilities, own_bytes: int
 ) -> tuple[dict[str, int], int]:
-    """With the bytes of shared memory that the shader then takes."""
+    """The tile's constants, and the bytes of shared memory that its shader takes in all."""
     # glsl/folded_product.glsl has three words for each row, and one for each token.
     used_bytes = own_bytes + 12 * tile.rows + 4 * max(tile.tokens, 4)
-    is_lean = isinstance(tile, Decode) and not tile.copies_table
-    copies = 0 if is_lean else table_copies(tiling, device, used_bytes)
+    copies_table = not isinstance(tile, Decode) or tile.copies_table
+    copies = table_copies(tiling, device, used_bytes) if copies_table else 0
     named = {name.upper(): value for name, value in tile._asdict().items()}
-    return named | {"TABLE_COPIES": copies}, used_bytes + max(copies * _TABLE_BYTES, 64)
+    return named | {"TABLE_COPIES": copies}, used_bytes + max(copies * TABLE_BYTES, 64)
 
 
 def by_dots(sizes: Sizes, tiling: Tiling, device: Capabilities, path: str | None) -> Tile:
@@ -225,5 +230,5 @@ def _by_matrices(
         or threads < tile.tokens
     ):
         return None
-    sizes = {"MMA_ROWS": shape.rows, "MMA_TOKENS": shape.tokens, "MMA_ELEMS": shape.elems}
-    return Tile(shader, constants | sizes | {"GROUP_THREADS": threads}, expands=tiling is None)
+    constants |= shape.constants | {"GROUP_THREADS": threads}
+    return Tile(shader, constants, expands=tiling is None)

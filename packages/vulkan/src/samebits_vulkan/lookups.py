@@ -22,7 +22,7 @@ def of(request: Request) -> bytes:
 def _content(op: str, encoding: Encoding) -> bytes:
     if op == "quantize" and isinstance(encoding.format.encoder, spec.NearestEncoder):
         name, dtype = "RANKS", "uint32"
-    elif op in ("dequantize", "matmul", "slice_sums") and encoding.nested is not None:
+    elif op != "quantize" and encoding.nested is not None:
         name, dtype = "NESTED_TABLE", "float32"
     elif op == "dequantize" and len(encoding.format.decoder.table) > MOST_TABLE_SIZE:
         name, dtype = "TABLE", "float32"

@@ -1,6 +1,6 @@
 """Tries, on first use, the arithmetic that the shaders rely on. Most drivers are never tested."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -40,11 +40,8 @@ def check(backend: Backend, runtime: Runtime) -> str | None:
         by_dots = [
             each for each in tuning.matmul_paths(runtime.capabilities) if each in tuning.DOTS
         ]
-        try:
-            fault = product_fault(*((by_dots[0], 1) if path == tuning.FUSED else (path, _TOKENS)))
-        except DriverError as error:
-            fault = str(error)
-        if fault:
+        how = (by_dots[0], 1) if path == tuning.FUSED else (path, _TOKENS)
+        if fault := _fault_or_error(product_fault, *how):
             runtime.drop(path, fault)
     return None
 
@@ -66,11 +63,7 @@ def check_folded(backend: Backend, runtime: Runtime) -> str | None:
     if fault := product_fault(plain):
         return f"on the plain path, {fault}"
     for path in faster:
-        try:
-            fault = product_fault(path)
-        except DriverError as error:
-            fault = str(error)
-        if fault:
+        if fault := _fault_or_error(product_fault, path):
             runtime.drop(f"folded {path}", fault)
     return None
 
@@ -88,18 +81,20 @@ def check_attention(backend: Backend, runtime: Runtime) -> str | None:
         return _difference(sb.to_host(y), expected)
 
     for path in reversed(attention_tuning.paths(runtime.capabilities)):
-        is_plain = path.startswith("plain")
-        try:
-            fault = path_fault(path)
-        except DriverError as error:
-            if is_plain:
-                raise
-            fault = str(error)
-        if fault and is_plain:
-            return f"on the {path} path, {fault}"
-        if fault:
+        if path.startswith("plain"):
+            if fault := path_fault(path):
+                return f"on the {path} path, {fault}"
+        elif fault := _fault_or_error(path_fault, path):
             runtime.drop(f"attention {path}", fault, "path")
     return None
+
+
+def _fault_or_error(fault_of: Callable[..., str | None], *arguments: object) -> str | None:
+    """A faster path that the driver cannot run is dropped like one that is wrong."""
+    try:
+        return fault_of(*arguments)
+    except DriverError as error:
+        return str(error)
 
 
 def _difference(y: HostArray, expected: HostArray) -> str | None:

@@ -38,14 +38,14 @@ DOTS = MATMUL_PATHS[2:]
 FUSED = "fused"
 """The form of those two that quantizes x itself."""
 
-MOST_TABLE_COPIES = 16
-_TABLE_BYTES = 1024
+_MOST_TABLE_COPIES = 16
+TABLE_BYTES = 1024
 _MOST_DECODE_TOKENS = 32
 _MOST_FUSED_TOKENS = 4
 # A large workgroup fills one of these, so tiles are as large as still make most of one round.
-_MULTIPROCESSORS = 132
-_ENOUGH_GROUPS = 100
-_LARGE_SHAPE = (4096, 4096)
+MULTIPROCESSORS = 132
+ENOUGH_GROUPS = 100
+LARGE_SHAPE = (4096, 4096)
 # Up to this K, a workgroup of dots has little x to quantize, and so can be small.
 _SHORT_K = 4096
 
@@ -54,6 +54,11 @@ def most_threads(device: Capabilities) -> int:
     """In a workgroup. A CPU gains nothing from more than every device has."""
     shape = None if device.is_cpu else device.matrices
     return min(shape.most_subgroups * shape.subgroup_size, 1024) if shape else THREADS
+
+
+def most_table_copies(device: Capabilities) -> int:
+    """Copies of a table avoid bank conflicts in shared memory, which a CPU does not have."""
+    return 1 if device.is_cpu else _MOST_TABLE_COPIES
 
 
 def quantize_run_elems(encoding: Encoding, transposed: bool, itemsize: int) -> int:
@@ -92,7 +97,7 @@ class MatmulTile(NamedTuple):
     rows: int
     tokens: int
     step_elems: int
-    """The columns of one turn of the shader's loop."""
+    """The columns of one iteration of the shader's loop."""
     constants: Mapping[str, int]
 
 
@@ -119,7 +124,7 @@ def matmul_tile(m: int, layout: Layout, device: Capabilities, path: str | None) 
     if by_matrices and shape and not layout.blocks_cross_rows:
         if is_prefill:
             # A forced path takes the largest tile, which no small matmul would try otherwise.
-            fast = _prefill_tiles(*((m, n) if path is None else _LARGE_SHAPE), encoding)
+            fast = _prefill_tiles(*((m, n) if path is None else LARGE_SHAPE), encoding)
             least = MatrixTile(4 * shape.rows, 2 * shape.tokens, CHUNK_ELEMS, *shape[:2])
         else:
             fast = _decode_tiles(m, n, encoding, shape)
@@ -132,7 +137,7 @@ def matmul_tile(m: int, layout: Layout, device: Capabilities, path: str | None) 
 
 @functools.lru_cache(maxsize=4096)
 def fused_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -> MatmulTile | None:
-    """Of a shader that quantizes x into its shared memory, if that is quicker and there is room."""
+    """The tile of a shader that quantizes x itself, if that is quicker and there is room."""
     encoding, block = layout.encoding, layout.encoding.activation.block_elems
     if block is None or layout.blocks_cross_rows or m > _MOST_FUSED_TOKENS:
         return None
@@ -152,14 +157,14 @@ def fused_tile(m: int, layout: Layout, device: Capabilities, path: str | None) -
 
 def _is_one_round(n: int) -> bool:
     """Whether each workgroup of dots has a multiprocessor to itself."""
-    return n <= _MULTIPROCESSORS * THREADS // spec.load().matmul.slices
+    return n <= MULTIPROCESSORS * THREADS // spec.load().matmul.slices
 
 
 def _decode_tiles(m: int, n: int, encoding: Encoding, shape: MatrixShape) -> Iterator[MatrixTile]:
     tiles = ceil_div(n, TILE_ROWS) * ceil_div(m, shape.tokens)
     whole_terms = encoding.activation.block_elems is not None and encoding.terms_per_block == 1
     counts = (1, 2, 4, 7) if whole_terms else (1, 2, 4)
-    count = next((each for each in counts if tiles <= each * _MULTIPROCESSORS), counts[-1])
+    count = next((each for each in counts if tiles <= each * MULTIPROCESSORS), counts[-1])
     # All tiles' codes are in registers twice: this step's and the next one's.
     for step in (128, 64) if count <= 2 else (64,):
         yield MatrixTile(count * TILE_ROWS, shape.tokens, step)
@@ -169,14 +174,14 @@ def _prefill_tiles(m: int, n: int, encoding: Encoding) -> Iterator[MatrixTile]:
     """The fastest first. Large tiles read L2 the least, and that is what they wait for."""
     if encoding.activation.block_elems is None:
         # One integer sum leaves the registers for a large share.
-        if ceil_div(n, 128) * ceil_div(m, 128) > 2 * _MULTIPROCESSORS and m > 64:
+        if ceil_div(n, 128) * ceil_div(m, 128) > 2 * MULTIPROCESSORS and m > 64:
             yield MatrixTile(128, 128, 64, 64, 64)
         largest = MatrixTile(128, 128, 128, 64, 32)
     else:
         largest = MatrixTile(128 // encoding.terms_per_block, 128, 128, 32, 32)
     for tile in (largest, MatrixTile(128, 64, 128, 32, 32), MatrixTile(64, 64, 128, 32, 32)):
         groups = ceil_div(n, tile.rows) * ceil_div(m, tile.tokens)
-        if groups >= _ENOUGH_GROUPS and 2 * m > tile.tokens:
+        if groups >= ENOUGH_GROUPS and 2 * m > tile.tokens:
             yield tile
     yield MatrixTile(32, 64, 256, 16, 16)
     yield MatrixTile(32, 64, 128, 16, 16)
@@ -191,11 +196,11 @@ def _step(least_elems: int, encoding: Encoding) -> tuple[int, int]:
 def _table_copies(encoding: Encoding, device: Capabilities, used_bytes: int) -> int:
     """As many as fit beside `used_bytes` of shared memory, or 0 if the shader does not fit."""
     # The levels of nested scales, or the one word that is declared in their place.
-    room = device.shared_bytes - used_bytes - (_TABLE_BYTES if encoding.nested else 4)
+    room = device.shared_bytes - used_bytes - (TABLE_BYTES if encoding.nested else 4)
     if not encoding.format.decoder.table:
         return int(room >= 16)
-    most = 1 if device.is_cpu else MOST_TABLE_COPIES
-    return 1 << min(room // _TABLE_BYTES, most).bit_length() >> 1 if room > 0 else 0
+    most = most_table_copies(device)
+    return 1 << min(room // TABLE_BYTES, most).bit_length() >> 1 if room > 0 else 0
 
 
 def by_dots(
@@ -252,9 +257,7 @@ def by_cooperative_matrices(
     factor_bytes = 4 * factor_lines * terms * parts * (2 if "minimum" in encoding.fields else 1)
     copies = _table_copies(encoding, device, cell_bytes + factor_bytes)
     constants = {
-        "MMA_ROWS": shape.rows,
-        "MMA_TOKENS": shape.tokens,
-        "MMA_ELEMS": shape.elems,
+        **shape.constants,
         **{name.upper(): value for name, value in tile._asdict().items()},
         "GROUP_THREADS": subgroups * shape.subgroup_size,
         "STEP_TERMS": terms,

@@ -13,10 +13,11 @@ CONSTANT(4) bool DECODE = false;
 
 #define PARTS (DECODE ? parts : 1u)
 #include "attention_rows.glsl"
+#include "dot16.glsl"
 
 const uint LANE_VECTORS = TILE / 4u / LANES;
 // High bytes, and then low ones.
-shared uvec4 q_codes[2][ROWS][SLABS * CHUNKS], weights[2][ROWS][CHUNKS];
+shared uvec4 q_codes[2][ROWS][D_TILES * CHUNKS], weights[2][ROWS][CHUNKS];
 shared ivec4 sums[ROWS][TILE / 4u];
 shared vec4 dk[TILE / 4u], dv[TILE / 4u];
 // Of each row: its largest score as an integer of the same order, l, and the bits of max u.
@@ -26,7 +27,7 @@ shared uvec2 chunks[CHUNKS];
 
 uvec2 place;
 // Of this thread's key, and of its column. All quads are asked for at once.
-uvec4 kh[SLABS * CHUNKS], kl[SLABS * CHUNKS], values[CHUNKS];
+uvec4 kh[D_TILES * CHUNKS], kl[D_TILES * CHUNKS], values[CHUNKS];
 
 uint own_vector(uint v) { return v * LANES + own_lane(); }
 
@@ -35,16 +36,12 @@ uint own_quad(uint i, uint count) {
     return HEAD_SIZE == 0u ? i : (i + gl_LocalInvocationIndex % 4u * 2u) % count;
 }
 
-#define EACH_KEY_QUAD EACH(i, SLABS* CHUNKS) if (i < HEAD_ELEMS / 16u)
+#define EACH_KEY_QUAD EACH(i, D_TILES * CHUNKS) if (i < HEAD_ELEMS / 16u)
 // It is not unrolled, since a short dispatch spends much of its time on fetching its code.
 #define EACH_ROW [[dont_unroll]] for (uint row = 0u; row < block_rows; ++row)
 
 void store_sum(uint row, int sum) {
     sums[row][gl_LocalInvocationIndex / 4u][gl_LocalInvocationIndex % 4u] = sum;
-}
-
-int dot16(uvec4 a, uvec4 b, int sum) {
-    return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
 }
 
 void fetch_keys() {
@@ -54,8 +51,8 @@ void fetch_keys() {
     }
 }
 
-void fetch_values(uint slab) {
-    uint column = min(slab * TILE + gl_LocalInvocationIndex, HEAD_ELEMS - 1u);
+void fetch_values(uint d_tile) {
+    uint column = min(d_tile * TILE + gl_LocalInvocationIndex, HEAD_ELEMS - 1u);
     EACH(i, CHUNKS) values[i] = load_values(chunks[own_quad(i, CHUNKS)], column);
 }
 
@@ -72,9 +69,9 @@ void multiply_keys() {
     }
 }
 
-// sums[row][column] = the pv of a slab's columns.
-void multiply_values(uint slab) {
-    if (slab > 0u) fetch_values(slab);
+// sums[row][column] = the pv of a D tile's columns.
+void multiply_values(uint d_tile) {
+    if (d_tile > 0u) fetch_values(d_tile);
     EACH_ROW {
         int high = 0, low = 128;
         EACH(i, CHUNKS) {
@@ -143,7 +140,7 @@ void store_terms(uint word, uvec4 bits) {
 
 void main() {
     if (!find_rows()) return;
-    [[dont_unroll]] for (uint word = own_lane(); word < SLABS * TILE / 4u; word += LANES) {
+    [[dont_unroll]] for (uint word = own_lane(); word < D_TILES * TILE / 4u; word += LANES) {
         uvec2 codes = query_codes(word);
         EACH(low, 2u) q_codes[low][own_row()][word / 4u][word % 4u] = codes[low];
     }
@@ -153,9 +150,9 @@ void main() {
     if (DECODE && exists && part == 0u && own_lane() == 0u)
         store_terms(out_at, uvec4(own_tiles, floatBitsToUint(totals.l), 0u, 0u));
 
-    vec4 o[SLABS][LANE_VECTORS];
-    EACH(slab, SLABS)
-        EACH(v, LANE_VECTORS) o[slab][v] = vec4(0.0);
+    vec4 o[D_TILES][LANE_VECTORS];
+    EACH(d_tile, D_TILES)
+        EACH(v, LANE_VECTORS) o[d_tile][v] = vec4(0.0);
     [[dont_unroll]] for (int tile = first_tile + int(part); tile <= last_tile; tile += int(PARTS)) {
         score_keys(tile);
         Term term = weigh_keys(tile);
@@ -164,14 +161,14 @@ void main() {
         bool stores = DECODE && tile - own_first < own_tiles;
         if (stores && own_lane() == 0u)
             store_terms(at, floatBitsToUint(vec4(term.m, term.l, term.top, 0.0)));
-        EACH(slab, SLABS) {
+        EACH(d_tile, D_TILES) {
             barrier();
-            if (slab * TILE < HEAD_ELEMS) multiply_values(slab);
+            if (d_tile * TILE < HEAD_ELEMS) multiply_values(d_tile);
             barrier();
             EACH(v, LANE_VECTORS) {
-                uint column = slab * TILE + 4u * own_vector(v);
+                uint column = d_tile * TILE + 4u * own_vector(v);
                 vec4 pv = vec4(sums[own_row()][own_vector(v)]);
-                o[slab][v] = o[slab][v] * factors.x + pv * factors.y;
+                o[d_tile][v] = o[d_tile][v] * factors.x + pv * factors.y;
                 if (stores && column < HEAD_ELEMS)
                     store_terms(at + 4u + column, floatBitsToUint(pv));
             }
@@ -179,9 +176,9 @@ void main() {
     }
     if (DECODE || !exists) return;
     float factor = final_factor(totals);
-    EACH(slab, SLABS)
+    EACH(d_tile, D_TILES)
         EACH(v, LANE_VECTORS) {
-            uint column = slab * TILE + 4u * own_vector(v);
-            if (column < HEAD_ELEMS) store_result(Q_DTYPE, out_at + column, o[slab][v], factor);
+            uint column = d_tile * TILE + 4u * own_vector(v);
+            if (column < HEAD_ELEMS) store_result(Q_DTYPE, out_at + column, o[d_tile][v], factor);
         }
 }

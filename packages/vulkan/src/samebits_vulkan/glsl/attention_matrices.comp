@@ -2,8 +2,8 @@
 // paged_attention by int8 cooperative matrices, of whatever shape the device has.
 //
 // A subgroup takes MMA_ROWS rows, and keeps their q, their scores and their O in matrices. The
-// workgroup shares the keys and values, a stage at a time: a slab of the high and the low bytes of
-// half a tile's keys, or a slab of its values. The next stage is loaded while one is multiplied.
+// workgroup shares the keys and values, a stage at a time: a D tile of the high and the low bytes
+// of half a tile's keys, or one of its values. The next stage is loaded while one is multiplied.
 //
 // Which thread has which element of a matrix is unknown, but it is the same for all of one type.
 // So the float steps go element by element, and what belongs to a row or to a key is loaded as a
@@ -38,9 +38,9 @@ shared uint steps[2u * TILE], first_keys[MMA_TOKENS];
 shared uvec2 chunks[2][CHUNKS];
 
 // The high bytes, and the low ones.
-Left q[2][SLABS * DEPTH_MMAS], weights[2][DEPTH_MMAS];
+Left q[2][D_TILES * DEPTH_MMAS], weights[2][DEPTH_MMAS];
 // These hold the bits of floats. A score gives way to its u.
-Sums scores[TILE_MMAS], o[SLABS * TILE_MMAS];
+Sums scores[TILE_MMAS], o[D_TILES * TILE_MMAS];
 Sums high[HALF_MMAS], low[HALF_MMAS];
 uvec4 fetched[TURNS];
 
@@ -87,9 +87,9 @@ uint line_of(uint turn) {
 
 uint own_quad() { return gl_LocalInvocationIndex % CHUNKS; }
 
-// A tile's stages are the slabs of each half of its keys, and then those of its values.
+// A tile's stages are the D tiles of each half of its keys, and then those of its values.
 void fetch(int tile, uint stage) {
-    uint part = stage / SLABS, first = stage % SLABS * TILE;
+    uint part = stage / D_TILES, first = stage % D_TILES * TILE;
     EACH(turn, TURNS) {
         uint line = line_of(turn), key = part * HALF + line % HALF;
         if (part < 2u) {
@@ -106,11 +106,11 @@ void fetch(int tile, uint stage) {
 void start_stage(int tile, uint stage) {
     barrier();  // The last one has been read.
     EACH(turn, TURNS) {
-        uint line = stage < 2u * SLABS ? dealt(line_of(turn)) : line_of(turn);
+        uint line = stage < 2u * D_TILES ? dealt(line_of(turn)) : line_of(turn);
         EACH(i, 4u) cells[line * PITCH + 4u * own_quad() + i] = fetched[turn][i];
     }
-    if (stage + 1u < 3u * SLABS) fetch(tile, stage + 1u);
-    if (stage + 1u == 3u * SLABS && tile < last_tile) fetch(tile + 1, 0u);
+    if (stage + 1u < 3u * D_TILES) fetch(tile, stage + 1u);
+    if (stage + 1u == 3u * D_TILES && tile < last_tile) fetch(tile + 1, 0u);
     barrier();
 }
 
@@ -120,43 +120,43 @@ Right load_stage(uint line, uint mma) {
     return matrix;
 }
 
-void load_query(uint slab, uint plane, uint mma) {
+void load_query(uint d_tile, uint plane, uint mma) {
     uint at = gl_SubgroupID * MMA_ROWS * PITCH + mma * MMA_ELEMS / 4u;
     Left matrix;
     coopMatLoad(matrix, cells, at, PITCH, ROW_MAJOR);
-    q[plane][slab * DEPTH_MMAS + mma] = matrix;
+    q[plane][d_tile * DEPTH_MMAS + mma] = matrix;
 }
 
 void load_queries() {
     const uint WORDS = TILE / 4u / LANES;
     uint at = own_row() * PITCH + own_lane();
-    EACH(slab, SLABS) {
+    EACH(d_tile, D_TILES) {
         uvec2 codes[WORDS];
-        EACH_MATRIX(i, WORDS, codes[i] = query_codes((slab * WORDS + i) * LANES + own_lane()));
+        EACH_MATRIX(i, WORDS, codes[i] = query_codes((d_tile * WORDS + i) * LANES + own_lane()));
         EACH(plane, 2u) {
             barrier();
             EACH_MATRIX(i, WORDS, cells[at + i * LANES] = codes[i][plane]);
             barrier();
-            EACH_MATRIX(mma, DEPTH_MMAS, load_query(slab, plane, mma));
+            EACH_MATRIX(mma, DEPTH_MMAS, load_query(d_tile, plane, mma));
         }
     }
 }
 
 // Past the head's end, q is 0.
-void add_key_products(uint slab, uint j, uint mma) {
-    if (slab * TILE + mma * MMA_ELEMS >= HEAD_ELEMS) return;
+void add_key_products(uint d_tile, uint j, uint mma) {
+    if (d_tile * TILE + mma * MMA_ELEMS >= HEAD_ELEMS) return;
     Right kh = load_stage(j * MMA_TOKENS, mma), kl = load_stage(HALF + j * MMA_TOKENS, mma);
-    Left qh = q[0][slab * DEPTH_MMAS + mma], ql = q[1][slab * DEPTH_MMAS + mma];
+    Left qh = q[0][d_tile * DEPTH_MMAS + mma], ql = q[1][d_tile * DEPTH_MMAS + mma];
     low[j] = coopMatMulAdd(ql, kh, low[j]);
     high[j] = coopMatMulAdd(qh, kh, high[j]);
     low[j] = coopMatMulAdd(qh, kl, low[j]);
 }
 
 // attention.score, for matrix `j` of a half.
-void score_keys(uint part, uint slab, uint j, Sums row_steps) {
-    if (slab == 0u) high[j] = low[j] = Sums(0);
-    EACH_MATRIX(mma, DEPTH_MMAS, add_key_products(slab, j, mma));
-    if (slab + 1u < SLABS) return;
+void score_keys(uint part, uint d_tile, uint j, Sums row_steps) {
+    if (d_tile == 0u) high[j] = low[j] = Sums(0);
+    EACH_MATRIX(mma, DEPTH_MMAS, add_key_products(d_tile, j, mma));
+    if (d_tile + 1u < D_TILES) return;
     Sums dk = by_key(part * HALF + j * MMA_TOKENS), s = high[j], mixed = low[j];
     EACH_ELEMENT {
         float sum = float(s[e] + (mixed[e] >> 8));
@@ -245,17 +245,17 @@ void add_value_products(uint j, uint mma) {
     low[0] = coopMatMulAdd(weights[1][mma], v, low[0]);
 }
 
-// attention.order, for matrix `j` of a slab's columns.
-void add_values(uint slab, uint j, Sums decay, Sums factor) {
-    if (slab * TILE + j * MMA_TOKENS >= HEAD_ELEMS) return;
+// attention.order, for matrix `j` of a D tile's columns.
+void add_values(uint d_tile, uint j, Sums decay, Sums factor) {
+    if (d_tile * TILE + j * MMA_TOKENS >= HEAD_ELEMS) return;
     high[0] = Sums(0), low[0] = Sums(128);
     EACH_MATRIX(mma, DEPTH_MMAS, add_value_products(j, mma));
-    Sums sum = o[slab * TILE_MMAS + j];
+    Sums sum = o[d_tile * TILE_MMAS + j];
     EACH_ELEMENT {
         float pv = float(high[0][e] + (low[0][e] >> 8));
         sum[e] = floatBitsToInt(FLOAT(sum) * FLOAT(decay) + pv * FLOAT(factor));
     }
-    o[slab * TILE_MMAS + j] = sum;
+    o[d_tile * TILE_MMAS + j] = sum;
 }
 
 void store_results(float factor) {
@@ -263,7 +263,7 @@ void store_results(float factor) {
         // A GPU's registers cannot be indexed at run time.
         Sums sum = o[0];
         if (EMULATED) sum = o[first / MMA_TOKENS];
-        EACH(j, SLABS * TILE_MMAS) {
+        EACH(j, D_TILES * TILE_MMAS) {
             if (!EMULATED && j * MMA_TOKENS == first) sum = o[j];
         }
         to_scratch(sum);
@@ -295,25 +295,25 @@ void main() {
     if (first_tile <= last_tile) fetch(first_tile, 0u);
     Sums row_steps = by_row(dq);
     Totals totals = first_totals();
-    EACH_MATRIX(j, SLABS * TILE_MMAS, o[j] = Sums(0));
+    EACH_MATRIX(j, D_TILES * TILE_MMAS, o[j] = Sums(0));
 
     [[dont_unroll]] for (int tile = first_tile; tile <= last_tile; ++tile) {
         uint next_page = page_of(own_position(tile + 1));
         if (own < TILE) EACH(i, 2u) steps[i * TILE + dealt(own)] = floatBitsToUint(own_steps[i]);
         EACH(part, 2u) {
             if (part == 1u) own_steps = share_place(tile + 1, next_page);
-            EACH(slab, SLABS) {
-                start_stage(tile, part * SLABS + slab);
-                EACH_MATRIX(j, HALF_MMAS, score_keys(part, slab, j, row_steps));
+            EACH(d_tile, D_TILES) {
+                start_stage(tile, part * D_TILES + d_tile);
+                EACH_MATRIX(j, HALF_MMAS, score_keys(part, d_tile, j, row_steps));
             }
         }
         if (tile * int(TILE) < spans.first_common || (tile + 1) * int(TILE) - 1 > spans.last_common)
             hide_unseen(tile);
         vec2 factors = add_term(totals, weigh_keys());
         Sums decay = by_row(factors.x), factor = by_row(factors.y);
-        EACH(slab, SLABS) {
-            start_stage(tile, 2u * SLABS + slab);
-            EACH_MATRIX(j, TILE_MMAS, add_values(slab, j, decay, factor));
+        EACH(d_tile, D_TILES) {
+            start_stage(tile, 2u * D_TILES + d_tile);
+            EACH_MATRIX(j, TILE_MMAS, add_values(d_tile, j, decay, factor));
         }
     }
     store_results(final_factor(totals));

@@ -9,8 +9,8 @@ CONSTANT(1) uint ROWS = 8u;
 // With 0 and LATE_DTYPE, the arguments tell them, so that one pipeline serves all.
 CONSTANT(2) uint HEAD_SIZE = 0u;
 CONSTANT(30) uint DTYPE = LATE_DTYPE;
-// A head has so many slabs at most, each of as many elements as a tile has keys.
-CONSTANT(3) uint SLABS = 2u;
+// The most tiles along a head's size D. Each has as many elements as a tile has keys.
+CONSTANT(3) uint D_TILES = 2u;
 
 #define EACH_INPUT(DO) \
     DO(0, Q) DO(1, CACHE) DO(2, PAGE_TABLE) DO(3, Q_LENGTHS) DO(4, K_LENGTHS) DO(5, STARTS)

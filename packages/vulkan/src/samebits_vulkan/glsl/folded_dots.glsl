@@ -3,6 +3,7 @@
 // A thread folds a pair of runs in its registers, in each tile of its slice of K, and multiplies it
 // by TOKENS tokens. So 32 neighbours load one whole tile. No subgroup operation is used.
 #include "folded_product.glsl"
+#include "dot16.glsl"
 
 // A step has so many tiles. They may be asked for while the last ones are used, which takes
 // registers that could otherwise serve more threads.
@@ -41,10 +42,6 @@ void store_totals() {
 void fetch(uint first) {
     UNROLL for (uint i = 0u; i < STEP_TILES; ++i)
         next_pairs[i] = load_pair(own_tile_at(min(first + i, k_tiles - 1u), row_tile), row, run);
-}
-
-int dot16(uvec4 a, uvec4 b, int sum) {
-    return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
 }
 
 void add_step(uint first, vec2 row_factors) {

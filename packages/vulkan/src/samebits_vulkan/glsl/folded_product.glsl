@@ -42,7 +42,7 @@ const uint EXPERTS = EXPERTS_OR_ORDER, ORDER = EXPERTS_OR_ORDER;
 // The workgroup's tile, and its matrix in the windows.
 uint first_row, first_token, end_token, matrix;
 
-// Of the tile's token `token`. Those past its end repeat the last one.
+// The row of the result for one of the tile's tokens. Those past its end repeat the last one.
 uint out_row(uint token) {
     uint own = min(first_token + token, end_token - 1u);
     return SORTED ? load_word(ORDER, own) : own;
@@ -50,7 +50,7 @@ uint out_row(uint token) {
 
 uint x_row(uint token) { return GROUPED ? (skipped + out_row(token)) / choices : out_row(token); }
 
-// Of the workgroup's tile of rows `row_tile`.
+// As tile_at, with `row_tile` counted from the workgroup's first row in its matrix.
 uint own_tile_at(uint k_tile, uint row_tile) {
     return tile_at(k_tile, first_row / TILE_ROWS + row_tile) + matrix * (expert_bytes / 16u);
 }

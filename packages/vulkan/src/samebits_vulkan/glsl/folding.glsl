@@ -21,8 +21,8 @@ TILE_FIELD(1016, SUB_MINIMUM);
 TILE_FIELD(1018, ZERO_POINT);
 TILE_FIELD(1020, FACTOR);
 TILE_FIELD(1022, PHASE);
-// Of the levels in shared memory. With more, fewer lookups wait for each other. With none, a table
-// is looked up code by code, which takes twice the lookups and next to no memory.
+// The copies of `levels` in shared memory. With more, fewer lookups wait for each other. With none,
+// a table is looked up code by code, which takes twice the lookups and next to no memory.
 CONSTANT(1030) uint TABLE_COPIES = 1u;
 
 const uint FACTOR_DTYPE = FLOAT16, PHASE_DTYPE = UINT8;  // An integer factor is as wide.
@@ -145,7 +145,8 @@ float upcast_finite(uint dtype, uint bits) {
 
 uint signed_half(uint word) { return uint(bitfieldExtract(int(word), 0, 16)); }
 
-// r. One that is too large for nearest_integer meets only levels of 0, and so cancels.
+// The r of fold.codes.
+// One that is too large for nearest_integer meets only levels of 0, and so cancels.
 uint fixed_scale(Pair pair, Quad quad, float row_factor) {
     if (FACTOR_VALUES > 0u) return signed_half(FIELD_BITS(FACTOR, pair.factor));
     float dw = UE8M0_SCALES ? uintBitsToFloat(upcast_ue8m0(FIELD_BITS(SCALE, pair.scale)))
@@ -158,7 +159,7 @@ uint fixed_scale(Pair pair, Quad quad, float row_factor) {
     return uint(nearest_integer(dw * row_factor));
 }
 
-// c.
+// The c of fold.codes.
 uint fixed_minimum(Pair pair, Quad quad, float row_factor) {
     if (!HAS_MINIMUM) return 0u;
     float mw = FIELD(MINIMUM, pair.minimum);

@@ -6,6 +6,7 @@
 //
 // Every product and sum of floats here is a step of the spec. None may be fused or reordered.
 #include "product.glsl"
+#include "dot16.glsl"
 
 CONSTANT(2) uint GROUP_THREADS = THREADS;
 CONSTANT(3) uint TOKENS = 1u;
@@ -26,10 +27,6 @@ shared uint sums[SLICES][TOKENS][ROWS];
 uint first_token;
 // Of the step whose weights were last asked for.
 Cursor cursor;
-
-int dot16(uvec4 a, uvec4 b, int sum) {
-    return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
-}
 
 #include "activations.glsl"
 

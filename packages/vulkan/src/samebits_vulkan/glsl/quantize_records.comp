@@ -101,7 +101,8 @@ void search(out Levels scale, out Levels minimum) {
 
 // The conversion to an integer, later, is the trunc() of quantize.peak and quantize.min_max.
 void scale_elements(float inverse) {
-    EACH_ELEMENT elements[i] = min(elements[i] * inverse + (float(OFFSET) + 0.5), float(LARGEST_CODE));
+    EACH_ELEMENT
+        elements[i] = min(elements[i] * inverse + (float(OFFSET) + 0.5), float(LARGEST_CODE));
 }
 
 // quantize.peak. Replaces the elements by their codes. Gives the bits of the scale.

@@ -7,7 +7,7 @@
 
 CONSTANT(0) bool UNPREPARES = false;
 // Whether columns are reordered, or rows start in the middle of a byte.
-CONSTANT(1) bool ONE_BY_ONE = false;
+CONSTANT(1) bool CODE_BY_CODE = false;
 CONSTANT(2) bool REORDERS = false;
 
 #define RUN REPACK_RUN_ELEMS
@@ -47,15 +47,15 @@ void main() {
         uvec4 tiled = read_aligned(SOURCE, address_of(SOURCE, offset), RUN_BYTES);
         UNROLL for (uint j = 0u; j < RUN; ++j) {
             codes[j] = get_item(tiled, BITS, NIBBLES ? nibble_of(j) : j);
-            if (ONE_BY_ONE && j < valid)
+            if (CODE_BY_CODE && j < valid)
                 store_field(OUT, CODE_FIELD, stored_index(row, first + j), codes[j]);
         }
-        if (!ONE_BY_ONE) store_codes(OUT, CODE_FIELD, stored_index(row, first), valid, codes);
+        if (!CODE_BY_CODE) store_codes(OUT, CODE_FIELD, stored_index(row, first), valid, codes);
     } else {
         uvec4 tiled = uvec4(0u);
-        if (!ONE_BY_ONE) load_codes(SOURCE, CODE_FIELD, stored_index(row, first), valid, codes);
+        if (!CODE_BY_CODE) load_codes(SOURCE, CODE_FIELD, stored_index(row, first), valid, codes);
         UNROLL for (uint j = 0u; j < RUN; ++j) {
-            if (ONE_BY_ONE) {
+            if (CODE_BY_CODE) {
                 codes[j] = PLANE_FILL;
                 if (j < valid)
                     codes[j] = load_field(SOURCE, CODE_FIELD, stored_index(row, first + j));

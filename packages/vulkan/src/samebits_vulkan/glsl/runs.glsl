@@ -28,8 +28,8 @@ uint patch_word(uint line, uint column) {
 // Neighbouring workgroups read neighbouring memory, which in a transposed x is the next lines.
 uvec2 locate_stretch(uint group, uint end_line, uint count) {
     if (ROWS == 1u) return uvec2(group / count, group % count);
-    uint scale_rows = CEIL_DIV(end_line, ROWS);
-    return uvec2(group % scale_rows * ROWS + patch_line(), group / scale_rows);
+    uint line_tiles = CEIL_DIV(end_line, ROWS);
+    return uvec2(group % line_tiles * ROWS + patch_line(), group / line_tiles);
 }
 
 // Without patches: a thread's line and first column.

@@ -1,7 +1,8 @@
 #version 450
-// Sorts the entries of grouped_matmul's `experts` by matrix, and cuts each matrix' entries into
-// tiles of TOKENS. ORDER gets their m indices, and then for each tile its matrix and the range of
-// those that it takes. The order within a matrix differs between runs, and changes no result.
+// Sorts the entries of grouped_matmul's `experts` by matrix, and cuts each matrix's entries into
+// tiles of TOKENS. ORDER gets the m indices of the entries, and then three words for each tile: its
+// matrix, its first place among those indices, and the end of its matrix's places. The order within
+// a matrix differs between runs, and changes no result.
 //
 // A workgroup takes one matrix and counts for itself, so none waits for another. Its tiles start
 // where they would if each earlier matrix had left one tile unfilled. Some are therefore empty.
@@ -18,8 +19,9 @@ CONSTANT(1) uint GROUP_THREADS = THREADS;
 
 layout(local_size_x_id = 1) in;
 
-// A thread loads so many entries before it waits for one.
+// A thread loads a batch of this many entries before it waits for one.
 const uint AHEAD = 8u;
+// How many entries the earlier matrices have, and how many of this one's are stored so far.
 shared uint earlier, count;
 uint matrices[AHEAD];
 
@@ -30,20 +32,20 @@ void load_matrices(uint first) {
     EACH(i, AHEAD) matrices[i] = entry_of(first, i) < m ? matrices[i] : ELSEWHERE;
 }
 
-#define EACH_TURN [[dont_unroll]] for (uint first = own; first < m; first += AHEAD * GROUP_THREADS)
+#define EACH_BATCH [[dont_unroll]] for (uint first = own; first < m; first += AHEAD * GROUP_THREADS)
 
 void main() {
     uint own = gl_LocalInvocationIndex, matrix = gl_WorkGroupID.x, seen = 0u;
     if (own == 0u) earlier = count = 0u;
     barrier();
-    EACH_TURN {
+    EACH_BATCH {
         load_matrices(first);
         EACH(i, AHEAD) seen += uint(matrices[i] < matrix);
     }
     atomicAdd(earlier, seen);
     barrier();
     uint start = earlier;
-    EACH_TURN {
+    EACH_BATCH {
         load_matrices(first);
         EACH(i, AHEAD) {
             if (matrices[i] == matrix)

@@ -126,14 +126,14 @@ class KomputeRuntime(Runtime):
                 for name, window in launch.windows.items()
                 if isinstance(window.memory.block.buffer, np.ndarray)
             }
-            # Fields that share a plane share a window, and must write to the same visitor.
-            visitors: dict[Window, Window] = {}
+            # Fields that share a plane share a window, and must write to the same staging copy.
+            staged: dict[Window, Window] = {}
             for name, (data, skew) in held.items():
-                if launch.windows[name] not in visitors:
-                    visitor = Window(self.allocate(skew + data.size), skew, skew + data.size)
-                    self.write(visitor.memory, skew, data)
-                    visitors[launch.windows[name]] = visitor
-            bound = {name: visitors.get(window, window) for name, window in launch.windows.items()}
+                if launch.windows[name] not in staged:
+                    staging = Window(self.allocate(skew + data.size), skew, skew + data.size)
+                    self.write(staging.memory, skew, data)
+                    staged[launch.windows[name]] = staging
+            bound = {name: staged.get(window, window) for name, window in launch.windows.items()}
             self._dispatch(launch._replace(windows=bound))
             for name in held.keys() & launch.kernel.shader.outputs:
                 self.read(bound[name].memory, bound[name].start, held[name][0])

@@ -31,7 +31,7 @@ class Adapter(NamedTuple):
     extensions: tuple[str, ...]
     """Those that must be enabled if it has them."""
     heap_bytes: int
-    """Of the largest heap on the device."""
+    """The size of the largest heap on the device."""
     buffer_bytes: int
     """The most that one buffer may have."""
     tick_seconds: float
@@ -116,7 +116,7 @@ def _describe(handle: Any, number: int) -> Adapter:
     computing = [
         i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
     ]
-    # On a queue that can also draw, all workgroups on an NVIDIA multiprocessor get 48 KiB together.
+    # On NVIDIA's graphics queue, all workgroups of a multiprocessor seem to share 48 KiB.
     computing.sort(key=lambda i: families[i].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
     threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     needs = {

@@ -24,7 +24,7 @@ _STAGING_BYTES = 16 << 20
 class _Batches(threading.local):
     depth = 0
     """How many `samebits.batch` this thread is within."""
-    noted: list[Launch] | None = None
+    captured: list[Launch] | None = None
     """While this thread records, its launches go here and not to the device."""
 
 
@@ -173,27 +173,27 @@ class NativeRuntime(Runtime):
             for launch in launches:
                 queue.dispatch(launch)
 
-        if _batches.noted is None:
+        if _batches.captured is None:
             self.with_queue(record)
         else:
-            _batches.noted += launches
+            _batches.captured += launches
 
     def recorded(self, work: Callable[[], None]) -> Callable[[], None]:
         """The launches that `work` would make, in command buffers that can be submitted again."""
         launches: list[Launch] = []
-        kept: list[Any] = []
+        secondaries: list[Any] = []
         try:
-            _batches.noted = launches
+            _batches.captured = launches
             work()
         finally:
-            _batches.noted = None
-        self.with_queue(lambda queue: kept.extend(queue.keep(launches)))
+            _batches.captured = None
+        self.with_queue(lambda queue: secondaries.extend(queue.record_secondary(launches)))
 
         # The launches hold their memory, so they must live as long as the commands.
         def replay(launches: object = launches) -> None:
-            self.with_queue(lambda queue: queue.replay(kept))
+            self.with_queue(lambda queue: queue.replay(secondaries))
 
-        weakref.finalize(replay, self.queue.forgotten.extend, kept)
+        weakref.finalize(replay, self.queue.reusable.extend, secondaries)
         return replay
 
     def _close(self) -> None:

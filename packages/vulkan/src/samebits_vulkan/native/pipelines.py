@@ -14,7 +14,7 @@ from samebits_vulkan.specialization import BINDINGS
 # A flag of a shader stage, which the binding does not name.
 _REQUIRE_FULL_SUBGROUPS = 2
 MOST_PIPELINES, MOST_CPU_PIPELINES = 4096, 256
-"""So many of those last used are kept. On a CPU, each takes megabytes."""
+"""How many of the most recently used are kept. On a CPU, each takes megabytes."""
 
 
 class Pipelines:

@@ -76,7 +76,7 @@ class _Submission:
         self._descriptors = api.create("DescriptorPool", device, info)
         self._sets: list[Any] = []
         self.pipelines: list[Any] = []
-        """Those of its commands, which must outlive them."""
+        """The pipelines that its commands bind, held so that none is destroyed while in use."""
         self.dispatches = self.work = 0
         self.ended: list[int] = []
         self.submitted: list[int] = []
@@ -119,8 +119,8 @@ class Queue:
         self._recording: _Submission | None = None
         self._in_flight: collections.deque[_Submission] = collections.deque()
         self._idle: list[_Submission] = []
-        self.forgotten: list[_Submission] = []
-        """What `keep` gave, once nobody will replay it."""
+        self.reusable: list[_Submission] = []
+        """What `record_secondary` gave, once nobody will replay it."""
 
         # Filled anew for each command, since building a structure takes tens of microseconds.
         self._begin = vk.VkCommandBufferBeginInfo(
@@ -159,7 +159,7 @@ class Queue:
             self.submit()
         if self._recording is None:
             while self._in_flight and (
-                len(self._in_flight) >= _MOST_IN_FLIGHT or self._status() == 0
+                len(self._in_flight) >= _MOST_IN_FLIGHT or self._status() == self._vk.VK_SUCCESS
             ):
                 self._retire()
             if not self._idle:
@@ -200,12 +200,12 @@ class Queue:
         self._order_before(self._shader)
         self._dispatch_in(self.recording(), launch)
 
-    def keep(self, launches: Sequence[Launch]) -> list[_Submission]:
+    def record_secondary(self, launches: Sequence[Launch]) -> list[_Submission]:
         """The launches in secondary command buffers, for `replay`.
 
         Neighbours that do not depend on each other get no barrier, and so may run together.
         """
-        vk, kept = self._vk, list[_Submission]()
+        vk, secondaries = self._vk, list[_Submission]()
         info = vk.VkCommandBufferBeginInfo(
             flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT,
             pInheritanceInfo=vk.VkCommandBufferInheritanceInfo(),
@@ -213,28 +213,27 @@ class Queue:
         unordered: list[_Access] = []
         for launch in launches:
             own = _accesses(launch)
-            if not (kept and kept[-1].has_room(launch.work, self.most_work)):
-                kept.append(self._secondary())
-                kept[-1].begin(info)
+            if not (secondaries and secondaries[-1].has_room(launch.work, self.most_work)):
+                secondaries.append(self._secondary())
+                secondaries[-1].begin(info)
                 unordered.clear()
             elif any(a.conflicts_with(b) for a in own for b in unordered):
-                self._order(kept[-1].commands[0], self._shader, self._shader)
+                self._order(secondaries[-1].commands[0], self._shader, self._shader)
                 unordered.clear()
             unordered += own
-            self._dispatch_in(kept[-1], launch)
-        for each in kept:
+            self._dispatch_in(secondaries[-1], launch)
+        for each in secondaries:
             api.call("vkEndCommandBuffer", each.commands[0])
-        return kept
+        return secondaries
 
     def _secondary(self) -> _Submission:
-        if not self.forgotten:
+        if not self.reusable:
             return self._new(self._vk.VK_COMMAND_BUFFER_LEVEL_SECONDARY)
-        found = self.forgotten.pop()
         self.finish()  # Its last replay may still be running.
-        return found
+        return self.reusable.pop()
 
-    def replay(self, kept: Sequence[_Submission]) -> None:
-        for each in kept:
+    def replay(self, secondaries: Sequence[_Submission]) -> None:
+        for each in secondaries:
             if not self.recording().has_room(each.work, self.most_work):
                 self.submit()
             self.recording().work += each.work
@@ -278,7 +277,7 @@ class Queue:
             self._retire()
 
     def _status(self) -> int:
-        """Of the oldest submission in flight."""
+        """The status of the oldest submission in flight."""
         return int(self._vk.lib.vkGetFenceStatus(self._device, self._in_flight[0].fence[0]))
 
     def _retire(self) -> None:
@@ -287,4 +286,5 @@ class Queue:
         while time.perf_counter() < end and self._status() == self._vk.VK_NOT_READY:
             pass
         api.call("vkWaitForFences", self._device, 1, self._in_flight[0].fence, True, _FOREVER)
+        self._in_flight[0].pipelines.clear()
         self._idle.append(self._in_flight.popleft())

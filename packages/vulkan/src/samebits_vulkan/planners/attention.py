@@ -1,15 +1,16 @@
 """The launches of paged_attention."""
 
-from samebits import UnsupportedError, spec
+from samebits import spec
 from samebits.arrays import dtypes
 from samebits.backend import Extent, Request, Slot, Workspace, scalars
 from samebits.backend.collected import plans
 from samebits.formats.layout import ceil_div
 from samebits_vulkan import attention_tuning, windows
-from samebits_vulkan.attention_tuning import DECODE, Block
+from samebits_vulkan.attention_tuning import DECODE, RowBlock
 from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.planners.cache import with_cache
+from samebits_vulkan.planners.paths import require_path
 from samebits_vulkan.specialization import LATE_DTYPE, dtype_code
 from samebits_vulkan.splitting import Axis, split
 from samebits_vulkan.strided import Heads
@@ -22,11 +23,7 @@ _SUM_COLUMNS = 16
 
 @plans("paged_attention", paths=attention_tuning.paths)
 def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
-    if request.path not in (None, *(paths := attention_tuning.paths(device))):
-        raise UnsupportedError(
-            f"attention's path is {request.path!r}; {request.place.device} has only "
-            + ", ".join(paths)
-        )
+    require_path(request, attention_tuning.paths(device), "attention's path")
     buffers, sizes = request.buffers, request.sizes
     if not buffers["out"].nbytes:
         return []
@@ -42,7 +39,7 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
 
 
 def _most_tiles(request: Request, queries: int) -> int:
-    """That so many neighbouring queries can see. The host does not know the lengths."""
+    """The most tiles that neighbouring queries can see. The host does not know the lengths."""
     sizes, given = request.sizes, request.attributes
     slots = sizes["S"] * (sizes["P"] if given["consecutive"] else sizes["W"])
     keys = min(slots, scalars.window_keys(given["window"]) + queries - 1)
@@ -50,7 +47,7 @@ def _most_tiles(request: Request, queries: int) -> int:
     return ceil_div(max(keys - 1, 0), tile) + 1
 
 
-def _choose(request: Request, terms: Extent, device: Capabilities) -> Block:
+def _choose(request: Request, terms: Extent, device: Capabilities) -> RowBlock:
     """A path that cannot take the sizes gives way to the next, even if it is forced."""
     sizes, paths = request.sizes, attention_tuning.paths(device)
     rows = ceil_div(sizes["T"] * sizes["H"] // sizes["G"], max(sizes["B"], 1))
@@ -64,7 +61,7 @@ def _choose(request: Request, terms: Extent, device: Capabilities) -> Block:
         paths = (request.path, request.path.removesuffix(DECODE), *paths)
     decodes &= terms.nbytes <= min(attention_tuning.MOST_TERM_BYTES, device.window_bytes)
     blocks = (
-        attention_tuning.block(path, rows, sizes["D"], tiles, device)
+        attention_tuning.row_block(path, rows, sizes["D"], tiles, device)
         for path in paths
         if path.endswith(DECODE) == decodes
     )
@@ -77,7 +74,7 @@ def _dtype(floats: Slot, device: Capabilities) -> int:
 
 
 def _tiles(
-    request: Request, block: Block, q: Heads, target: Slot, device: Capabilities
+    request: Request, block: RowBlock, q: Heads, target: Slot, device: Capabilities
 ) -> list[Launch]:
     """The rows of q past the last sequence count as one more."""
     sizes, given, table = request.sizes, request.attributes, request.buffers["page_table"]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from samebits.backend import Array, Extent, Layout, Request, Workspace
 from samebits.backend.collected import plans
+from samebits.formats.geometry import sum_levels
 from samebits.formats.layout import ceil_div
 from samebits_vulkan import tuning, windows
 from samebits_vulkan.capabilities import Capabilities
@@ -16,10 +17,7 @@ _GROUP_ELEMS = tuning.THREADS * tuning.CENTER_RUN_ELEMS
 
 def _sum_counts(layout: Layout) -> list[int]:
     """How many sums each level leaves, but for the last, which leaves the offset."""
-    counts, count = [], layout.line_elems
-    while (count := ceil_div(count, _GROUP_ELEMS)) > 1:
-        counts.append(count)
-    return counts
+    return sum_levels(layout.line_elems, _GROUP_ELEMS)[:-1]
 
 
 def _workspaces(layout: Layout) -> Mapping[str, Extent]:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from samebits import UnsupportedError
 from samebits.backend import Extent, Request, Slot, Workspace
 from samebits.backend.collected import plans
 from samebits.folding.tiling import COLUMNS, EXPANDED, FIELDS, ROWS, Tiling, k_tiles
@@ -16,6 +15,7 @@ from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.folded_tuning import Tile
 from samebits_vulkan.kernel import Kernel, Launch, Window
 from samebits_vulkan.planners import fold_activations, sort_choices
+from samebits_vulkan.planners.paths import require_path
 from samebits_vulkan.shaders import COOPERATIVE
 from samebits_vulkan.specialization import LATE_DTYPE, dtype_code
 from samebits_vulkan.splitting import Axis, split
@@ -65,10 +65,7 @@ class _Weight(NamedTuple):
 
 @plans("folded_matmul", "folded_sums", paths=folded_tuning.paths)
 def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch] | None:
-    if request.path not in (None, *(paths := folded_tuning.paths(device))):
-        raise UnsupportedError(
-            f"matmul_path is {request.path!r}; {request.place.device} has only {', '.join(paths)}"
-        )
+    require_path(request, folded_tuning.paths(device))
     out = request.buffers["out"]
     if not out.nbytes:
         return []
@@ -149,10 +146,10 @@ def _product(
     out: Slot,
     sums: Slot | None = None,
 ) -> list[Launch]:
-    """Of some blocks of K. With none, the results are made of `sums`."""
-    operands, n, x_blocks = request.buffers, request.sizes["N"], k_tiles(request.sizes["K"])
-    routes, bias = operands.get("experts"), None if out.dtype == "int32" else operands.get("bias")
-    m, count = math.prod(out.shape[:-1]), 1 if routes is None else request.sizes["E"]
+    """The launches for some blocks of K. With no blocks, they make the results of `sums`."""
+    buffers, n, x_blocks = request.buffers, request.sizes["N"], k_tiles(request.sizes["K"])
+    routes, bias = buffers.get("experts"), None if out.dtype == "int32" else buffers.get("bias")
+    m, expert_count = math.prod(out.shape[:-1]), 1 if routes is None else request.sizes["E"]
     choices, height, width = m // request.tokens, tile.constants["ROWS"], tile.constants["TOKENS"]
     dtypes = dtype_code(out.dtype), dtype_code(None if bias is None else bias.dtype)
     # On a CPU each pipeline takes a second to compile, so all dtypes share one.
@@ -176,12 +173,13 @@ def _product(
         "out_pitch": n,
         "late_dtypes": int.from_bytes(dtypes, "little"),
         "adds": blocks.start > 0,
-        "experts": count,
+        "experts": expert_count,
         "choices": choices,
     }
     order = None
     if routes is not None and width > 1:
-        extent = Extent((sort_choices.order_words(m, width, count),), "int32")
+        # Where K is split, the last product has the narrowest tiles, so its extent serves all.
+        extent = Extent((sort_choices.order_words(m, width, expert_count),), "int32")
         order = work.take({"order": extent})["order"]
 
     def part(tokens: range, rows: range, experts: range) -> Launch:
@@ -189,12 +187,12 @@ def _product(
         columns = range(blocks.start * COLUMNS, blocks.stop * COLUMNS)
         bound = weight.windows(experts, blocks, rows) | {
             "x_codes": windows.of_items(
-                operands["x.codes"], (of_x, x_blocks * COLUMNS), (columns, 1)
+                buffers["x.codes"], (of_x, x_blocks * COLUMNS), (columns, 1)
             ),
             "x_multipliers": windows.of_items(
-                operands["x.multipliers"], (of_x, x_blocks), (blocks, 1)
+                buffers["x.multipliers"], (of_x, x_blocks), (blocks, 1)
             ),
-            "x_steps": windows.of_items(operands["x.steps"], (of_x, 1)),
+            "x_steps": windows.of_items(buffers["x.steps"], (of_x, 1)),
             "out": windows.of_items(out, (tokens, n), (rows, 1)),
         }
         if sums is not None:
@@ -210,15 +208,15 @@ def _product(
             "own_experts": len(experts),
             "skipped": tokens.start % choices,
         }
-        tiles, sorting = ceil_div(len(tokens), width), 0
+        tiles, sort_work = ceil_div(len(tokens), width), 0
         if order is not None:
             own = len(tokens), width, len(experts)
             bound["order"] = windows.of_items(order, (range(sort_choices.order_words(*own)), 1))
-            tiles, sorting = sort_choices.tiles(*own), sort_choices.group_work(len(tokens))
+            tiles, sort_work = sort_choices.tiles(*own), sort_choices.group_work(len(tokens))
         groups = tiles * ceil_div(len(rows), height)
-        return Launch(kernel, groups, bound, common | sizes, group_work + sorting)
+        return Launch(kernel, groups, bound, common | sizes, group_work + sort_work)
 
-    launches = split(part, device, Axis(m), Axis(n, ROWS), Axis(count))
+    launches = split(part, device, Axis(m), Axis(n, ROWS), Axis(expert_count))
     if order is None:
         return launches
-    return [each for launch in launches for each in sort_choices.before(launch, width, device)]
+    return [each for launch in launches for each in sort_choices.with_sort(launch, width, device)]

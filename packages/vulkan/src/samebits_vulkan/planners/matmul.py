@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samebits import UnsupportedError
 from samebits.backend import Cut, Encoding, Request, Workspace
 from samebits.backend.collected import plans
 from samebits.formats import constants
@@ -13,6 +12,7 @@ from samebits_vulkan import buffers, tuning, windows
 from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Kernel, Launch
 from samebits_vulkan.planners import quantize
+from samebits_vulkan.planners.paths import require_path
 from samebits_vulkan.planners.repack import tiles_window
 from samebits_vulkan.shaders import COOPERATIVE
 from samebits_vulkan.specialization import LATE_DTYPE, Scalar, dtype_code
@@ -33,10 +33,7 @@ def _format_arguments(encoding: Encoding) -> Mapping[str, Scalar | Sequence[int]
 
 @plans("matmul", "slice_sums", paths=tuning.matmul_paths)
 def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
-    if request.path not in (None, *(paths := tuning.matmul_paths(device))):
-        raise UnsupportedError(
-            f"matmul_path is {request.path!r}; {request.place.device} has only {', '.join(paths)}"
-        )
+    require_path(request, tuning.matmul_paths(device))
     sizing = request.activation.matrix[0], request.layout, device, request.path
     before: list[Launch] | None = []
     if request.quantizes_x:
@@ -54,8 +51,8 @@ def _launches(request: Request, chosen: tuning.MatmulTile, device: Capabilities)
     activation, bias, factors = request.activation, operands.get("bias"), operands["tile.factors"]
     floats, fields = operands.get("x"), activation.encoding.fields
     x = (
-        {"code": operands["x"]}
-        if "x" in operands
+        {"code": floats}
+        if floats is not None
         else {name: operands[f"x.{field.plane}"] for name, field in fields.items()}
     )
     if "minimum" not in encoding.fields:

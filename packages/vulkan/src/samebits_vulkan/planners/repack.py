@@ -43,8 +43,12 @@ def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch
         bound = directed(stored, tiles_window(operands["tile.codes"], rows))
         if columns is not None:
             bound["columns"] = windows.of_items(columns, (range(k), 1))
-        one_by_one = columns is not None or pitch % field.record_values > 0
-        constants = {"UNPREPARES": back, "ONE_BY_ONE": one_by_one, "REORDERS": columns is not None}
+        code_by_code = columns is not None or pitch % field.record_values > 0
+        constants = {
+            "UNPREPARES": back,
+            "CODE_BY_CODE": code_by_code,
+            "REORDERS": columns is not None,
+        }
         return Launch(
             Kernel.of("repack_codes", encoding, **constants),
             groups(rows, ceil_div(k, CHUNK_ELEMS) * CHUNK_ELEMS // tuning.REPACK_RUN_ELEMS),

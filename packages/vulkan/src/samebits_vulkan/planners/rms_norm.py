@@ -3,7 +3,7 @@
 from samebits.arrays import dtypes, striding
 from samebits.backend import Request, Workspace
 from samebits.backend.collected import plans
-from samebits.formats.layout import ceil_div
+from samebits.formats.layout import ceil_div, power_of_two
 from samebits_vulkan import windows
 from samebits_vulkan.capabilities import Capabilities
 from samebits_vulkan.kernel import Kernel, Launch
@@ -18,7 +18,7 @@ _THREADS, _MOST_RUNS = 128, 8
 def plan(request: Request, work: Workspace, device: Capabilities) -> list[Launch]:
     x, weight, out = (request.buffers[name] for name in ("x", "weight", "out"))
     m, k = striding.as_matrix(x.shape)
-    runs = 1 << (ceil_div(k, _THREADS * RUN_ELEMS) - 1).bit_length()
+    runs = power_of_two(ceil_div(k, _THREADS * RUN_ELEMS))
     # On a CPU, unrolled runs only take longer to compile.
     resident = runs <= (2 if device.is_cpu else _MOST_RUNS) and request.path != "streamed"
     arguments = {"k": k, "eps_bits": dtypes.f32_bits(request.attributes["eps"])}

@@ -8,12 +8,12 @@ from samebits_vulkan.kernel import Kernel, Launch
 
 
 def tiles(entries: int, width: int, experts: int) -> int:
-    """Enough for any routing. The indices out of range count as one more expert."""
+    """Enough tiles for any routing. The indices out of range count as one more expert."""
     return entries // width + experts + 1
 
 
 def order_words(entries: int, width: int, experts: int) -> int:
-    """Of the buffer ORDER of glsl/sort_choices.comp."""
+    """The size of the buffer ORDER of glsl/sort_choices.comp."""
     return entries + 3 * tiles(entries, width, experts)
 
 
@@ -22,8 +22,8 @@ def group_work(entries: int) -> int:
     return 16 * entries
 
 
-def before(product: Launch, width: int, device: Capabilities) -> tuple[Launch, Launch]:
-    """The sort, and then the product. That has both their windows, and gives up `experts`."""
+def with_sort(product: Launch, width: int, device: Capabilities) -> tuple[Launch, Launch]:
+    """The sort, and then `product`, whose window of `experts` goes to the sort."""
     kernel = Kernel.of(
         "sort_choices", None, TOKENS=width, GROUP_THREADS=tuning.most_threads(device)
     )
