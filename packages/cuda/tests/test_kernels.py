@@ -74,6 +74,7 @@ ONCE = [
     "matmul:nf4:hazard:nan_in_next_row",
     "quantize:nf4:mean:*blocks=4097*",
     "*:nf4:scales:*nested=True;offset=0",
+    "nn:linear:tail:K=72;*",
     "nn:paged_attention:heads:*1x256",
     "quantize:nf4:strides:*shape=67x128*transposed",
 ]
