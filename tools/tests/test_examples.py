@@ -45,6 +45,7 @@ def write_stand_in(folder):
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(["The capital of France"] * 2, special_tokens=["<end>"])
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+    wrapped.pad_token = "<end>"
     wrapped.chat_template = "{{ messages[0].content }}"
     wrapped.save_pretrained(folder)
     config = transformers.LlamaConfig(

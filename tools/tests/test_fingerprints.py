@@ -52,7 +52,7 @@ def test_comments_and_code_that_is_not_reached_age_nothing(before, tmp_path):
         (f"{TRITON}/kernels/encoders.py", "Needs no clamp", "It needs no clamp"),
         ("packages/core/src/samebits/formats/constants.py", '"TENTH"', '"NEW": 1, "TENTH"'),
         ("packages/core/src/samebits/formats/constants.py", '"PADDED"', '"ALSO": 1, "PADDED"'),
-        ("spec/arithmetic.yaml", "Each float step", "Every float step"),
+        ("spec/arithmetic.yaml", "Work is queued", "All work is queued"),
     ]
     assert after(tmp_path, *edits) == before
 
