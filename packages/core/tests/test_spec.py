@@ -37,7 +37,20 @@ def test_schema_accepts_the_spec(path):
     SCHEMA.validate(yaml.safe_load(path.read_text()))
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+# Formats and operations each share their classes, so CI takes a few of them, and every other file.
+USUAL = ("nf4", "q4_k", "int4_group", "matmul", "rotary")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        path
+        if path.parent == SPEC or path.stem in USUAL
+        else pytest.param(path, marks=pytest.mark.slow)
+        for path in FILES
+    ],
+    ids=lambda path: path.stem,
+)
 def test_schema_and_loader_refuse_an_unknown_key_at_every_level(path, copy):
     document = yaml.safe_load(path.read_text())
     for mapping in list(mappings(document)):

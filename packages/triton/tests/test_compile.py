@@ -245,15 +245,15 @@ def fused_in_machine_code(target):
     return {name: n for name, n in counts.items() if name.startswith(("matmul", "dequantize"))}
 
 
-@pytest.mark.parametrize(
-    "capability", [100, *(pytest.param(each, marks=pytest.mark.slow) for each in (90, 120))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 100, 120])
 def test_the_machine_code_fuses_only_where_the_backend_refuses_to_run(capability):
     counts = fused_in_machine_code(f"sm_{capability}")
     assert len(counts) >= 2
     assert any(counts.values()) == launch.fuses_despite_the_option(capability // 10), counts
 
 
+@pytest.mark.slow
 def test_the_machine_code_would_show_fusion(monkeypatch):
     arguments = launch.compiler_arguments
     monkeypatch.setattr(
