@@ -40,14 +40,14 @@ WRITERS = ("mkdocs", "mkdocs-material", "matplotlib")
 MKDOCS = ("python", "-m", "mkdocs")
 SITE_PATH = {"PYTHONPATH": str(ROOT / "benchmarks")}
 # By report, for `tests`: a percentage of the cases, and more options. A sample of 0 has a case of
-# every rule. lavapipe takes a second to compile one, so only the newest driver gets them all.
+# every rule. lavapipe takes a second to compile one, so the three Vulkan runs divide them.
 Samples = dict[str, tuple[str, ...]]
 SAMPLES: Samples = {
     "cpu": ("25",),
     "triton": ("0",),
-    "vulkan-conda-forge": ("0",),
-    "vulkan-debian": ("0", "--shard", "1/4"),
-    "kompute": ("0", "--shard", "3/4"),
+    "vulkan-conda-forge": ("0", "--shard", "1/2"),
+    "vulkan-debian": ("0", "--shard", "2/4"),
+    "kompute": ("0", "--shard", "4/4"),
 }
 GPU_PACKAGES = ("packages/cuda", "packages/triton", "packages/vulkan")
 NOT_SLOW = ("-m", "not slow")
