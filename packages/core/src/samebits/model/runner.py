@@ -10,6 +10,7 @@ import numpy as np
 
 from samebits import arrays, nn
 from samebits.arrays import Array, Extent, HostArray, striding
+from samebits.formats.layout import power_of_two
 from samebits.model.cache import Cache, SequencePages
 from samebits.model.inputs import Inputs
 from samebits.model.transformer import Batch, Transformer
@@ -158,7 +159,7 @@ class Runner:
         self.cache.reserve([(sequence, len(ids)) for sequence, ids in pieces], self._steps.clear)
         # The device waits for this before each step, and for so few numbers lists beat NumPy.
         size, none = self.cache.page_size, [0] * padding
-        width = 1 << (max(len(sequence.pages) for sequence, _ in pieces) - 1).bit_length()
+        width = power_of_two(max(len(sequence.pages) for sequence, _ in pieces))
         added = [
             (sequence.pages, range(sequence.length, sequence.length + len(ids)))
             for sequence, ids in pieces

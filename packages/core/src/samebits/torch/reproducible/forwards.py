@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import samebits as sb
+from samebits.formats.layout import power_of_two
 from samebits.model.config import Config
 from samebits.torch import product
 from samebits.torch.reproducible import functions
@@ -25,7 +26,7 @@ class Planner:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._tables: dict[tuple[int, torch.device], Tensor] = {}
-        """None is ever dropped, since a CUDA graph may still read it."""
+        """No table is ever dropped, since a CUDA graph may still read it."""
 
     def __call__(
         self, x: Tensor, mask: Any, positions: Tensor | None, options: dict[str, Any]
@@ -65,7 +66,7 @@ class Planner:
 
     def _table(self, width: int, device: torch.device) -> Tensor:
         """Only as long as it must be, since one for a whole long context takes seconds."""
-        config, length = self._config, 1 << (width - 1).bit_length()
+        config, length = self._config, power_of_two(width)
         if (length, device) not in self._tables:
             table = sb.nn.rotary_table(length, config.head_size, config.theta, config.scaling)
             with torch.inference_mode(False):  # A later pass may have to save it for its gradient.
