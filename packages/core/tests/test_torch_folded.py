@@ -156,15 +156,39 @@ def test_torch_unfolds_columns_to_their_stored_order():
     assert unfolds_as_stored(sb.QuantizedTensor.from_planes("int4_group", (5, 256), planes))
 
 
-def test_a_gradient_needs_neither_the_host_nor_the_layer():
-    """Triton's tiles are tensors, on the CPU too."""
-    layer = Linear(128, 8, format="nf4", nested=True, backend="triton", fold=True)
-    floats, grad, own = sb.dequantize(layer.quantized_weight()), torch.randn(3, 8), layer._held
+def gradients_from_buffers(layer, grad):
+    """Neither needs the host, and the second has only copies of the layer's buffers."""
+    own = layer._held
     with mock.patch.object(FoldedWeight, "_unfold", side_effect=AssertionError):
-        for buffers in (own.buffers, [each.clone() for each in own.buffers]):
-            assert raw(product.linear_input_grad(grad, buffers, own.kind, 128)) == raw(
-                grad @ floats
-            )
+        return [
+            product.linear_input_grad(grad, buffers, own.kind, layer.in_features)
+            for buffers in (own.buffers, [each.clone() for each in own.buffers])
+        ]
+
+
+@pytest.mark.parametrize(("k", "nested"), [(128, False), (160, True)])
+def test_a_gradient_needs_neither_the_host_nor_the_layer(k, nested):
+    """Triton's tiles are tensors, on the CPU too. In rows of 160, blocks cross the rows' ends."""
+    layer = Linear(k, 8, format="nf4", nested=nested, backend="triton", fold=True)
+    floats, grad = sb.dequantize(layer.quantized_weight()), torch.randn(3, 8)
+    assert {raw(each) for each in gradients_from_buffers(layer, grad)} == {raw(grad @ floats)}
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp4"])
+@pytest.mark.parametrize(("k", "block_size"), [(192, 64), (384, 128), (512, 256)])
+def test_nested_scales_stay_on_the_host_and_a_gradient_has_the_folded_ones(format, k, block_size):
+    floats = torch.randn(21, k) * torch.rand(21, 1)
+    w = sb.quantize(floats, format, nested=True, block_size=block_size)
+    layer = Linear.from_quantized(w, backend="triton", fold=True)
+    assert [each.dtype for each in layer._held.buffers] == [torch.uint8, torch.float32]
+
+    # Each block has the table's largest level, and fold.codes makes the row's largest 127 * 256.
+    blocks = sb.dequantize(w).view(21, -1, block_size).double()
+    scales = blocks.abs().amax(2, keepdim=True)
+    step = scales.amax(1, keepdim=True) * spec.load().formats[format].table_scale / (127 * 256)
+    expected = (blocks / scales * (scales / step).round() * step).view(21, k)
+    for found in gradients_from_buffers(layer, torch.eye(21)):
+        torch.testing.assert_close(found, expected.float(), rtol=2**-21, atol=0)
 
 
 @pytest.mark.parametrize("backend", [None, "triton"])

@@ -16,10 +16,12 @@ from samebits.torch import (
     RowParallelLinear,
     SamebitsConfig,
     SwitchBackLinear,
+    held,
     load_model,
     product,
     quantize_model,
     steps,
+    unfolding,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -238,20 +240,24 @@ def test_a_folded_layer_has_the_cpus_bits_in_a_cuda_graph_too(name):
     host, x, grad = folded_layer(), floats(3, K).requires_grad_(), floats(3, N)
     w, bias = host.quantized_weight(), host.bias.detach().clone()
     layer = Linear.from_quantized(w, bias, backend=name, fold=True).to(GPU)
-    decoded = sb.dequantize(w).to(GPU)
+    tiles = sb.prepare(w, fold=True, backend="reference")
+    tiles._buffers = {key: held.as_tensor(each) for key, each in tiles._buffers.items()}
+    rounded = sb.dequantize(unfolding.with_rounded_scales(tiles), backend="reference").to(GPU)
     assert layer.backend == (name or registry.backend_for(str(x.device), "torch").name)
     y = layer(x)
     assert same(y, host(x.cpu()))
-    assert same(torch.autograd.grad(y, x, grad)[0], grad @ decoded)
+    assert same(torch.autograd.grad(y, x, grad)[0], grad @ rounded)
 
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
         with torch.cuda.graph(graph):
-            y, unfolded = layer(x), layer._held.floats(x.dtype)
+            y, of_x = layer(x), layer._held.input_grad(grad)
         x.normal_()
+        grad.normal_()
         graph.replay()
     assert same(y, host(x.cpu()))
-    assert same(unfolded, decoded)
+    assert same(of_x, grad @ rounded)
+    assert same(layer._floats(x.dtype), sb.dequantize(w))
     assert saved(copy.deepcopy(layer)) == saved(layer.cpu()) == saved(host)
     assert same(layer(x.cpu()), y)
 

@@ -47,7 +47,7 @@ class Weight:
         direct: bool,
         kept: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """`kept` has the planes that a folded weight's tiles lack, if the tiles are tensors."""
+        """`kept` has what a gradient needs beside a folded weight's tiles, if those are tensors."""
         self.prepared, self.device, self._direct, self._kept = prepared, device, direct, kept
 
     def stored(self) -> sb.QuantizedTensor:
@@ -57,9 +57,13 @@ class Weight:
         w: Any = self.prepared
         if self._kept is None:
             return as_tensor(sb.dequantize(w, dtype, backend=w._backend)).to(self.device)
-        stored, name = unfolding.unfold(w, self._kept), dtypes.name_of(dtype)
-        checked = functools.partial(sb.dequantize, stored, name, backend=w._backend)
-        floats = eager.run(checked, "dequantize", w._backend, stored.planes, w.layout, dtype=name)
+        kept = _beside_tiles(w) if unfolding.rounds_scales(w) else self._kept
+        return self._decode(unfolding.unfold(w, kept), dtype)
+
+    def _decode(self, w: sb.QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        backend, name = self.prepared._backend, dtypes.name_of(dtype)
+        checked = functools.partial(sb.dequantize, w, name, backend=backend)
+        floats = eager.run(checked, "dequantize", backend, w.planes, w.layout, dtype=name)
         return floats.to(self.device)
 
     def linear(self, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
@@ -98,7 +102,10 @@ class Weight:
             raise sb.DeviceError(f"x is on {x.device}, and the layer on {self.device}")
 
     def input_grad(self, grad: Tensor) -> Tensor:
+        w: Any = self.prepared
         with _without_autocast(grad):
+            if self._kept is not None and unfolding.rounds_scales(w):
+                return grad @ self._decode(unfolding.with_rounded_scales(w), grad.dtype)
             return grad @ self.floats(grad.dtype)
 
 
@@ -113,8 +120,8 @@ class Held(Weight):
         direct = runs_on(backend, device)
         prepared = prepare(backend, device if direct else torch.device("cpu"))
         self.buffers, kept = list(prepared._parts[0].values()), None
-        if isinstance(prepared, FoldedWeight) and isinstance(first := self.buffers[0], Tensor):
-            kept = {name: as_tensor(each).to(first.device) for name, each in prepared._kept.items()}
+        if isinstance(prepared, FoldedWeight) and isinstance(self.buffers[0], Tensor):
+            kept = {} if unfolding.rounds_scales(prepared) else _beside_tiles(prepared)
             # Of a stack, `_parts` has single matrices.
             self.buffers = [*prepared._buffers.values(), *kept.values()]
         super().__init__(prepared, device, direct, kept)
@@ -165,7 +172,7 @@ def find(buffers: Sequence[Tensor], kind: int) -> Weight:
     template, kept = _templates[kind], None
     count = len(template._parts[0])
     if isinstance(template, FoldedWeight):
-        kept = dict(zip(template._kept, buffers[count:], strict=True))
+        kept = dict(zip(template._kept, buffers[count:], strict=False))
     return Weight(_with_buffers(template, buffers[:count]), buffers[0].device, True, kept)
 
 
@@ -177,6 +184,12 @@ def _prepare(w: sb.QuantizedTensor, backend: str | None, device: torch.device) -
     call = Call(backend, w.planes)
     planes = {name: call.clone(plane) for name, plane in w.planes.items()}
     return sb.PreparedWeight(w, call.backend, [planes], repacked=False)
+
+
+def _beside_tiles(w: FoldedWeight) -> dict[str, Tensor]:
+    """The stored planes that the tiles do not hold, copied to their device."""
+    device = w._buffers["tiles"].device
+    return {name: as_tensor(each).to(device) for name, each in w._kept.items()}
 
 
 def _key(buffers: Sequence[Tensor], kind: int) -> Hashable:
