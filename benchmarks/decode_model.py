@@ -15,16 +15,17 @@ _LARGEST_ERROR = 0.2
 
 
 def build(contender: str, sizes: dict[str, int], device: torch.device) -> Any:
-    """Every contender gets the same floats, a block at a time."""
+    """Every contender gets the same floats, a block at a time. All blocks have equal ones."""
     name, _, mode = contender.partition(" ")
     config = transformers.LlamaConfig(**sizes, tie_word_embeddings=False)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
-    body, generator = model.model, torch.Generator(device).manual_seed(0)
+    body, generator = model.model, torch.Generator(device)
     model.requires_grad_(False)
     model.is_loaded_in_4bit = name == "bitsandbytes"  # peft chooses its wrapper by this.
     body.rotary_emb = type(body.rotary_emb)(config).to(device)
-    for part in (body.embed_tokens, body.norm, model.lm_head, *body.layers):
+    for index, part in enumerate((body.embed_tokens, body.norm, model.lm_head, *body.layers)):
+        generator.manual_seed(min(index, 3))
         for weight in part.to_empty(device=device).parameters():
             if weight.ndim == 1:
                 weight.fill_(1)

@@ -123,7 +123,7 @@ def folding(tokens: int, k_tiles: int, gated: bool, tiled: bool, gpu: Gpu) -> Fo
     turns = ceil_div(tokens * runs, gpu.multiprocessors * _BUSY_THREADS)
     each = power_of_two(turns, 1, _MOST_GATED_RUNS if gated else _MOST_RUNS)
     threads = ceil_div(runs, each * blocks * sizes.WARP) * sizes.WARP
-    # The reductions take any number of warps up to eight.
+    # A norm's reductions take any number of warps up to eight.
     if each == 1 or threads > 8 * sizes.WARP:
         threads = power_of_two(threads, sizes.WARP, 1024)
     return Folding(blocks, threads, power_of_two(ceil_div(runs, threads * blocks)))

@@ -76,8 +76,11 @@ struct Table {
 
     // One prmt looks up each half of the table, and a third chooses by each code's top bit.
     DEVICE u32 look_up(u32 codes, int which_four) const {
-        const u32 in_half = (codes & 0x77777777) >> 16 * which_four;
-        const u32 which_half = ((codes >> 1 & 0x44444444) | 0x32103210) >> 16 * which_four;
+        // In PTX, or the compiler would mask each four apart, in four more instructions for a word.
+        u32 in_half, which_half;
+        asm("and.b32 %0, %1, 0x77777777;" : "=r"(in_half) : "r"(codes));
+        asm("lop3.b32 %0, %1, 0x44444444, 0x32103210, 0xea;" : "=r"(which_half) : "r"(codes >> 1));
+        in_half >>= 16 * which_four, which_half >>= 16 * which_four;
         return pick_bytes(pick_bytes(words[0], words[1], in_half),
                           pick_bytes(words[2], words[3], in_half), which_half);
     }

@@ -28,6 +28,24 @@ template <class T, class Combine> DEVICE T reduce_blocks(T (&values)[RUNS], Comb
     return values[0];
 }
 
+// `reduce_row` for COUNT words at once, with one barrier where that has two. So a kernel may call
+// each instance only once. Combining a word with 0 must leave it as it is.
+template <int COUNT, class Combine> DEVICE void reduce_words(u32 (&words)[COUNT], Combine combine) {
+    __shared__ u32 of_warps[COUNT][THREADS / WARP];
+    const u32 lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+        words[i] = reduce<WARP>(words[i], combine);
+        if (lane == 0) of_warps[i][threadIdx.x / WARP] = words[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+        const u32 own = lane < THREADS / WARP ? of_warps[i][lane] : 0;
+        words[i] = reduce_cluster<1>(reduce<WARP>(own, combine), combine);
+    }
+}
+
 struct Token {
     Chunk<X_RUN> codes[RUNS];
     u32 multiplier;  // Of the thread's own block.
@@ -53,23 +71,33 @@ template <class T, int PIECES>
 DEVICE void fold_token(Token& token, const Source& from, i64 row, int k, u32 blocks) {
     Run<T, PIECES> x[RUNS];
     load_token(x, from, row, k);
-    float largest[RUNS] = {};
+    // A warp that is past the token's end leaves its scheduler to the others.
+    const bool is_idle = __all_sync(ALL_LANES, block_of(0) >= blocks);
+    float amax = 0.0f;
+    u32 h = 0;
+    if (!is_idle) {
+        float largest[RUNS] = {};
 #pragma unroll
-    for (int i = 0; i < RUNS * X_RUN; ++i)
-        largest[i / X_RUN] = larger_or_nan(largest[i / X_RUN], fabsf(x[i / X_RUN][i % X_RUN]));
-    const float amax = reduce_blocks(largest, LargestOrNan{});
-    const u32 h = height(x, amax);
-    const float top = __uint_as_float(reduce_row(magnitude_bits(amax), Largest{}));
+        for (int i = 0; i < RUNS * X_RUN; ++i)
+            largest[i / X_RUN] = larger_or_nan(largest[i / X_RUN], fabsf(x[i / X_RUN][i % X_RUN]));
+        amax = reduce_blocks(largest, LargestOrNan{});
+        h = height(x, amax);
+    }
+    u32 top_bits[] = {magnitude_bits(amax)};
+    reduce_words(top_bits, Largest{});
+    const float top = __uint_as_float(top_bits[0]);
 
-    // fold_activations.multipliers, with T and H in the halves of one sum.
+    // fold_activations.multipliers, whose T and H are the two sums.
     const u32 t = __float2uint_rz(amax * (float(FOLD_TICKS) / top)) + 1;
-    const u64 both = reduce_row(leads_block(blocks) ? u64(h) << 32 | t * h : 0, Plus{});
-    const int heights = both >> 32;
-    const u32 weighted = both,
+    u32 sums[] = {leads_block(blocks) ? t * h : 0, leads_block(blocks) ? h : 0};
+    reduce_words(sums, Plus{});
+    const int heights = sums[1];
+    const u32 weighted = sums[0],
               budget = larger(FOLD_BUDGET - 2 * heights, (FOLD_BUDGET - heights) >> 1);
     const float step = top * (float(weighted) / (float(FOLD_TICKS) * float(FOLD_LIMIT * budget)));
     const bool zeros = top < FOLD_AMAX_FLOOR, usable = !zeros && step < FOLD_STEP_CEILING;
     token.step = usable ? step : zeros ? 0.0f : __uint_as_float(NAN_F32);
+    if (is_idle) return;
     token.multiplier = usable ? (t * budget + weighted - 1) / weighted | 1 : 1;
 
     const float own_scale = 1.0f / (step * float(token.multiplier));
