@@ -18,7 +18,8 @@ from llamas import LLAMAS
 from results import Row
 
 _CHECKED_STEPS = 3
-_ROUNDS = 5
+# A step of training waits for the host, whose speed wanders.
+_ROUNDS = 11
 
 
 def serve(contender: str, options: argparse.Namespace, parent: Connection) -> None:

@@ -166,16 +166,19 @@ def gradients_from_buffers(layer, grad):
         ]
 
 
-@pytest.mark.parametrize(("k", "nested"), [(128, False), (160, True)])
-def test_a_gradient_needs_neither_the_host_nor_the_layer(k, nested):
+@pytest.mark.parametrize(
+    ("k", "params"),
+    [(128, {}), (192, {}), (512, {"block_size": 256}), (160, {}), (160, {"nested": True})],
+)
+def test_a_gradient_needs_neither_the_host_nor_the_layer(k, params):
     """Triton's tiles are tensors, on the CPU too. In rows of 160, blocks cross the rows' ends."""
-    layer = Linear(k, 8, format="nf4", nested=nested, backend="triton", fold=True)
-    floats, grad = sb.dequantize(layer.quantized_weight()), torch.randn(3, 8)
+    layer = Linear(k, 37, format="nf4", backend="triton", fold=True, **params)
+    floats, grad = sb.dequantize(layer.quantized_weight()), torch.randn(3, 37)
     assert {raw(each) for each in gradients_from_buffers(layer, grad)} == {raw(grad @ floats)}
 
 
 @pytest.mark.parametrize("format", ["nf4", "fp4"])
-@pytest.mark.parametrize(("k", "block_size"), [(192, 64), (384, 128), (512, 256)])
+@pytest.mark.parametrize(("k", "block_size"), [(96, 32), (192, 64), (384, 128), (512, 256)])
 def test_nested_scales_stay_on_the_host_and_a_gradient_has_the_folded_ones(format, k, block_size):
     floats = torch.randn(21, k) * torch.rand(21, 1)
     w = sb.quantize(floats, format, nested=True, block_size=block_size)

@@ -19,9 +19,9 @@ from samebits.torch import (
     held,
     load_model,
     product,
+    qlora,
     quantize_model,
     steps,
-    unfolding,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -242,7 +242,8 @@ def test_a_folded_layer_has_the_cpus_bits_in_a_cuda_graph_too(name):
     layer = Linear.from_quantized(w, bias, backend=name, fold=True).to(GPU)
     tiles = sb.prepare(w, fold=True, backend="reference")
     tiles._buffers = {key: held.as_tensor(each) for key, each in tiles._buffers.items()}
-    rounded = sb.dequantize(unfolding.with_rounded_scales(tiles), backend="reference").to(GPU)
+    plain = sb.QuantizedTensor.from_planes("nf4", (N, K), qlora.Planes(tiles)())
+    rounded = sb.dequantize(plain, backend="reference").to(GPU)
     assert layer.backend == (name or registry.backend_for(str(x.device), "torch").name)
     y = layer(x)
     assert same(y, host(x.cpu()))

@@ -5,6 +5,7 @@ graph, and as the number of its kind, a constant that all like layers share. A w
 than tensors on the layer's device, as Vulkan's is, has a ticket on the host in place of buffers.
 """
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -20,11 +21,12 @@ import samebits as sb
 from samebits import arrays
 from samebits.arrays import dtypes
 from samebits.backend import registry
+from samebits.formats.layout import Layout
 from samebits.formats.slicing import Cut
 from samebits.ops.call import Call
 from samebits.ops.fold import FoldedActivations, FoldedWeight
 from samebits.ops.folded import integer_sums
-from samebits.torch import eager, folding, unfolding
+from samebits.torch import eager, folding, qlora, unfolding
 from samebits.torch.folding import Fold
 
 _Prepare = Callable[[str | None, torch.device], sb.PreparedWeight]
@@ -57,14 +59,19 @@ class Weight:
         w: Any = self.prepared
         if self._kept is None:
             return as_tensor(sb.dequantize(w, dtype, backend=w._backend)).to(self.device)
-        kept = _beside_tiles(w) if unfolding.rounds_scales(w) else self._kept
-        return self._decode(unfolding.unfold(w, kept), dtype)
+        stored = unfolding.unfold(w, self._kept or _beside_tiles(w))
+        return self._decode(w.layout, stored.planes, dtype, stored._groups)
 
-    def _decode(self, w: sb.QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    def _decode(
+        self, layout: Layout, planes: Mapping[str, Tensor], dtype: torch.dtype, groups: Any = None
+    ) -> Tensor:
         backend, name = self.prepared._backend, dtypes.name_of(dtype)
-        checked = functools.partial(sb.dequantize, w, name, backend=backend)
-        floats = eager.run(checked, "dequantize", backend, w.planes, w.layout, dtype=name)
-        return floats.to(self.device)
+
+        def checked() -> Tensor:
+            w = sb.QuantizedTensor(layout, name, planes, groups)
+            return sb.dequantize(w, name, backend=backend)
+
+        return eager.run(checked, "dequantize", backend, planes, layout, dtype=name).to(self.device)
 
     def linear(self, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
         self.check_device(x)
@@ -102,11 +109,18 @@ class Weight:
             raise sb.DeviceError(f"x is on {x.device}, and the layer on {self.device}")
 
     def input_grad(self, grad: Tensor) -> Tensor:
-        w: Any = self.prepared
+        if (planes := self._qlora_planes) is None:
+            floats = self.floats(grad.dtype)
+        else:
+            floats, (n, k) = self._decode(planes.layout, planes(), grad.dtype), self.prepared.shape
+            floats = floats if floats.shape == (n, k) else floats[:n, :k].contiguous()
         with _without_autocast(grad):
-            if self._kept is not None and unfolding.rounds_scales(w):
-                return grad @ self._decode(unfolding.with_rounded_scales(w), grad.dtype)
-            return grad @ self.floats(grad.dtype)
+            return grad @ floats
+
+    @functools.cached_property
+    def _qlora_planes(self) -> qlora.Planes | None:
+        w: Any = self.prepared
+        return qlora.Planes(w) if self._kept is not None and qlora.takes(w) else None
 
 
 class Held(Weight):
@@ -121,7 +135,7 @@ class Held(Weight):
         prepared = prepare(backend, device if direct else torch.device("cpu"))
         self.buffers, kept = list(prepared._parts[0].values()), None
         if isinstance(prepared, FoldedWeight) and isinstance(self.buffers[0], Tensor):
-            kept = {} if unfolding.rounds_scales(prepared) else _beside_tiles(prepared)
+            kept = {} if qlora.takes(prepared) else _beside_tiles(prepared)
             # Of a stack, `_parts` has single matrices.
             self.buffers = [*prepared._buffers.values(), *kept.values()]
         super().__init__(prepared, device, direct, kept)
@@ -213,9 +227,11 @@ def _with_buffers(like: sb.PreparedWeight, buffers: Sequence[Any]) -> sb.Prepare
     return new
 
 
-def _without_autocast(operand: Tensor) -> torch.autocast:
+def _without_autocast(operand: Tensor) -> contextlib.AbstractContextManager[Any]:
     """An operator's dtype must be that of its fake."""
-    return torch.autocast(operand.device.type, enabled=False)
+    if torch.is_autocast_enabled(kind := operand.device.type):
+        return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
 
 
 def runs_on(backend: str | None, device: torch.device) -> bool:

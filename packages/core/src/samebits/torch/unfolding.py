@@ -12,44 +12,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import samebits as sb
-from samebits import spec
-from samebits.folding.tiling import COLUMNS, ROWS, RUN, TileField, Tiling, level_factor
+from samebits.folding.tiling import COLUMNS, ROWS, RUN, TileField, Tiling
 from samebits.formats.encoding import Field
 from samebits.formats.layout import Layout, ceil_div
 from samebits.ops.fold import FoldedWeight
 
 
-def rounds_scales(w: FoldedWeight) -> bool:
-    """Whether a gradient takes w's scales as the tiles have rounded them (the r of fold.codes).
-
-    The forward pass uses those too, and the nested scales, 3% of the weight, can stay on the host.
-    """
-    return w.layout.encoding.nested and not w.layout.blocks_cross_rows
-
-
-def with_rounded_scales(w: FoldedWeight) -> sb.QuantizedTensor:
-    """A weight that `rounds_scales`, in the same format without nesting."""
-    (n, k), plain = w.shape, Layout.of(w.layout.encoding.unnested, w.shape)
-    factors = _field(Tiling.of(w.layout).fields["factor"], w._buffers["tiles"]).view(torch.int16)
-    factors = factors[:n, : ceil_div(k, min(plain.block_elems, COLUMNS)), 0]
-    factors = factors[:, :: ceil_div(plain.block_elems, COLUMNS)]
-    unit = 2.0 ** -spec.load().fold.fraction_bits / level_factor(plain.encoding)
-    scales = factors * (w._buffers["rows"][:n, 1:] * unit)
-    return _unfold(w, plain, {plain.encoding.fields["scale"].plane: scales})
-
-
 def unfold(w: FoldedWeight, kept: Mapping[str, Tensor]) -> sb.QuantizedTensor:
     """`kept` has the planes that the tiles do not hold. Codes past the end of a line are zeros."""
-    return _unfold(w, w.layout, dict(kept))
-
-
-def _unfold(w: FoldedWeight, layout: Layout, planes: dict[str, Tensor]) -> sb.QuantizedTensor:
-    (n, k), tiles = w.shape, w._buffers["tiles"]
-    tiling, fields = Tiling.of(w.layout), layout.encoding.fields
+    layout, (n, k), tiles = w.layout, w.shape, w._buffers["tiles"]
+    tiling, fields, planes = Tiling.of(layout), layout.encoding.fields, dict(kept)
     code = fields["code"]
     is_unpadded = k == len(tiles) * COLUMNS and layout.line_values("code") == layout.line_elems
     if tiling.table and code.record_values == 2 and is_unpadded:
-        # QLoRA's formats. Their bytes hold the tiles' own pairs, which need not be taken apart.
+        # These formats' bytes hold the tiles' own pairs, which need not be taken apart.
         pairs = _part(tiles, 0, 4)[:n]
         low_first = code.pieces[0].lanes[0] == 0
         planes[code.plane] = pairs if low_first else (pairs >> 4).add_(pairs, alpha=16)

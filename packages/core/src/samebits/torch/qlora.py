@@ -1,0 +1,52 @@
+"""The weight that a backward pass multiplies by, for QLoRA's formats, in few calls of torch.
+
+`unfolding` takes any folded weight, but some thirty views for each layer, and a step of training
+waits for the host. So these views of the tiles are made once. docs/backends.md has their layout.
+"""
+
+import torch
+from torch import Tensor
+
+from samebits import spec
+from samebits.folding.tiling import COLUMNS, ROWS, Tiling, level_factor
+from samebits.formats.layout import Layout, ceil_div
+from samebits.ops.fold import FoldedWeight
+
+
+def takes(w: FoldedWeight) -> bool:
+    """Whether it is nf4 or fp4, with each block in one row."""
+    is_flat = w.layout.encoding.format.blocks.span == "flat"
+    return is_flat and not w.layout.blocks_cross_rows and len(w.shape) == 2 and 0 not in w.shape
+
+
+class Planes:
+    """Gives the planes of the whole tiles, padding included, in the format without nesting.
+
+    The tiles hold nested scales only as the r of fold.codes. The forward pass uses those too, so
+    they stand in for the stored scales, which are 3% of the weight and can stay on the host.
+    """
+
+    def __init__(self, w: FoldedWeight) -> None:
+        tiles, encoding = w._buffers["tiles"], w.layout.encoding
+        k_tiles, row_tiles, _ = tiles.shape
+        self.layout = Layout.of(encoding.unnested, (row_tiles * ROWS, k_tiles * COLUMNS))
+        (field,) = Tiling.of(w.layout).fields.values()
+
+        # torch copies words faster than bytes.
+        words = tiles[..., : field.start].view(torch.int64)
+        self._words = torch.unflatten(words, 2, (ROWS, -1)).permute(1, 2, 0, 3)
+        scales = tiles[..., field.start :].view(getattr(torch, field.dtype))
+        scales = scales[:: ceil_div(self.layout.block_elems, COLUMNS)]
+        self._scales = torch.unflatten(scales, 2, (ROWS // 2, -1, 2)).permute(1, 4, 2, 0, 3)
+        steps = w._buffers["rows"][:, 1].view(row_tiles, 2, ROWS // 2, 1, 1)
+        self._row_steps = steps if encoding.nested else None
+        self._unit = 2.0 ** -spec.load().fold.fraction_bits / level_factor(encoding)
+
+    def __call__(self) -> dict[str, Tensor]:
+        pairs = self._words.contiguous().view(torch.uint8)
+        # These formats store the first code of a pair in the high nibble.
+        codes = (pairs >> 4).add_(pairs, alpha=16)
+        scales = self._scales.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if self._row_steps is not None:
+            scales.mul_(self._row_steps).mul_(self._unit)
+        return {"codes": codes.view(-1), "absmax": scales.view(-1)}
