@@ -1,7 +1,8 @@
 """A transformers Llama of Llama-3-8B's shape in nested NF4: decoding under CUDA graphs, and QLoRA.
 
 Each contender has a process, so that its memory and its faults are its own. They all build and
-compile at once, which takes about 100 GB of the GPU, and are then timed one at a time.
+compile at once, which takes about 100 GB of the GPU, and are then timed one at a time. They take
+turns at the steps of training, which wait for the host, since its speed wanders for seconds.
 """
 
 import argparse
@@ -27,7 +28,7 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--train-tokens", type=int, default=4096, help="tokens in a step of QLoRA")
     add("--patience", type=float, default=300, help="seconds to wait for a contender")
     add("--tiny", action="store_true", help="a tiny model on the CPU, without graphs")
-    add("--output", type=Path, help="write the results as JSON, after each contender")
+    add("--output", type=Path, help="write the results as JSON")
     options = parser.parse_args(arguments)
     if min(options.tokens, *options.batches) < 1 or options.cache < max(options.tokens, 8):
         parser.error("--tokens and --batches must be positive, and --cache at least --tokens and 8")
@@ -49,6 +50,7 @@ class _Worker:
         self._process.start()
         theirs.close()
         self._contender, self._patience = contender, options.patience
+        self.rows: list[dict[str, Any]] = []
 
     def receive(self) -> dict[str, Any]:
         """Nothing, if the process has ended or hangs."""
@@ -61,11 +63,17 @@ class _Worker:
         self._process.kill()
         return {}
 
-    def rows(self) -> list[dict[str, Any]]:
+    def take_turn(self) -> bool:
+        """Whether it wants another."""
         self._pipe.send("go")
-        rows = self.receive().get("rows", [])
+        message = self.receive()
+        self.rows += message.get("rows", [])
+        return bool(message.get("more"))
+
+    def end(self) -> None:
+        """A process that leaves the GPU would disturb the others' timing, so it waits for this."""
+        self._pipe.close()
         self._process.join()
-        return rows
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -75,14 +83,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     results["shape"] = "tiny" if options.tiny else "8B"
     results |= {name: getattr(options, name) for name in ("cache", "tokens", "train_tokens")}
     ready = [(worker, header) for worker in workers if (header := worker.receive())]
+    waiting = [worker for worker, _ in ready]
+    while waiting:
+        waiting = [worker for worker in waiting if worker.take_turn()]
     for worker, header in ready:
+        worker.end()
         results |= header | {"versions": results["versions"] | header["versions"]}
-        for row in worker.rows():
-            results["rows"].append(row)
-            print(row, flush=True)
-        if options.output:
-            options.output.parent.mkdir(parents=True, exist_ok=True)
-            options.output.write_text(json.dumps(results, indent=1) + "\n")
+        results["rows"] += worker.rows
+        print(*worker.rows, sep="\n", flush=True)
+    if options.output:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
     return int({row["by"] for row in results["rows"]} != set(options.contenders))
 
 

@@ -18,12 +18,11 @@ from llamas import LLAMAS
 from results import Row
 
 _CHECKED_STEPS = 3
-# A step of training waits for the host, whose speed wanders.
 _ROUNDS = 11
 
 
 def serve(contender: str, options: argparse.Namespace, parent: Connection) -> None:
-    """Builds and compiles, says where it runs, waits for its turn, and sends its rows."""
+    """Builds and compiles, says where it runs, works in its turns, and sends its rows."""
     device = torch.device("cpu" if options.tiny else "cuda")
     sizes = LLAMAS["tiny" if options.tiny else "8B"]
     model = decode_model.build(contender, sizes, device)
@@ -42,7 +41,14 @@ def serve(contender: str, options: argparse.Namespace, parent: Connection) -> No
     )
     parent.recv()
     rows = [_decode(model, batch, options) for batch in options.batches]
-    parent.send({"rows": [{"by": contender, **row} for row in (*rows, _train(model, options))]})
+
+    def wait_for_turn() -> None:
+        parent.send({"more": True})
+        parent.recv()
+
+    rows.append(_train(model, options, wait_for_turn))
+    parent.send({"rows": [{"by": contender, **row} for row in rows]})
+    parent.poll(None)
 
 
 def _decode(model: Any, batch: int, options: argparse.Namespace) -> Row:
@@ -62,11 +68,11 @@ def _decode(model: Any, batch: int, options: argparse.Namespace) -> Row:
     return {"work": "decode", "batch": batch, "logits": eager} | _timed(run, batch * options.tokens)
 
 
-def _train(model: Any, options: argparse.Namespace) -> Row:
+def _train(model: Any, options: argparse.Namespace, wait_for_turn: Callable[[], None]) -> Row:
     _forget_peak()
     trainer = decode_model.Trainer(model, options.train_tokens)
     losses = [trainer.step()]
-    row = _timed(lambda: losses.append(trainer.step()), options.train_tokens)
+    row = _timed(lambda: losses.append(trainer.step()), options.train_tokens, wait_for_turn)
     if not losses[-1] < losses[0]:
         raise RuntimeError(f"the loss did not fall: {losses}")
     return {"work": "qlora", "batch": 1, "losses": [round(float(x), 4) for x in losses]} | row
@@ -79,10 +85,13 @@ def _forget_peak() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def _timed(run: Callable[[], object], tokens: int) -> Row:
+def _timed(
+    run: Callable[[], object], tokens: int, before: Callable[[], None] = lambda: None
+) -> Row:
     device, rates = torch.get_device_module(), []
     for _ in range(_ROUNDS):
         device.synchronize()
+        before()
         start = time.perf_counter()
         run()
         device.synchronize()

@@ -12,14 +12,16 @@ export PYTHONPATH OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 suite=(python3 -m samebits_conformance --backend "$backend" --gpu --complete)
 
 # The sanitizer knows a buffer's extent only if each is an allocation of its own, without guards,
-# and a graph cannot be captured without the caching allocator. API errors are off, since cuda-bindings
-# probes the driver for functions that it may lack. Each shard has a sanitizer of its own.
+# and torch cannot capture a graph without its caching allocator, as a model on Triton does. API errors
+# are off, since cuda-bindings probes the driver for functions that it may lack. Each shard has a
+# sanitizer of its own.
 sanitize() {
-    local log=$folder/$backend-$1.log shards=() status=0
+    local log=$folder/$backend-$1.log shards=() status=0 skip=(--skip '*:stream:*' --skip '*:huge:*')
+    if [ "$backend" = triton ]; then skip+=(--skip 'model:*'); fi
     for shard in $(seq -w "$jobs"); do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
             --report-api-errors no --show-backtrace no "${suite[@]}" --shard "$shard/$jobs" \
-            --no-guards --skip '*:stream:*' --skip '*:huge:*' >"$log.$shard" 2>&1 &
+            --no-guards "${skip[@]}" >"$log.$shard" 2>&1 &
         shards+=($!)
     done
     for shard in "${shards[@]}"; do wait "$shard" || status=1; done

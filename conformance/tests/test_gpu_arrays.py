@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits.backend import registry
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or not importlib.util.find_spec("cupy"),
@@ -54,9 +55,12 @@ def test_device_arrays_are_used_in_place(backend, cupy):
     assert raw(sb.matmul(x, W, out=out.T, backend=backend)) == Y
 
 
-def test_the_backend_follows_the_library(cupy):
-    assert sb.prepare(sb.quantize(cupy.asarray(X), "nf4")).backend == "cuda"
-    assert sb.prepare(sb.quantize(torch.from_numpy(X).cuda(), "nf4")).backend == "triton"
+def test_cuda_takes_either_librarys_arrays_and_triton_takes_torchs_without_it(cupy, monkeypatch):
+    tensor = torch.from_numpy(X).cuda()
+    for x in (cupy.asarray(X), tensor):
+        assert sb.prepare(sb.quantize(x, "nf4")).backend == "cuda"
+    monkeypatch.setattr(registry, "_cuda_works", dict.fromkeys(registry._cuda_works, False))
+    assert sb.prepare(sb.quantize(tensor, "nf4")).backend == "triton"
 
 
 def test_a_new_thread_can_launch(backend):

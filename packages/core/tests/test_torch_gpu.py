@@ -243,7 +243,7 @@ def test_a_folded_layer_has_the_cpus_bits_in_a_cuda_graph_too(name):
     tiles = sb.prepare(w, fold=True, backend="reference")
     tiles._buffers = {key: held.as_tensor(each) for key, each in tiles._buffers.items()}
     plain = sb.QuantizedTensor.from_planes("nf4", (N, K), qlora.Planes(tiles)())
-    rounded = sb.dequantize(plain, backend="reference").to(GPU)
+    rounded = sb.dequantize(plain, x.dtype, backend="reference").to(GPU)
     assert layer.backend == (name or registry.backend_for(str(x.device), "torch").name)
     y = layer(x)
     assert same(y, host(x.cpu()))
