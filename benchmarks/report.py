@@ -209,7 +209,7 @@ def _source(results: Results, work: str) -> str:
             words.append(
                 f"The times of {by} are from another run, on {results.runs[name]['date']}."
             )
-    return " ".join(filter(None, words))
+    return " ".join(dict.fromkeys(filter(None, words)))
 
 
 def _runs(results: Results) -> str:
