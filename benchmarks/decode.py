@@ -6,6 +6,7 @@ turns at the steps of training, which wait for the host, since its speed wanders
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 from collections.abc import Sequence
@@ -58,14 +59,15 @@ class _Worker:
             if self._pipe.poll(self._patience):
                 return self._pipe.recv()
             print(f"{self._contender} took longer than --patience")
-        except EOFError:
+        except (EOFError, OSError):
             print(f"{self._contender} ended early; see its output")
         self._process.kill()
         return {}
 
     def take_turn(self) -> bool:
         """Whether it wants another."""
-        self._pipe.send("go")
+        with contextlib.suppress(OSError):  # `receive` tells of a process that has ended.
+            self._pipe.send("go")
         message = self.receive()
         self.rows += message.get("rows", [])
         return bool(message.get("more"))
@@ -73,7 +75,8 @@ class _Worker:
     def end(self) -> None:
         """A process that leaves the GPU would disturb the others' timing, so it waits for this."""
         self._pipe.close()
-        self._process.join()
+        self._process.join(self._patience)
+        self._process.kill()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -87,13 +90,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     while waiting:
         waiting = [worker for worker in waiting if worker.take_turn()]
     for worker, header in ready:
-        worker.end()
         results |= header | {"versions": results["versions"] | header["versions"]}
         results["rows"] += worker.rows
         print(*worker.rows, sep="\n", flush=True)
     if options.output:
         options.output.parent.mkdir(parents=True, exist_ok=True)
         options.output.write_text(json.dumps(results, indent=1) + "\n")
+    for worker in workers:
+        worker.end()
     return int({row["by"] for row in results["rows"]} != set(options.contenders))
 
 

@@ -33,3 +33,21 @@ def test_a_failed_contender_costs_only_its_own_rows(tmp_path):
         ("decode", 16),
         ("qlora", 1),
     ]
+
+
+@pytest.mark.slow
+def test_a_contender_that_dies_between_its_turns_costs_no_others_rows(tmp_path, monkeypatch):
+    take_turn, output = decode._Worker.take_turn, tmp_path / "decode.json"
+
+    def take_turn_and_die(worker):
+        wants_more = take_turn(worker)
+        if worker._contender == "cpu":
+            worker._process.kill()
+            worker._process.join()
+        return wants_more
+
+    monkeypatch.setattr(decode._Worker, "take_turn", take_turn_and_die)
+    words = "--tiny --batches 1 --tokens 1 --train-tokens 8 --contenders cpu bf16 --output"
+    assert decode.main([*words.split(), str(output)]) == 1
+    rows = json.loads(output.read_text())["rows"]
+    assert [(row["by"], row["work"]) for row in rows] == [("bf16", "decode"), ("bf16", "qlora")]
