@@ -186,7 +186,8 @@ def find(buffers: Sequence[Tensor], kind: int) -> Weight:
     template, kept = _templates[kind], None
     count = len(template._parts[0])
     if isinstance(template, FoldedWeight):
-        kept = dict(zip(template._kept, buffers[count:], strict=False))
+        names = () if qlora.takes(template) else template._kept
+        kept = dict(zip(names, buffers[count:], strict=True))
     return Weight(_with_buffers(template, buffers[:count]), buffers[0].device, True, kept)
 
 

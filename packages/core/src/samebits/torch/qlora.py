@@ -11,6 +11,7 @@ from samebits import spec
 from samebits.folding.tiling import COLUMNS, ROWS, Tiling, level_factor
 from samebits.formats.layout import Layout, ceil_div
 from samebits.ops.fold import FoldedWeight
+from samebits.torch import unfolding
 
 
 def takes(w: FoldedWeight) -> bool:
@@ -32,9 +33,8 @@ class Planes:
         self.layout = Layout.of(encoding.unnested, (row_tiles * ROWS, k_tiles * COLUMNS))
         (field,) = Tiling.of(w.layout).fields.values()
 
-        # torch copies words faster than bytes.
-        words = tiles[..., : field.start].view(torch.int64)
-        self._words = torch.unflatten(words, 2, (ROWS, -1)).permute(1, 2, 0, 3)
+        self._code, self._scale = (self.layout.encoding.fields[name] for name in ("code", "scale"))
+        self._words = unfolding.words_by_row(tiles, 0, self._code.bits)
         scales = tiles[..., field.start :].view(getattr(torch, field.dtype))
         scales = scales[:: ceil_div(self.layout.block_elems, COLUMNS)]
         self._scales = torch.unflatten(scales, 2, (ROWS // 2, -1, 2)).permute(1, 4, 2, 0, 3)
@@ -43,10 +43,8 @@ class Planes:
         self._unit = 2.0 ** -spec.load().fold.fraction_bits / level_factor(encoding)
 
     def __call__(self) -> dict[str, Tensor]:
-        pairs = self._words.contiguous().view(torch.uint8)
-        # These formats store the first code of a pair in the high nibble.
-        codes = (pairs >> 4).add_(pairs, alpha=16)
+        codes = unfolding.in_stored_order(self._code, self._words.contiguous().view(torch.uint8))
         scales = self._scales.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if self._row_steps is not None:
             scales.mul_(self._row_steps).mul_(self._unit)
-        return {"codes": codes.view(-1), "absmax": scales.view(-1)}
+        return {self._code.plane: codes.view(-1), self._scale.plane: scales.view(-1)}

@@ -26,9 +26,7 @@ def unfold(w: FoldedWeight, kept: Mapping[str, Tensor]) -> sb.QuantizedTensor:
     is_unpadded = k == len(tiles) * COLUMNS and layout.line_values("code") == layout.line_elems
     if tiling.table and code.record_values == 2 and is_unpadded:
         # These formats' bytes hold the tiles' own pairs, which need not be taken apart.
-        pairs = _part(tiles, 0, 4)[:n]
-        low_first = code.pieces[0].lanes[0] == 0
-        planes[code.plane] = pairs if low_first else (pairs >> 4).add_(pairs, alpha=16)
+        planes[code.plane] = in_stored_order(code, _part(tiles, 0, 4)[:n])
     else:
         _pack(code, _stored_codes(w, tiling)[..., None], planes)
     for name in fields.keys() & tiling.fields.keys():
@@ -53,10 +51,21 @@ def _stored_codes(w: FoldedWeight, tiling: Tiling) -> Tensor:
     return pad(codes, (0, padding)) if padding else codes
 
 
-def _part(tiles: Tensor, start: int, bits: int) -> Tensor:
-    """So many bits of each code, as rows, runs and bytes. torch copies words faster than bytes."""
+def in_stored_order(code: Field, pairs: Tensor) -> Tensor:
+    """A tile has the first code of a pair in the low nibble, and a format may have it in either."""
+    low_first = code.pieces[0].lanes[0] == 0
+    return pairs if low_first else (pairs >> 4).add_(pairs, alpha=16)
+
+
+def words_by_row(tiles: Tensor, start: int, bits: int) -> Tensor:
+    """A view of so many bits of each code. torch copies words faster than bytes."""
     words = tiles[..., start : start + ROWS * COLUMNS * bits // 8].view(torch.int64)
-    rows = torch.unflatten(words, 2, (ROWS, -1)).permute(1, 2, 0, 3).contiguous()
+    return torch.unflatten(words, 2, (ROWS, -1)).permute(1, 2, 0, 3)
+
+
+def _part(tiles: Tensor, start: int, bits: int) -> Tensor:
+    """So many bits of each code, as rows, runs and bytes."""
+    rows = words_by_row(tiles, start, bits).contiguous()
     shape = ROWS * tiles.shape[1], len(tiles) * COLUMNS // RUN, RUN * bits // 8
     return rows.view(torch.uint8).view(shape)
 
