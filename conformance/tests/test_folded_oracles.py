@@ -74,6 +74,12 @@ def test_the_tiles_fold_as_the_rules_say(name):
     assert np.array_equal(sb.matmul(x, sb.prepare(w, fold=True, check_outliers=False)), expected)
 
 
+@pytest.mark.parametrize("name", fnmatch.filter(all_cases(), "*_matmul:*narrow*"))
+def test_the_cases_for_narrow_tiles_have_them(name):
+    w = sb.prepare(all_cases()[name].build().w, fold=True, check_outliers=False)
+    assert sb.backend.Tiling.of(w.layout, w._buffers["tiles"]).narrow
+
+
 @pytest.mark.parametrize("format", FOLDING)
 @pytest.mark.parametrize("k", [512, 14336])
 def test_the_result_is_near_float64(format, k):

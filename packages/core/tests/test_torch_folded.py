@@ -189,7 +189,8 @@ def test_nested_scales_stay_on_the_host_and_a_gradient_has_the_folded_ones(forma
     blocks = sb.dequantize(w).view(21, -1, block_size).double()
     scales = blocks.abs().amax(2, keepdim=True)
     step = scales.amax(1, keepdim=True) * spec.load().formats[format].table_scale / (127 * 256)
-    expected = (blocks / scales * (scales / step).round() * step).view(21, k)
+    r = (scales / step).round().clamp(max=255 if format == "nf4" else 2**15)  # Narrow tiles.
+    expected = (blocks / scales * r * step).view(21, k)
     for found in gradients_from_buffers(layer, torch.eye(21)):
         torch.testing.assert_close(found, expected.float(), rtol=2**-21, atol=0)
 

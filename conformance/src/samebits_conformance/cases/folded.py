@@ -51,6 +51,8 @@ def cases(format: spec.Format) -> Iterator[Case]:
     for encoding in nested:
         for offset in ("0", "-1", "3e38", "inf"):
             yield case(_OP, encoding, "extremes", _special_nested_scales, offset=offset)
+        if format.name in _THOROUGH:
+            yield from _with_narrow_tiles(encoding)
     yield case(_OP, usual, "absent_levels", _absent_levels)
     for m in (3, 40) if "minimum" in format.fields else ():
         yield case(_OP, usual, "cancelling", _cancelling, shape=(m, 24, 512))
@@ -63,6 +65,17 @@ def cases(format: spec.Format) -> Iterator[Case]:
         yield case(_OP, usual, "exact", _exact)
     if format.name in _THOROUGH:
         yield from _whatever_the_format(usual)
+
+
+def _with_narrow_tiles(nested: Encoding) -> Iterator[Case]:
+    """Random nested scales are often negative, and so leave the other cases' tiles wide."""
+    for sizes in ((1, 40, 384), (35, 70, 640), (259, 264, 384)):
+        yield case(_OP, nested, "shape", _random, shape=sizes, dtype="float32", narrow=True)
+    for size in (32, 256):
+        other = Encoding.of(nested.format.name, {"nested": True, "block_size": size})
+        yield case(_OP, other, "shape", _random, shape=(3, 19, 512), dtype="float32", narrow=True)
+    for routes in ((9, 3), (150, 2)):
+        yield case(_GROUPED, nested, "shape", _grouped, routes=routes, w=(6, 40, 384), narrow=True)
 
 
 def _whatever_the_format(usual: Encoding) -> Iterator[Case]:
@@ -115,10 +128,19 @@ def _problem(op: str, x: Any, w: sb.QuantizedTensor, **how: Any) -> Problem:
 
 
 def _finite(
-    source: Source, encoding: Encoding, shape: Shape, **overrides: Any
+    source: Source, encoding: Encoding, shape: Shape, narrow: bool = False, **overrides: Any
 ) -> sb.QuantizedTensor:
-    """A random weight without the NaN levels that would leave no row to check."""
+    """A random weight without the NaN levels that would leave no row to check.
+
+    With `narrow`, its nested scales are positive and each block has the largest level, as they
+    come from a quantizer.
+    """
     table = np.array(encoding.format.decoder.table, np.float32)
+    if narrow:
+        codes = source.integers(shape, len(table))
+        codes[..., :: b.block_of(encoding)] = table.argmax()
+        overrides |= {"code": codes, "scale": 128 + source.integers(shape[-2:], 128)}
+        overrides |= {"nested_scale": 1, "nested_offset": 0}
     if np.isnan(table).any():
         (codes,) = np.nonzero(~np.isnan(table))
         overrides.setdefault("code", codes[source.integers(shape, len(codes))])
@@ -136,9 +158,11 @@ def _random(
     dtype: str,
     bias: bool = False,
     view: str = "dense",
+    narrow: bool = False,
 ) -> Problem:
     m, n, k = shape
-    x, w = b.for_view(uneven(source, (m, k), dtype), view), _finite(source, encoding, (n, k))
+    x = b.for_view(uneven(source, (m, k), dtype), view)
+    w = _finite(source, encoding, (n, k), narrow)
     return _problem(_OP, x, w, bias=source.floats((n,), dtype) if bias else None, view=view)
 
 
@@ -168,7 +192,7 @@ def _special_rows(source: Source, encoding: Encoding) -> Problem:
         near_floor = cast([floor * 2.0**i for i in range(-10, 2)], special["scale"].dtype.name)
         special["scale"] = np.concatenate([special["scale"], near_floor])
     n, blocks = len(special["scale"]), k // b.block_of(encoding) if encoding.block_elems else 1
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, values in special.items():
         alone = np.repeat(np.resize(values[:: 1 if name == "scale" else -1], n)[:, None], blocks, 1)
         shared = alone.copy()
@@ -330,6 +354,7 @@ def _grouped(
     fold_x: bool = False,
     stray: bool = False,
     graph: str | None = None,
+    narrow: bool = False,
 ) -> Problem:
     """Expert 1 gets no token, and the last gets many. Each result is that expert's own matmul's."""
     (count, n, k), rows = w, routes if each else routes[:1]
@@ -337,7 +362,7 @@ def _grouped(
     experts[experts == 1] = 0
     if stray:
         experts.ravel()[source.permutation(experts.size)[:4]] = -1, count, -(2**31), 2**31 - 1
-    x, stack = uneven(source, (*rows, k), "bfloat16"), _finite(source, encoding, w)
+    x, stack = uneven(source, (*rows, k), "bfloat16"), _finite(source, encoding, w, narrow)
     biases = source.floats((count, n), "bfloat16") if bias else None
     known = b.as_result(np.full((*routes, n), np.nan), "bfloat16")
     by_expert = _on_reference(x.reshape(int(np.prod(rows)), k), stack, biases)

@@ -16,6 +16,7 @@ class CudaBackend(CollectedBackend):
     frameworks: tuple[str, ...] = ("cupy", "torch")
     _package = "samebits_cuda.planners"
     _released_paths = tuning.RELEASED_PATHS
+    _strided_tiles = True
 
     def __init__(self, matmul_path: str | None = None, runtime: Runtime | None = None) -> None:
         """`matmul_path` forces one of `tuning.MATMUL_PATHS`, whatever the shape and the GPU."""

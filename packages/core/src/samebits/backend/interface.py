@@ -84,6 +84,8 @@ class Backend(Version1, abc.ABC):
     """A planner for each operation, by name. Any subset of the spec's operations will do."""
     _forced_paths: Mapping[str, str] = {}
     """By operation, the path that its requests name."""
+    _strided_tiles = False
+    """Whether it takes a folded matrix that is some rows of another, with gaps between K tiles."""
 
     @abc.abstractmethod
     def probe(self) -> Sequence[Device]:

@@ -75,7 +75,7 @@ class Request:
     @property
     def tiling(self) -> Tiling:
         """What the tiles of the folded weight hold."""
-        return Tiling.of(self.layout)
+        return Tiling.of(self.layout, self.buffers.get("tiles"))
 
     @property
     def folds_x(self) -> bool:

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from samebits import spec
-from samebits.arrays import Extent
+from samebits.arrays import Array, Extent
 from samebits.errors import UnsupportedError
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout, ceil_div
@@ -49,10 +49,21 @@ class Tiling:
     tile_bytes: int
     paired_sub_scales: bool = False
     """Whether a sub-scale is the low nibble of its byte, and the sub-minimum the high one."""
+    narrow: bool = False
+    """Whether `scale` is a byte that holds r itself. Each row's F is then 1, or else 0."""
 
     @staticmethod
-    def of(layout: Layout) -> "Tiling":
+    def of(layout: Layout, tiles: Array | None = None) -> "Tiling":
+        """Whether a weight's tiles are narrow depends on its values, so only `tiles` can tell."""
+        narrow = Tiling.narrow_of(layout)
+        if narrow and tiles is not None and tiles.shape[-1] == narrow.tile_bytes:
+            return narrow
         return _tiling(layout.encoding, layout.blocks_cross_rows)
+
+    @staticmethod
+    def narrow_of(layout: Layout) -> "Tiling | None":
+        is_possible = layout.encoding.nested and not layout.blocks_cross_rows
+        return _narrow(layout.encoding) if is_possible else None
 
     @functools.cached_property
     def fields(self) -> Mapping[str, TileField]:
@@ -101,6 +112,14 @@ def _held_dtype(encoding: Encoding, name: str) -> str:
     return (
         "int8" if name == "sub_scale" and decoder.sub_scale_offset else encoding.fields[name].dtype
     )
+
+
+@functools.cache
+def _narrow(encoding: Encoding) -> Tiling:
+    wide = _tiling(encoding, False)
+    scale = wide.fields["factor"]._replace(dtype="uint8")
+    end = scale.start + ROWS * scale.values
+    return replace(wide, _fields=(("scale", scale),), tile_bytes=end, narrow=True)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import spec
 from samebits.arrays import HostArray, dtypes
-from samebits.folding import rows, tiles
+from samebits.folding import narrowing, rows, tiles
 from samebits.folding.tiling import COLUMNS, ROWS, RUN, Tiling, k_tiles, level_factor
 from samebits.formats.encoding import Encoding
 from samebits.formats.layout import Layout, ceil_div
@@ -57,7 +57,7 @@ def fold(
     extents = tiling.extents(layout.shape)
     buffers = {name: made[name].reshape(extent.shape) for name, extent in extents.items()}
     kept = {name: planes[name].copy() for name in _kept_planes(layout)}
-    return Folded(buffers, kept, stored.padding())
+    return Folded(narrowing.narrowed(layout, buffers), kept, stored.padding())
 
 
 def row_amax(
@@ -89,8 +89,8 @@ def _measure(
 
 
 def unfold(layout: Layout, folded: Folded, columns: HostArray | None) -> dict[str, HostArray]:
-    tiling, (n, k), count = Tiling.of(layout), layout.shape[-2:], math.prod(layout.shape[:-2])
-    stored = layout.encoding.fields
+    tiling, stored = Tiling.of(layout, folded.buffers["tiles"]), layout.encoding.fields
+    (n, k), count = layout.shape[-2:], math.prod(layout.shape[:-2])
     stack = folded.buffers["tiles"].reshape(tiling.extents((count, n, k))["tiles"].shape)
     found = {
         name: np.empty((count, n, ceil_div(k, field.elems or 1)), dtypes.numpy_dtype(field.dtype))

@@ -91,6 +91,7 @@ def of_tiling(tiling: Tiling) -> dict[str, Constant]:
         "UE8M0_SCALES": tiling.ue8m0_scales,
         "ADDS_MINIMUM": tiling.adds_minimum,
         "PAIRED_SUB_SCALES": tiling.paired_sub_scales,
+        "NARROW": tiling.narrow,
     }
     for name in FIELDS:
         field = tiling.fields.get(name, TileField("uint8", 0, 0))

@@ -10,13 +10,14 @@ import numpy as np
 from samebits import arrays
 from samebits.arrays import Array, Extent, HostArray, dtypes, striding
 from samebits.backend import Backend
-from samebits.folding import tiling, weight
+from samebits.folding import narrowing, tiling, weight
 from samebits.formats import stacks
 from samebits.formats.layout import Layout
 from samebits.ops.call import Call
 from samebits.ops.tensor import PreparedWeight, QuantizedTensor
 
 PLANES = ("codes", "multipliers", "steps")
+_Weight = QuantizedTensor | PreparedWeight
 
 
 class FoldedActivations:
@@ -56,9 +57,8 @@ class FoldedWeight(PreparedWeight):
     def __init__(self, w: QuantizedTensor, call: Call, made: weight.Folded) -> None:
         columns = {} if w._groups is None else {"columns": call.clone(w._groups.columns)}
         # On the host the arrays are new already, and are adopted as they are.
-        self._set(
-            {name: call.dense(each) for name, each in made.buffers.items()} | columns, w.shape
-        )
+        placed = call.resident if call.backend._strided_tiles else call.dense
+        self._set({name: placed(each) for name, each in made.buffers.items()} | columns, w.shape)
         super().__init__(w, call.backend, self._parts, repacked=True)
         self._kept, self._padding = made.kept, made.padding
 
@@ -107,7 +107,7 @@ def fold_on_host(
     return weight.fold(w.layout, _on_host(w), _columns(w), check=check, amax=amax)
 
 
-def can_join(upper: QuantizedTensor, lower: QuantizedTensor) -> bool:
+def can_join(upper: _Weight, lower: _Weight) -> bool:
     """Whether `join` can put the tiles of `lower` below those of `upper`, which is as wide."""
     same_order = _columns(upper) is None and _columns(lower) is None
     whole_tiles = upper.shape[0] % tiling.ROWS == 0
@@ -121,10 +121,9 @@ def join(
     layout = Layout.of(first.layout.encoding, (rows, first.shape[1]))
     buffers = made[0].buffers  # A copy of a model's output head would set the peak of memory.
     if len(made) > 1:
-        buffers = {
-            name: np.concatenate([each.buffers[name] for each in made], axis)
-            for name, axis in (("tiles", 1), ("rows", 0))
-        }
+        tiles = narrowing.alike(layout, [each.buffers["tiles"] for each in made])
+        factors = [each.buffers["rows"] for each in made]
+        buffers = {"tiles": np.concatenate(tiles, 1), "rows": np.concatenate(factors)}
     whole = QuantizedTensor(layout, first.dtype, first.planes, first._groups)
     return FoldedWeight(whole, call, weight.Folded(buffers, {}, np.empty(0, np.uint8)))
 
@@ -138,5 +137,5 @@ def _on_host(w: QuantizedTensor) -> dict[str, HostArray]:
     return {name: arrays.to_numpy(plane) for name, plane in w.planes.items()}
 
 
-def _columns(w: QuantizedTensor | PreparedWeight) -> HostArray | None:
+def _columns(w: _Weight) -> HostArray | None:
     return w._groups.columns if w._groups is not None and w._groups.moves_columns else None

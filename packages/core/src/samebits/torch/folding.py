@@ -43,12 +43,18 @@ def fold(
 
 
 def with_tiles(
-    like: FoldedWeight, buffers: Mapping[str, Array], backend: str | None, device: torch.device
+    like: FoldedWeight,
+    buffers: Mapping[str, Array],
+    n: int | None,
+    backend: str | None,
+    device: torch.device,
 ) -> FoldedWeight:
     """A weight from tiles that exist, which every backend takes. They are copied only if they are
-    elsewhere. With one more dimension they are a stack of such weights, which can only multiply.
+    elsewhere. With one more dimension they are a stack of such weights, and with `n` the rows of
+    several. Those can only multiply.
     """
-    layout = Layout.of(like.layout.encoding, (*buffers["rows"].shape[:-2], *like.shape))
+    shape = *buffers["rows"].shape[:-2], n or like.shape[0], like.shape[1]
+    layout = Layout.of(like.layout.encoding, shape)
     no_planes = dict.fromkeys(layout.planes, torch.empty(0, device="cpu"))
     described = sb.QuantizedTensor(layout, like.dtype, no_planes, like._groups)
     made = weight.Folded({name: buffers[name] for name in BUFFERS}, like._kept, like._padding)

@@ -21,6 +21,7 @@ import samebits as sb
 from samebits import arrays
 from samebits.arrays import dtypes
 from samebits.backend import registry
+from samebits.folding import narrowing
 from samebits.formats.layout import Layout
 from samebits.formats.slicing import Cut
 from samebits.ops.call import Call
@@ -77,7 +78,7 @@ class Weight:
         self.check_device(x)
         if not exact:
             bias = bias if bias is None else bias.to(x.dtype)
-            with _without_autocast(x):
+            with without_autocast(x):
                 y = torch.nn.functional.linear(x, self.floats(x.dtype), bias)
             return y.detach()  # It may be a view, which autograd would not let change in place.
         if self._direct:
@@ -114,7 +115,7 @@ class Weight:
         else:
             floats, (n, k) = self._decode(planes.layout, planes(), grad.dtype), self.prepared.shape
             floats = floats if floats.shape == (n, k) else floats[:n, :k].contiguous()
-        with _without_autocast(grad):
+        with without_autocast(grad):
             return grad @ floats
 
     @functools.cached_property
@@ -125,6 +126,10 @@ class Weight:
 
 class Held(Weight):
     """With the `buffers` and `kind` by which `find` gets it back. It never changes."""
+
+    joint: Any = None
+    """If its tiles are a view of a `joining.Joint`, that, and in `index` its place there."""
+    index = 0
 
     def __init__(self, prepare: _Prepare, backend: str | None, device: torch.device) -> None:
         if device.type == "meta":
@@ -161,11 +166,24 @@ def hold(
 
 
 def hold_tiles(
-    like: Weight, buffers: Mapping[str, Any], backend: str | None, device: torch.device
+    like: Weight,
+    buffers: Mapping[str, Any],
+    backend: str | None,
+    device: torch.device,
+    n: int | None = None,
 ) -> Held:
     """As `folding.with_tiles`."""
     assert isinstance(like.prepared, FoldedWeight)
-    return Held(functools.partial(folding.with_tiles, like.prepared, buffers), backend, device)
+    return Held(functools.partial(folding.with_tiles, like.prepared, buffers, n), backend, device)
+
+
+def buffers_alike(weights: Sequence[Weight]) -> tuple[list[Tensor], list[Tensor]]:
+    """The tiles and the rows of folded matrices in one format, such that a tensor can hold each."""
+    tiles, rows = ([as_tensor(w.prepared._parts[0][n]) for w in weights] for n in folding.BUFFERS)
+    if len({each.shape[-1] for each in tiles}) > 1:
+        alike = narrowing.alike(weights[0].prepared.layout, [*map(arrays.to_numpy, tiles)])
+        tiles = [as_tensor(each).to(rows[0].device) for each in alike]
+    return tiles, rows
 
 
 def moved(weight: Weight, backend: str | None, device: torch.device) -> Held:
@@ -228,7 +246,7 @@ def _with_buffers(like: sb.PreparedWeight, buffers: Sequence[Any]) -> sb.Prepare
     return new
 
 
-def _without_autocast(operand: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(operand: Tensor) -> contextlib.AbstractContextManager[Any]:
     """An operator's dtype must be that of its fake."""
     if torch.is_autocast_enabled(kind := operand.device.type):
         return torch.autocast(kind, enabled=False)

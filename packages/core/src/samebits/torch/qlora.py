@@ -31,7 +31,7 @@ class Planes:
         tiles, encoding = w._buffers["tiles"], w.layout.encoding
         k_tiles, row_tiles, _ = tiles.shape
         self.layout = Layout.of(encoding.unnested, (row_tiles * ROWS, k_tiles * COLUMNS))
-        (field,) = Tiling.of(w.layout).fields.values()
+        (field,) = Tiling.of(w.layout, tiles).fields.values()
 
         self._code, self._scale = (self.layout.encoding.fields[name] for name in ("code", "scale"))
         self._words = unfolding.words_by_row(tiles, 0, self._code.bits)
@@ -40,11 +40,14 @@ class Planes:
         self._scales = torch.unflatten(scales, 2, (ROWS // 2, -1, 2)).permute(1, 4, 2, 0, 3)
         steps = w._buffers["rows"][:, 1].view(row_tiles, 2, ROWS // 2, 1, 1)
         self._row_steps = steps if encoding.nested else None
+        self._zero = steps.new_zeros(())
         self._unit = 2.0 ** -spec.load().fold.fraction_bits / level_factor(encoding)
 
     def __call__(self) -> dict[str, Tensor]:
         codes = unfolding.in_stored_order(self._code, self._words.contiguous().view(torch.uint8))
-        scales = self._scales.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        if self._row_steps is not None:
-            scales.mul_(self._row_steps).mul_(self._unit)
+        scales = self._zero.new_empty(self._scales.shape)
+        if self._row_steps is None:
+            scales.copy_(self._scales)
+        else:
+            torch.addcmul(self._zero, self._scales, self._row_steps, value=self._unit, out=scales)
         return {self._code.plane: codes.view(-1), self._scale.plane: scales.view(-1)}

@@ -18,8 +18,8 @@ class Stack:
 
     def __init__(self, layers: Sequence[Linear]) -> None:
         backend, like = layers[0]._backend, layers[0]._held
-        owns = [layer._held.prepared._parts[0] for layer in layers]
-        tiles = {n: torch.stack([held.as_tensor(own[n]) for own in owns]) for n in folding.BUFFERS}
+        owns = held.buffers_alike([layer._held for layer in layers])
+        tiles = dict(zip(folding.BUFFERS, map(torch.stack, owns), strict=True))
         self._whole = held.hold_tiles(like, tiles, backend, like.device)
         whole: Any = self._whole.prepared
         for index, layer in enumerate(layers):

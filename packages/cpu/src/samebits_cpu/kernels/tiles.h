@@ -77,6 +77,8 @@ INLINE Terms terms_of(const u8* tile, int first, f32v row_factor) {
         i32v r;
         if (FACTOR_VALUES) {
             r = FIELD(FACTOR, s);
+        } else if (NARROW) {
+            r = FIELD(SCALE, s);
         } else {
             const i32v stored = FIELD(SCALE, s);
             f32v dw = UE8M0_SCALES ? (f32v)(stored << 23) : upcast(stored, SCALE_DTYPE);

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand_tiles(const Argumen
     const u32 g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     const RowFactors* rows = a.rows + i64(tile) * TILE_ROWS + g;
     FoldedCodes codes;
-    PackedTile(a.tiles + index * TILE_BYTES).fold(codes, {rows[0].factor, rows[8].factor});
+    PackedTile(a.tile(0, k_tile, tile)).fold(codes, {rows[0].factor, rows[8].factor});
     to_signed(codes, codes);
     const i64 group = i64(k_tile) * ceil_div(a.row_tiles(), 2) + tile / 2;
     auto* lines = (Chunk<16>(*)[8])a.out + group * LINE_GROUP;

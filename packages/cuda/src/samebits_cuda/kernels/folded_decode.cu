@@ -126,9 +126,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(Arguments
     if (GROUPED) wait_for_previous_kernel();
     const u32 expert = GROUPED ? a.experts[group] : 0;
     const u32 k_tiles = GROUPED && expert >= a.expert_count ? 0 : a.k_tiles;
-    const u64 turn_bytes = u64(a.row_tiles()) * (WARPS * TILE_BYTES);
+    const u64 turn_bytes = u64(u32(a.pitch)) * (WARPS * TILE_BYTES);
     const u8* source = a.tile(expert, warp, first_tile) + 16 * lane;
-    const u32 first_start = (warp * a.row_tiles() + first_tile) * TILE_BYTES;
+    const u32 first_start = (warp * u32(a.pitch) + first_tile) * TILE_BYTES;
     const auto skew_of = [&](int ahead) {
         return (first_start + ahead % TURN_STAGES * STAGE_BYTES) & MOST_SKEW;
     };

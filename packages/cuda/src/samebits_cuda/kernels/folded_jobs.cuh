@@ -44,8 +44,7 @@ struct Job {
     }
     // Tiles past N are not fetched, and their results are not stored.
     DEVICE const u8* weights(const Arguments& a, u32 step) const {
-        const u64 k_tile = u64(expert) * a.k_tiles + first_k_tile + step;
-        return a.tiles + (k_tile * row_tiles(a) + first_tile) * TILE_BYTES;
+        return a.tile(expert, first_k_tile + step, first_tile);
     }
     DEVICE i64 first_row(int tile) const { return i64(first_tile + tile) * TILE_ROWS; }
 };

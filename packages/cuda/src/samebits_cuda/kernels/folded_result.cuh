@@ -20,11 +20,12 @@ struct Arguments {
     int* partial_sums;     // [split][token][padded row]
     i64 m, n, k, k_tiles;  // `m` counts the rows of the result.
     i64 expert_count, pairs_per_token, split_k_tiles;
+    i64 pitch;  // In tiles, from a K tile to the next. The weight may be some rows of a larger one.
     Source source;  // For a kernel that folds x.
 
     DEVICE u32 row_tiles() const { return ceil_div(n, TILE_ROWS); }
     DEVICE const u8* tile(u32 expert, u32 k_tile, u32 row_tile) const {
-        return tiles + ((u64(expert) * k_tiles + k_tile) * row_tiles() + row_tile) * TILE_BYTES;
+        return tiles + ((u64(expert) * k_tiles + k_tile) * u32(pitch) + row_tile) * TILE_BYTES;
     }
 };
 

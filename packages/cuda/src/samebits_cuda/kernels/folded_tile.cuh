@@ -159,7 +159,9 @@ struct PackedTile {
             dw *=
                 PAIRED_SUB_SCALES ? float(sub_scale[part].bits(half) & 15) : sub_scale[part][half];
         if constexpr (LEVEL_FACTOR != 1.0f) dw *= LEVEL_FACTOR;
-        const u32 r = FACTOR_VALUES ? short(factor[part][half]) : nearest_integer(dw * row_factor);
+        const u32 r = FACTOR_VALUES ? short(factor[part][half])
+                      : NARROW      ? scale[part].bits(half)
+                                    : nearest_integer(dw * row_factor);
         // 128 rounds, and 32768 keeps one half from borrowing from the other.
         u32 c = 128 + 32768 - (CODE_OFFSET + zero_point[part].bits(half)) * r;
         if constexpr (MINIMUM_VALUES > 0) {

@@ -6,8 +6,8 @@ from typing import Any
 
 from samebits import arrays
 from samebits.arrays import dtypes
-from samebits.arrays.striding import token_stride
-from samebits.backend import Extent, Request, Tiling, Workspace
+from samebits.arrays.striding import is_dense, token_stride
+from samebits.backend import Extent, Request, Slot, Tiling, Workspace
 from samebits.backend.collected import plans
 from samebits.backend.request import FOLDED_PRODUCTS, FUSED_PRODUCTS
 from samebits.folding.tiling import COLUMNS, EXPANDED, ROWS, k_tiles
@@ -101,7 +101,8 @@ def _decode(
         request.buffers["tiles"],
     )
     if problem.experts is None and problem.m <= tile.tokens:
-        launch = launch._replace(read_once=(pointer(tiles), tiles.nbytes))
+        span = ((problem.k_tiles - 1) * _pitch(tiles) + problem.row_tiles) * problem.tile_bytes
+        launch = launch._replace(read_once=(pointer(tiles), span))
     return [*before, launch]
 
 
@@ -167,6 +168,11 @@ def _workspace(problem: Problem, tile: Prefill) -> dict[str, Extent]:
     return extents
 
 
+def _pitch(tiles: Slot) -> int:
+    """In tiles, from a K tile to the next. Only a single matrix can have gaps between those."""
+    return tiles.shape[-2] if is_dense(tiles) else tiles.strides[0] // tiles.shape[-1]
+
+
 def _launch(
     name: str,
     blocks: int,
@@ -189,4 +195,5 @@ def _launch(
     sizing = problem.m, request.sizes["N"], request.sizes["K"], problem.k_tiles
     routing = problem.experts or 0, problem.m // request.tokens
     arguments = [*(pointer(buffers.get(each)) for each in names), *sizing, *routing, split_k_tiles]
-    return Launch(kernel, blocks, arguments + _source(request)[0], dependent=True)
+    pitch = _pitch(buffers["tiles"])
+    return Launch(kernel, blocks, [*arguments, pitch, *_source(request)[0]], dependent=True)
