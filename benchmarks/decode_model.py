@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from samebits.torch import Linear, reproducible
+from samebits.torch import Linear, joining, reproducible
 
 DTYPE = torch.bfloat16
 # A 4-bit weight's own error is about a tenth.
@@ -36,6 +36,7 @@ def build(contender: str, sizes: dict[str, int], device: torch.device) -> Any:
                 part.set_submodule(path, _checked(_convert(name, layer), layer))
     if mode:
         reproducible.swap(model, name, fold=True)
+    joining.update(model)  # As the loaders do.
     return model.eval()
 
 

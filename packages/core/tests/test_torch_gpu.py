@@ -17,6 +17,7 @@ from samebits.torch import (
     SamebitsConfig,
     SwitchBackLinear,
     held,
+    joining,
     load_model,
     product,
     qlora,
@@ -200,8 +201,9 @@ def test_a_model_has_the_references_logits_by_every_way_in(name, tmp_path):
     assert same(logits(loaded.bfloat16()), expected)
 
 
-def test_generate_compiles_a_static_cache(backend):
-    model = quantize_model(llama().to(GPU), "nf4", backend=backend)
+@pytest.mark.parametrize("fold", [False, True])
+def test_generate_compiles_a_static_cache(backend, fold):
+    model = quantize_model(llama().to(GPU), "nf4", backend=backend, fold=fold, nested=fold)
     settings = {"min_new_tokens": 5, "max_new_tokens": 5, "cache_implementation": "static"}
     settings |= {"output_logits": True, "return_dict_in_generate": True}
     # Any sequence but one would let a near tie send the two runs different ways.
@@ -214,6 +216,7 @@ def test_generate_compiles_a_static_cache(backend):
         for off in (True, False)
     )
     assert counters["stats"]["unique_graphs"] >= 1
+    assert not counters["inductor"]["cudagraph_skips"]
     # The compiler rounds the norms and the activation otherwise, so this is not about bits.
     assert (compiled - eager).norm() < 0.05 * eager.norm()
 
@@ -288,6 +291,45 @@ def test_a_cuda_graph_holds_folded_experts_whatever_the_routing(tmp_path):
     graph.replay()
     with torch.enable_grad():  # They then run in turn.
         assert same(y, experts(x.clone().requires_grad_(), index, weights))
+
+
+@pytest.mark.parametrize(("format", "params"), WEIGHTS[:2])
+def test_every_path_takes_some_rows_of_a_joint_weight(format, params):
+    """Each has an odd number of row tiles, and the last ends within one."""
+    backend = registry.get_backend(available("cuda"))
+    ws = [sb.quantize(floats(n, 640), format, **params) for n in (48, 272, 35)]
+    layers = [Linear.from_quantized(w, backend="cuda", fold=True) for w in ws]
+    joining.Joint(layers)
+    for w, layer in zip(ws, layers, strict=True):
+        assert not layer._held.buffers[0].is_contiguous()
+        on_host = sb.prepare(sb.to_host(w), backend="reference", fold=True)
+        for x in (floats(1, 640), floats(35, 640)):
+            expected = sb.matmul(x.cpu(), on_host)
+            for path in backend.paths("folded_matmul"):
+                forced = backend.forcing(path, "folded_matmul")
+                assert same(sb.matmul(x, layer._held.prepared, backend=forced), expected), path
+        assert same(layer._floats(torch.bfloat16), sb.dequantize(w))
+
+
+def test_joined_layers_have_the_bits_of_single_ones_in_a_cuda_graph_too():
+    available("cuda")
+    model = quantize_model(llama(), "nf4", fold=True, nested=True).to(GPU)
+    apart = quantize_model(llama().to(GPU), "nf4", "triton", fold=True, nested=True)
+    assert model.model.layers[1].self_attn.v_proj._held.joint.widths == [K] * 3
+    assert saved(model) == saved(apart)
+    for batch in (1, 16, 17):
+        ids, graph = torch.randint(32, (batch, 1), device=GPU), torch.cuda.CUDAGraph()
+        with torch.no_grad():
+            model(ids)
+            with torch.cuda.graph(graph):
+                y = model(ids).logits
+            ids.random_(32)
+            graph.replay()
+            assert same(y, apart(ids).logits)
+    x = floats(3, K).requires_grad_()
+    assert same(
+        *(torch.autograd.grad(m.model.layers[0].mlp(x).sum(), x)[0] for m in (model, apart))
+    )
 
 
 def from_pretrained(path, device_map, **how):

@@ -154,8 +154,11 @@ class Linear(nn.Linear):
         return self._held.stored()
 
     def forward(self, input: Tensor) -> Tensor:
-        x = ops.autocast(input)
-        return product.multiply(x, self._held, self.bias, self.out_features, self.exact)
+        own = self._held
+        y: Tensor | None = own.joint and own.joint.result(own.index, input)
+        if y is None:
+            y = product.multiply(ops.autocast(input), own, self.bias, self.out_features, self.exact)
+        return y
 
     def extra_repr(self) -> str:
         encoding = self._held.prepared.layout.encoding

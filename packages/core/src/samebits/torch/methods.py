@@ -9,7 +9,7 @@ from torch import nn
 
 import samebits as sb
 from samebits.arrays import dtypes
-from samebits.torch import adapters, decoding, sizes
+from samebits.torch import adapters, decoding, joining, sizes
 from samebits.torch.decoding import QUANTIZED
 from samebits.torch.experts import Experts
 from samebits.torch.saving import save_model
@@ -23,6 +23,7 @@ QUANT_METHOD = "samebits"
 def update(model: nn.Module) -> None:
     """Gives them to each model in `model` that needs them, and takes them from the others."""
     decoding.link(model)
+    joining.update(model)
     for module in model.modules():
         if not hasattr(type(module), "save_pretrained"):
             continue
@@ -102,6 +103,13 @@ def resize_token_embeddings(
     return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
+def _apply(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is behind `to` and `cuda`. Layers move one by one, and so have to be joined again."""
+    moved = type(model)._apply(model, *args, **kwargs)
+    joining.update(model)
+    return moved
+
+
 def _has_tied_copies(model: Any) -> bool:
     """Whether the table and the head are still packed copies of one tensor."""
     if not any(isinstance(each, QUANTIZED) and each._tied_to for each in model.modules()):
@@ -117,6 +125,7 @@ def _tie(model: Any) -> None:
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
+    "_apply": _apply,
     "dequantize": dequantize,
     "get_memory_footprint": sizes.get_memory_footprint,
     "num_parameters": sizes.num_parameters,
