@@ -10,10 +10,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from samebits.torch import reproducible, sizes
+from samebits.torch import lora, reproducible, sizes
 from samebits.torch.decoding import (
     QUANTIZED,
     decoded,
@@ -39,7 +38,8 @@ def on_new_child(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Mod
     elif name == "base_layer":
         reproducible.adapt(owner, child)
         if getattr(child, "folded", False) and reproducible.is_lora(owner):
-            vars(owner)["_cast_input_dtype"] = functools.partial(_cast_input, owner)
+            # A reproducible model has given it another already.
+            vars(owner).setdefault("forward", functools.partial(lora.forward, owner))
         if hasattr(type(owner), "unmerge") and has_quantized(child):
             for method in ("merge", "unmerge"):
                 vars(owner)[method] = functools.partial(_on_floats, owner, method)
@@ -47,15 +47,6 @@ def on_new_child(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Mod
         vars(owner)["get_nb_trainable_parameters"] = functools.partial(_counts, owner)
         vars(owner)["load_adapter"] = functools.partial(_load_adapter, owner)
     return None
-
-
-def _cast_input(wrapper: Any, x: Tensor, dtype: torch.dtype) -> Any:
-    """Autocast would only cast it back, and the two casts take a seventh of a training step."""
-    if torch.is_autocast_enabled(kind := x.device.type) and x.dtype == torch.get_autocast_dtype(
-        kind
-    ):
-        return x
-    return type(wrapper)._cast_input_dtype(wrapper, x, dtype)
 
 
 class _FloatCopies(nn.ModuleDict):
