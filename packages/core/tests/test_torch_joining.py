@@ -6,6 +6,7 @@ import io
 import weakref
 from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -104,6 +105,31 @@ def test_adapters_wrap_and_merge_joined_layers():
     assert widths(logits, model) == JOINED
     assert torch.equal(logits(model), logits(apart))
     assert torch.equal(logits(model.merge_and_unload()), logits(apart.merge_and_unload()))
+
+
+@pytest.mark.parametrize(("merged", "left"), [("v_proj", [384]), ("q_proj", [128, 128])])
+def test_moving_a_partly_merged_model_frees_its_former_joint(merged, left):
+    model = peft.get_peft_model(quantized(), peft.LoraConfig(target_modules=[merged]))
+    model = model.merge_and_unload()
+    attention, before = model.model.layers[0].self_attn, logits(model)
+    tiles = weakref.ref(attention.k_proj._held.joint)
+    assert widths(logits, model.to("cpu")) == [*left, *JOINED[1:]]
+    gc.collect()
+    assert tiles() is None
+    assert torch.equal(logits(model), before)
+
+
+def test_a_wrapper_may_train_by_changing_a_result_in_place():
+    config = peft.AdaLoraConfig(total_step=10, target_modules=["q_proj", "v_proj"])
+    model = peft.get_peft_model(quantized(), config)
+    model(input_ids=TOKENS, labels=TOKENS).loss.backward()
+    assert model.base_model.model.model.layers[0].self_attn.v_proj.lora_E.default.grad.any()
+
+
+def test_offloaded_biases_take_the_layers_one_by_one():
+    model = quantized("qwen2")
+    expected = logits(model)
+    assert torch.equal(logits(accelerate.cpu_offload(model, torch.device("cpu"))), expected)
 
 
 def test_a_loaded_or_copied_model_has_its_own_weights_and_joins_them_when_it_is_moved():

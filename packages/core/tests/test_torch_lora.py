@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import samebits as sb
 from samebits.torch import Linear
 
 K, N = 128, 48
@@ -84,6 +85,9 @@ OTHERWISE = {
     "a hook on the adapter": lambda model: wrapper_of(model).lora_A.default.register_forward_hook(
         lambda *call: 2 * call[2]
     ),
+    "a scaling that trains": lambda model: wrapper_of(model).scaling.update(
+        default=torch.tensor(2.0, requires_grad=True)
+    ),
     "another dtype": lambda model: [
         each.double() for each in (wrapper_of(model).lora_A, wrapper_of(model).lora_B)
     ],
@@ -101,6 +105,22 @@ def test_the_rest_is_left_to_peft(change):
 
 def test_an_adapters_bias_is_left_to_peft():
     assert not is_fused(wrapper_of(adapted(lora_bias=True)), torch.randn(3, K))
+
+
+def test_a_second_derivative_is_refused():
+    wrapper = wrapper_of(adapted())
+    loss = wrapper(torch.randn(3, K)).sum()
+    with pytest.raises(sb.UnsupportedError, match="no second derivative"):
+        torch.autograd.grad(loss, wrapper.lora_A.default.weight, create_graph=True)
+
+
+def test_it_can_be_traced_and_has_a_vectorized_jacobian():
+    wrapper, x = wrapper_of(adapted()), torch.randn(K)
+    torch.testing.assert_close(
+        torch.jit.trace(wrapper, x, check_trace=False)(2 * x), wrapper(2 * x)
+    )
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(wrapper, x, vectorize=True), jacobian(by_peft(wrapper), x))
 
 
 def test_checkpointing_takes_the_same_way_inside_a_mode_and_outside():

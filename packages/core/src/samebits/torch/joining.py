@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from samebits.folding.tiling import ROWS
 from samebits.ops.fold import can_join
 from samebits.torch import held, ops, product
+from samebits.torch.folding import BUFFERS
 from samebits.torch.linear import Linear
 
 FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3")
@@ -60,13 +61,11 @@ class Joint:
         """That of one of the layers, or None if the layer has to multiply for itself."""
         if (call := self.call) is None:
             return None
-        if index == 0 and x.numel() <= _MOST_TOKENS * x.shape[-1]:
-            operands = (each for each in (x, *call.biases) if each is not None)
-            # A joint gradient would add its terms in another order than the layers' own.
-            if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
-                bias = None if call.biases[0] is None else torch.cat(call.biases)
-                y = product.multiply(ops.autocast(x), self._whole, bias, sum(self.widths), True)
-                call.results = x, dict(enumerate(torch.split(y, self.widths, -1)))
+        # Autograd would add a joint gradient's terms in another order, and let no view change.
+        if index == 0 and not torch.is_grad_enabled() and x.numel() <= _MOST_TOKENS * x.shape[-1]:
+            bias = None if call.biases[0] is None else torch.cat(call.biases)
+            y = product.multiply(ops.autocast(x), self._whole, bias, sum(self.widths), True)
+            call.results = x, dict(enumerate(torch.split(y, self.widths, -1)))
         multiplied, results = call.results
         return results.pop(index, None) if multiplied is x else None
 
@@ -78,21 +77,29 @@ def update(model: nn.Module) -> None:
         kind = type(owner)
         if kind.__name__ not in _SIBLINGS or not kind.__module__.startswith("transformers."):
             continue
-        layers = _joinable(_layers(owner))
-        if len(layers) < 2:
+        if _joint(layers := _layers(owner)) is None:
+            has_joined |= _join_anew(layers)
+        if _joint(layers) is None:
             for hook in vars(owner).pop(_HOOKS, ()):
                 hook.remove()
-            continue
-        if _joint(layers) is None:
-            Joint(layers)
-            has_joined = True
-        if _HOOKS not in vars(owner):
+        elif _HOOKS not in vars(owner):
             vars(owner)[_HOOKS] = (
                 owner.register_forward_pre_hook(_enter),
                 owner.register_forward_hook(_leave, always_call=True),
             )
     if has_joined:
         torch.cuda.empty_cache()  # The layers' own tiles are half of the model.
+
+
+def _join_anew(layers: Sequence[Any]) -> bool:
+    """Whether any can be joined. One that is left over lets go of its former joint's memory."""
+    joinable = _joinable(layers)
+    count = len(Joint(joinable).widths) if len(joinable) > 1 else 0
+    for layer in layers[count:]:
+        if isinstance(layer, Linear) and (own := layer._held).joint is not None:
+            copies = {n: held.as_tensor(own.prepared._parts[0][n]).clone() for n in BUFFERS}
+            layer._held = held.hold_tiles(own, copies, layer._backend, own.device)
+    return count > 0
 
 
 def _children(owner: nn.Module) -> list[Any]:
@@ -128,13 +135,14 @@ def _joint(layers: Sequence[Any]) -> Joint | None:
 
 
 def _enter(owner: nn.Module, _: Any) -> None:
-    layers = _layers(owner)
-    if (joint := _joint(layers)) is None:
+    if torch.is_grad_enabled() or (joint := _joint(layers := _layers(owner))) is None:
         return
     biases = [layer.bias for layer in layers[: len(joint.widths)]]
     # A hook might change the input in place between two of the layers.
     is_hooked = any(e._forward_pre_hooks or e._forward_hooks for e in (*_children(owner), *layers))
-    if not is_hooked and len({each is None for each in biases}) == 1:
+    # An offloaded bias is on the meta device until its own layer is called.
+    places = {None if each is None else each.device for each in biases}
+    if not is_hooked and places in ({None}, {layers[0]._held.device}):
         joint.call = _Call(biases)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from samebits.errors import UnsupportedError
 from samebits.torch import held, ops, product
 from samebits.torch.linear import Linear
 
@@ -18,7 +18,11 @@ from samebits.torch.linear import Linear
 def forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     y: Tensor
     # No mode has a say, since checkpointing must take the same way twice, and may be outside one.
-    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    is_traced = (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
     if is_traced or args or kwargs or not (name := _plain_adapter(wrapper, x)):
         y = type(wrapper).forward(wrapper, x, *args, **kwargs)
         return y
@@ -46,6 +50,7 @@ def _plain_adapter(wrapper: Any, x: Tensor) -> str | None:
         and (type(x), type(a.weight), type(b.weight)) == (Tensor, nn.Parameter, nn.Parameter)
         and name not in wrapper.lora_variant
         and b.bias is None
+        and not isinstance(wrapper.scaling[name], Tensor)
         and (layer.bias is None or not layer.bias.requires_grad)
         # peft would otherwise compute in the adapter's own dtype.
         and (a.weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
@@ -80,10 +85,11 @@ class _Adapted(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, a, b, low_rank), grad = ctx.saved_tensors, ops.as_rows(grad)
-        of_x = of_dropped = None
+        if torch.is_grad_enabled():
+            raise UnsupportedError("a folded layer with LoRA has no second derivative")
+        x, a, b, low_rank = ctx.saved_tensors
+        grad, of_x, of_dropped = grad.reshape(len(x), len(b)), None, None
         with held.without_autocast(grad):
             # With a beta of 0, addmm scales a product, and its first operand gives only a shape.
             of_low_rank = torch.addmm(low_rank, grad, b, beta=0, alpha=ctx.scaling)

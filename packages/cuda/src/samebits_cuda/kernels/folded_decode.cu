@@ -111,7 +111,8 @@ template <class T> DEVICE float wait_for_x(Arguments& a, Shared& memory, i64 tok
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) folded_decode(Arguments a) {
+// A grouped product has many short blocks, and two to a multiprocessor hide each other's waits.
+extern "C" __global__ void __launch_bounds__(THREADS, GROUPED ? 2 : 1) folded_decode(Arguments a) {
     Shared& memory = *(Shared*)shared;
     const u32 warp = uniform_warp(), lane = threadIdx.x % WARP;
     // Blocks that share weights are neighbours. The last one moves back to end at the last tile.
