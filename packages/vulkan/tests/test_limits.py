@@ -52,6 +52,15 @@ def check(problem, backend):
     assert check_problem(problem, execute.expected(problem), guarded) is None
 
 
+def test_only_a_search_counts_as_more_work_than_streaming(monkeypatch):
+    """Too high an estimate would end a batch's submission every few calls."""
+    x, work = sb.to_device(np.zeros((16, 256), np.float32), backend="vulkan"), []
+    monkeypatch.setattr(queue.Queue, "dispatch", lambda _, launch: work.append(launch.group_work))
+    for format in ("q8_0", "q4_0", "q5_1", "q4_k"):
+        sb.quantize(x, format)
+    assert work[0] == work[1] == work[2] < work[3]
+
+
 def floats(shape, dtype="float32"):
     return Source(f"limits {shape}").floats(shape, dtype)
 

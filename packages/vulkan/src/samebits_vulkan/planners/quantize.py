@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 
+from samebits import spec
 from samebits.arrays import striding
 from samebits.backend import Array, Extent, Request, Slot, Workspace
 from samebits.backend.collected import plans
@@ -143,7 +144,8 @@ def _quantize_blocks(q: _Quantization, device: Capabilities) -> list[Launch]:
         if staged and "scale" in bound:
             aligned = aligned and windows.aligned(device, bound["scale"])
         launch = Launch(q.kernel(shader, STAGED=staged, ALIGNED=aligned), groups, bound, arguments)
-        return launch._replace(group_work=_SEARCH_WORK) if encoding.encodes_records else launch
+        searches = isinstance(encoding.format.encoder, spec.Searching)
+        return launch._replace(group_work=_SEARCH_WORK) if searches else launch
 
     return split(part, device, Axis(q.lines.number), Axis(q.lines.elems, block))
 
