@@ -19,6 +19,8 @@ from results import Row
 
 _CHECKED_STEPS = 3
 _ROUNDS = 11
+# One step of training can be a quarter off the median, and 11 leave a ratio a tenth off.
+_TRAINING_ROUNDS = 41
 
 
 def serve(contender: str, options: argparse.Namespace, parent: Connection) -> None:
@@ -72,7 +74,8 @@ def _train(model: Any, options: argparse.Namespace, wait_for_turn: Callable[[], 
     _forget_peak()
     trainer = decode_model.Trainer(model, options.train_tokens)
     losses = [trainer.step()]
-    row = _timed(lambda: losses.append(trainer.step()), options.train_tokens, wait_for_turn)
+    tokens, rounds = options.train_tokens, _TRAINING_ROUNDS
+    row = _timed(lambda: losses.append(trainer.step()), tokens, rounds, wait_for_turn)
     if not losses[-1] < losses[0]:
         raise RuntimeError(f"the loss did not fall: {losses}")
     return {"work": "qlora", "batch": 1, "losses": [round(float(x), 4) for x in losses]} | row
@@ -86,10 +89,13 @@ def _forget_peak() -> None:
 
 
 def _timed(
-    run: Callable[[], object], tokens: int, before: Callable[[], None] = lambda: None
+    run: Callable[[], object],
+    tokens: int,
+    rounds: int = _ROUNDS,
+    before: Callable[[], None] = lambda: None,
 ) -> Row:
     device, rates = torch.get_device_module(), []
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         device.synchronize()
         before()
         start = time.perf_counter()

@@ -204,11 +204,6 @@ def _source(results: Results, work: str) -> str:
     words = []
     for run in (results.runs[name] for name in sorted({row["run"] for row in found})):
         words += [f"These figures are from {run['date']}.", run.get("note")]
-    for by in results.borrowed if found and work == "folded" else ():
-        for name in results.distinct(work, "run", by=by):
-            words.append(
-                f"The times of {by} are from another run, on {results.runs[name]['date']}."
-            )
     return " ".join(dict.fromkeys(filter(None, words)))
 
 

@@ -3,7 +3,6 @@
 import datetime
 import json
 import statistics
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -85,15 +84,8 @@ class Results:
                 _check_options(folder / f"{name}.json", run)
             rows = [_uniform(row) for row in run["rows"] if "work" in row]
             copy = next((row["bytes"] / row["us"] for row in rows if row["work"] == "copy"), None)
-            self._add(rows, run=name, copy=copy)
-        self.borrowed = [by for by in FOLDED_PEERS if not self.rows("folded", by=by)]
-        """The folded matmul's peers whose times are those from beside the default matmul."""
-        for by in self.borrowed:
-            self._add(self.rows("matmul", by=by, format=FOLDED_PEERS[by]), work="folded")
-
-    def _add(self, rows: Iterable[Row], **changes: Any) -> None:
-        for row in (row | changes for row in rows):
-            self._rows[tuple(row[key] for key in _KEYS)] = row
+            for row in rows:
+                self._rows[tuple(row[key] for key in _KEYS)] = row | {"run": name, "copy": copy}
 
     def rows(self, work: str, **wanted: Any) -> list[Row]:
         found = (row for key, row in self._rows.items() if key[0] == work)

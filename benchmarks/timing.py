@@ -88,7 +88,7 @@ def _cuda_rounds(launch_all: Call, graph: bool) -> list[float]:
 
 
 def _vulkan_rounds(launch_all: Call) -> list[float]:
-    """All rounds go in one submission, with a timestamp of the device's between each two."""
+    """All rounds go in one batch, with a timestamp of the device's between each two."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()  # The two would take turns on the GPU.
     vk, runtime, count = api.binding(), devices.open_device("vulkan:0"), REPLAYS + 1

@@ -57,17 +57,11 @@ def test_ggml_is_compared_through_its_ratio_to_cublas(tmp_path):
     assert outcome(tmp_path, "matmul", 1, "ggml", 1).figures == {"q4_k": pytest.approx(1.3)}
 
 
-def test_the_later_run_counts_and_a_peer_is_borrowed_only_if_absent(tmp_path):
-    old = [kernel("Humming", "int4_group", 8), kernel("cuda", "int4_group", 1, work="folded")]
-    new = [kernel("cuda", "int4_group", 4, work="folded")]
+def test_the_later_run_counts(tmp_path):
+    old = [kernel("Humming", "int4_group", 8), kernel("cuda", "int4_group", 1)]
     write(tmp_path, "z", old, "2026-01-01")
-    write(tmp_path, "a", new)
-    assert outcome(tmp_path, "folded", 1, "Humming", 1).figures == {"int4_group": pytest.approx(2)}
-    dates = "<!-- report: date, folded -->\n<!-- end -->"
-    assert "Humming are from another run, on 2026-01-01" in report.filled(dates, Results(tmp_path))
-    write(tmp_path, "a", [*new, kernel("Humming", "int4_group", 12, work="folded")])
-    assert outcome(tmp_path, "folded", 1, "Humming", 1).figures == {"int4_group": pytest.approx(3)}
-    assert "Humming" not in report.filled(dates, Results(tmp_path))
+    write(tmp_path, "a", [kernel("cuda", "int4_group", 4)])
+    assert outcome(tmp_path, "matmul", 1, "Humming", 1).figures == {"int4_group": pytest.approx(2)}
 
 
 def test_memory_misses_above_its_target_and_speed_below(tmp_path):

@@ -41,7 +41,7 @@ def results(forward, wrapper, x, autocast=False):
 
 
 def is_fused(wrapper, x):
-    return "Adapted" in wrapper(x).grad_fn.name()
+    return "Adapted" in type(wrapper(x).grad_fn).__name__
 
 
 @pytest.mark.parametrize("backend", [None, "triton"])
