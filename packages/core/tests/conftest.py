@@ -1,6 +1,7 @@
 """Tiny generated models, for the tests of files."""
 
 import functools
+import importlib.util
 import json
 
 import numpy as np
@@ -54,6 +55,13 @@ SHAPES = {
     "model.layers.0.mlp.up_proj.weight": (256, 64),
     "model.layers.0.mlp.down_proj.weight": (64, 256),
 }
+
+
+@pytest.fixture(autouse=True)
+def bitsandbytes_in_the_models_dtype(monkeypatch):
+    """On a CPU that has bf16, its layers would repack their weights and multiply in that."""
+    if importlib.util.find_spec("bitsandbytes"):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
 
 
 @pytest.fixture

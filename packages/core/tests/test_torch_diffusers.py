@@ -113,8 +113,6 @@ def test_a_quantized_model_saves_and_loads_here_and_in_diffusers(tmp_path, monke
     # diffusers asks for a GPU, which bitsandbytes itself does not need.
     quantizer = diffusers.quantizers.bitsandbytes.BnB4BitDiffusersQuantizer
     monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
-    # On such a CPU it would multiply in bf16, whatever the model's dtype.
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     theirs = type(model).from_pretrained(
         tmp_path / "nf4", device_map={"": "cpu"}, dtype=torch.float32
     )
