@@ -103,6 +103,16 @@ def test_the_rest_is_left_to_peft(change):
     assert all(map(torch.equal, ours, theirs))
 
 
+def test_pefts_own_pass_does_not_widen_what_autocast_would_narrow_again():
+    wrapper, seen = wrapper_of(adapted()), []
+    wrapper.lora_A.default.register_forward_pre_hook(lambda _, given: seen.append(given[0].dtype))
+    x = torch.randn(3, K, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        wrapper(x)
+    wrapper(x)
+    assert seen == [torch.bfloat16, torch.float32]
+
+
 def test_an_adapters_bias_is_left_to_peft():
     assert not is_fused(wrapper_of(adapted(lora_bias=True)), torch.randn(3, K))
 

@@ -38,8 +38,7 @@ def on_new_child(owner: nn.Module, name: str, child: nn.Module | None) -> nn.Mod
     elif name == "base_layer":
         reproducible.adapt(owner, child)
         if getattr(child, "folded", False) and reproducible.is_lora(owner):
-            # A reproducible model has given it another already.
-            vars(owner).setdefault("forward", functools.partial(lora.forward, owner))
+            lora.adapt(owner)
         if hasattr(type(owner), "unmerge") and has_quantized(child):
             for method in ("merge", "unmerge"):
                 vars(owner)[method] = functools.partial(_on_floats, owner, method)

@@ -5,6 +5,7 @@ product is added straight into the layer's result, and its gradient into the inp
 does not cover is left to peft.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -15,7 +16,23 @@ from samebits.torch import held, ops, product
 from samebits.torch.linear import Linear
 
 
-def forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def adapt(wrapper: nn.Module) -> None:
+    """A reproducible model has given the wrapper another forward pass already."""
+    vars(wrapper).setdefault("forward", functools.partial(_forward, wrapper))
+    vars(wrapper)["_cast_input_dtype"] = functools.partial(_cast_input, wrapper)
+
+
+def _cast_input(wrapper: Any, x: Tensor, dtype: torch.dtype) -> Any:
+    """For peft's own forward pass. Autocast would only cast it back, and the two casts take a
+    seventh of a training step.
+    """
+    kind = x.device.type
+    if torch.is_autocast_enabled(kind) and x.dtype == torch.get_autocast_dtype(kind):
+        return x
+    return type(wrapper)._cast_input_dtype(wrapper, x, dtype)
+
+
+def _forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     y: Tensor
     # No mode has a say, since checkpointing must take the same way twice, and may be outside one.
     is_traced = (
